@@ -1,0 +1,62 @@
+# One run. Override any key on the command line: python run.py train.steps=5 head=chunked
+defaults:
+  - schema
+  - _self_
+  - model: smollm2_135m
+  - lora: none
+  - task: arithmetic
+  - algo: dapo
+  - head: fused
+  - entropy: exact
+  - offload: none
+  - cuda_graph: none
+  - preset: none
+  - launch
+
+train:
+  steps: 20                        # batches to sample and learn from
+  prompts: 4                       # prompts per step, over all processes
+  group_size: 8                    # completions per prompt
+  updates_per_batch: 1             # optimizer steps on each batch; clipping acts from the second
+  micro_batch_tokens: 384          # tokens per forward pass; a longer sequence goes alone
+  lr: 1.0e-5                       # AdamW's peak learning rate
+  schedule: constant               # constant, linear or cosine, after the warm-up
+  warmup_steps: 0                  # steps over which the learning rate rises to lr
+  adam_beta1: 0.9                  # decay of Adam's first moment
+  adam_beta2: 0.999                # decay of Adam's second moment
+  weight_decay: 0.0                # decoupled, on every trained parameter
+  max_grad_norm: 1.0               # clip the gradient to this norm; 0 does not clip
+  activation_checkpointing: false  # recompute each layer in the backward pass
+  share_prefixes: true             # compute shared tokens once; false takes the plain route
+  processes: 1                     # data-parallel processes on this machine, one per GPU
+  checkpoint_every: 0              # steps between checkpoints to resume from; 0 writes none
+  save_model: true                 # save the trained model in the run folder
+
+rollout:
+  max_new_tokens: 16               # longest completion
+  temperature: 1.0                 # for sampling and for scoring
+  top_p: 1.0                       # sample from the likeliest tokens that hold this mass
+  top_k: 0                         # sample from this many tokens; 0 is all, 1 is greedy
+  stop: []                         # strings that end a completion
+  max_sequences: 0                 # sequences sampled at once per process; 0 is the whole batch
+  keep_cache: false                # keep the KV cache (and its graphs) through the update
+
+rollout_is:                        # correcting for sampler and trainer disagreeing
+  level: none                      # none only logs; token, sequence or geometric weights the loss
+  mode: truncate                   # a weight over the threshold is cut to it (truncate) or to 0 (mask)
+  threshold: 2.0                   # the largest weight
+  veto: 1.0e-4                     # drop a sequence with any token ratio under this; 0 never does
+
+probe:                             # entropy and gradient error against float64
+  every: 5                         # steps between probes, from the first; 0 turns them off
+  tokens: 256                      # completion tokens per probe
+
+budget:                            # a run that goes over stops as oom or timeout; null is no limit
+  device_gib: null                 # GPU memory per process; on a CPU, resident memory
+  host_gib: null                   # resident memory per process
+  minutes: null                    # wall time
+
+seed: 0                            # prompts, sampling and random weights
+device: auto                       # auto, cpu or cuda
+output_dir: outputs                # run folders, studies and mlflow.db
+resume: null                       # a run folder to continue from its last checkpoint

@@ -1,0 +1,1 @@
+name: none  # every sampling step runs eagerly, at its exact size

@@ -1,0 +1,1 @@
+name: exact  # over the whole vocabulary

@@ -1,0 +1,1 @@
+name: none  # take no entropy

@@ -1,0 +1,1 @@
+name: full  # exact: all logits at once, under ordinary autograd

@@ -1,0 +1,14 @@
+name: none                     # a label for the keys below
+zero_stage: 0                  # DeepSpeed ZeRO: 1 shards the optimizer, 2 also gradients, 3 also weights
+optimizer_to_cpu: false        # optimizer state and step on the host
+params_to_cpu: false           # weights on the host between uses (stage 3)
+cpu_adam: false                # DeepSpeedCPUAdam instead of torch's AdamW; compiles on first use
+force_ds_cpu_optimizer: false  # have DeepSpeed reject any other offloaded optimizer
+pin_memory: true               # page-lock offloaded tensors (CUDA only)
+reduce_bucket_mib: 64          # gradients reduced at once, counted as float32
+gather_bucket_mib: 64          # weights gathered or prefetched at once, counted as float32
+moments_to_disk: false         # Adam's moments in a file
+disk_dir: null                 # where that file goes; null is the run folder
+disk_buffer_mib: 16            # moments in memory at once
+reference: false               # move the reference model away between uses: to the host, or on a CPU to disk
+activations: false             # keep saved activations on the host (CUDA only)

@@ -1,0 +1,2 @@
+# @package _global_
+# A preset changes several groups at once. This one changes nothing.

@@ -1,0 +1,37 @@
+"""`RunSpec`: everything that defines one run. It is Hydra's schema and the worker's only input."""
+
+from grpo_frontier.spec.fields import flatten
+from grpo_frontier.spec.groups import (
+    AlgoSpec,
+    BudgetSpec,
+    CudaGraphSpec,
+    EntropySpec,
+    HeadSpec,
+    LoraSpec,
+    ModelSpec,
+    OffloadSpec,
+    ProbeSpec,
+    RolloutIsSpec,
+    RolloutSpec,
+    TrainSpec,
+)
+from grpo_frontier.spec.run import RunSpec
+from grpo_frontier.spec.task import TaskSpec
+
+__all__ = [
+    "AlgoSpec",
+    "BudgetSpec",
+    "CudaGraphSpec",
+    "EntropySpec",
+    "HeadSpec",
+    "LoraSpec",
+    "ModelSpec",
+    "OffloadSpec",
+    "ProbeSpec",
+    "RolloutIsSpec",
+    "RolloutSpec",
+    "RunSpec",
+    "TaskSpec",
+    "TrainSpec",
+    "flatten",
+]

@@ -1,0 +1,234 @@
+"""The groups of settings. `conf/` says what each key means.
+
+`check` refuses combinations that cannot work. `inert` names the keys that have no effect given the
+others, which keeps them out of a run's identity.
+"""
+
+from dataclasses import dataclass
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec.fields import setting
+
+
+class Group:
+    def check(self) -> None:
+        """Raise `BadInput` if the keys of this group contradict each other."""
+
+    def inert(self) -> set[str]:
+        return set()
+
+
+@dataclass(frozen=True)
+class ModelSpec(Group):
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    dtype: str = setting("float32", choices=("float32", "bfloat16"))
+    init: str = setting("pretrained", choices=("pretrained", "random"))
+    trust_remote_code: bool = False
+
+    def check(self) -> None:
+        if not self.name.strip():
+            raise BadInput("model.name is empty. Give a hub id or a folder.")
+
+
+@dataclass(frozen=True)
+class LoraSpec(Group):
+    rank: int = setting(0, at_least=0)
+    alpha: float = setting(32.0, above=0)
+    targets: list[str] = setting([])
+
+    def inert(self) -> set[str]:
+        return set() if self.rank else {"alpha", "targets"}
+
+
+@dataclass(frozen=True)
+class HeadSpec(Group):
+    name: str = setting("fused", choices=("fused", "full", "chunked", "sparse"))
+    chunk_tokens: int = setting(0, at_least=0)
+    k: int = setting(256, at_least=1)
+
+    def inert(self) -> set[str]:
+        return {"full": {"chunk_tokens", "k"}, "sparse": set()}.get(self.name, {"k"})
+
+
+@dataclass(frozen=True)
+class EntropySpec(Group):
+    name: str = setting("exact", choices=("exact", "topk", "topk_tail", "none"))
+    k: int = setting(256, at_least=0)
+
+    @property
+    def estimator(self) -> str:
+        """The estimator in effect: k=0 means exact."""
+        return "exact" if self.k == 0 and self.name != "none" else self.name
+
+    def inert(self) -> set[str]:
+        return {"k"} if self.estimator in ("exact", "none") else set()
+
+
+@dataclass(frozen=True)
+class AlgoSpec(Group):
+    name: str = "dapo"
+    normalize: str = setting("token", choices=("token", "sequence", "constant"))
+    ratio: str = setting("token", choices=("token", "sequence"))
+    clip_low: float = setting(0.2, at_least=0, at_most=1)
+    clip_high: float = setting(0.28, at_least=0)
+    scale_rewards: str = setting("group", choices=("group", "batch", "none"))
+    mask_truncated: bool = False
+    beta: float = setting(0.0, at_least=0)
+    kl_times_ratio: bool = True
+    entropy_coef: float = 0.0
+    top_entropy_quantile: float = setting(1.0, above=0, at_most=1)
+
+    @property
+    def trains_on_entropy(self) -> bool:
+        return self.entropy_coef != 0 or self.top_entropy_quantile < 1
+
+    def inert(self) -> set[str]:
+        return {"name"} if self.beta else {"name", "kl_times_ratio"}
+
+
+@dataclass(frozen=True)
+class OffloadSpec(Group):
+    name: str = "none"
+    zero_stage: int = setting(0, choices=(0, 1, 2, 3))
+    optimizer_to_cpu: bool = False
+    params_to_cpu: bool = False
+    cpu_adam: bool = False
+    force_ds_cpu_optimizer: bool = False
+    pin_memory: bool = True
+    reduce_bucket_mib: int = setting(64, at_least=1)
+    gather_bucket_mib: int = setting(64, at_least=1)
+    moments_to_disk: bool = False
+    disk_dir: str | None = None
+    disk_buffer_mib: int = setting(16, at_least=1)
+    reference: bool = False
+    activations: bool = False
+
+    def check(self) -> None:
+        conflicts = (
+            (
+                self.optimizer_to_cpu and self.zero_stage == 0,
+                "offload.optimizer_to_cpu needs offload.zero_stage=1, 2 or 3: "
+                "DeepSpeed ignores it at stage 0.",
+            ),
+            (
+                self.params_to_cpu and self.zero_stage != 3,
+                "offload.params_to_cpu needs offload.zero_stage=3: "
+                f"DeepSpeed ignores it at stage {self.zero_stage}.",
+            ),
+            (
+                self.cpu_adam and not self.optimizer_to_cpu,
+                "offload.cpu_adam needs offload.optimizer_to_cpu=true: "
+                "DeepSpeedCPUAdam only updates host memory.",
+            ),
+            (
+                self.force_ds_cpu_optimizer and not self.cpu_adam,
+                "offload.force_ds_cpu_optimizer needs offload.cpu_adam=true: DeepSpeed rejects "
+                "any other offloaded optimizer under it, and ignores it when none is offloaded.",
+            ),
+            (
+                self.moments_to_disk and self.zero_stage > 0,
+                "offload.moments_to_disk needs offload.zero_stage=0: "
+                "under ZeRO, DeepSpeed holds the optimizer's state itself.",
+            ),
+        )
+        for conflict, message in conflicts:
+            if conflict:
+                raise BadInput(message)
+
+    def inert(self) -> set[str]:
+        keys = {"name", "disk_dir"}
+        if not self.zero_stage:
+            keys |= {"reduce_bucket_mib", "gather_bucket_mib"}
+        if not self.moments_to_disk:
+            keys.add("disk_buffer_mib")
+        if not (self.optimizer_to_cpu or self.params_to_cpu or self.activations):
+            keys.add("pin_memory")
+        return keys
+
+
+@dataclass(frozen=True)
+class CudaGraphSpec(Group):
+    name: str = setting("none", choices=("none", "linear", "exponential"))
+    count: int = setting(4, at_least=1)
+    max_requests: int = setting(0, at_least=0)
+    max_tokens: int = setting(512, at_least=1)
+    sizes: list[int] = setting([], at_least=1)
+    mixed_prefill_count: int = setting(16, at_least=0)
+
+    def inert(self) -> set[str]:
+        if self.name == "none":
+            return {"count", "max_requests", "max_tokens", "sizes", "mixed_prefill_count"}
+        keys = {"max_requests"} if self.sizes else set()
+        if self.mixed_prefill_count == 0:
+            keys |= {"max_tokens", "count"} if self.sizes else {"max_tokens"}
+        return keys
+
+
+@dataclass(frozen=True)
+class RolloutSpec(Group):
+    max_new_tokens: int = setting(16, at_least=1)
+    temperature: float = setting(1.0, above=0)
+    top_p: float = setting(1.0, above=0, at_most=1)
+    top_k: int = setting(0, at_least=0)
+    stop: list[str] = setting([])
+    max_sequences: int = setting(0, at_least=0)
+    keep_cache: bool = False
+
+    def check(self) -> None:
+        if "" in self.stop:
+            raise BadInput("rollout.stop holds an empty string, which would stop at once. Remove it.")
+
+
+@dataclass(frozen=True)
+class RolloutIsSpec(Group):
+    level: str = setting("none", choices=("none", "token", "sequence", "geometric"))
+    mode: str = setting("truncate", choices=("truncate", "mask"))
+    threshold: float = setting(2.0, at_least=1)
+    veto: float = setting(1e-4, at_least=0, below=1)
+
+    def inert(self) -> set[str]:
+        return {"mode"} if self.level == "none" else set()
+
+
+@dataclass(frozen=True)
+class TrainSpec(Group):
+    steps: int = setting(20, at_least=1)
+    prompts: int = setting(4, at_least=1)
+    group_size: int = 8
+    updates_per_batch: int = setting(1, at_least=1)
+    micro_batch_tokens: int = setting(384, at_least=1)
+    lr: float = setting(1e-5, at_least=0)
+    schedule: str = setting("constant", choices=("constant", "linear", "cosine"))
+    warmup_steps: int = setting(0, at_least=0)
+    adam_beta1: float = setting(0.9, at_least=0, below=1)
+    adam_beta2: float = setting(0.999, at_least=0, below=1)
+    weight_decay: float = setting(0.0, at_least=0)
+    max_grad_norm: float = setting(1.0, at_least=0)
+    activation_checkpointing: bool = False
+    share_prefixes: bool = True
+    processes: int = setting(1, at_least=1)
+    checkpoint_every: int = setting(0, at_least=0)
+    save_model: bool = True
+
+    def check(self) -> None:
+        if self.group_size < 2:
+            raise BadInput(
+                f"train.group_size={self.group_size} must be at least 2: "
+                "an advantage compares completions of the same prompt."
+            )
+
+
+@dataclass(frozen=True)
+class ProbeSpec(Group):
+    every: int = setting(5, at_least=0)
+    tokens: int = setting(256, at_least=1)
+
+    def inert(self) -> set[str]:
+        return set() if self.every else {"tokens"}
+
+
+@dataclass(frozen=True)
+class BudgetSpec(Group):
+    device_gib: float | None = setting(None, above=0)
+    host_gib: float | None = setting(None, above=0)
+    minutes: float | None = setting(None, above=0)

@@ -1,0 +1,90 @@
+"""A whole run's settings: validation across groups, and a run's identity."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import groups
+from grpo_frontier.spec.fields import build, flatten, setting
+from grpo_frontier.spec.task import TaskSpec
+
+# Where a run is kept, and where its data lies, do not change what it measures.
+_PATHS = {"output_dir", "resume", "task.path", "task.eval_path"}
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    model: groups.ModelSpec = field(default_factory=groups.ModelSpec)
+    lora: groups.LoraSpec = field(default_factory=groups.LoraSpec)
+    task: TaskSpec = field(default_factory=TaskSpec)
+    algo: groups.AlgoSpec = field(default_factory=groups.AlgoSpec)
+    head: groups.HeadSpec = field(default_factory=groups.HeadSpec)
+    entropy: groups.EntropySpec = field(default_factory=groups.EntropySpec)
+    offload: groups.OffloadSpec = field(default_factory=groups.OffloadSpec)
+    cuda_graph: groups.CudaGraphSpec = field(default_factory=groups.CudaGraphSpec)
+    train: groups.TrainSpec = field(default_factory=groups.TrainSpec)
+    rollout: groups.RolloutSpec = field(default_factory=groups.RolloutSpec)
+    rollout_is: groups.RolloutIsSpec = field(default_factory=groups.RolloutIsSpec)
+    probe: groups.ProbeSpec = field(default_factory=groups.ProbeSpec)
+    budget: groups.BudgetSpec = field(default_factory=groups.BudgetSpec)
+    seed: int = setting(0, at_least=0, below=2**32)
+    device: str = setting("auto", choices=("auto", "cpu", "cuda"))
+    output_dir: str = "outputs"
+    resume: str | None = None
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """A validated spec from nested plain data. Raises `BadInput`. Touches no file."""
+        spec = build(cls, data)
+        for group in spec._groups().values():
+            group.check()
+        spec._check_across_groups()
+        return spec
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def with_values(self, changes: Mapping[str, Any]) -> Self:
+        """A validated copy with dotted keys changed, as in `{"train.steps": 2}`."""
+        data = self.to_dict()
+        for key, value in changes.items():
+            group, _, name = key.rpartition(".")
+            (data.setdefault(group, {}) if group else data)[name] = value
+        return self.from_dict(data)
+
+    def active(self) -> dict[str, Any]:
+        """The flat settings that shape the run: no paths, labels or keys without effect."""
+        idle = {f"{name}.{key}" for name, group in self._groups().items() for key in group.inert()}
+        if not self.algo.beta or self.lora.rank:
+            idle.add("offload.reference")
+        flat = flatten(self.to_dict()) | {"entropy.name": self.entropy.estimator}
+        if self.cuda_graph.name == "exponential" and self.cuda_graph.mixed_prefill_count:
+            flat["cuda_graph.mixed_prefill_count"] = 1  # its grid only asks whether this is 0
+        return {key: value for key, value in flat.items() if key not in idle | _PATHS}
+
+    def hash(self) -> str:
+        """Equal for two specs that would do the same work on the same data."""
+        return hashlib.sha256(json.dumps(self.active(), sort_keys=True).encode()).hexdigest()[:12]
+
+    def _groups(self) -> dict[str, groups.Group]:
+        return {name: item for name, item in vars(self).items() if isinstance(item, groups.Group)}
+
+    def _check_across_groups(self) -> None:
+        if self.entropy.name == "none" and self.algo.trains_on_entropy:
+            raise BadInput(
+                "algo.entropy_coef and algo.top_entropy_quantile need an entropy, but "
+                "entropy=none. Choose entropy=exact, topk or topk_tail."
+            )
+        if 0 < self.rollout.max_sequences < self.train.group_size:
+            raise BadInput(
+                f"rollout.max_sequences={self.rollout.max_sequences} cannot hold one group. "
+                f"Make it at least train.group_size={self.train.group_size}, or 0 for no cap."
+            )
+        if self.offload.moments_to_disk and self.train.processes > 1:
+            raise BadInput(
+                "offload=disk runs in one process. With train.processes above 1, shard the "
+                "optimizer instead: offload=none offload.zero_stage=2."
+            )

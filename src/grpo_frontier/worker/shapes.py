@@ -1,0 +1,54 @@
+"""Models that need no download: built-in shapes for random weights, and a byte tokenizer."""
+
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from grpo_frontier.spec import ModelSpec
+
+_END_ID = 256
+
+_SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "model_type": "llama",
+        "vocab_size": 512,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.2,  # at the usual 0.02, every token is about equally likely
+    },
+    "Qwen/Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40_960,
+    },
+}
+
+
+def is_built_in(spec: ModelSpec) -> bool:
+    return spec.name == "tiny" or (spec.init == "random" and spec.name in _SHAPES)
+
+
+def built_in_config(name: str) -> Any:
+    return AutoConfig.for_model(
+        **_SHAPES[name], tie_word_embeddings=True, bos_token_id=None, eos_token_id=_END_ID
+    )
+
+
+def byte_tokenizer() -> Any:
+    """One token per byte, and an end token."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")

@@ -1,0 +1,8 @@
+import os
+
+# Tests run two at a time on tiny tensors, where more threads only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+os.environ.pop("MLFLOW_TRACKING_URI", None)
