@@ -1,9 +1,26 @@
 """The settings that choose prompts and rewards."""
 
-from dataclasses import dataclass
+import codecs
+from dataclasses import dataclass, fields
 
-from grpo_frontier.spec.fields import setting
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec.fields import setting, suggest
 from grpo_frontier.spec.groups import Group
+
+ANSWER_REWARDS = ("number", "math", "exact")  # these compare with the row's answer
+BUILT_IN_REWARDS = (*ANSWER_REWARDS, "r1_format", "length_penalty")
+
+_SOURCE_KEYS = {"path", "eval_path", "dataset", "eval_split"}
+_READING_KEYS = _SOURCE_KEYS | {
+    "subset",
+    "split",
+    "prompt_column",
+    "answer_column",
+    "encoding",
+    "delimiter",
+    "decimal_mark",
+}
+_MOST_HELD_OUT_SUMS = 200  # of 231
 
 
 @dataclass(frozen=True)
@@ -11,6 +28,91 @@ class TaskSpec(Group):
     name: str = setting("arithmetic", choices=("arithmetic", "gsm8k", "file", "synthetic"))
     path: str | None = None
     eval_path: str | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    eval_split: str | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal_mark: str = setting("auto", choices=("auto", "point", "comma"))
     eval_size: int = setting(64, at_least=0)
     max_prompt_tokens: int = setting(256, at_least=1)
+    system_prompt: str | None = None
+    chat_template: str | None = None
+    prompt_format: str = setting("auto", choices=("auto", "chat", "text"))
     rewards: list[str] = setting(["number"])
+    reward_weights: list[float] = setting([])
+    require_finished: bool = True
+    free_tokens: int = setting(0, at_least=0)
+
+    @property
+    def needs_answers(self) -> bool:
+        return any(name in ANSWER_REWARDS for name in self.rewards)
+
+    def check(self) -> None:
+        self._check_source()
+        self._check_rewards()
+        if self.name == "arithmetic" and self.eval_size > _MOST_HELD_OUT_SUMS:
+            raise BadInput(
+                f"task.eval_size={self.eval_size} leaves too few sums to train on. "
+                f"With task=arithmetic it is at most {_MOST_HELD_OUT_SUMS}."
+            )
+        if self.prompt_format == "text" and self.chat_template:
+            raise BadInput(
+                "task.chat_template has no effect with task.prompt_format=text. Drop one of them."
+            )
+
+    def inert(self) -> set[str]:
+        if self.name == "synthetic":
+            return {item.name for item in fields(self)} - {"name", "eval_size", "max_prompt_tokens"}
+        keys = set(_READING_KEYS) if self.name == "arithmetic" else set()
+        if not self.needs_answers:
+            keys.add("require_finished")
+        if "length_penalty" not in self.rewards:
+            keys.add("free_tokens")
+        if all(weight == 1 for weight in self.reward_weights):
+            keys.add("reward_weights")
+        return keys
+
+    def _check_source(self) -> None:
+        given = sorted(key for key in _SOURCE_KEYS if getattr(self, key))
+        if given and self.name in ("arithmetic", "synthetic"):
+            raise BadInput(
+                f"task={self.name} makes its own prompts and would ignore task.{given[-1]}. "
+                "To read your data, add task=file."
+            )
+        for one, other in (("path", "dataset"), ("eval_path", "eval_split")):
+            if one in given and other in given:
+                raise BadInput(f"task.{one} and task.{other} are both set. Keep one of them.")
+        if self.delimiter not in (None, "tab", "\\t") and len(self.delimiter or "") != 1:
+            raise BadInput(f"task.delimiter={self.delimiter!r} must be one character, or tab.")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except (LookupError, ValueError):
+                raise BadInput(
+                    f"task.encoding={self.encoding} is not a text encoding that Python knows. "
+                    "Examples: utf-8, utf-16, cp1252, cp1251, gbk."
+                ) from None
+
+    def _check_rewards(self) -> None:
+        if not self.rewards:
+            raise BadInput("task.rewards is empty. Name at least one, as in task.rewards=[number].")
+        for name in self.rewards:
+            if name not in BUILT_IN_REWARDS and not all(name.rpartition(":")):
+                raise BadInput(
+                    f"task.rewards names {name}, which is not built in. "
+                    f"{suggest(name, BUILT_IN_REWARDS)} "
+                    "Give your own as module:function or file.py:function."
+                )
+            if self.rewards.count(name) > 1:
+                raise BadInput(
+                    f"task.rewards names {name} twice. Name it once, and set task.reward_weights."
+                )
+        if self.reward_weights and len(self.reward_weights) != len(self.rewards):
+            raise BadInput(
+                f"task.reward_weights has {len(self.reward_weights)} values and task.rewards has "
+                f"{len(self.rewards)}. Give one weight per reward, or [] to weigh each 1."
+            )

@@ -1,0 +1,14 @@
+name: file               # your own rows; check them with: grpo-frontier preview
+path: null               # a JSONL, JSON, CSV, TSV or Parquet file, or a dataset folder
+eval_path: null          # the held-out file; null holds rows of the training data out
+dataset: null            # a hub dataset, read when path is null
+subset: null             # the dataset's configuration, if it has several
+split: train             # the dataset's split to train on
+eval_split: null         # its held-out split; null holds rows of the training split out
+prompt_column: null      # null recognises prompt, messages, question, problem and the like
+answer_column: null      # null recognises answer, ground_truth, reward_model.ground_truth and the like
+encoding: null           # of a text file, such as cp1251; null detects UTF-8, UTF-16 and Windows-1252
+delimiter: null          # between the cells of a table; null detects comma, semicolon, tab and |
+decimal_mark: auto       # of numeric answers: point, comma, or auto, which stops where it cannot tell
+max_prompt_tokens: 512   # longer prompts are left out, and counted
+require_finished: false  # true: a completion cut off at max_new_tokens earns 0 from number, math and exact
