@@ -1,0 +1,24 @@
+"""Sums of two small numbers: a task that a 135M model learns in minutes on a CPU."""
+
+import itertools
+import random
+
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.examples import Example, Examples, as_chat
+
+_LARGEST = 20
+_RESERVED = 64  # never trained on, so that a smaller task.eval_size changes no training prompt
+
+
+def arithmetic_examples(spec: TaskSpec) -> Examples:
+    """A held-out sum is never trained on in either order, and does not depend on the seed."""
+    pairs = list(itertools.combinations_with_replacement(range(_LARGEST + 1), 2))
+    random.Random(0).shuffle(pairs)
+    reserved = max(spec.eval_size, _RESERVED)
+    held_out = [(b, a) if i % 2 else (a, b) for i, (a, b) in enumerate(pairs[: spec.eval_size])]
+    train = sorted({order for a, b in pairs[reserved:] for order in ((a, b), (b, a))})
+    return Examples([_sum(*pair) for pair in train], [_sum(*pair) for pair in held_out])
+
+
+def _sum(a: int, b: int) -> Example:
+    return Example(as_chat(f"What is {a} + {b}?"), {"answer": str(a + b)}, f"the sum {a} + {b}")

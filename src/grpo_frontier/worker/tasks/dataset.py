@@ -1,0 +1,163 @@
+"""A task over a fixed set of rows: what is left out, what is held out, and in which order."""
+
+import hashlib
+import heapq
+import itertools
+import random
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.tasks.encoding import PromptEncoder
+from grpo_frontier.worker.tasks.examples import Example, Examples, text_of
+from grpo_frontier.worker.tasks.scoring import Scorer
+from grpo_frontier.worker.tasks.store import PromptStore
+from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
+
+_CHUNK_CHARACTERS = 1 << 16  # encoded at once
+_CHUNK_ROWS = 256
+
+
+class DatasetTask:
+    fixed_length = False
+
+    def __init__(
+        self, spec: RunSpec, examples: Examples, encoder: PromptEncoder, scorer: Scorer
+    ) -> None:
+        self._spec = spec.task
+        self._seed = spec.seed
+        self._scorer = scorer
+        self._too_long = 0
+        self.notices = examples.notices
+
+        # The small held-out file goes first, so that a fault in it is found at once.
+        given = None
+        if examples.held_out is not None and spec.task.eval_size:
+            given = self._encode(examples.held_out, encoder, "held-out")
+        self._store = self._encode(examples.train, encoder, "training")
+        source = self._store if given is None else given
+        chosen = self._carve() if given is None else self._first_distinct(given)
+        self.held_out = [source[index] for index in chosen]
+        self._rows = self._without({source.keys[index] for index in chosen}, given is None)
+        self._epoch: tuple[int, Sequence[int]] = (-1, ())
+
+        self.longest_prompt = max(self.lengths())
+        digest = hashlib.sha256(self._store.digest() + (given.digest() if given else b""))
+        self.facts: Mapping[str, Any] = {
+            "task.rows": len(self._store) + len(given or ()) + self._too_long,
+            "task.train_rows": len(self._rows),
+            "task.eval_rows": len(self.held_out),
+            "task.too_long_rows": self._too_long,
+            "task.longest_prompt": self.longest_prompt,
+            "task.data_hash": digest.hexdigest()[:12],
+        }
+
+    def batch(self, step: int, size: int) -> list[Prompt]:
+        places = (divmod(i, len(self._rows)) for i in range((step - 1) * size, step * size))
+        return [self._store[self._order(epoch)[place]] for epoch, place in places]
+
+    def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
+        return self._scorer.score(prompts, completions)
+
+    def rows(self) -> Iterator[Prompt]:
+        """Every row that fits, in the order of the training data, with any held out of it."""
+        return (self._store[index] for index in range(len(self._store)))
+
+    def lengths(self) -> Iterator[int]:
+        """Tokens in each training and held-out prompt."""
+        yield from (self._store.lengths[index] for index in self._rows)
+        yield from (len(prompt.ids) for prompt in self.held_out)
+
+    def _order(self, epoch: int) -> Sequence[int]:
+        if self._epoch[0] != epoch:
+            order = self._rows[:]
+            random.Random(f"{self._seed}/{epoch}").shuffle(order)
+            self._epoch = (epoch, order)
+        return self._epoch[1]
+
+    def _encode(
+        self, examples: Iterable[Example], encoder: PromptEncoder, kind: str
+    ) -> PromptStore:
+        store, limit = PromptStore(), self._spec.max_prompt_tokens
+        count, longest, first = 0, 0, ""
+        for chunk in _chunks(examples):
+            prompts = encoder.encode(chunk)
+            for example, prompt in zip(chunk, prompts, strict=True):
+                if len(prompt.ids) > limit:
+                    count, longest = count + 1, max(longest, len(prompt.ids))
+                    first = first or example.where
+            store.extend([prompt for prompt in prompts if len(prompt.ids) <= limit])
+        fix = f"Set task.max_prompt_tokens={longest} to keep them all."
+        if not store:
+            raise BadInput(f"Every {kind} prompt is over task.max_prompt_tokens={limit}. {fix}")
+        if count:
+            self._too_long += count
+            self.notices.append(
+                f"Left out {count:,} of {count + len(store):,} {kind} rows: their prompts are over "
+                f"task.max_prompt_tokens={limit} (the first: {first}). {fix}"
+            )
+        return store
+
+    def _carve(self) -> list[int]:
+        """The rows with the smallest keys: the same for any seed and any order of the file."""
+        wanted, keys = self._spec.eval_size, self._store.keys
+        ascending = array("Q")
+        for chunk in range(0, len(keys), 1 << 16):
+            ascending = array(
+                "Q", heapq.nsmallest(2 * wanted, {*ascending, *keys[chunk : chunk + (1 << 16)]})
+            )
+        count = min(wanted, len(ascending) // 2)
+        if count < wanted:
+            self.notices.append(
+                f"Held out {count} prompts, not task.eval_size={wanted}: at most half of the "
+                "distinct prompts are. Give task.eval_path, or lower task.eval_size."
+            )
+        chosen, first = set(ascending[:count]), dict[int, int]()
+        for index, key in enumerate(keys):
+            if key in chosen:
+                first.setdefault(key, index)
+        return [first[key] for key in ascending[:count]]
+
+    def _first_distinct(self, store: PromptStore) -> list[int]:
+        first: dict[int, int] = {}
+        for index, key in enumerate(store.keys):
+            if len(first) < self._spec.eval_size:
+                first.setdefault(key, index)
+        if len(first) < len(store):
+            self.notices.append(
+                f"Evaluating on the first {len(first):,} distinct prompts of {len(store):,} "
+                f"held-out rows (task.eval_size={self._spec.eval_size})."
+            )
+        return list(first.values())
+
+    def _without(self, held_out: set[int], carved: bool) -> "array[int]":
+        rows = array("I", (i for i, key in enumerate(self._store.keys) if key not in held_out))
+        if not rows:
+            raise BadInput(
+                "Every training prompt is also a held-out prompt. "
+                "Give other held-out data, or set task.eval_size=0."
+            )
+        if repeats := len(self._store) - len(rows) - (len(held_out) if carved else 0):
+            self.notices.append(
+                f"Left out {repeats:,} training rows that repeat a held-out prompt."
+            )
+        return rows
+
+
+def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    rest = iter(examples)
+    while True:
+        chunk, size = [], 0
+        for example in itertools.islice(rest, _CHUNK_ROWS):
+            content = example.content
+            size += (
+                len(content) if isinstance(content, str) else len("".join(map(text_of, content)))
+            )
+            chunk.append(example)
+            if size > _CHUNK_CHARACTERS:
+                break
+        if not chunk:
+            return
+        yield chunk

@@ -1,0 +1,97 @@
+"""From text or chat messages to exactly the token ids that the model sees."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.examples import Content, Example, as_chat, text_of
+from grpo_frontier.worker.tasks.types import Prompt
+
+_PROBE = "a question"
+
+
+class PromptEncoder:
+    def __init__(self, spec: TaskSpec, tokenizer: Any) -> None:
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._start = _start_ids(tokenizer)
+        self._template = _read_template(spec.chat_template) if spec.chat_template else None
+        self._has_template = bool(self._template or tokenizer.chat_template)
+        if self._template and _PROBE not in self._render(as_chat(_PROBE), "a one-message chat"):
+            raise BadInput(
+                "task.chat_template leaves the user's message out of the prompt. "
+                "It must print each of `messages`, as in {{ messages[-1].content }}."
+            )
+
+    def encode(self, examples: Sequence[Example]) -> list[Prompt]:
+        contents = [self._content(example.content) for example in examples]
+        texts = [self._render(c, e.where) for c, e in zip(contents, examples, strict=True)]
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        prompts = []
+        for example, content, ids in zip(examples, contents, encoded["input_ids"], strict=True):
+            if not ids:
+                raise BadInput(f"{example.where}: the prompt has no tokens. Fix or remove the row.")
+            if ids[: len(self._start)] != self._start:
+                ids = self._start + ids
+            prompts.append(Prompt(ids, content, example.columns))
+        return prompts
+
+    def _content(self, content: Content) -> Content:
+        spec = self._spec
+        wants_chat = spec.prompt_format == "chat" or spec.system_prompt or spec.chat_template
+        if isinstance(content, str):
+            if not wants_chat:
+                return content
+            content = as_chat(content)
+        if spec.system_prompt:
+            rest = content[1:] if content[0]["role"] == "system" else content
+            content = [{"role": "system", "content": spec.system_prompt}, *rest]
+        return "\n\n".join(map(text_of, content)) if spec.prompt_format == "text" else content
+
+    def _render(self, content: Content, where: str) -> str:
+        if isinstance(content, str):
+            return content
+        prefilled = content[-1]["role"] == "assistant"
+        if not self._has_template:
+            return "\n\n".join(map(text_of, content)) + ("" if prefilled else "\n")
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    content,
+                    chat_template=self._template,
+                    tokenize=False,
+                    add_generation_prompt=not prefilled,
+                    continue_final_message=prefilled,
+                )
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            name = "task.chat_template" if self._template else "The model's chat template"
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
+            raise BadInput(
+                f"{name} fails on {where}: {cause}. "
+                "Change the messages or task.system_prompt, or give another task.chat_template."
+            ) from error
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text. What it puts after one would end the prompt."""
+    bare = tokenizer.encode(_PROBE, add_special_tokens=False)
+    full = tokenizer.encode(_PROBE)
+    return next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), [])
+
+
+def _read_template(value: str) -> str:
+    if "{{" in value or "{%" in value:
+        return value
+    try:
+        return Path(os.path.expanduser(value)).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise BadInput(
+            f"Cannot read task.chat_template={value}: {cause}. Give Jinja text, or a file of it."
+        ) from None

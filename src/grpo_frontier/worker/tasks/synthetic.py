@@ -1,0 +1,50 @@
+"""The worst case for memory and time, identical for every setting compared."""
+
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
+
+
+class SyntheticTask:
+    """Random prompts of the maximum length, and random rewards that ignore the completion."""
+
+    fixed_length = True
+    notices: Sequence[str] = ()
+
+    def __init__(self, spec: RunSpec, tokenizer: Any) -> None:
+        special = set(tokenizer.all_special_ids)
+        self._ids = [i for i in range(tokenizer.vocab_size) if i not in special]
+        self._tokenizer = tokenizer
+        self._seed = spec.seed
+        self._group_size = spec.train.group_size
+        self.longest_prompt = spec.task.max_prompt_tokens
+        self.held_out = self._prompts("held out", spec.task.eval_size)
+        self.facts: Mapping[str, Any] = {
+            "task.eval_rows": len(self.held_out),
+            "task.data_hash": "synthetic",
+        }
+
+    def batch(self, step: int, size: int) -> list[Prompt]:
+        return self._prompts(f"{self._seed}/{step}", size)
+
+    def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
+        rewards: list[float | None] = []
+        for draw, group in itertools.groupby(prompts, lambda prompt: prompt.columns["draw"]):
+            for place, _ in enumerate(group):
+                rewards.append(random.Random(f"{draw}/{place % self._group_size}").random())
+        return Scores(rewards, {"random": list(rewards)})
+
+    def _prompts(self, stream: str, count: int) -> list[Prompt]:
+        # Distinct first tokens, as far as the vocabulary has them, leave no prefix to share.
+        offset = random.Random(stream).randrange(len(self._ids))
+        prompts = []
+        for index in range(count):
+            draw = f"{stream}/{index}"
+            rest = random.Random(draw).choices(self._ids, k=self.longest_prompt - 1)
+            ids = [self._ids[(offset + index) % len(self._ids)], *rest]
+            prompts.append(Prompt(ids, self._tokenizer.decode(ids), {"draw": draw}))
+        return prompts
