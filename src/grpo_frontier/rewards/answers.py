@@ -11,23 +11,28 @@ _HEADING = re.compile(r"\d{1,2}[.):]\s+\S")  # Markdown's "#### 2. Add them up"
 
 # Between groups of three digits: a comma, its LaTeX spellings, an apostrophe or a narrow space.
 _GROUP = r"(?:,\\!|\{,\}|\\,|[,'’\u00a0\u2009\u202f])"
-_CURRENCY = r"(?:\\?[$€£¥₹] ?)?"
+_CURRENCY = r"(?:\\?[$€£¥₹][ ]?)?"
 _DIGITS = (
-    rf"(?:(?:\d{{1,3}}(?:{_GROUP}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    rf"(?:(?:\d{{1,3}}(?:{_GROUP}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)"
     r"(?:[eE][-+]?\d{1,3}(?!\d))?"
 )
 _NUMBER = re.compile(
     rf"""
-    \^(?:\{{[^{{}}]{{0,20}}\}}|-?\d+)                     # a power, as in m^2: matched to be skipped
-    | (?P<minus>(?<![\w)\]}}%-])[-−–])? {_CURRENCY.replace(" ", "[ ]")}
+    (?P<unit_power>\^\{{?-?\d+)  # as in m^2: matched to be passed over
+    | (?P<minus>(?<![A-Za-z0-9)\]}}%-])[-−–])? {_CURRENCY}
+      (?P<root>(?:\\sqrt|√)[{{(]?)?
       (?: (?P<whole>\d{{1,9}}[ ]?)?
-          \\[dt]?frac\{{(?P<top>-?{_DIGITS})\}}\{{(?P<bottom>{_DIGITS})\}}
-        | \\[dt]?frac(?P<short>\d\d)
-        | (?P<plain>{_DIGITS}) (?:/(?P<over>{_DIGITS}))? )
+          \\[dt]?frac(?:\{{(?P<top>-?{_DIGITS})\}}\{{(?P<bottom>{_DIGITS})\}} | (?P<short>\d\d))
+        | (?:(?P<mixed>\d{{1,9}})[ ](?=\d{{1,2}}/\d))?
+          (?P<plain>{_DIGITS}) (?:/(?P<over>{_DIGITS}))? )
+      (?P<factor>\^\{{?-?\d+ | [ ]?(?:\\pi(?![a-z])|π) | [²³])?
     """,
     re.VERBOSE,
 )
 _STARTS_WITH_NUMBER = re.compile(r"[-−–+*$€£¥₹\\ ]{0,8}(?:\.?\d|[dt]?frac)")
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3}")
+_EQUALS = re.compile(r"\A.*=", re.DOTALL)
+_MATHEMATICS = re.compile(r"(?<![\^{])\d|[-−()\[\]<>/]|\w ?\+|\+ ?\w|\\(?:[dt]?frac|sqrt|pi|infty)")
 _MOST_DIGITS = 1000  # converting digits takes quadratic time
 
 
@@ -39,16 +44,23 @@ def final_answer(text: str) -> str:
 def final_number(text: str) -> Fraction | None:
     """The number that a text gives as its answer: the marked one, or else the last."""
     answer, leads = _narrow(text, numeric=True)
-    found = None
-    for match in _NUMBER.finditer(answer):
-        if not match[0].startswith("^"):
-            found = match
-            if leads:
-                break
-    return None if found is None else _value(found)
+    found = _numbers(answer)
+    return _value(found[0 if leads else -1]) if found else None
 
 
-def after_reasoning(text: str) -> str:
+def gives_one_number(text: str) -> bool:
+    """False for what `final_number` would only read a part of: `(1, 2)`, `3:4`, `x + 1`."""
+    answer, leads = _narrow(text, numeric=True)
+    found = _numbers(answer)
+    if not found or _value(found[0 if leads else -1]) is None:
+        return False
+    if _WORD.search(answer):  # a sentence ends in its answer
+        return True
+    around = _EQUALS.sub("", answer[: found[-1].start()]), answer[found[-1].end() :]
+    return not any(_MATHEMATICS.search(side) for side in around)
+
+
+def _after_reasoning(text: str) -> str:
     """The text after `</think>`, and inside its last answer tags if it has any."""
     text = text.rpartition("</think>")[2]
     _, opened, inside = text.rpartition("<answer>")
@@ -57,7 +69,7 @@ def after_reasoning(text: str) -> str:
 
 def _narrow(text: str, numeric: bool = False) -> tuple[str, bool]:
     """The answer's text, and whether the answer leads it, as in `#### 72 (48 + 24)`."""
-    text = after_reasoning(text)
+    text = _after_reasoning(text)
     start, answer, leads = -1, text, False
     for line in _HASHES.finditer(text):
         rest = line[1].strip()
@@ -71,6 +83,10 @@ def _narrow(text: str, numeric: bool = False) -> tuple[str, bool]:
     return answer.strip(), leads
 
 
+def _numbers(text: str) -> list[re.Match[str]]:
+    return [match for match in _NUMBER.finditer(text) if not match["unit_power"]]
+
+
 def _until_closing_brace(text: str) -> str:
     depth = 1
     for brace in _BRACE.finditer(text):
@@ -81,15 +97,14 @@ def _until_closing_brace(text: str) -> str:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > _MOST_DIGITS:
+    if len(match[0]) > _MOST_DIGITS or match["root"] or match["factor"]:
         return None
-    top, bottom = match["short"] or (
-        match["top"] or match["plain"],
-        match["bottom"] or match["over"] or "1",
-    )
+    short = match["short"] or ""
+    top = short[:1] or match["top"] or match["plain"]
+    bottom = short[1:] or match["bottom"] or match["over"] or "1"
     if not (divisor := _exact(bottom)):
         return None
-    value = _exact(top) / divisor + _exact(match["whole"] or "0")
+    value = _exact(top) / divisor + _exact(match["whole"] or match["mixed"] or "0")
     return -value if match["minus"] else value
 
 

@@ -1,6 +1,7 @@
-"""Each function takes TRL's keywords and gives a float per completion, or None if it cannot judge."""
+"""Each takes TRL's keywords and gives a float per completion, or None where it cannot judge."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -75,8 +76,8 @@ def _same_number(text: str, answer: str) -> bool | None:
 
 
 def _same_text(text: str, answer: str) -> bool | None:
-    wanted = final_answer(answer).split()
-    return final_answer(text).split() == wanted if wanted else None
+    given, wanted = (unicodedata.normalize("NFC", final_answer(x)).split() for x in (text, answer))
+    return given == wanted if wanted else None
 
 
 def _has_r1_format(text: str) -> bool:

@@ -19,6 +19,7 @@ _READING_KEYS = _SOURCE_KEYS | {
     "encoding",
     "delimiter",
     "decimal_mark",
+    "skip_bad_rows",
 }
 _MOST_HELD_OUT_SUMS = 200  # of 231
 
@@ -37,6 +38,7 @@ class TaskSpec(Group):
     encoding: str | None = None
     delimiter: str | None = None
     decimal_mark: str = setting("auto", choices=("auto", "point", "comma"))
+    skip_bad_rows: bool = False
     eval_size: int = setting(64, at_least=0)
     max_prompt_tokens: int = setting(256, at_least=1)
     system_prompt: str | None = None
@@ -86,8 +88,12 @@ class TaskSpec(Group):
         for one, other in (("path", "dataset"), ("eval_path", "eval_split")):
             if one in given and other in given:
                 raise BadInput(f"task.{one} and task.{other} are both set. Keep one of them.")
-        if self.delimiter not in (None, "tab", "\\t") and len(self.delimiter or "") != 1:
-            raise BadInput(f"task.delimiter={self.delimiter!r} must be one character, or tab.")
+        delimiter = self.delimiter or ","
+        if delimiter not in ("tab", "\\t") and (len(delimiter) > 1 or delimiter in '" \r\n'):
+            raise BadInput(
+                f"task.delimiter={delimiter!r} must be tab, or one character that is not a "
+                "quote, a space or a line end."
+            )
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)

@@ -37,16 +37,19 @@ class DatasetTask:
         if examples.held_out is not None and spec.task.eval_size:
             given = self._encode(examples.held_out, encoder, "held-out")
         self._store = self._encode(examples.train, encoder, "training")
-        source = self._store if given is None else given
+        self._stores = [self._store] if given is None else [self._store, given]
+        scorer.expect(set().union(*(store.column_names for store in self._stores)))
+
+        source = self._stores[-1]
         chosen = self._carve() if given is None else self._first_distinct(given)
         self.held_out = [source[index] for index in chosen]
         self._rows = self._without({source.keys[index] for index in chosen}, given is None)
         self._epoch: tuple[int, Sequence[int]] = (-1, ())
 
         self.longest_prompt = max(self.lengths())
-        digest = hashlib.sha256(self._store.digest() + (given.digest() if given else b""))
+        digest = hashlib.sha256(b"".join(store.digest() for store in self._stores))
         self.facts: Mapping[str, Any] = {
-            "task.rows": len(self._store) + len(given or ()) + self._too_long,
+            "task.rows": sum(map(len, self._stores)) + self._too_long,
             "task.train_rows": len(self._rows),
             "task.eval_rows": len(self.held_out),
             "task.too_long_rows": self._too_long,
@@ -61,9 +64,10 @@ class DatasetTask:
     def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
         return self._scorer.score(prompts, completions)
 
-    def rows(self) -> Iterator[Prompt]:
-        """Every row that fits, in the order of the training data, with any held out of it."""
-        return (self._store[index] for index in range(len(self._store)))
+    def rows(self) -> Iterator[tuple[Prompt, str]]:
+        """Every row that fits, with its place: the training data's, then any held-out data's."""
+        for store in self._stores:
+            yield from (store.row(index) for index in range(len(store)))
 
     def lengths(self) -> Iterator[int]:
         """Tokens in each training and held-out prompt."""
@@ -83,12 +87,14 @@ class DatasetTask:
         store, limit = PromptStore(), self._spec.max_prompt_tokens
         count, longest, first = 0, 0, ""
         for chunk in _chunks(examples):
-            prompts = encoder.encode(chunk)
-            for example, prompt in zip(chunk, prompts, strict=True):
-                if len(prompt.ids) > limit:
+            fitting = []
+            for example, prompt in zip(chunk, encoder.encode(chunk), strict=True):
+                if len(prompt.ids) <= limit:
+                    fitting.append((prompt, example.where))
+                else:
                     count, longest = count + 1, max(longest, len(prompt.ids))
                     first = first or example.where
-            store.extend([prompt for prompt in prompts if len(prompt.ids) <= limit])
+            store.extend(fitting)
         fix = f"Set task.max_prompt_tokens={longest} to keep them all."
         if not store:
             raise BadInput(f"Every {kind} prompt is over task.max_prompt_tokens={limit}. {fix}")
@@ -103,11 +109,10 @@ class DatasetTask:
     def _carve(self) -> list[int]:
         """The rows with the smallest keys: the same for any seed and any order of the file."""
         wanted, keys = self._spec.eval_size, self._store.keys
-        ascending = array("Q")
-        for chunk in range(0, len(keys), 1 << 16):
-            ascending = array(
-                "Q", heapq.nsmallest(2 * wanted, {*ascending, *keys[chunk : chunk + (1 << 16)]})
-            )
+        ascending: list[int] = []
+        block = max(2 * wanted, 1 << 14)  # one set of all the keys would be the largest thing held
+        for start in range(0, len(keys), block):
+            ascending = heapq.nsmallest(2 * wanted, {*ascending, *keys[start : start + block]})
         count = min(wanted, len(ascending) // 2)
         if count < wanted:
             self.notices.append(

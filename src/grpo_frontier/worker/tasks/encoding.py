@@ -8,9 +8,11 @@ from typing import Any
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.examples import Content, Example, as_chat, text_of
+from grpo_frontier.worker.tasks.readers.record import first_line, shown
 from grpo_frontier.worker.tasks.types import Prompt
 
 _PROBE = "a question"
+_USUAL_ROLES = ("user", "assistant", "tool")  # templates may rightly rewrite these messages
 
 
 class PromptEncoder:
@@ -60,22 +62,27 @@ class PromptEncoder:
         if not self._has_template:
             return "\n\n".join(map(text_of, content)) + ("" if prefilled else "\n")
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    content,
-                    chat_template=self._template,
-                    tokenize=False,
-                    add_generation_prompt=not prefilled,
-                    continue_final_message=prefilled,
-                )
+            text: str = self._tokenizer.apply_chat_template(
+                content,
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
             )
         except Exception as error:  # a template is a program, and can raise anything
             name = "task.chat_template" if self._template else "The model's chat template"
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
             raise BadInput(
-                f"{name} fails on {where}: {cause}. "
+                f"{name} fails on {where}: {first_line(error)}. "
                 "Change the messages or task.system_prompt, or give another task.chat_template."
             ) from error
+        for message in content:  # many templates pass over a role they do not know, in silence
+            if message["role"] not in _USUAL_ROLES and text_of(message).strip() not in text:
+                raise BadInput(
+                    f"{where}: the chat template leaves out the message with the role "
+                    f"{shown(message['role'])}. Change the role, or give another "
+                    "task.chat_template."
+                )
+        return text
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -4,7 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_frontier.errors import BadInput
+
 Content = str | list[dict[str, Any]]  # text, or chat messages
+
+# Among a row's columns: its answer as the built-in rewards read it, where `answer` is not that.
+REFERENCE = "__reference__"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +32,13 @@ def as_chat(text: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": text}]
 
 
+def reference_of(columns: Mapping[str, Any]) -> Any:
+    return columns.get(REFERENCE, columns.get("answer"))
+
+
+class BadRow(BadInput):
+    """A fault in one row, which `task.skip_bad_rows` may leave out."""
+
+
 def text_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+    return str(message["content"])

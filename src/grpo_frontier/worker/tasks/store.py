@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import re
 import tempfile
 import weakref
 from array import array
@@ -11,6 +12,8 @@ from grpo_frontier.worker.tasks.examples import Content, text_of
 from grpo_frontier.worker.tasks.types import Prompt
 
 _IN_MEMORY_BYTES = 1 << 20
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")  # differs from run to run
+_AS_JSON = json.JSONEncoder(sort_keys=True, default=lambda value: _ADDRESS.sub("", repr(value)))
 
 
 class PromptStore:
@@ -23,27 +26,34 @@ class PromptStore:
         self._digest = hashlib.sha256()
         self.keys = array("Q")  # equal for prompts with the same words
         self.lengths = array("I")
+        self.column_names: set[str] = set()
 
-    def extend(self, prompts: list[Prompt]) -> None:
+    def extend(self, rows: list[tuple[Prompt, str]]) -> None:
+        """Add prompts, each with its place in the source."""
         self._file.seek(self._offsets[-1])
-        for prompt in prompts:
-            size = self._file.write(pickle.dumps((prompt.ids, prompt.content, prompt.columns)))
-            self._offsets.append(self._offsets[-1] + size)
+        for prompt, where in rows:
+            data = pickle.dumps((prompt.ids, prompt.content, prompt.columns, where))
+            self._offsets.append(self._offsets[-1] + self._file.write(data))
+            self.column_names.update(prompt.columns)
             self.keys.append(_key(prompt.content))
             self.lengths.append(len(prompt.ids))
-        rows = [(prompt.content, prompt.columns) for prompt in prompts]
-        self._digest.update(json.dumps(rows, sort_keys=True, default=repr).encode())
+            self._digest.update(_AS_JSON.encode((prompt.content, prompt.columns)).encode())
 
     def digest(self) -> bytes:
-        """Of the prompts' text and columns, whatever file format they came in."""
+        """Of the prompts' text and columns, wherever the file lies."""
         return self._digest.digest()
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, index: int) -> Prompt:
-        self._file.seek(self._offsets[index])
-        return Prompt(*pickle.load(self._file))
+        return self.row(index)[0]
+
+    def row(self, index: int) -> tuple[Prompt, str]:
+        start, end = self._offsets[index : index + 2]
+        self._file.seek(start)
+        ids, content, columns, where = pickle.loads(self._file.read(end - start))
+        return Prompt(ids, content, columns), where
 
 
 def _key(content: Content) -> int:

@@ -1,0 +1,72 @@
+"""Importing a user's reward function, named as `module:function` or `file.py:function`."""
+
+import hashlib
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, cast
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec.fields import suggest
+from grpo_frontier.worker.tasks.readers.record import first_line
+
+
+def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:
+    """`files` holds the files already run, so that two functions of one share its state."""
+    source, _, name = entry.rpartition(":")
+    path = Path(os.path.expanduser(source)).resolve() if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise BadInput(
+            f"task.rewards names {entry}, but {source} does not exist (looked from {os.getcwd()}). "
+            "Give the path of a Python file."
+        )
+    # Last on the path, so that a user's random.py or datasets/ hides no library.
+    if (folder := str(path.parent) if path else os.getcwd()) not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    try:
+        if path and path not in files:
+            files[path] = _run_file(path)
+        found: Any = files[path] if path else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise BadInput(
+            f"Cannot import the reward {entry}: {describe(error)}. "
+            "Fix it, and name it as module:function or file.py:function."
+        ) from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [key for key in dir(found) if key[0] != "_" and callable(getattr(found, key))]
+            hint = suggest(part, public) if public else "It defines no function."
+            raise BadInput(f"task.rewards names {entry}, but {source} has no {name}. {hint}")
+        found = getattr(found, part)
+    if not callable(found) or isinstance(found, type):
+        raise BadInput(
+            f"task.rewards names {entry}, which is not a function but of type "
+            f"{type(found).__name__}. Name a function, or an object that can be called."
+        )
+    return cast(Callable[..., Any], found)
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line, with the place in the user's code instead of a traceback."""
+    text = type(error).__name__ + (f": {first_line(error)}" if str(error).strip() else "")
+    ours = (str(Path(__file__).parent), os.path.dirname(os.__file__), "<frozen")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+    frames_of_first_file = [frame for frame in theirs if frame.filename == theirs[0].filename]
+    if not frames_of_first_file:
+        return text
+    frame = frames_of_first_file[-1]
+    return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = f"_rewards_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+    module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up there
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module

@@ -1,0 +1,78 @@
+import random
+import tracemalloc
+
+import pytest
+
+from grpo_frontier.errors import BadInput
+
+
+def rows(numbers):
+    return [{"prompt": f"q{n}", "answer": n} for n in numbers]
+
+
+def texts(prompts):
+    return [prompt.content for prompt in prompts]
+
+
+def test_a_made_split_never_overlaps_and_accounts_for_every_row(load):
+    rng = random.Random(0)
+    for _ in range(40):
+        numbers = [rng.randrange(30) for _ in range(rng.randint(1, 40))]
+        wanted = rng.randint(0, 20)
+        task = load(rows(numbers), eval_size=wanted)
+        held_out = texts(task.held_out)
+        trained = texts(task.batch(1, task.facts["task.train_rows"]))
+        assert len(set(held_out)) == len(held_out) == min(wanted, len(set(numbers)) // 2)
+        assert sorted(trained) == sorted(f"q{n}" for n in numbers if f"q{n}" not in held_out)
+        repeats = len(numbers) - len(trained) - len(held_out)
+        notices = " ".join(task.notices)
+        assert (f"Left out {repeats} training rows that repeat" in notices) == (repeats > 0)
+        assert ("not task.eval_size" in notices) == (len(held_out) < wanted)
+
+        rng.shuffle(numbers)
+        assert texts(load(rows(numbers), eval_size=wanted, run={"seed": 9}).held_out) == held_out
+
+
+def test_training_rows_that_repeat_given_held_out_prompts_are_left_out(load, write):
+    held_out = write("prompt,answer\nq1 ,1\nq7,7\nq8,8\n", "test.csv")
+    task = load(rows([1, 2, 3, 1]), eval_path=held_out, eval_size=2)
+    assert texts(task.held_out) == ["q1 ", "q7"]
+    assert set(texts(task.batch(1, 8))) == {"q2", "q3"}
+    assert "first 2 distinct prompts of 3" in task.notices[0]
+    assert "Left out 2 training rows" in task.notices[1]
+    with pytest.raises(BadInput, match="Every training prompt is also a held-out prompt"):
+        load(rows([1, 2]), eval_path="data.jsonl", eval_size=2)
+
+
+def test_over_long_prompts_are_counted_and_the_fix_keeps_them_all(load):
+    data = [{"prompt": "x" * length, "answer": 1} for length in (4, 5, 6, 9)]
+    task = load(data, max_prompt_tokens=5)
+    assert (task.longest_prompt, task.facts["task.too_long_rows"]) == (5, 2)
+    assert set(texts(task.batch(1, 8))) == {"xxxx", "xxxxx"}
+    for part in ("2 of 4", "data.jsonl, line 3", "task.max_prompt_tokens=9"):
+        assert part in task.notices[0]
+    assert not load(data, max_prompt_tokens=9).notices
+
+
+def test_the_data_hash_follows_the_rows_and_not_the_file(load, write):
+    def data_hash(data, name):
+        return load(path=write(data, name)).facts["task.data_hash"]
+
+    original = data_hash([{"question": "a", "answer": "1"}], "a.jsonl")
+    assert data_hash("answer;question\r\n1;a\r\n", "b.csv") == original
+    assert data_hash([{"question": "a", "answer": "2"}], "a.jsonl") != original
+    assert data_hash([{"question": "b", "answer": "1"}], "a.jsonl") != original
+
+
+def test_rows_are_not_held_in_memory(load, write):
+    def peak(count):
+        name = write("prompt,answer,notes\n" + f"q,1,{'x' * 2000}\n" * count, "a.csv")
+        tracemalloc.start()
+        try:
+            assert load(path=name).batch(1, 1)[0].columns["notes"] == "x" * 2000
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # imports and caches
+    assert peak(5000) - peak(1000) < 4000 * 100

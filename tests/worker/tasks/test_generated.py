@@ -1,0 +1,104 @@
+import re
+from collections import Counter
+
+import pytest
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.tasks import Completion
+
+
+def operands(prompt):
+    (message,) = prompt.content
+    return tuple(map(int, re.fullmatch(r"What is (\d+) \+ (\d+)\?", message["content"]).groups()))
+
+
+def said(text, truncated=False):
+    return Completion([1], [0.0], text, truncated)
+
+
+@pytest.mark.parametrize("eval_size", [1, 64, 200])
+def test_a_held_out_sum_is_never_trained_on_in_either_order(load, eval_size):
+    task = load(eval_size=eval_size)
+    held_out = {tuple(sorted(operands(prompt))) for prompt in task.held_out}
+    trained = {tuple(sorted(operands(prompt))) for prompt in task.batch(1, 500)}
+    assert len(held_out) == eval_size
+    assert len(trained) == 231 - max(eval_size, 64)
+    assert not held_out & trained
+    assert max(map(max, held_out | trained)) == 20
+
+
+def test_the_seed_changes_the_order_of_sums_but_not_the_held_out_ones(load):
+    one, other = load(run={"seed": 1}), load(run={"seed": 2})
+    assert one.held_out == other.held_out
+    assert one.batch(1, 8) != other.batch(1, 8)
+
+
+def test_skipping_evaluation_changes_no_training_prompt(load):
+    assert load(eval_size=0).batch(3, 8) == load().batch(3, 8)
+
+
+def test_only_a_finished_completion_that_ends_in_the_sum_earns_a_reward(load):
+    (prompt,) = load().batch(1, 1)
+    a, b = operands(prompt)
+    right = f"{a} + {b} = {a + b}"
+    completions = [said(right), said(right, truncated=True), said(f"{right}, or 99"), said("")]
+    assert load().score([prompt] * 4, completions).total == [1, 0, 0, 0]
+    assert load(require_finished=False).score([prompt] * 4, completions).total == [1, 1, 0, 0]
+
+
+def test_a_batch_depends_only_on_its_step_and_each_epoch_holds_every_row_once(load):
+    rows = [{"question": f"q{i}", "answer": i} for i in range(10)]
+    task = load(rows)
+    in_order = [task.batch(step, 4) for step in range(1, 11)]
+    assert [load(rows).batch(step, 4) for step in range(10, 0, -1)] == in_order[::-1]
+    answers = [prompt.columns["answer"] for batch in in_order for prompt in batch]
+    epochs = [tuple(answers[start : start + 10]) for start in range(0, 40, 10)]
+    assert all(sorted(epoch) == list(range(10)) for epoch in epochs)
+    assert len(set(epochs)) == 4
+
+
+def test_synthetic_prompts_have_the_full_length_and_share_no_prefix(load, bytes_tokenizer):
+    task = load(name="synthetic", max_prompt_tokens=9, eval_size=0)
+    batch = task.batch(2, 200)
+    assert task.fixed_length
+    assert not task.held_out
+    assert {len(prompt.ids) for prompt in batch} == {task.longest_prompt} == {9}
+    assert max(Counter(prompt.ids[0] for prompt in batch).values()) == 1
+    assert all(bytes_tokenizer.eos_token_id not in prompt.ids for prompt in batch)
+    assert batch != task.batch(3, 200)
+
+
+def test_synthetic_rewards_depend_only_on_seed_step_prompt_and_place(load):
+    def rewards(step, groups, text, **run):
+        task = load(name="synthetic", eval_size=0, run={"train": {"group_size": 3}, **run})
+        prompts = [task.batch(step, 4)[group] for group in groups for _ in range(3)]
+        return task.score(prompts, [said(text)] * len(prompts)).total
+
+    whole = rewards(1, range(4), "a")
+    assert len(set(whole)) == 12
+    assert rewards(1, [3, 1], "b", head={"name": "full"}) == whole[9:] + whole[3:6]
+    assert not set(whole) & {*rewards(2, range(4), "a"), *rewards(1, range(4), "a", seed=1)}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"name": "arithmetic", "path": "x.csv"}, "would ignore task.path.*task=file"),
+        ({"name": "file"}, "task.path=<file> or task.dataset"),
+        ({"eval_size": 201}, "at most 200"),
+        ({"max_prompt_tokens": 5}, "task.max_prompt_tokens=17"),
+        ({"rewards": []}, "task.rewards is empty"),
+        ({"rewards": ["numbr"]}, "Did you mean number"),
+        ({"rewards": ["number", "number"]}, "twice"),
+        ({"reward_weights": [1, 2]}, "one weight per reward"),
+        ({"rewards": ["length_penalty"], "free_tokens": 16}, "rollout.max_new_tokens=16"),
+        ({"path": "x.csv", "dataset": "a/b"}, "both set"),
+        ({"path": "x.csv", "encoding": "hex"}, "not a text encoding"),
+        ({"path": "x.csv", "delimiter": "::"}, "one character"),
+        ({"path": "x.csv"}, "task.path=x.csv does not exist"),
+        ({"prompt_format": "text", "chat_template": "{{ 1 }}"}, "no effect"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_with_the_fix(load, keys, message):
+    with pytest.raises(BadInput, match=message):
+        load(**keys)

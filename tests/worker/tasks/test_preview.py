@@ -1,0 +1,87 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from grpo_frontier.worker.preview import main
+
+TINY = {"name": "tiny", "init": "random"}
+
+
+@pytest.fixture
+def preview(write, capsys):
+    def preview(rows=None, **task):
+        if rows is not None:
+            task = {"name": "file", "path": write(rows), "eval_size": 0} | task
+        code = main([write(json.dumps({"model": TINY, "task": task}), "settings.json")])
+        return code, *capsys.readouterr()
+
+    return preview
+
+
+def test_it_reports_rows_percentiles_and_the_first_prompts(preview):
+    lengths = [(i * 37) % 211 + 1 for i in range(150)]
+    rows = [{"prompt": "x" * length, "answer": 1} for length in [*lengths, 300]]
+    code, out, err = preview(rows, eval_size=10)
+    p50, p90, p99 = np.percentile(lengths, [50, 90, 99], method="inverted_cdf")
+    assert (code, err) == (0, "")
+    assert "Rows: 151 (140 to train on, 10 held out, 1 too long)" in out
+    assert f"min 1, p50 {p50}, p90 {p90}, p99 {p99}, max {max(lengths)} (limit 256)" in out
+    assert f"=== data.jsonl, line 2: 38 tokens\n{'x' * 38}▌\n" in out
+    assert "Note: Left out 1 of 151" in out
+
+
+def test_it_names_the_rows_whose_own_answer_earns_less(preview, write):
+    write("def f(completions): return [c.isdigit() for c in completions]", "my.py")
+    rows = [{"prompt": "q", "answer": answer} for answer in ("1", "two", "3", "4")]
+    _, out, _ = preview(rows, rewards=["number", "my.py:f"], reward_weights=[1, 2])
+    assert "number: mean 1, min 1, max 1, no reward for 1\n    none for data.jsonl, line 2" in out
+    assert "f: mean 0.75, min 0, max 1\n    0 for data.jsonl, line 2 ('two')" in out
+    assert "weighted total: mean 2.25" in out
+
+
+def test_rows_without_answers_still_exercise_the_function(preview, write):
+    write("def f(completions): return 1 / 0", "my.py")
+    code, _, err = preview([{"prompt": "q"}], rewards=["my.py:f"])
+    assert code == 2
+    assert "my.py:f raised ZeroDivisionError" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("arithmetic", "earns: number 1"), ("synthetic", "exactly 256")]
+)
+def test_generated_tasks_can_be_previewed(preview, name, line):
+    assert line in preview(name=name)[1]
+
+
+def test_data_cannot_steer_the_terminal_or_show_a_secret(preview, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "very-secret-value")
+    _, out, _ = preview([{"prompt": "\x1b[2Ja\xa0b\r very-secret-value", "answer": 1}])
+    assert "\\x1b[2Ja\\xa0b\\r ***▌" in out
+
+
+def test_bad_input_is_one_message_and_exit_code_2(preview):
+    code, out, err = preview([{"prompt": "q", "answer": 1}, {"prompt": ""}])
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith("data.jsonl, line 2: prompt is empty.")
+
+
+def test_json_lines_need_no_data_library_and_no_utf8_terminal(write):
+    task = {"name": "file", "path": write([{"question": "é?", "answer": 1}])}
+    write(json.dumps({"model": TINY, "task": task}), "spec.json")
+    absent = ["datasets", "pyarrow", "pandas", "math_verify", "charset_normalizer"]
+    program = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
+        "runpy.run_module('grpo_frontier.worker.preview', run_name='__main__')"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, "spec.json"],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "\\xe9?" in done.stdout

@@ -1,0 +1,205 @@
+import csv
+import gzip
+import io
+import json
+import random
+
+import pandas as pd
+import pytest
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.tasks.readers import json_rows
+from grpo_frontier.worker.tasks.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS
+
+WORDS = [*"a,;|\t\n'\"\\{]", "café ", "Zoë’s ", " 5 € ", "NA", "null", "question", '""', "1,5"]
+WIDE_WORDS = [*WORDS, "Привет", "算", "😀", "\u2028", "\x85", "\x0c"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+PAIRS = [("one?", "1"), ("two?", "2")]
+
+
+def random_pairs(rng, encoding):
+    words = WORDS if encoding == "cp1252" else WIDE_WORDS
+    return [
+        (f"Q{''.join(rng.choices(words, k=rng.randint(0, 8)))}?", rng.choice(["007", "-7", "NA"]))
+        for _ in range(rng.randint(1, 6))
+    ]
+
+
+def saved(rng, text, encoding):
+    data = text.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
+    return gzip.compress(data) if rng.random() < 0.1 else data
+
+
+def test_a_table_gives_the_same_rows_however_it_was_saved(read, write):
+    rng = random.Random(0)
+    for _ in range(400):
+        encoding = rng.choice(ENCODINGS)
+        pairs = random_pairs(rng, encoding)
+        order = rng.sample(range(3), 3)
+        spell = rng.choice([str, str.upper, " {} ".format, str.title])
+        rows = [[row[i] for i in order] for row in [(*pair, "x") for pair in pairs]]
+        rows.insert(rng.randint(0, len(rows)), rng.choice([[], ["", "", ""], ["  "]]))
+        header = [spell(["question", "answer", "note"][i]) for i in order]
+        title = rng.choice([[], [["Sums, week 3; draft"], []], [["Question"]]])
+        text = io.StringIO()
+        csv.writer(
+            text,
+            delimiter=rng.choice(",;\t|"),
+            quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+            lineterminator="\n",
+        ).writerows([*title, header, *rows])
+        name = write(saved(rng, text.getvalue(), encoding), rng.choice(["a.csv", "a.TSV", "a.txt"]))
+        assert read(name, rewards=["exact"]) == pairs, text.getvalue()
+        assert any("above it" in notice for notice in read.notices) == bool(title)
+
+
+def test_json_gives_the_same_rows_however_it_was_saved(read, write, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)  # rows now straddle the window
+    rng = random.Random(1)
+    for _ in range(400):
+        encoding = rng.choice(ENCODINGS)
+        pairs = random_pairs(rng, encoding)
+        rows = [{"Question": question, "answer": answer} for question, answer in pairs]
+        style = {"ensure_ascii": rng.random() < 0.5, "indent": rng.choice([None, 2])}
+        name, text = rng.choice(
+            [
+                ("a.jsonl", rng.choice(["\n", "\n \n"]).join(json.dumps(r, **style) for r in rows)),
+                ("a.json", "\n".join(json.dumps(row, **style) for row in rows)),
+                ("a", json.dumps(rows, **style)),
+                ("a.json", json.dumps({"version": 1, "data": rows}, **style)),
+                ("a.json", json.dumps({"test": rows[:1], "train": rows}, **style)),
+                ("a.json", json.dumps({f"id{i}": row for i, row in enumerate(rows)}, **style)),
+                ("a.json", json.dumps(pd.DataFrame(rows).to_dict("list"), **style)),
+                ("a.json", pd.DataFrame(rows).to_json()),
+            ]
+        )
+        assert read(write(saved(rng, text, encoding), name), rewards=["exact"]) == pairs, text
+
+
+def test_a_damaged_file_is_read_or_refused_by_name_but_never_crashes(read, write):
+    rng = random.Random(2)
+    chat = {"messages": [{"role": "user", "content": "é?"}], "ground_truth": [1.5]}
+    originals = {
+        "a.csv": 'question;answer\n"é; ""b""";1,5\nc;2\n'.encode(),
+        "b.csv": "prompt,answer\nx,1\n".encode("utf-16"),
+        "a.jsonl": f"{json.dumps(chat)}\n{json.dumps(chat)}\n".encode(),
+        "a.json": b'{"data": [{"prompt": "a", "reward_model": {"ground_truth": "1"}}]}',
+        "a.csv.gz": gzip.compress(b"question,answer\na,1\n", mtime=0),
+    }
+    refusals = []
+    for _ in range(2000):
+        name, data = rng.choice(list(originals.items()))
+        at = rng.randrange(len(data))
+        noise = rng.choice([b"", rng.randbytes(1), rng.choice(data).to_bytes(), b"\n", b"\0"])
+        try:
+            assert read(write(data[:at] + noise + data[at + rng.choice([0, 1, 5, 999]) :], name))
+        except BadInput as error:
+            refusals.append((name, str(error)))
+    assert 0 < len(refusals) < 2000
+    assert [message for name, message in refusals if name not in message] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\nquestion;answer\none?;1\ntwo?;2",
+        'question, answer\n"one?", "1"\ntwo? , 2 \n',
+        ",question,answer,\n0,one?,1,\n1,two?,2,\n,,,\n",
+        "question,answer\none?,1\n\ufeffquestion,answer\ntwo?,2\n",
+        "```csv\nquestion,answer\none?,1\ntwo?,2\n```\n",
+        "question,answer,note\none?,1\ntwo?,2,hard\n",
+    ],
+)
+def test_what_tools_add_to_a_table_is_not_data(read, write, text):
+    assert read(write(text, "a.csv")) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", "question,answer\nok,1\nadd 1, 2,3\n", "line 3: .*more cells.*double quotes"),
+        ("a.csv", 'question,answer\n"a\nb",1\n"open,2\nc,3\n', "line 4: .*double quote"),
+        ("a.csv", "question,answer\nok,1\nTotal,1\n", "line 3: .*totals"),
+        ("a.csv", "question,Answer,answer\nok,1,2\n", "line 1: two columns"),
+        ("a.csv", "Frage;Antwort\nok;1\n", "'Frage', 'Antwort'.*task.prompt_column"),
+        ("a.csv", "question,result\nok,1\n", "'result'.*task.answer_column"),
+        ("a.csv", "question,answer\nok,#DIV/0!\n", "line 2: .*spreadsheet's error"),
+        ("a.csv", "question,answer\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
+        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: .*mixes encodings"),
+        ("a.csv", "question,answer\né,1\n".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
+        ("a.xlsx", b"PK\x03\x04....", "is a spreadsheet"),
+        ("a.parquet", b"PAR1....", "not a whole Parquet file"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1}\n\n{"prompt": "b\n{}', "line 3: not valid JSON"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1}\n"b"\n', "line 2: .*must be a JSON object"),
+        ("a.jsonl", '{"prompt": "a\\ud83d", "answer": 1}', "line 1: .*half of a character"),
+        ("a.jsonl", '{"prompt": "a", "answer": ' + "1" * 5000 + "}", "line 1: .*too many digits"),
+        ("a.json", '[{"prompt": "a", "answer": 1},\n', "no closing ]"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_fault_is_named_with_its_file_and_line(read, write, name, data, message):
+    with pytest.raises(BadInput, match=f"^{name}.*{message}"):
+        read(write(data, name))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1251", "Сколько будет два плюс два?"),
+        ("cp1250", "Ile jabłek zostało w koszyku?"),
+        ("cp1250", "Kolik zbývá jablek v košíku?"),
+        ("cp1254", "Sepette kaç elma kaldı?"),
+        ("gbk", "篮子里还剩几个苹果?"),
+        ("cp932", "りんごは何個残っていますか?"),
+        ("mac_roman", "How much is a café crème?"),
+    ],
+)
+def test_another_code_page_is_never_misread_as_western(read, write, encoding, question):
+    name = write(f"question,answer\nplain,1\n{question},4\n".encode(encoding), "a.csv")
+    with pytest.raises(BadInput, match=r"a\.csv, line 3: .*task\.encoding"):
+        read(name)
+    assert read(name, encoding=encoding)[1] == (question, "4")
+
+
+@pytest.mark.parametrize(
+    "question",
+    ["Größe der Fläche in m²?", "¿Cuántos años tiene?", "L’élève a créé « 3 » œufs…", "Ação nº 2"],
+)
+def test_windows_1252_is_read_and_reported(read, write, question):
+    assert read(write(f"question;answer\n{question};4".encode("cp1252"), "a.csv"))[0][0] == question
+    assert "read as Windows-1252" in read.notices[0]
+
+
+@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize(
+    ("name", "frame"),
+    [
+        ("a.jsonl", '{"prompt": "a", "answer": 1}\n{"prompt": "%s", "answer": 1}\n'),
+        ("a.json", '{"data": [{"prompt": "a", "answer": 1}, {"prompt": "%s", "answer": 1}]}'),
+        ("a.csv", "prompt,answer\n%s,1\n"),
+    ],
+)
+def test_a_row_at_the_size_limit_is_read_and_one_past_it_is_refused(
+    read, write, name, frame, times
+):
+    fits = "x" * (MAX_ROW_CHARACTERS - 40)
+    assert read(write(frame % fits, name))[-1] == (fits, "1")
+    with pytest.raises(BadInput, match=r"(line|row) 2: .*limit of 1,000,000 characters"):
+        read(write(frame % ("x" * (MAX_ROW_CHARACTERS * times + 1)), name))
+
+
+def test_a_quote_left_open_is_refused_at_its_own_line(read, write):
+    with pytest.raises(BadInput, match=r"line 2: .*Close a quote"):
+        read(write('prompt,answer\n"open,1\n' + f"{'x' * 999},2\n" * 1100, "a.csv"))
+
+
+@pytest.mark.parametrize("depth", [MAX_DEPTH, 100_000])
+def test_nesting_past_the_limit_is_refused(read, write, depth):
+    def nested(levels):
+        return write('{"prompt": "a", "answer": 1, "x": ' + "[" * levels + "0" + "]" * levels + "}")
+
+    assert read(nested(MAX_DEPTH - 1)) == [("a", "1")]
+    with pytest.raises(BadInput, match=r"line 1: .*limit of 32 levels"):
+        read(nested(depth))
