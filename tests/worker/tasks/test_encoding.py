@@ -92,6 +92,23 @@ def test_a_template_that_fails_or_loses_a_message_is_refused(seen, template, key
         seen(QUESTION, tokenizer_with(template), **keys)
 
 
+def test_rows_of_mixed_kinds_keep_their_order_and_a_fault_its_line(load):
+    rows = [chat(("user", "a")), chat(("user", "b")), TEXT, chat(("user", "c"), ("assistant", "d"))]
+    tokenizer = tokenizer_with(
+        "{{ raise_exception('no') if 'x' == messages[0].content }}" + TEMPLATE
+    )
+    assert [
+        tokenizer.decode(prompt.ids) for prompt, _ in load(rows, tokenizer=tokenizer).rows()
+    ] == [
+        "[user]a[/][assistant]",
+        "[user]b[/][assistant]",
+        "2+2=",
+        "[user]c[/][assistant]d",
+    ]
+    with pytest.raises(BadInput, match=r"fails on data\.jsonl, line 6: no"):
+        load([*rows, rows[0], chat(("user", "x")), rows[0]], tokenizer=tokenizer)
+
+
 @pytest.mark.real_model
 def test_a_real_tokenizer_gives_the_ids_that_transformers_does(load):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,5 +1,6 @@
 """From text or chat messages to exactly the token ids that the model sees."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ class PromptEncoder:
         self._start = _start_ids(tokenizer)
         self._template = _read_template(spec.chat_template) if spec.chat_template else None
         self._has_template = bool(self._template or tokenizer.chat_template)
-        if self._template and _PROBE not in self._render(as_chat(_PROBE), "a one-message chat"):
+        if self._template and _PROBE not in self._render([as_chat(_PROBE)], ["one message"])[0]:
             raise BadInput(
                 "task.chat_template leaves the user's message out of the prompt. "
                 "It must print each of `messages`, as in {{ messages[-1].content }}."
@@ -30,7 +31,7 @@ class PromptEncoder:
 
     def encode(self, examples: Sequence[Example]) -> list[Prompt]:
         contents = [self._content(example.content) for example in examples]
-        texts = [self._render(c, e.where) for c, e in zip(contents, examples, strict=True)]
+        texts = self._render(contents, [example.where for example in examples])
         encoded = self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
@@ -55,34 +56,55 @@ class PromptEncoder:
             content = [{"role": "system", "content": spec.system_prompt}, *rest]
         return "\n\n".join(map(text_of, content)) if spec.prompt_format == "text" else content
 
-    def _render(self, content: Content, where: str) -> str:
-        if isinstance(content, str):
-            return content
-        prefilled = content[-1]["role"] == "assistant"
-        if not self._has_template:
-            return "\n\n".join(map(text_of, content)) + ("" if prefilled else "\n")
+    def _render(self, contents: Sequence[Content], places: Sequence[str]) -> list[str]:
+        """Rows of one kind go through the template together, which is faster."""
+        texts: list[str] = []
+        for kind, rows in itertools.groupby(contents, _kind):
+            run: list[Any] = list(rows)
+            if kind == "text":
+                texts += run
+            elif self._has_template:
+                where = places[len(texts) : len(texts) + len(run)]
+                texts += self._apply_template(run, where, prefilled=kind == "prefilled")
+            else:
+                end = "" if kind == "prefilled" else "\n"
+                texts += ["\n\n".join(map(text_of, chat)) + end for chat in run]
+        return texts
+
+    def _apply_template(
+        self, chats: Sequence[list[dict[str, Any]]], places: Sequence[str], prefilled: bool
+    ) -> list[str]:
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                content,
+            texts: list[str] = self._tokenizer.apply_chat_template(
+                chats,
                 chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
             )
         except Exception as error:  # a template is a program, and can raise anything
+            for chat, where in zip(chats, places, strict=True) if len(chats) > 1 else ():
+                self._apply_template([chat], [where], prefilled)  # raises for the row at fault
             name = "task.chat_template" if self._template else "The model's chat template"
             raise BadInput(
-                f"{name} fails on {where}: {first_line(error)}. "
+                f"{name} fails on {places[0]}: {first_line(error)}. "
                 "Change the messages or task.system_prompt, or give another task.chat_template."
             ) from error
-        for message in content:  # many templates pass over a role they do not know, in silence
-            if message["role"] not in _USUAL_ROLES and text_of(message).strip() not in text:
-                raise BadInput(
-                    f"{where}: the chat template leaves out the message with the role "
-                    f"{shown(message['role'])}. Change the role, or give another "
-                    "task.chat_template."
-                )
-        return text
+        for chat, text, where in zip(chats, texts, places, strict=True):
+            for message in chat:  # many templates pass over a role they do not know, in silence
+                if message["role"] not in _USUAL_ROLES and text_of(message).strip() not in text:
+                    raise BadInput(
+                        f"{where}: the chat template leaves out the message with the role "
+                        f"{shown(message['role'])}. Change the role, or give another "
+                        "task.chat_template."
+                    )
+        return texts
+
+
+def _kind(content: Content) -> str:
+    if isinstance(content, str):
+        return "text"
+    return "prefilled" if content[-1]["role"] == "assistant" else "chat"
 
 
 def _start_ids(tokenizer: Any) -> list[int]:
