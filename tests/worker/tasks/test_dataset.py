@@ -1,4 +1,5 @@
 import random
+import tempfile
 import tracemalloc
 
 import pytest
@@ -31,6 +32,17 @@ def test_a_made_split_never_overlaps_and_accounts_for_every_row(load):
 
         rng.shuffle(numbers)
         assert texts(load(rows(numbers), eval_size=wanted, run={"seed": 9}).held_out) == held_out
+
+
+def test_a_system_prompt_does_not_change_which_rows_are_held_out(load):
+    plain, prompted = (load(rows(range(50)), eval_size=5, system_prompt=s) for s in (None, "Hi"))
+    assert texts(plain.held_out) == [chat[-1]["content"] for chat in texts(prompted.held_out)]
+
+
+def test_no_room_for_the_encoded_prompts_is_a_message(load, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "gone")
+    with pytest.raises(BadInput, match=r"encoded prompts in gone.*TMPDIR"):
+        load([{"prompt": "q", "answer": 1, "notes": "x" * 600_000}] * 2)
 
 
 def test_training_rows_that_repeat_given_held_out_prompts_are_left_out(load, write):

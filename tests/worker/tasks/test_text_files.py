@@ -203,3 +203,16 @@ def test_nesting_past_the_limit_is_refused(read, write, depth):
     assert read(nested(MAX_DEPTH - 1)) == [("a", "1")]
     with pytest.raises(BadInput, match=r"line 1: .*limit of 32 levels"):
         read(nested(depth))
+
+
+@pytest.mark.parametrize("prompt", ["a", [{"role": "user", "content": "a"}]])
+def test_a_single_row_is_not_taken_for_a_wrapper_around_its_lists(read, write, prompt):
+    row = {"prompt": prompt, "answer": 1, "shots": [{"prompt": "b", "answer": 2}]}
+    assert read(write([row], "a.json")) == [("a", "1")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_is_found_in_a_file_with_little_ascii(read, write, encoding):
+    question = "算" * 3000
+    name = write(f"question,answer\n{question},1".encode(encoding), "a.csv")
+    assert read(name) == [(question, "1")]

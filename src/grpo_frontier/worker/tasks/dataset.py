@@ -90,7 +90,7 @@ class DatasetTask:
             fitting = []
             for example, prompt in zip(chunk, encoder.encode(chunk), strict=True):
                 if len(prompt.ids) <= limit:
-                    fitting.append((prompt, example.where))
+                    fitting.append((example, prompt))
                 else:
                     count, longest = count + 1, max(longest, len(prompt.ids))
                     first = first or example.where

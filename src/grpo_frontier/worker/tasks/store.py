@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import os
 import pickle
 import re
 import tempfile
 import weakref
 from array import array
 
-from grpo_frontier.worker.tasks.examples import Content, text_of
+from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.tasks.examples import Content, Example, text_of
 from grpo_frontier.worker.tasks.types import Prompt
 
 _IN_MEMORY_BYTES = 1 << 20
@@ -28,16 +30,24 @@ class PromptStore:
         self.lengths = array("I")
         self.column_names: set[str] = set()
 
-    def extend(self, rows: list[tuple[Prompt, str]]) -> None:
-        """Add prompts, each with its place in the source."""
-        self._file.seek(self._offsets[-1])
-        for prompt, where in rows:
-            data = pickle.dumps((prompt.ids, prompt.content, prompt.columns, where))
-            self._offsets.append(self._offsets[-1] + self._file.write(data))
+    def extend(self, rows: list[tuple[Example, Prompt]]) -> None:
+        blocks = []
+        for example, prompt in rows:
+            blocks.append(pickle.dumps((prompt.ids, prompt.content, prompt.columns, example.where)))
+            self._offsets.append(self._offsets[-1] + len(blocks[-1]))
             self.column_names.update(prompt.columns)
-            self.keys.append(_key(prompt.content))
+            self.keys.append(_key(example.content))  # as it was before task.system_prompt
             self.lengths.append(len(prompt.ids))
             self._digest.update(_AS_JSON.encode((prompt.content, prompt.columns)).encode())
+        try:
+            self._file.seek(0, os.SEEK_END)
+            self._file.write(b"".join(blocks))
+            self._file.flush()
+        except OSError as error:
+            raise BadInput(
+                f"Cannot keep the encoded prompts in {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space there, or set TMPDIR to a folder with room."
+            ) from None
 
     def digest(self) -> bytes:
         """Of the prompts' text and columns, wherever the file lies."""
@@ -50,6 +60,7 @@ class PromptStore:
         return self.row(index)[0]
 
     def row(self, index: int) -> tuple[Prompt, str]:
+        """A prompt, and its place in the source."""
         start, end = self._offsets[index : index + 2]
         self._file.seek(start)
         ids, content, columns, where = pickle.loads(self._file.read(end - start))

@@ -43,7 +43,7 @@ def read_file(name: str, spec: TaskSpec, split: str, notices: list[str]) -> Iter
             text.seek(0)
             looks_json = first.startswith(("{", "[")) and suffix not in (".csv", ".tsv")
             if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
-                yield from read_json(text, name, split, suffix == ".json")
+                yield from read_json(text, name, spec, split, suffix == ".json")
             else:
                 yield from read_table(text, name, spec, notices, suffix)
     except (OSError, EOFError, zlib.error) as error:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.columns import fold, prompt_names
 from grpo_frontier.worker.tasks.readers.record import (
     MAX_ROW_CHARACTERS,
     Record,
@@ -18,7 +20,9 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order mar
 _DECODER = json.JSONDecoder()
 
 
-def read_json(text: TextIO, name: str, split: str, may_be_document: bool) -> Iterator[Record]:
+def read_json(
+    text: TextIO, name: str, spec: TaskSpec, split: str, may_be_document: bool
+) -> Iterator[Record]:
     """`may_be_document`: one object may hold all the rows, and so be larger than any of them."""
     window = _Window(text, name)
     in_array, count = False, 0
@@ -32,7 +36,7 @@ def read_json(text: TextIO, name: str, split: str, may_be_document: bool) -> Ite
         outermost = count == 1 and not in_array
         value = window.value(where, any_size=outermost and may_be_document)
         alone = outermost and not window.peek()
-        if alone and (rows := _rows_inside(value, split)) is not None:
+        if alone and not _is_row(value, spec) and (rows := _rows_inside(value, split)) is not None:
             yield from (_record(row, f"{name}, row {i}") for i, row in enumerate(rows, 1))
         else:
             yield _record(value, where)
@@ -104,14 +108,21 @@ def _record(value: Any, where: str) -> Record:
     return Record(value, where)
 
 
+def _is_row(value: Any, spec: TaskSpec) -> bool:
+    """Whether its prompt column holds one prompt, and not a column of them."""
+    return isinstance(value, dict) and any(
+        isinstance(item, str) or (isinstance(item, list) and item and isinstance(item[0], dict))
+        for key, item in value.items()
+        if fold(key) in prompt_names(spec)
+    )
+
+
 def _rows_inside(document: Any, split: str) -> list[Any] | None:
     """The rows of a file that is one object: {"data": [rows]}, or a column under each key."""
     if not isinstance(document, dict) or not document:
         return None
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     objects = [key for key, value in lists.items() if isinstance(value[0], dict)]
-    if any("role" in lists[key][0] and "content" in lists[key][0] for key in objects):
-        return None  # one row, with chat messages
     if split in objects or len(objects) == 1:
         return lists[split if split in objects else objects[0]]
     columns = list(document.values())

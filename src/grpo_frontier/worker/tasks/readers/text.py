@@ -47,7 +47,7 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
     with open_bytes(path) as file:
         start = file.read(4096)
     marked = next((codec for mark, codec in _MARKS if start.startswith(mark)), None)
-    codec = marked or encoding or _unmarked_utf16(start) or "utf-8"
+    codec = marked or encoding or _unmarked_utf16(start) or _unmarked_utf16(start[:8]) or "utf-8"
     if (line := _first_undecodable_line(path, codec)) is not None:
         if marked or encoding or codec != "utf-8":
             raise BadInput(
@@ -59,8 +59,9 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
 
 
 def _unmarked_utf16(start: bytes) -> str | None:
+    """ASCII in UTF-16 has a zero in every other byte. Chinese data may have it only in its keys."""
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) < max(len(start) // 16, 2) or min(even, odd) * 4 > max(even, odd):
+    if max(even, odd) < max(len(start) // 16, 3) or min(even, odd) * 4 > max(even, odd):
         return None
     return "utf-16-be" if even > odd else "utf-16-le"
 
@@ -95,7 +96,7 @@ def _western_or_refuse(path: Path, name: str, bad_line: int, notices: list[str])
         if _NOT_WESTERN.search(text):
             raise BadInput(
                 f"{name}, line {bad_line}: the text is neither UTF-8 nor Windows-1252. "
-                f"Save the file as UTF-8, or name its encoding{_suggestion(path)}."
+                f"Save the file as UTF-8, or set task.encoding.{_suggestion(path)}"
             )
         example = example or f"line {number} has {shown(_around_accent(text))}"
     notices.append(
@@ -130,5 +131,5 @@ def _suggestion(path: Path) -> str:
             break
     best = from_bytes(sample, cp_isolation=_CODE_PAGES).best()
     if best is None or str(best).isascii():
-        return " with task.encoding"
-    return f": task.encoding={best.encoding} would give {shown(_around_accent(str(best)))}"
+        return ""
+    return f" A guess: task.encoding={best.encoding} gives {shown(_around_accent(str(best)))}."
