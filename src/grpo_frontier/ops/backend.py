@@ -1,0 +1,83 @@
+"""What the fused head uses on a given device: which passes, and how many tokens to a chunk."""
+
+import functools
+import warnings
+from dataclasses import replace
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from grpo_frontier.ops import rows
+from grpo_frontier.ops.chunk import Recipe
+from grpo_frontier.ops.entropy import Estimator
+from grpo_frontier.ops.fused import one_pass_loss
+from grpo_frontier.ops.link import Link, wide
+
+
+def chunk_tokens_for(weight: Tensor) -> int:
+    """Each chunk reads the weight three times, so it is as large as stays cheap to hold.
+
+    A CPU's products reach their speed at a few hundred rows, a GPU's at a thousand or more.
+    """
+    if weight.is_cuda:
+        mib, most, multiple, size = 320, 4096, 128, weight.element_size()
+    else:
+        mib, most, multiple, size = 176, 320, 16, wide(weight.dtype).itemsize
+    fitting = mib * 2**20 // (len(weight) * size)
+    return max(multiple, min(most, fitting // multiple * multiple))
+
+
+def passes_for(weight: Tensor) -> ModuleType:
+    if not weight.is_cuda or weight.dtype == torch.float64:
+        return rows
+    return checked_triton(weight.device, weight.dtype)
+
+
+@functools.cache
+def checked_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    """The Triton passes if they build and agree with torch's on this device; else torch's."""
+    try:
+        from grpo_frontier.ops import triton_rows
+
+        with torch.inference_mode(False), torch.enable_grad():
+            _compare(triton_rows, device, dtype)
+    except Exception as error:  # any failure of an optional compiler has the same remedy
+        warnings.warn(
+            f"The head's Triton kernel is not used on {device}; torch gives the same results "
+            f"more slowly. Cause: {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return rows
+    return triton_rows
+
+
+def _compare(candidate: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator().manual_seed(0)
+    vocab = 9001  # more than one block of the kernel, and not a whole number of them
+    # Small dyadic numbers: their products are exact in every type, so only the passes can differ.
+    inputs = [
+        (torch.randint(-4, 5, (count, 8), generator=generator) / 4).to(device, dtype)
+        for count in (6, vocab)
+    ]
+    targets = torch.randint(vocab, (6,), generator=generator).to(device)
+
+    def outcome(recipe: Recipe, bonus: float) -> list[Tensor]:
+        hidden, weight = (tensor.clone().requires_grad_() for tensor in inputs)
+        loss, stats = one_pass_loss(
+            recipe, hidden, weight, None, targets, lambda p, h, _: p + bonus * h if bonus else p
+        )
+        assert stats.entropy is not None
+        return [stats.logp, stats.entropy, *torch.autograd.grad(loss, (hidden, weight))]
+
+    rounding = max(1e-4, 2 * torch.finfo(dtype).eps)
+    for link, bonus in ((Link(), 0.0), (Link(2.0, 5.0, 0.7), 0.5)):
+        recipe = Recipe(link, Estimator("exact", 0, vocab), chunk_tokens=4)
+        pairs = zip(
+            outcome(replace(recipe, passes=candidate), bonus), outcome(recipe, bonus), strict=True
+        )
+        for (got, expected), limit in zip(pairs, (1e-5, 1e-5, rounding, rounding), strict=True):
+            error = float((got - expected).float().norm() / expected.float().norm())
+            if not error <= limit:
+                raise ArithmeticError(f"it differs from torch by {error:.1e}")

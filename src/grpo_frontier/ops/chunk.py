@@ -1,0 +1,145 @@
+"""One chunk of tokens in the fused and sparse heads, from its logits to its gradients.
+
+The logits are reduced to a few numbers per token: the normaliser, the exact entropy, and the raw
+outputs at the top columns and the target. Autograd differentiates the estimator over those alone,
+and the result is spread back over the logits in place.
+"""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from grpo_frontier.ops import rows as torch_rows
+from grpo_frontier.ops.entropy import Estimator, entropy_of
+from grpo_frontier.ops.link import Link, wide
+from grpo_frontier.ops.products import Gradients, project
+
+_FP16_TOP = 1024.0  # float16 gradients are scaled so that the largest is about this
+
+
+@dataclass(frozen=True)
+class Recipe:
+    link: Link
+    estimator: Estimator
+    chunk_tokens: int
+    sparse_k: int = 0  # 0 sends gradient through every logit
+    passes: ModuleType = torch_rows  # or triton_rows
+
+    def buffer(self, weight: Tensor, tokens: int) -> Tensor:
+        dtype = wide(weight.dtype) if self.passes is torch_rows else weight.dtype
+        return weight.new_empty(min(tokens, self.chunk_tokens), len(weight), dtype=dtype)
+
+    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Chunks of even size: a small last one would read the whole weight for little work."""
+        return rows.tensor_split(-(-len(rows) // self.chunk_tokens)) if len(rows) else ()
+
+
+class Chunk:
+    def __init__(
+        self,
+        recipe: Recipe,
+        buffer: Tensor,
+        inputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
+        rows: Tensor,
+    ) -> None:
+        hidden, weight, bias, targets = inputs
+        estimator = recipe.estimator
+        self._recipe, self._rows = recipe, rows
+        self._buffer = project(hidden[rows], weight, bias, buffer[: len(rows)])
+        top = torch_rows.top_columns(self._buffer, max(estimator.top, recipe.sparse_k))
+        self._columns = torch.cat([top, targets[rows, None]], 1)  # the target comes last
+        self._raw = self._buffer.gather(1, self._columns).to(wide(weight.dtype))
+        self._row_stats = recipe.passes.statistics(self._buffer, recipe.link, estimator.exact)
+
+        self._leaves = [
+            tensor.detach().requires_grad_()
+            for tensor in (self._raw, self._row_stats.log_sum, self._row_stats.entropy)
+        ]
+        raw, log_sum, entropy = self._leaves
+        with torch.enable_grad():
+            logp = recipe.link(raw) - self._row_stats.shift[:, None] - log_sum[:, None]
+            self._stats = estimator(logp[:, -1], entropy if estimator.exact else None, logp[:, :-1])
+        # Copies, so that the figures do not keep [n, k] tensors alive as views of them.
+        self.stats = self._stats.cat([self._stats.detach()])
+
+    def backward(self, upstream: tuple[Tensor | None, ...], into: Gradients) -> None:
+        """Add the gradients, given those at `stats.columns()`. Overwrites the logits."""
+        live = live_rows(upstream)
+        if live is None or not live.any():
+            return
+        if self._recipe.sparse_k:
+            self._backward_sparse(upstream, live, into)
+        else:
+            self._backward_dense(upstream, live, into)
+
+    def _backward_dense(
+        self, upstream: tuple[Tensor | None, ...], live: Tensor, into: Gradients
+    ) -> None:
+        link = self._recipe.link
+        d_raw, d_log_sum, d_entropy = _pull(self._stats.columns(), upstream, self._leaves)
+        d_raw = torch.zeros_like(self._raw) if d_raw is None else d_raw
+        d_log_sum = torch.zeros_like(self._raw[:, 0]) if d_log_sum is None else d_log_sum
+
+        kept = torch_rows.compact_(self._buffer, live)
+        buffer, columns, stats = (
+            self._buffer[: len(kept)],
+            self._columns[kept],
+            self._row_stats[kept],
+        )
+        gain = _fp16_gain(d_raw, d_log_sum, d_entropy) if buffer.dtype == torch.float16 else 1.0
+        d_raw, d_log_sum = d_raw[kept] * gain, d_log_sum[kept] * gain
+        d_entropy = None if d_entropy is None else d_entropy[kept] * gain
+
+        # At the picked columns two large terms nearly cancel, so they are added before rounding.
+        # A target among the top columns appears twice, and both places get the same total.
+        twice = columns[:, :-1] == columns[:, -1:]
+        direct = d_raw + torch.cat(
+            [twice * d_raw[:, -1:], (twice * d_raw[:, :-1]).sum(1, keepdim=True)], 1
+        )
+        picked = torch_rows.dense_gradient(self._raw[kept], link, stats, d_log_sum, d_entropy)
+        self._recipe.passes.gradient_(buffer, link, stats, d_log_sum, d_entropy)
+        buffer.scatter_(1, columns, (picked + direct).to(buffer.dtype))
+        into.add_dense(self._rows[kept], buffer, 1 / gain)
+
+    def _backward_sparse(
+        self, upstream: tuple[Tensor | None, ...], live: Tensor, into: Gradients
+    ) -> None:
+        """The gradient that the figures would have if the kept logits were the whole vocabulary."""
+        k, estimator = self._recipe.sparse_k, self._recipe.estimator
+        columns, raw = (torch.cat([t[:, :k], t[:, -1:]], 1) for t in (self._columns, self._raw))
+        twice = torch.zeros_like(columns, dtype=torch.bool)
+        twice[:, :-1] = columns[:, :-1] == columns[:, -1:]
+        with torch.enable_grad():
+            z = self._recipe.link(raw.requires_grad_())
+            logp = z.masked_fill(twice, -torch.inf).log_softmax(1)
+            if estimator.name == "topk" and estimator.top:
+                entropy = entropy_of(z[:, : min(k, estimator.top)].log_softmax(1))
+            else:
+                entropy = entropy_of(logp)
+            figures = (logp[:, -1], entropy, entropy, entropy)
+        (d_raw,) = _pull(figures, upstream, [raw])
+        assert d_raw is not None
+        into.add_sparse(self._rows[live], columns[live], d_raw[live])
+
+
+def live_rows(upstream: tuple[Tensor | None, ...]) -> Tensor | None:
+    """Which rows receive any gradient; None if no figure was used."""
+    given = [gradient != 0 for gradient in upstream if gradient is not None]
+    return torch.stack(given).any(0) if given else None
+
+
+def _pull(
+    outputs: tuple[Tensor | None, ...], upstream: tuple[Tensor | None, ...], leaves: list[Tensor]
+) -> tuple[Tensor | None, ...]:
+    pairs = [
+        (o, g) for o, g in zip(outputs, upstream, strict=False) if o is not None and g is not None
+    ]
+    used, gradients = zip(*pairs, strict=True)
+    return torch.autograd.grad(used, leaves, gradients, allow_unused=True)
+
+
+def _fp16_gain(*gradients: Tensor | None) -> float:
+    largest = max(float(gradient.abs().max()) for gradient in gradients if gradient is not None)
+    return _FP16_TOP / max(largest, 1e-30)

@@ -1,0 +1,79 @@
+"""A head's three matrix products, and the sums that collect its gradients."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from grpo_frontier.ops.link import wide
+
+_TILE_ELEMENTS = 2**21
+
+
+def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """out = hidden · weightᵀ + bias, computed in the type of `out`."""
+    hidden = hidden.to(out.dtype)
+    for columns in _tiles(weight, out.dtype):
+        torch.mm(hidden, weight[columns].to(out.dtype).T, out=out[:, columns])
+    return out if bias is None else out.add_(bias)
+
+
+class Gradients:
+    """Sums, in at least float32, of the gradients that are needed; the others stay None."""
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needed: tuple[bool, ...]
+    ) -> None:
+        self._hidden, self._weight = hidden, weight
+        self.hidden, self.weight, self.bias = (
+            tensor.new_zeros(tensor.shape, dtype=wide(weight.dtype))
+            if need and tensor is not None
+            else None
+            for tensor, need in zip((hidden, weight, bias), needed, strict=True)
+        )
+
+    def add_dense(self, rows: Tensor, d_raw: Tensor, alpha: float) -> None:
+        """Add the effect of alpha · d_raw [n, V], the gradient at the raw outputs of `rows`."""
+        if self.hidden is not None:
+            d_hidden = self.hidden.new_zeros(len(rows), self.hidden.shape[1])
+            for columns in _tiles(self._weight, d_raw.dtype):
+                tile = self._weight[columns].to(d_raw.dtype)
+                _add_product(d_hidden, d_raw[:, columns], tile, alpha)
+            self.hidden[rows] = d_hidden
+        if self.weight is not None:
+            _add_product(self.weight, d_raw.T, self._hidden[rows].to(d_raw.dtype), alpha)
+        if self.bias is not None:
+            self.bias.add_(d_raw.sum(0, dtype=self.bias.dtype), alpha=alpha)
+
+    def add_sparse(self, rows: Tensor, columns: Tensor, d_raw: Tensor) -> None:
+        """The same for a gradient that is zero outside `columns` [n, m]."""
+        if self.hidden is not None:
+            size = d_raw.abs().amax(1, keepdim=True).clamp(min=1e-30)  # half types would underflow
+            shares = (d_raw / size).to(self._weight.dtype)
+            summed = F.embedding_bag(columns, self._weight, per_sample_weights=shares, mode="sum")
+            self.hidden[rows] = summed * size
+        if self.weight is not None:
+            tokens = torch.arange(len(rows), device=rows.device)[:, None].expand_as(columns)
+            places = torch.stack([columns.flatten(), tokens.flatten()])
+            shape = (len(self.weight), len(rows))
+            matrix = torch.sparse_coo_tensor(places, d_raw.flatten(), shape, check_invariants=False)
+            self.weight.addmm_(matrix, self._hidden[rows].to(d_raw.dtype))
+        if self.bias is not None:
+            self.bias.index_add_(0, columns.flatten(), d_raw.flatten())
+
+    def sums(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.hidden, self.weight, self.bias
+
+
+def _tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[slice]:
+    """Spans of the vocabulary: a weight that must be widened is never copied whole."""
+    step = len(weight) if weight.dtype == dtype else max(1, _TILE_ELEMENTS // weight.shape[1])
+    return (slice(start, start + step) for start in range(0, len(weight), step))
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
+    if a.dtype != total.dtype and total.is_cuda:  # cuBLAS sums half products in float32
+        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
