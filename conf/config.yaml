@@ -39,7 +39,7 @@ rollout:
   top_k: 0                         # sample from this many tokens; 0 is all, 1 is greedy
   stop: []                         # strings that end a completion
   max_sequences: 0                 # sequences sampled at once per process; 0 is the whole batch
-  keep_cache: false                # keep the KV cache (and its graphs) through the update
+  keep_cache: null                 # keep the KV cache through the update; null keeps it only for graphs
 
 rollout_is:                        # correcting for sampler and trainer disagreeing
   level: none                      # none only logs; token, sequence or geometric weights the loss

@@ -7,7 +7,3 @@ class BadInput(ValueError):
 
 class Diverged(ArithmeticError):
     """The model's output or gradient stopped being finite. The update was not applied."""
-
-
-class OverBudget(MemoryError):
-    """The run needed more memory than `budget` allows."""

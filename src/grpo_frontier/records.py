@@ -15,6 +15,7 @@ from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
 
 FORMAT = 1
+_NO_END = "The worker stopped without a result."
 
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted"]
 EventKind = Literal["start", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"]  # fmt: skip
@@ -120,12 +121,14 @@ class RunFolder:
         events, _ = self.read_events()
         return {event.step or 0: event.metrics for event in events if event.kind == "step"}
 
-    def conclude(
-        self, status: Status = "crashed", message: str = "The worker stopped without a result."
-    ) -> RunResult:
-        """Write `result.json`. The arguments apply only if the worker recorded no end itself."""
+    def result(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
+        """What the events amount to. The arguments apply only if the worker recorded no end."""
         events, _ = self.read_events()
-        result = _fold(self.read_spec(), events, {"status": status, "message": message})
+        return _fold(self.read_spec(), events, {"status": status, "message": message})
+
+    def conclude(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
+        """Write `result` to `result.json`."""
+        result = self.result(status, message)
         write_json(self.result_file, asdict(result))
         return result
 

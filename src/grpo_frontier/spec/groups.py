@@ -172,11 +172,13 @@ class RolloutSpec(Group):
     top_k: int = setting(0, at_least=0)
     stop: list[str] = setting([])
     max_sequences: int = setting(0, at_least=0)
-    keep_cache: bool = False
+    keep_cache: bool | None = None
 
     def check(self) -> None:
         if "" in self.stop:
-            raise BadInput("rollout.stop holds an empty string, which would stop at once. Remove it.")
+            raise BadInput(
+                "rollout.stop holds an empty string, which would stop at once. Remove it."
+            )
 
 
 @dataclass(frozen=True)

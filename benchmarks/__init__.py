@@ -1,0 +1,1 @@
+"""Benchmarks beside the peers. Run them from the repository root."""

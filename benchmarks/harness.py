@@ -1,0 +1,36 @@
+"""What the benchmarks share: a fresh process per measurement, and plain tables."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+_MARK = "result: "
+
+
+def measure(script: str, job: dict[str, Any]) -> dict[str, Any]:
+    """Run `script --job JSON` in a new process, and return what it passed to `report`."""
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    command = [sys.executable, script, "--job", json.dumps(job)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | quiet)
+    for line in done.stdout.splitlines():
+        if line.startswith(_MARK):
+            return json.loads(line.removeprefix(_MARK))
+    cause = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
+    return {"problem": f"failed: {cause[0]}"}
+
+
+def report(**figures: Any) -> None:
+    print(f"\n{_MARK}{json.dumps(figures)}", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A Markdown table."""
+    lines = [list(header), *([*row, *[""] * (len(header) - len(row))] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    print()
+    for line in lines:
+        print("| " + " | ".join(map(str.ljust, line, widths)) + " |")

@@ -1,0 +1,55 @@
+"""`python -m grpo_frontier.worker spec.json`: run one spec, recording it in the spec's folder."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.records import FORMAT, RunFolder
+from grpo_frontier.worker.guard import Guard
+from grpo_frontier.worker.machine import tune_allocator
+from grpo_frontier.worker.ranks import Ranks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m grpo_frontier.worker", description=__doc__)
+    parser.add_argument("spec", type=Path, help="a spec.json, in the folder for this run's record")
+    path = parser.parse_args().spec
+    folder = RunFolder(path.parent)
+    try:
+        if path.name != folder.spec_file.name:
+            raise BadInput(f"{path} must be named spec.json, in a folder of its own.")
+        spec, ranks = folder.read_spec(), Ranks(folder)
+        if ranks.is_first and spec.resume is None and folder.curves():
+            raise BadInput(
+                f"{folder.path} already holds a run. Copy spec.json to a new folder, or set its "
+                '"resume" to this one.'
+            )
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+
+    tune_allocator()
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not spec.offload.zero_stage and spec.train.processes == 1:
+        # Saving a model would import it just because it is installed, at a cost of 130 MiB.
+        sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    guard = Guard(folder, spec.budget, ranks)
+    try:
+        if ranks.is_first:
+            folder.emit("start", format=FORMAT, pid=os.getpid())
+        guard.watch()
+        ranks.start(spec)
+        from grpo_frontier.worker.train import train  # torch: slow, and reads the settings above
+
+        train(spec, folder, guard)
+    except Exception as error:
+        guard.fail(error)
+    guard.end("ok")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Importing DeepSpeed for a device, building its CPU optimizer, and writing its config."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    # ninja lies beside this interpreter, in an environment that nobody may have activated.
+    os.environ["PATH"] = os.pathsep.join(
+        [os.environ.get("PATH", ""), str(Path(sys.executable).parent)]
+    )
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise BadInput(
+            f"DeepSpeed cannot be imported ({error}). It needs Linux; without it, use "
+            "offload=none or offload=disk, and train.processes=1."
+        ) from error
+    # Its shared-memory collectives take two minutes to compile on any CPU start; gloo does as well.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def build_cpu_adam(notice: Callable[[str], None]) -> None:
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+    from torch.utils.cpp_extension import _get_build_directory
+
+    folder = Path(_get_build_directory("cpu_adam", verbose=False))
+    # torch's own lock is a file that outlives a killed build and hangs the next. Ours dies with
+    # its process, so while we hold it, torch's can only be stale.
+    with FileLock(folder / "grpo-frontier.lock"):
+        (folder / "lock").unlink(missing_ok=True)
+        built = folder / "grpo-frontier.built"
+        if not built.exists():
+            (folder / "cpu_adam.so").unlink(missing_ok=True)  # it may be half written
+            notice("Compiling DeepSpeedCPUAdam. This takes a minute or two, and only once.")
+        try:
+            CPUAdamBuilder().load()
+        except Exception as error:  # compilers, ninja and CUDA checks each raise their own
+            cause = str(error).strip().splitlines()[0][:200]
+            raise BadInput(
+                f"DeepSpeedCPUAdam did not compile ({cause}). Install a C++ compiler, or use "
+                "torch's AdamW: offload.cpu_adam=false offload.force_ds_cpu_optimizer=false."
+            ) from error
+        built.touch()
+
+
+def deepspeed_config(spec: RunSpec, stage: int, device: torch.device) -> dict[str, Any]:
+    offload = spec.offload
+    host = {"device": "cpu", "pin_memory": offload.pin_memory and device.type == "cuda"}
+    reduced, gathered = (
+        mib * 2**20 // 4 for mib in (offload.reduce_bucket_mib, offload.gather_bucket_mib)
+    )
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "reduce_bucket_size": reduced,
+        "allgather_bucket_size": gathered,
+    }
+    if stage == 3:
+        # By default it holds on to a billion parameters that it expects to use again soon.
+        sizes = ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance")
+        zero |= {f"stage3_{name}": gathered for name in sizes} | {"sub_group_size": 4 * reduced}
+    if offload.optimizer_to_cpu:
+        zero["offload_optimizer"] = host
+    if offload.params_to_cpu:
+        zero["offload_param"] = host
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # the number of micro-batches varies by step
+        "gradient_clipping": spec.train.max_grad_norm,
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": offload.force_ds_cpu_optimizer,
+        "bf16": {"enabled": spec.model.dtype == "bfloat16", "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+    }

@@ -1,0 +1,42 @@
+"""What the trainer needs from an engine."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+from torch import Tensor, nn
+
+from grpo_frontier.ops.objective import Objective
+from grpo_frontier.worker.batches import MicroBatch
+
+ADAM_EPSILON = 1e-8
+
+# A trained parameter's float32 master weight and its two Adam moments.
+StateKey = Literal["weight", "exp_avg", "exp_avg_sq"]
+
+
+class Engine(Protocol):
+    """AdamW on float32 master weights, with gradients summed in float32.
+
+    Every process makes the same calls in the same order, and each sees whole tensors.
+    """
+
+    lockstep: bool  # each process must `accumulate` equally often, and at least once, per `step`
+    effective: dict[str, Any]
+
+    def accumulate(
+        self, batch: MicroBatch, objective: Objective
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Add a micro-batch's gradient to the sum over all processes. Returns the policy's output."""
+
+    def step(self, lr: float) -> float:
+        """Clip, update, and return the norm before clipping. If that is not finite, change nothing."""
+
+    def whole_weights(self) -> AbstractContextManager[object]:
+        """Inside, the policy runs without gradient, whatever the other processes do."""
+
+    def get_state(self, parameter: nn.Parameter, key: StateKey) -> Tensor: ...
+
+    def set_state(self, parameter: nn.Parameter, key: StateKey, value: Tensor) -> None: ...
+
+    def set_updates(self, count: int) -> None:
+        """Say how many steps lie behind the state that is about to be set."""

@@ -1,0 +1,129 @@
+"""DeepSpeed's ZeRO: state sharded among processes, or moved to the host."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_frontier.ops.objective import Objective
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.batches import MicroBatch
+from grpo_frontier.worker.engines import deepspeed_setup
+from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey
+from grpo_frontier.worker.policy import Policy
+from grpo_frontier.worker.world import World
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+class ZeroEngine:
+    lockstep = True
+
+    def __init__(
+        self, policy: Policy, spec: RunSpec, world: World, notice: Callable[[str], None]
+    ) -> None:
+        self._policy, self._world = policy, world
+        self._deepspeed = deepspeed = deepspeed_setup.import_deepspeed(world.device)
+        # Stage 0 has no float32 gradient sums for bfloat16, and sharding costs nothing here.
+        self._stage = spec.offload.zero_stage or 2
+        trained = [p for p in policy.parameters() if p.requires_grad]
+        settings: dict[str, Any] = {
+            "betas": (spec.train.adam_beta1, spec.train.adam_beta2),
+            "eps": ADAM_EPSILON,
+            "weight_decay": spec.train.weight_decay,
+        }
+        if spec.offload.cpu_adam:
+            deepspeed_setup.build_cpu_adam(notice)
+            self._adam = deepspeed.ops.adam.DeepSpeedCPUAdam(trained, adamw_mode=True, **settings)
+        else:
+            self._adam = torch.optim.AdamW(trained, fused=True, **settings)
+        self._own_hooks = self._hooks()
+        self._engine, *_ = deepspeed.initialize(
+            model=policy,
+            optimizer=self._adam,
+            config=deepspeed_setup.deepspeed_config(spec, self._stage, world.device),
+        )
+        on_cuda = world.device.type == "cuda"
+        self.effective: dict[str, Any] = {
+            "engine": "deepspeed",
+            "optimizer": type(self._adam).__name__,
+            "offload.zero_stage": self._stage,
+            "offload.frees_device_memory": on_cuda and spec.offload.optimizer_to_cpu,
+        }
+        if not on_cuda and (spec.offload.optimizer_to_cpu or spec.offload.params_to_cpu):
+            notice(
+                "On a CPU, offloading to the host frees nothing. offload=disk saves memory here."
+            )
+
+    def accumulate(
+        self, batch: MicroBatch, objective: Objective
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        output = self._engine(batch, objective)
+        # DeepSpeed averages over processes, and our losses are parts of one sum.
+        self._engine.backward(output[0] * self._world.size, scale_wrt_gas=False)
+        return output
+
+    def step(self, lr: float) -> float:
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        return (
+            float(self._engine.get_global_grad_norm())
+            if self._engine.was_step_applied()
+            else math.inf
+        )
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        if self._stage < 3:
+            yield
+            return
+        # ZeRO-3's hooks communicate at every layer, and sampling takes a different number of steps
+        # in each process. Gather once, and set the hooks aside.
+        with self._deepspeed.zero.GatheredParameters(list(self._policy.parameters())):
+            zero_hooks = self._hooks()
+            self._set_hooks(self._own_hooks)
+            try:
+                yield
+            finally:
+                self._set_hooks(zero_hooks)
+
+    def get_state(self, parameter: nn.Parameter, key: StateKey) -> Tensor:
+        utils = self._deepspeed.utils
+        if key == "weight":
+            return utils.safe_get_full_fp32_param(parameter)
+        return utils.safe_get_full_optimizer_state(parameter, key)
+
+    def set_state(self, parameter: Any, key: StateKey, value: Tensor) -> None:
+        utils, value = self._deepspeed.utils, value.to(self._world.device)
+        if key != "weight":
+            utils.safe_set_full_optimizer_state(parameter, value, key)
+            return
+        utils.safe_set_full_fp32_param(parameter, value)
+        with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+            parameter.data.copy_(value)
+
+    def set_updates(self, count: int) -> None:
+        # The optimizer makes its state at its first step, so take one that changes nothing.
+        idle = MicroBatch([[0]], [[0]], torch.zeros(1, dtype=torch.long))
+        self.accumulate(idle, Objective(torch.zeros(1), torch.zeros(1)))
+        self.step(lr=0.0)
+        for state in self._adam.state.values():
+            state["step"] = state["step"] * 0 + count  # a tensor for torch, a number for DeepSpeed
+
+    def _hooks(self) -> list[tuple[nn.Module, str, Any]]:
+        return [
+            (m, name, OrderedDict(getattr(m, name)))
+            for m in self._policy.modules()
+            for name in _HOOKS
+        ]
+
+    @staticmethod
+    def _set_hooks(hooks: list[tuple[nn.Module, str, Any]]) -> None:
+        for module, name, registered in hooks:
+            getattr(module, name).clear()
+            getattr(module, name).update(registered)

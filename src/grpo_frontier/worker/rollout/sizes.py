@@ -1,0 +1,53 @@
+"""The shapes that sampling steps are padded to, by Megatron-LM's rules for CUDA graphs."""
+
+from dataclasses import dataclass
+
+from grpo_frontier.spec import CudaGraphSpec
+
+
+@dataclass(frozen=True, order=True)
+class Shape:
+    """A step of `tokens` tokens that admits `prompts` prompts and extends `decodes` sequences."""
+
+    tokens: int
+    prompts: int
+    decodes: int
+
+    def holds(self, step: "Shape") -> bool:
+        fits = step.tokens <= self.tokens and step.decodes <= self.decodes
+        return fits and step.prompts <= self.prompts and bool(step.prompts) == bool(self.prompts)
+
+    def __str__(self) -> str:
+        return f"t{self.tokens}_p{self.prompts}" if self.prompts else f"d{self.tokens}"
+
+
+def spaced(distribution: str, ceiling: int, count: int) -> list[int]:
+    if count == 1:
+        return [ceiling]
+    if distribution == "linear":
+        step = max(2, (ceiling // count + 1) // 2 * 2)
+        return [*range(step, ceiling, step), ceiling]
+    halves = (ceiling >> i for i in range(min(count, ceiling.bit_length())))
+    sizes = sorted({1} | {min(ceiling, max(2, half // 2 * 2)) for half in halves})
+    while len(sizes) > count:
+        del sizes[1]
+    return sizes
+
+
+def plan_shapes(spec: CudaGraphSpec, slots: int) -> list[Shape]:
+    """Smallest first, for a sampler that runs at most `slots` sequences at once."""
+    if spec.name == "none":
+        return []
+    ceiling = min(spec.max_requests or slots, slots)
+    decodes = [min(size, slots) for size in spec.sizes] or spaced(spec.name, ceiling, spec.count)
+    shapes = {Shape(size, 0, size) for size in decodes}
+    if spec.mixed_prefill_count:
+        doubling = [2**i for i in range(slots.bit_length())] + [slots]
+        counts = [min(spec.mixed_prefill_count, slots)] if spec.name == "linear" else doubling
+        shapes |= {
+            Shape(tokens, prompts, min(tokens, slots) - prompts)
+            for tokens in spaced(spec.name, spec.max_tokens, spec.count)
+            for prompts in counts
+            if prompts <= tokens
+        }
+    return sorted(shapes)
