@@ -1,4 +1,7 @@
-"""`python -m grpo_frontier.worker.preview spec.json`: a run's data and rewards, without weights."""
+"""`python -m grpo_frontier.worker.preview spec.json`: a run's data and rewards, without weights.
+
+With `--longest-prompt` it prints only that prompt's token count, for sizing a memory probe.
+"""
 
 import bisect
 import io
@@ -161,13 +164,20 @@ def main(arguments: Sequence[str]) -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        if len(arguments) != 1:
-            raise BadInput("Usage: python -m grpo_frontier.worker.preview <spec.json>")
+        if not arguments or list(arguments[1:]) not in ([], ["--longest-prompt"]):
+            raise BadInput(
+                "Usage: python -m grpo_frontier.worker.preview <spec.json> [--longest-prompt]"
+            )
         folder = RunFolder(Path(arguments[0]).parent)
         folder.spec_file = Path(arguments[0])
         spec = folder.read_spec()
-        for line in preview(spec, open_source(spec.model).tokenizer):
-            print(_printable(line), flush=True)
+        tokenizer = open_source(spec.model).tokenizer
+        if "--longest-prompt" in arguments:
+            longest = load_task(spec, tokenizer).longest_prompt
+            print(f"\n{longest}")  # a line of its own, whatever a user's reward file printed
+        else:
+            for line in preview(spec, tokenizer):
+                print(_printable(line), flush=True)
     except BadInput as error:
         print(_printable(str(error)), file=sys.stderr)
         return 2

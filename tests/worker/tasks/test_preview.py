@@ -13,10 +13,10 @@ TINY = {"name": "tiny", "init": "random"}
 
 @pytest.fixture
 def preview(write, capsys):
-    def preview(rows=None, **task):
+    def preview(rows=None, *flags, **task):
         if rows is not None:
             task = {"name": "file", "path": write(rows), "eval_size": 0} | task
-        code = main([write(json.dumps({"model": TINY, "task": task}), "settings.json")])
+        code = main([write(json.dumps({"model": TINY, "task": task}), "settings.json"), *flags])
         return code, *capsys.readouterr()
 
     return preview
@@ -61,6 +61,13 @@ def test_data_cannot_steer_the_terminal_or_show_a_secret(preview, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "very-secret-value")
     _, out, _ = preview([{"prompt": "\x1b[2Ja\xa0b\r very-secret-value", "answer": 1}])
     assert "\\x1b[2Ja\\xa0b\\r ***▌" in out
+
+
+def test_the_longest_prompt_counts_held_out_rows_but_not_those_left_out(preview, write):
+    rows = [{"prompt": "x" * length, "answer": 1} for length in (3, 5, 300)]
+    held_out = write([{"prompt": "y" * 9, "answer": 1}], "test.jsonl")
+    assert preview(rows, "--longest-prompt")[1].split() == ["5"]
+    assert preview(rows, "--longest-prompt", eval_path=held_out, eval_size=1)[1].split() == ["9"]
 
 
 def test_bad_input_is_one_message_and_exit_code_2(preview):
