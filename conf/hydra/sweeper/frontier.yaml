@@ -1,0 +1,15 @@
+# How a multirun chooses its runs. Override as hydra.sweeper.<key>=<value>; see docs/sweeps.md.
+_target_: hydra_plugins.grpo_frontier_sweeper.FrontierSweeper
+name: null       # of the sweep's folder, study and MLflow parent; null is the file's name, or "grid"
+params: {}       # the space: a key or a group, and a,b or choice(), range(), interval(), tag(log, ...)
+sampler: grid    # grid, random, tpe, nsga2, or fit, which chooses its own memory levers
+sampler_seed: 0  # of the sampler's draws
+n_trials: null   # distinct settings to measure; null is the whole grid, or 20 for a sampler
+minimize: []     # summary figures, such as [memory/peak_mib, time/step_s]
+maximize: []     # summary figures, such as [reward/eval_after]
+constraints: []  # limits on summary figures, such as ["entropy/error_mean <= 0.05"]
+seeds: []        # run each setting with each of these seeds and average; [] runs it once
+prune: true      # when the only objective is to maximize a reward, stop runs whose reward lags
+headroom: 0.03   # sampler=fit: the share of each memory budget that must stay free
+parallel: 1      # runs at once, each on its own GPU where there are enough; 0 is one per GPU
+storage: null    # an Optuna storage URL; null is study.db in the sweep's folder

@@ -1,0 +1,1 @@
+"""Many runs: composing settings, starting workers, tracking, searching and comparing."""

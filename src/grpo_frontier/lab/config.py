@@ -1,0 +1,254 @@
+"""From `conf/` and a command line's overrides to a `RunSpec`."""
+
+import difflib
+import functools
+import json
+import typing
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import grpo_frontier
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.fields import build, suggest
+
+BASE_CONFIG = "config"
+
+
+def config_root() -> Path:
+    """The folder that holds `conf/` and `sweeps/`: the installed package, or the checkout."""
+    package = Path(grpo_frontier.__file__).resolve().parent
+    return package if (package / "conf").is_dir() else package.parents[1]
+
+
+def _key_types(cls: Any, prefix: str = "") -> dict[str, Any]:
+    types: dict[str, Any] = {}
+    for item in fields(cls):
+        key = prefix + item.name
+        types |= _key_types(item.type, f"{key}.") if is_dataclass(item.type) else {key: item.type}
+    return types
+
+
+KEYS = _key_types(RunSpec)
+
+
+class Composer:
+    """Composes one primary config under many sets of overrides.
+
+    Hydra takes about 0.2 s to compose, and a search looks at thousands of candidates. So Hydra
+    composes once per choice of groups, and plain `key=value` overrides are laid on top.
+    """
+
+    def __init__(self, loader: ConfigLoader, name: str = BASE_CONFIG) -> None:
+        self.loader = loader
+        self.name = name
+        self._composed: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._options = functools.cache(loader.get_group_options)
+
+    @classmethod
+    def open(cls, name: str = BASE_CONFIG, config_dir: Path | None = None) -> Self:
+        """`name` is a config in `conf/`, `config_dir` or `sweeps/`, or the path of a YAML file."""
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "grpo-frontier")
+        _register_schema()
+
+        folders = [config_root() / "sweeps"]
+        if config_dir:
+            if not config_dir.is_dir():
+                raise BadInput(f"--config-dir {config_dir} is not a folder.")
+            folders.insert(0, config_dir)
+        if name.endswith(".yaml") and Path(name).is_file():
+            folders.insert(0, Path(name).parent)
+            name = Path(name).name
+        name = name.removesuffix(".yaml")
+        known = sorted({file.stem for folder in folders for file in folder.glob("*.yaml")})
+        if name not in (BASE_CONFIG, *known):
+            raise BadInput(f"There is no config or sweep named {name}. {suggest(name, known)}")
+
+        path = create_config_search_path(str(config_root() / "conf"))
+        for folder in folders:
+            provider = "sweeps" if folder is folders[-1] else "command-line"
+            path.prepend(provider, f"file://{folder.resolve()}", SearchPathQuery(provider="schema"))
+        return cls(ConfigLoaderImpl(path), name)
+
+    def config(self, overrides: Sequence[str]) -> DictConfig:
+        """Hydra's config under these overrides, leaving out sweeps and the run's plain keys."""
+        fixed = [text for text in overrides if not self.check(text).is_sweep_override()]
+        with _explained():
+            return self.loader.load_configuration(
+                self.name, [text for text in fixed if not is_plain(text)], RunMode.RUN
+            )
+
+    def values(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """Every setting by its dotted key, not yet validated."""
+        for text in overrides:
+            if parse(text).is_sweep_override():
+                raise BadInput(
+                    f"{text} names several values. Add -m to run each of them; or write a list as "
+                    "key=[a,b], and text with a comma as \"key='a, b'\"."
+                )
+        structure = tuple(text for text in overrides if not is_plain(text))
+        if structure not in self._composed:
+            config = self.config(structure)
+            groups = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+            self._composed[structure] = flatten(plain_data(groups, resolve=False))
+        plain = [parse(text) for text in overrides if is_plain(text)]
+        values = self._composed[structure] | {item.key_or_group: item.value() for item in plain}
+        if "${" in json.dumps(values):
+            with _explained():
+                values = flatten(plain_data(OmegaConf.create(_nested(values))))
+        return {key: _as_declared(value, KEYS.get(key)) for key, value in values.items()}
+
+    def spec(self, overrides: Sequence[str]) -> RunSpec:
+        return RunSpec.from_dict(_nested(self.values(overrides)))
+
+    def draft(self, overrides: Sequence[str]) -> RunSpec:
+        """A spec whose values are each valid, though they may contradict one another."""
+        return build(RunSpec, _nested(self.values(overrides)))
+
+    def on_base(self, overrides: Sequence[str]) -> list[str]:
+        """Overrides that give the same settings with no -cn or -cd: a command to pass on."""
+        wanted = self.values(overrides)
+        shipped = config_root() / "conf"
+        kept = [
+            text
+            for text in overrides
+            if is_plain(text) or (shipped / f"{text.replace('=', '/', 1)}.yaml").is_file()
+        ]
+        given = self._base.values(kept)
+        return kept + [f"{k}={literal(v)}" for k, v in wanted.items() if v != given.get(k)]
+
+    @functools.cached_property
+    def _base(self) -> "Composer":
+        return self if self.name == BASE_CONFIG else Composer(self.loader)
+
+    def check(self, text: str) -> Override:
+        """Parse an override, and refuse a key or a group's option that does not exist."""
+        override = parse(text)
+        key = override.key_or_group
+        if key in KEYS:
+            return override
+        if override.is_hydra_override() and override.is_sweep_override():
+            raise BadInput(f"{key} is one of Hydra's own settings, which cannot be swept.")
+        if options := self._options(key):
+            value = override.value()
+            if isinstance(value, str | int | float) and str(value) not in options:
+                raise BadInput(f"{text} is not a valid choice. {_group_hint(key, value, options)}")
+        elif not (override.is_hydra_override() or _is_section(key)):
+            raise BadInput(f"Unknown key {key}. {self._key_hint(key)}")
+        return override
+
+    def _key_hint(self, key: str) -> str:
+        known = [*KEYS, *self.loader.list_groups("")]
+        close = [name for name in known if name.endswith(f".{key}")]
+        close = close or difflib.get_close_matches(key, known, n=1)
+        if close:
+            return f"Did you mean {' or '.join(close)}?"
+        return "To see every key, run with --cfg job."
+
+
+@functools.cache
+def parse(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException as error:
+        cause = str(error).splitlines()[0]
+        raise BadInput(
+            f"Cannot read the override {text} ({cause}). Write key=value, and quote a value that "
+            "has spaces or punctuation twice, as in \"key='a value'\"."
+        ) from None
+
+
+def is_plain(text: str) -> bool:
+    """Whether an override sets one of the run's keys, rather than a group or one of Hydra's."""
+    override = parse(text)
+    return override.key_or_group in KEYS and not override.is_delete() and not override.package
+
+
+def literal(value: Any) -> str:
+    """A value as the right-hand side of an override that gives it back."""
+    if isinstance(value, list):
+        return f"[{','.join(literal(item) for item in value)}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    bare = value.replace("/", "").replace(".", "").replace("-", "").isidentifier()
+    if bare and value.isascii() and parse(f"key={value}").value() == value:
+        return value
+    return QuotedString(value.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:
+    with _explained():
+        return typing.cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
+
+
+def _register_schema() -> None:
+    schema = OmegaConf.structured(RunSpec)
+    for node in (schema, *(group for group in schema.values() if OmegaConf.is_dict(group))):
+        OmegaConf.set_readonly(node, None)  # the dataclasses are frozen; overrides must get in
+    ConfigStore.instance().store(name="schema", node=schema)
+
+
+def _is_section(key: str) -> bool:
+    return any(name.startswith(f"{key}.") for name in KEYS)
+
+
+def _group_hint(group: str, value: object, options: list[str]) -> str:
+    hint = suggest(str(value), options)
+    return f"{hint} Give any other model as model.name={value}." if group == "model" else hint
+
+
+def _as_declared(value: Any, kind: Any) -> Any:
+    """Hydra reads `2024` as a number even where the key holds text, such as a column's name."""
+    if isinstance(value, list) and kind == list[str]:
+        return [_as_declared(item, str) for item in value]
+    return str(value) if kind in (str, str | None) and type(value) in (int, float) else value
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        group, _, name = key.partition(".")
+        (nested.setdefault(group, {}) if name else nested)[name or group] = value
+    return nested
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Turn Hydra's, OmegaConf's and YAML's complaints into one line."""
+    try:
+        yield
+    except yaml.YAMLError as error:
+        raise BadInput(f"A config is not valid YAML: {' '.join(str(error).split())}") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+        lines = str(error).split("\n\n")[0].splitlines()[:1]
+        if isinstance(cause, OmegaConfBaseException):
+            lines = [] if cause is error else lines
+            lines.append(f"{cause.full_key}: {str(cause).splitlines()[0]}")
+            if isinstance(cause, KeyError | AttributeError) and cause.parent_node is not None:
+                lines.append(suggest(str(cause.key), [str(key) for key in cause.parent_node]))
+        raise BadInput(" ".join(_sentence(line) for line in lines)) from None
+
+
+def _sentence(line: str) -> str:
+    return line if line.endswith((".", "?")) else f"{line}."

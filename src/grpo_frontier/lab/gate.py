@@ -1,0 +1,167 @@
+"""`grpo-frontier gate`: is a run worse than its baseline? Every check is one-sided."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import terminal
+from grpo_frontier.lab.terminal import figure, say
+from grpo_frontier.records import RunResult
+from grpo_frontier.spec import flatten
+
+MEANINGS = {
+    "memory": "share by which a peak may grow",
+    "time": "share by which the step time may grow; inf skips the check",
+    "error": "share by which entropy and gradient error may grow",
+    "reward": "amount by which held-out reward may fall",
+}
+_FIGURES = {
+    "memory/peak_mib": "memory",
+    "memory/host_peak_mib": "memory",
+    "time/step_s": "time",
+    "entropy/error_mean": "error",
+    "gradient/error": "error",
+    "reward/eval_after": "reward",
+}
+_ROUNDING = 1e-4  # an exact method's error is float32 noise, which can double and mean nothing
+_WHOLE_RUN_PEAKS = ("host", "allocated")
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    memory: float = 0.10
+    time: float = 0.25
+    error: float = 0.10
+    reward: float = 0.10
+
+
+@dataclass(frozen=True)
+class Check:
+    figure: str
+    baseline: float
+    run: float | None
+    limit: float
+    verdict: str  # ok, REGRESSED, NOT MEASURED or skipped
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict not in ("ok", "skipped")
+
+
+def compare(baseline: RunResult, run: RunResult, tolerances: Tolerances) -> list[Check]:
+    """A check for each gated figure of the baseline. Raises `BadInput` if they do not compare."""
+    for name, tolerance in asdict(tolerances).items():
+        if not tolerance >= 0:
+            raise BadInput(f"--{name} {tolerance} must be 0 or more.")
+    if baseline.status != "ok":
+        raise BadInput(f"The baseline ended as {baseline.status}. A baseline must have finished.")
+    if run.hardware != baseline.hardware and (run.hardware or run.status == "ok"):
+        differences = "; ".join(_differences(baseline.hardware, run.hardware))
+        raise BadInput(
+            f"These runs are from unlike hardware ({differences}), so they do not compare. "
+            "Record a baseline on this hardware."
+        )
+    shared = any(result.effective.get("shared_device") for result in (baseline, run))
+    checks = []
+    for name, kind in _FIGURES.items():
+        if name not in baseline.summary:
+            continue
+        before, after = baseline.summary[name], run.summary.get(name)
+        tolerance = getattr(tolerances, kind)
+        if kind == "reward":
+            limit = before - tolerance
+        else:
+            limit = before * (1 + tolerance) + (_ROUNDING if kind == "error" else 0)
+        if tolerance == float("inf") or (kind == "time" and shared):
+            verdict = "skipped"
+        elif after is None:
+            verdict = "NOT MEASURED"
+        else:
+            verdict = (
+                "REGRESSED" if (after < limit if kind == "reward" else after > limit) else "ok"
+            )
+        checks.append(Check(name, before, after, limit, verdict))
+    if not checks:
+        raise BadInput(f"The baseline holds none of {', '.join(_FIGURES)}.")
+    return checks
+
+
+def check(baseline_path: Path, run_path: Path, tolerances: Tolerances) -> int:
+    """Print the comparison and return the exit code."""
+    baseline, run = _read(baseline_path), _read(run_path)
+    checks = compare(baseline, run, tolerances)
+    header = ["figure", "verdict", "baseline", "run", "change", "limit"]
+    terminal.table(header, [_row(item) for item in checks], text_columns=2)
+    say()
+    if any(result.effective.get("shared_device") for result in (baseline, run)):
+        say("Time is not checked: one of the runs shared its device with another.")
+    if any(item.failed and item.figure.startswith("memory/") for item in checks):
+        say(_grown_phases(baseline, run, tolerances.memory))
+    sections = {
+        "Settings that differ": (_settings(baseline), _settings(run)),
+        "What took effect differently": (baseline.effective, run.effective),
+        "Versions that differ": (baseline.versions, run.versions),
+    }
+    for title, pair in sections.items():
+        if differences := _differences(*pair):
+            say("\n  ".join([f"{title}:", *differences]))
+
+    failed = [item.figure for item in checks if item.failed]
+    if run.status != "ok":
+        where = f" in the {run.phase} phase" if run.phase else ""
+        say(f"Regression: the run ended as {run.status}{where}. {run.message or ''}", "bold red")
+    elif failed:
+        say(f"Regression in {', '.join(failed)}.", "bold red")
+    else:
+        say("No regression.", "bold green")
+    return 1 if failed or run.status != "ok" else 0
+
+
+def _read(path: Path) -> RunResult:
+    result = RunResult.read(path)
+    parts = (result.spec, result.summary, result.effective, result.hardware, result.versions)
+    if not all(isinstance(part, dict) for part in parts):
+        raise BadInput(f"{path} is not a run's result: one of its sections is not a JSON object.")
+    for name, value in result.summary.items():
+        if type(value) not in (int, float) or value != value:
+            raise BadInput(f"{path} gives {name} as {value!r}, which is not a number.")
+    return result
+
+
+def _row(item: Check) -> list[str]:
+    if item.run is None:
+        change = "-"
+    elif _FIGURES[item.figure] in ("memory", "time") and item.baseline:
+        change = f"{item.run / item.baseline - 1:+.1%}"
+    else:
+        change = f"{item.run - item.baseline:+.3g}"
+    before, after = figure(item.figure, item.baseline), figure(item.figure, item.run)
+    limit = "-" if item.verdict == "skipped" else figure(item.figure, item.limit)
+    return [item.figure, item.verdict, before, after, change, limit]
+
+
+def _grown_phases(baseline: RunResult, run: RunResult, tolerance: float) -> str:
+    growth = {}
+    for name, before in baseline.summary.items():
+        phase = name.removeprefix("memory/").removesuffix("_peak_mib")
+        is_phase = name == f"memory/{phase}_peak_mib" and phase not in _WHOLE_RUN_PEAKS
+        if is_phase and run.summary.get(name, 0) > before * (1 + tolerance):
+            growth[phase] = run.summary[name] - before
+    if not growth:
+        return "No phase that both runs have grew by more than the tolerance."
+    ranked = sorted(growth.items(), key=lambda item: -item[1])
+    return f"Memory grew in: {', '.join(f'{phase} (+{mib:,.0f} MiB)' for phase, mib in ranked)}."
+
+
+def _settings(result: RunResult) -> dict[str, Any]:
+    return {k: v for k, v in flatten(result.spec).items() if k not in ("output_dir", "resume")}
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    def shown(values: Mapping[str, Any], key: str) -> str:
+        return str(values.get(key, "absent"))[:80]
+
+    keys = sorted(key for key in {*before, *after} if before.get(key) != after.get(key))
+    return [f"{key}: {shown(before, key)} → {shown(after, key)}" for key in keys]

@@ -1,0 +1,28 @@
+"""Ctrl-C as a request to stop, so that it never lands in the middle of writing a record."""
+
+import signal
+from typing import Any, Self
+
+EXIT_CODE = 130
+
+
+class Interrupt:
+    """Counts Ctrl-C, SIGTERM and a closed terminal while it is entered."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            numbers.append(signal.SIGHUP)
+        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, *arguments: object) -> None:
+        self.count += 1

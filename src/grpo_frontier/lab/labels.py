@@ -1,0 +1,74 @@
+"""`run.json`: what the lab knows about a run that the worker does not."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.inputs import short_hash
+from grpo_frontier.records import RunFolder, write_json
+from grpo_frontier.redact import redact
+
+FORMAT = 1
+_LONGEST_VALUE = 40
+
+
+@dataclass(frozen=True)
+class RunLabel:
+    name: str
+    overrides: list[str] = field(default_factory=list)  # on conf/config.yaml; they give the spec
+    identity: str | None = None  # of the settings and the input files
+    sweep: str | None = None
+    trial: int | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # ties the folder to its MLflow run
+    format: int = FORMAT
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.path / "run.json", asdict(self))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        """A folder that a bare worker made has no label, and gets the same one wherever it lies."""
+        file = folder.path / "run.json"
+        if file.exists():
+            return read_record(cls, file)
+        events, _ = folder.read_events()
+        origin = [folder.read_spec().hash(), events[0].time if events else folder.path.name]
+        return cls(folder.path.resolve().name, id=short_hash(origin))
+
+
+def read_record(cls: Any, file: Path) -> Any:
+    """One of the lab's JSON files as the dataclass that wrote it."""
+    try:
+        data = json.loads(file.read_bytes())
+        if data["format"] == FORMAT:
+            return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
+    except OSError as error:
+        raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"{file} is damaged: {error}.") from None
+    raise BadInput(
+        f"{file} has format {data['format']}, and this version reads format {FORMAT}. "
+        "Upgrade grpo-frontier."
+    )
+
+
+def name_from(overrides: Sequence[str]) -> str:
+    """A run's name: the overrides that set it apart, with long values cut."""
+    parts = []
+    for text in redact(list(overrides)):
+        key, _, value = " ".join(text.split()).partition("=")
+        if len(value) > _LONGEST_VALUE:
+            value = f"{value[: _LONGEST_VALUE // 2]}…{value[-_LONGEST_VALUE // 2 :]}"
+        if key not in ("output_dir", "resume") and not key.startswith(("hydra.", "hydra/")):
+            parts.append(f"{key}={value}")
+    return " ".join(parts)[:250] or "default"
+
+
+def slug(name: str) -> str:
+    """A name as part of a path that needs no quoting, in a shell or in an override."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name)[:60].strip("-.") or "run"

@@ -1,0 +1,74 @@
+"""What `run` and `preview` do with their overrides."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import Composer, parse, plain_data
+from grpo_frontier.lab.inputs import fingerprints
+from grpo_frontier.lab.resume import Resumption
+from grpo_frontier.lab.single import run_new, run_resumed
+from grpo_frontier.records import RunFolder
+from grpo_frontier.redact import redact
+from grpo_frontier.spec import RunSpec
+
+
+def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
+    """One run or a sweep. Returns the exit code."""
+    config = composer.config(overrides)
+    settings = _without_hydras(overrides)
+    if multirun or config.hydra.mode == RunMode.MULTIRUN:
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=HydraContext(composer.loader, Callbacks(config)),
+            task_function=_run_job,
+            config=config,
+        )
+        outcome = sweeper.sweep(settings)
+        return outcome if isinstance(outcome, int) else 0
+    if settings != list(overrides):
+        unused = next(text for text in overrides if text not in settings)
+        raise BadInput(f"{unused} has no effect on a single run. Add -m, or leave it out.")
+    if resume := composer.values(settings)["resume"]:
+        return run_resumed(Resumption.check(Path(str(resume)).expanduser(), composer, settings))
+    return run_new(composer.spec(settings), composer.on_base(settings))
+
+
+def show(composer: Composer, overrides: Sequence[str], part: str) -> int:
+    """Print the run's settings ("job") or Hydra's, as YAML."""
+    if part == "hydra":
+        hydra = plain_data(composer.config(overrides).hydra, resolve=False)
+        data = {"hydra": {key: hydra[key] for key in ("sweeper", "launcher")}}
+    else:
+        data = composer.spec(_without_hydras(overrides)).to_dict()
+    print(OmegaConf.to_yaml(redact(data)), end="")
+    return 0
+
+
+def preview(composer: Composer, overrides: Sequence[str]) -> int:
+    composer.config(overrides)
+    spec = composer.spec(overrides)
+    fingerprints(spec)
+    with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
+        folder = RunFolder(Path(scratch))
+        folder.write_spec(spec)
+        module = "grpo_frontier.worker.preview"
+        code = subprocess.run([sys.executable, "-m", module, str(folder.spec_file)]).returncode
+    return code if code >= 0 else 128 - code
+
+
+def _without_hydras(overrides: Sequence[str]) -> list[str]:
+    return [text for text in overrides if not parse(text).is_hydra_override()]
+
+
+def _run_job(config: DictConfig) -> int:
+    """The task function, for sweepers other than ours: each job is a single run."""
+    return run_new(RunSpec.from_dict(plain_data(config)), list(HydraConfig.get().overrides.task))

@@ -1,0 +1,90 @@
+"""Showing runs as they go: a bar each on a terminal, a line now and then anywhere else."""
+
+import time
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+from grpo_frontier.lab import terminal
+from grpo_frontier.records import Event, RunFolder
+
+_LINE_EVERY_S = 10
+
+
+class Board:
+    def __init__(self) -> None:
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(max_width=24)),
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[state]}", markup=False),
+            console=terminal.console,
+            transient=True,
+            refresh_per_second=2,  # the worker's timing must not notice
+            disable=not terminal.console.is_terminal,
+        )
+        self._noted: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self.bars.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.bars.stop()
+
+    def note_once(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            terminal.note(message)
+
+
+class RunProgress:
+    """Follows one run's events from now on. `lines` prints steps when there is no terminal."""
+
+    def __init__(
+        self, board: Board, folder: RunFolder, title: str, steps: int, lines: bool = False
+    ) -> None:
+        self._board, self._folder, self._steps = board, folder, steps
+        _, self._offset = folder.read_events()
+        self._bar = board.bars.add_task(terminal.clean(title), total=steps, state="starting")
+        self._next_line_at = 0.0 if lines and not terminal.console.is_terminal else float("inf")
+        self._figures: dict[str, str] = {}
+        self._phase = "starting"
+        self._peak = 0.0
+
+    def advance(self) -> list[Event]:
+        """Show the new events, and return them."""
+        events, self._offset = self._folder.read_events(self._offset)
+        for event in events:
+            if "memory/peak_mib" in event.metrics:
+                self._peak = max(self._peak, event.metrics["memory/peak_mib"])
+                self._figures["peak"] = terminal.figure("_mib", self._peak)
+            if event.kind == "notice":
+                self._board.note_once(event.info["message"])
+            elif event.kind == "phase":
+                self._phase = event.info["phase"]
+            elif event.kind == "step":
+                self._show_step(event)
+        if events:
+            self._board.bars.update(
+                self._bar, state=terminal.clean(f"{self._state()} {self._phase}")
+            )
+        return events
+
+    def close(self) -> None:
+        self._board.bars.remove_task(self._bar)
+
+    def _show_step(self, event: Event) -> None:
+        if "reward/mean" in event.metrics:
+            self._figures["reward"] = f"{event.metrics['reward/mean']:.2f}"
+        self._board.bars.update(self._bar, completed=event.step)
+        is_last = event.step == self._steps and self._next_line_at < float("inf")
+        if is_last or time.monotonic() >= self._next_line_at:
+            self._next_line_at = time.monotonic() + _LINE_EVERY_S
+            terminal.say(f"step {event.step}/{self._steps}  {self._state()}".rstrip())
+
+    def _state(self) -> str:
+        names = [name for name in ("reward", "peak") if name in self._figures]
+        return "".join(f"{name} {self._figures[name]}  " for name in names)[:-1]

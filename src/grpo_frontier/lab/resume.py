@@ -1,0 +1,87 @@
+"""`resume=<run folder>`: the stored settings, and the few that may change."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import devices
+from grpo_frontier.lab.config import Composer, is_plain, literal, parse
+from grpo_frontier.lab.inputs import fingerprints
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import RunSpec, flatten
+
+_MAY_CHANGE = ("train.steps", "train.checkpoint_every", "train.save_model", "budget.")
+
+
+def has_checkpoint(folder: RunFolder) -> bool:
+    recorded = any(event.kind == "checkpoint" for event in folder.read_events()[0])
+    return recorded and folder.checkpoints_dir.is_dir()
+
+
+@dataclass(frozen=True)
+class Resumption:
+    folder: RunFolder
+    spec: RunSpec
+    _contents: dict[Path, bytes | None]  # of the files that a worker replaces
+    _sizes: dict[Path, int | None]  # of those that it appends to
+
+    @classmethod
+    def check(cls, path: Path, composer: Composer, overrides: Sequence[str]) -> Self:
+        """Raises `BadInput` for a resume that cannot work. Changes nothing."""
+        folder = RunFolder(path)
+        if not folder.spec_file.is_file():
+            raise BadInput(f"resume={path} is not a run folder: it has no spec.json.")
+        stored = folder.read_spec()
+        changes = _changes(stored, composer, overrides)
+        spec = stored.with_values(changes | {"resume": str(path)})
+        if devices.is_being_run(path):
+            raise BadInput(f"The run in {path} is still going. Stop it before you resume it.")
+        if not has_checkpoint(folder):
+            raise BadInput(
+                f"{path} holds no checkpoint to resume from. "
+                "A run writes them when it is started with train.checkpoint_every=<steps>."
+            )
+        fingerprints(spec)
+        replaced = (folder.spec_file, folder.result_file)
+        appended = (folder.events_file, folder.samples_file, folder.log_file)
+        return cls(
+            folder,
+            spec,
+            {file: file.read_bytes() if file.exists() else None for file in replaced},
+            {file: file.stat().st_size if file.exists() else None for file in appended},
+        )
+
+    def undo(self) -> None:
+        """Put the folder back as it was, after the worker refused to continue the run."""
+        for file, before in (*self._contents.items(), *self._sizes.items()):
+            if before is None:
+                file.unlink(missing_ok=True)
+            elif isinstance(before, bytes):
+                file.write_bytes(before)
+            else:
+                os.truncate(file, before)
+
+
+def _changes(stored: RunSpec, composer: Composer, overrides: Sequence[str]) -> dict[str, object]:
+    """What the overrides ask for that differs from the stored run."""
+    was, asked = flatten(stored.to_dict()), composer.values(overrides)
+    default = composer.values([])
+    grouped = composer.values([text for text in overrides if not is_plain(text)])
+    keys = {parse(text).key_or_group for text in overrides}
+    # A group's option speaks for the keys it changes, and for the name of the option itself.
+    keys |= {key for key in default if grouped[key] != default[key]}
+    keys |= {f"{key}.name" for key in keys} | ({"lora.rank"} if "lora" in keys else set())
+    changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}
+    changes.pop("resume", None)
+
+    refused = [key for key in changes if not key.startswith(_MAY_CHANGE)]
+    if refused:
+        listed = ", ".join(f"{key} (it was {literal(was[key])})" for key in refused)
+        raise BadInput(
+            f"A resumed run keeps its settings, and this would change {listed}. Only train.steps, "
+            "train.checkpoint_every, train.save_model and budget.* can change."
+        )
+    return changes

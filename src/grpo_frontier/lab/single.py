@@ -1,0 +1,134 @@
+"""One run from the command line, new or resumed, and the summary that it ends with."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from grpo_frontier.lab import interrupt, terminal
+from grpo_frontier.lab.config import literal
+from grpo_frontier.lab.inputs import identity
+from grpo_frontier.lab.labels import RunLabel, name_from, slug
+from grpo_frontier.lab.process import POLL_S, Worker
+from grpo_frontier.lab.progress import Board, RunProgress
+from grpo_frontier.lab.resume import Resumption, has_checkpoint
+from grpo_frontier.lab.terminal import figure, say
+from grpo_frontier.lab.tracking.live import Tracker, ui_command
+from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.spec import RunSpec
+
+_ENDINGS = {
+    "oom": "ran out of memory",
+    "timeout": "ran out of time",
+    "diverged": "diverged",
+    "crashed": "crashed",
+    "interrupted": "was interrupted",
+}
+
+
+def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
+    label = RunLabel(name_from(overrides), list(overrides), identity(spec))
+    folder = _new_folder(Path(spec.output_dir).expanduser() / "runs", label.name)
+    folder.write_spec(spec)
+    label.write(folder)
+    return _run(folder, spec, None)
+
+
+def run_resumed(resumption: Resumption) -> int:
+    resumption.folder.write_spec(resumption.spec)
+    return _run(resumption.folder, resumption.spec, resumption)
+
+
+def ending(status: str, phase: str | None, message: str | None) -> str:
+    """How a run failed, to follow its name."""
+    where = f" in the {phase} phase" if phase else ""
+    return f"{_ENDINGS.get(status, status)}{where}. {message or ''}".rstrip()
+
+
+def _new_folder(parent: Path, name: str) -> RunFolder:
+    parent.mkdir(parents=True, exist_ok=True)
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug(name)}"
+    for attempt in itertools.count(1):
+        path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir()
+        except FileExistsError:  # another run began in the same second
+            continue
+        break
+    return RunFolder(path)
+
+
+def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int:
+    verb = "Resuming" if resumption else "Training"
+    say(f"{verb} {spec.model.name} on {spec.task.name}, {spec.train.steps} steps, in {folder.path}")
+    output_dir = Path(spec.output_dir).expanduser()
+    with interrupt.Interrupt() as signals, Tracker(output_dir, signals) as tracker:
+        with Board() as board:
+            progress = RunProgress(board, folder, "step", spec.train.steps, lines=True)
+            worker = Worker(folder)
+            accepted = resumption is None  # until then, a refusal must leave no trace
+            try:
+                while (result := worker.poll()) is None:
+                    accepted |= any(event.kind == "step" for event in progress.advance())
+                    if accepted:
+                        tracker.follow(folder.path)
+                    if signals.count:
+                        worker.stop("Stopped by the user.")
+                    if signals.count > 1:
+                        worker.kill()
+                    time.sleep(POLL_S)
+            finally:
+                worker.kill()
+            accepted |= any(event.kind == "step" for event in progress.advance())
+        if resumption and result.bad_input and not accepted:
+            resumption.undo()
+        else:
+            tracker.finish(folder.path)
+
+    if result.bad_input:
+        terminal.complain(result.message or "The worker refused the run.")
+        return 2
+    _summarise(folder, spec, result)
+    return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(result.status, 1)
+
+
+def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
+    say()
+    if result.status == "ok":
+        say(f"Finished {result.steps} steps.", "bold green")
+    else:
+        how = ending(result.status, result.phase, result.message)
+        say(f"After {result.steps} of {spec.train.steps} steps, the run {how}", "bold red")
+    for title, text in _facts(folder, result).items():
+        say(f"  {title:<17}{text}")
+
+    say()
+    if result.status != "ok" and has_checkpoint(folder):
+        say(f"Continue it:  {terminal.command('run', f'resume={literal(str(folder.path))}')}")
+    if result.status == "oom":
+        overrides = RunLabel.read(folder).overrides
+        say(f"Find settings that fit:  {terminal.command('run', '-cn', 'fit', *overrides)}")
+    say(f"See the curves:  {ui_command(Path(spec.output_dir))}")
+
+
+def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
+    shown = {name: figure(name, value) for name, value in result.summary.items()}
+    facts = {}
+    if "reward/eval_before" in shown:
+        after = f", {shown['reward/eval_after']} after" if "reward/eval_after" in shown else ""
+        facts["held-out reward"] = f"{shown['reward/eval_before']} before{after}"
+    if "memory/peak_mib" in shown:
+        on_gpu = str(result.effective.get("device")).startswith("cuda")
+        host = shown.get("memory/host_peak_mib", "-")
+        where = f"reserved on the GPU, {host} on the host" if on_gpu else "resident (CPU run)"
+        facts["peak memory"] = f"{shown['memory/peak_mib']} {where}"
+    if "time/step_s" in shown:
+        facts["step time"] = f"{shown['time/step_s']} (median)"
+    if "entropy/error_mean" in shown:
+        facts["entropy error"] = f"{shown['entropy/error_mean']} nats (mean)"
+    if result.status == "ok" and folder.model_dir.exists():
+        facts["model"] = str(folder.model_dir)
+    if result.status == "crashed" and folder.log_file.exists():
+        facts["log"] = str(folder.log_file)
+    return facts | {"record": str(folder.path)}

@@ -1,0 +1,183 @@
+"""What a sweep tells the user: as it starts, after each trial, and at the end."""
+
+from collections import Counter
+from pathlib import Path
+
+from grpo_frontier.lab import terminal
+from grpo_frontier.lab.single import ending
+from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.fit import tightest_phase
+from grpo_frontier.lab.sweep.frontier import differ, interval
+from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.record import SweepRecord, Trial
+from grpo_frontier.lab.terminal import figure, say
+from grpo_frontier.lab.tracking.live import ui_command
+
+_USUAL_FIGURES = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
+_LONGEST_TABLE = 30  # beyond it a search shows only its frontier
+_BUDGETS = {"host_gib": "memory/host_peak_mib", "device_gib": "memory/peak_mib"}
+
+
+def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> None:
+    for change in archive.changes:
+        terminal.note(change)
+    if archive.changes:
+        terminal.note("This is a new sweep. It takes over only runs that it would repeat exactly.")
+    if plan.skipped:
+        terminal.note(f"{len(plan.skipped)} invalid combinations are left out. {plan.skipped[0]}")
+    what = f"{total} setting{'s' * (total != 1)}" if total else "worst-case probes"
+    seeds = f" × {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else ""
+    say(f"Sweeping {what}{seeds} in {archive.path}")
+    if repeats := plan.grid and int(plan.size) - len(plan.grid) - len(plan.skipped):
+        say(f"{repeats} more would only repeat one of them.")
+    if done:
+        say(f"{done} already done. To measure afresh, add hydra.sweeper.name=<a new name>.")
+
+
+def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, reused: bool) -> None:
+    position = f"[{done}/{total}]" if total else f"[{done}]"
+    if trial.status == "ok":
+        names = [name for name in _columns(record) if name in trial.summary]
+        outcome = ", ".join(f"{name} {figure(name, trial.summary[name])}" for name in names)
+        outcome += f"; fails on {', '.join(trial.broken)}" * bool(trial.broken)
+    else:
+        outcome = _failure(trial)
+    say(f"{position} {trial.name}: {outcome}{' (measured before)' * (reused and bool(trial.runs))}")
+
+
+def show(record: SweepRecord, plan: Plan, folder: Path, storage: str) -> None:
+    say()
+    frontier = [trial for trial in record.trials if trial.frontier]
+    if record.objectives:
+        first, direction = next(iter(record.objectives.items()))
+        frontier.sort(key=lambda trial: trial.summary[first], reverse=direction == "maximize")
+    brief = frontier and len(record.trials) > _LONGEST_TABLE
+    _tables(record, frontier if brief else record.trials)
+    if brief:
+        counts = Counter(trial.status for trial in record.trials)
+        say(
+            f"Of {len(record.trials)} settings: {', '.join(f'{n} {s}' for s, n in counts.items())}."
+        )
+    _failures(record, folder)
+
+    if record.status == "interrupted":
+        say("Interrupted. The same command continues it.", "bold red")
+    elif record.sampler == "fit":
+        _fit_answer(record, frontier)
+    elif frontier:
+        _frontier_answer(record, frontier)
+    elif record.status != "ok":
+        finished = any(trial.status == "ok" for trial in record.trials)
+        say("No setting met the constraints." if finished else "No run finished.", "bold red")
+    say(f"Compare the runs:  {ui_command(plan.output_dir)}")
+    if record.sampler in ("tpe", "nsga2", "random"):
+        say(f"Optuna study {record.name}:  {storage}")
+
+
+def _columns(record: SweepRecord) -> list[str]:
+    constrained = [text.rsplit(" ", 2)[0] for text in record.constraints]
+    names = [*record.objectives, *constrained, *_USUAL_FIGURES[: 2 if record.objectives else None]]
+    return [name for name in dict.fromkeys(names) if any(name in t.summary for t in record.trials)]
+
+
+def _tables(record: SweepRecord, trials: list[Trial]) -> None:
+    """One table for each kind of hardware."""
+    kinds = []
+    for trial in trials:
+        if trial.hardware and trial.hardware not in kinds:
+            kinds.append(trial.hardware)
+    names = _columns(record)
+    header = ["setting", "status", *(name.replace("/", "/\n", 1) for name in names)]
+    for index, kind in enumerate(kinds or [{}] * bool(trials)):
+        if len(kinds) > 1:
+            say(f"On {', '.join(f'{key} {value}' for key, value in kind.items())}:", "bold")
+        here = [t for t in trials if t.hardware == kind or (not t.hardware and index == 0)]
+        rows = [[t.name, _status(t), *(_cell(t, name) for name in names)] for t in here]
+        terminal.table(header, rows, text_columns=2)
+        say()
+    if any(trial.shared_device for trial in trials):
+        say("* It shared its device with another run, so its times are not comparable.")
+    if len(record.seeds) > 1:
+        say(f"Figures are means over {len(record.seeds)} seeds; ± is a 95% interval.")
+
+
+def _status(trial: Trial) -> str:
+    status = "frontier" if trial.frontier else "infeasible" if trial.broken else trial.status
+    if trial.status == "oom" and trial.phase:
+        status = f"oom in {trial.phase}"
+    return status + "*" * trial.shared_device
+
+
+def _cell(trial: Trial, name: str) -> str:
+    if trial.status != "ok":  # the figures of a run that stopped early would mislead
+        return "-"
+    values = trial.by_seed.get(name, [])
+    spread = f" ± {interval(values):.2g}" if len(values) > 1 else ""
+    return figure(name, trial.summary.get(name)) + spread
+
+
+def _failure(trial: Trial) -> str:
+    return "pruned" if trial.pruned else ending(trial.status, trial.phase, trial.message)
+
+
+def _failures(record: SweepRecord, folder: Path) -> None:
+    crashed = [trial for trial in record.trials if trial.status == "crashed"]
+    for trial in crashed[:5]:
+        say(f"{trial.name} {_failure(trial)}")
+        say(f"  log: {folder / list(trial.runs)[-1] / 'worker.log'}")
+    if crashed:
+        say(f"{len(crashed)} crashed. The same command tries again what crashed, and only that.")
+
+
+def _frontier_answer(record: SweepRecord, frontier: list[Trial]) -> None:
+    aims = ", ".join(f"{direction} {name}" for name, direction in record.objectives.items())
+    say(f"The frontier ({aims}):", "bold green")
+    for trial in frontier:
+        say(f"  {terminal.command('run', *trial.overrides)}")
+    if len(record.objectives) == 1 and len(record.seeds) > 1:
+        (name,), best = record.objectives, frontier[0]
+        rivals = [t for t in record.trials if t.feasible and t.hardware == best.hardware]
+        alike = [t.name for t in rivals if not differ(t.by_seed[name], best.by_seed[name])]
+        if len(alike) > 1:
+            say(f"No difference in {name} beyond the seeds' noise between: {'; '.join(alike)}.")
+
+
+def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
+    if frontier:
+        best = frontier[0]
+        step = figure("time/step_s", best.summary.get("time/step_s"))
+        say(f"The fastest setting that fits takes {step} a step in the worst case.", "bold green")
+        _against_budgets(record, best)
+        say(f"\n  {terminal.command('run', *best.overrides)}\n")
+        return
+    finished = [trial for trial in record.trials if trial.status == "ok"]
+    stopped = [trial for trial in record.trials if trial.status == "oom"]
+    if not finished and not stopped:
+        say("No probe finished, and not for lack of memory.", "bold red")
+        return
+    say("Nothing fits.", "bold red")
+    if finished:
+        leanest = min(finished, key=lambda trial: trial.summary["memory/peak_mib"])
+        say(f"The leanest setting peaks in the {tightest_phase(leanest)} phase.")
+        _against_budgets(record, leanest)
+        say(f"  It fails on {', '.join(leanest.broken)}, which keeps hydra.sweeper.headroom free.")
+    else:
+        say(f"The last probe, {stopped[-1].name}, {_failure(stopped[-1])}")
+    say(
+        "What is left changes the training: lora=r16, model.dtype=bfloat16, a smaller model, "
+        "or a lower rollout.max_new_tokens or task.max_prompt_tokens."
+    )
+
+
+def _against_budgets(record: SweepRecord, trial: Trial) -> None:
+    budgets = {key: gib for key in _BUDGETS if (gib := record.budget.get(key))}
+    if not budgets:
+        shown = figure("_mib", trial.summary.get("memory/peak_mib"))
+        say(f"  It peaks at {shown}. No budget.device_gib or budget.host_gib was set.")
+    for key, gib in budgets.items():
+        peak, limit = trial.summary[_BUDGETS[key]], gib * 1024
+        side = "of headroom" if peak <= limit else "too much"
+        say(
+            f"  It peaks at {peak:,.0f} MiB against budget.{key}={gib:g}: "
+            f"{abs(limit - peak):,.0f} MiB ({abs(1 - peak / limit):.0%}) {side}."
+        )

@@ -1,0 +1,157 @@
+"""A sweep from start to finish: repair, choose, run, record, until nothing is left to run."""
+
+import difflib
+import time
+from collections.abc import Sequence
+
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+from optuna.pruners import MedianPruner
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import interrupt, terminal
+from grpo_frontier.lab.config import Composer, plain_data
+from grpo_frontier.lab.inputs import changed_files
+from grpo_frontier.lab.process import POLL_S
+from grpo_frontier.lab.progress import Board
+from grpo_frontier.lab.sweep import answer
+from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.frontier import with_frontier
+from grpo_frontier.lab.sweep.launchers import Placement
+from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.sweep.running import Bench, RunningTrial
+from grpo_frontier.lab.sweep.search import Search, current
+from grpo_frontier.lab.sweep.settings import SweepSettings
+from grpo_frontier.lab.sweep.study import Study, explained_storage_errors, storage_url
+from grpo_frontier.lab.tracking.live import Tracker
+
+_ASK_AGAIN_S = 1  # while the only trials left are other processes'
+
+
+def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> int:
+    """Returns the exit code: 0 if at least one setting ran and met the constraints."""
+    settings = SweepSettings.from_dict(plain_data(config.hydra.sweeper))
+    plan = Plan.make(
+        Composer(context.config_loader, config.hydra.job.config_name), settings, arguments
+    )
+    archive = Archive(plan.output_dir, plan.record())
+    url = storage_url(archive.path, settings.storage)
+    with explained_storage_errors(url):
+        study = Study(archive.path, settings.storage, settings.objectives)
+        steps = plan.composer.values(plan.fixed)["train.steps"]
+        study.optuna.pruner = MedianPruner(n_startup_trials=3, n_warmup_steps=max(2, steps // 3))
+        placement = Placement(context, config, settings.parallel)
+        with interrupt.Interrupt() as signals, Tracker(plan.output_dir, signals) as tracker:
+            with Board() as board:
+                bench = Bench(plan, study, archive, placement, tracker, board)
+                status = "interrupted"
+                try:
+                    status = _Sweep(bench, signals).run()
+                finally:
+                    archive.save(archive.record.trials, status)
+            tracker.finish(archive.path)
+    answer.show(archive.record, plan, archive.path, url)
+    return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
+
+
+class _Sweep:
+    def __init__(self, bench: Bench, signals: interrupt.Interrupt) -> None:
+        self._bench, self._signals = bench, signals
+        self._search = Search(bench.plan, bench.study)
+        self._active: list[RunningTrial] = []
+        processes = bench.plan.composer.values(bench.plan.fixed)["train.processes"]
+        self._slots = bench.placement.slots(processes)
+
+    def run(self) -> str:
+        """Returns the sweep's status."""
+        self._begin()
+        try:
+            self._work()
+        finally:
+            for trial in self._active:
+                trial.kill()
+        trials = self._save()
+        if self._signals.count:
+            return "interrupted"
+        return "ok" if any(trial.feasible for trial in trials) else "failed"
+
+    def _begin(self) -> None:
+        bench = self._bench
+        self._repair()
+        trials = self._save()
+        bench.tracker.follow(bench.archive.path)
+        in_hand = {name for trial in trials if trial.status == "running" for name in trial.runs}
+        for path in bench.archive.run_folders():  # MLflow may have missed some of them
+            if path.name not in in_hand and (path / "result.json").exists():
+                bench.tracker.finish(path)
+        done = [t for t in self._search.settled(trials).values() if t.status != "running"]
+        answer.introduce(bench.plan, bench.archive, self._search.total, len(done))
+
+    def _work(self) -> None:
+        ask_at = 0.0
+        while True:
+            for running in list(self._active):
+                if self._signals.count:
+                    running.stop("Stopped by the user.")
+                if self._signals.count > 1:
+                    running.kill()
+                if trial := running.poll():
+                    self._active.remove(running)
+                    self._finished(trial, running.reused)
+                    ask_at = 0.0
+            if self._signals.count:
+                if not self._active:
+                    return
+            elif len(self._active) < self._slots and time.monotonic() >= ask_at:
+                self._repair()
+                self._refuse_changed_data()
+                busy = any(trial.status == "running" for trial in self._bench.study.trials())
+                if claim := self._search.next():
+                    self._active.append(RunningTrial(self._bench, claim))
+                    continue
+                if not busy and not self._active:
+                    return
+                ask_at = time.monotonic() + _ASK_AGAIN_S
+            time.sleep(POLL_S)
+
+    def _repair(self) -> None:
+        for lost in self._bench.study.repair():
+            for path in self._bench.archive.close_runs_of(lost):
+                self._bench.tracker.finish(path)
+            if lost.key:
+                terminal.note(f"The process that was running {lost.name} was killed.")
+
+    def _save(self) -> list[Trial]:
+        bench = self._bench
+        trials = with_frontier(current(bench.study.trials()), bench.plan.settings.objectives)
+        bench.archive.save(trials)
+        return trials
+
+    def _finished(self, trial: Trial, reused: bool) -> None:
+        settled = self._search.settled(self._save()).values()
+        done = sum(other.status != "running" for other in settled)
+        answer.announce(trial, done, self._search.total, self._bench.archive.record, reused)
+        if trial.status == "ok":
+            self._refuse_mistyped_figures(trial)
+
+    def _refuse_changed_data(self) -> None:
+        if changed := changed_files(self._bench.plan.data):
+            raise BadInput(
+                f"{changed[0]} changed while the sweep ran, so later runs would not compare with "
+                "earlier ones. Put it back and run the command again to continue; or run it as it "
+                "is, to start a new sweep."
+            )
+
+    def _refuse_mistyped_figures(self, trial: Trial) -> None:
+        """Only a finished run says which figures there are."""
+        plan = self._bench.plan
+        for name in (*plan.settings.objectives, *(item.figure for item in plan.constraints)):
+            if any(name in other.summary for other in self._bench.archive.record.trials):
+                continue
+            if close := difflib.get_close_matches(name, trial.summary, n=1, cutoff=0.88):
+                raise BadInput(f"Runs report no figure named {name}. Did you mean {close[0]}?")
+            self._bench.board.note_once(
+                f"A run did not measure {name}, so it cannot be on the frontier. "
+                f"It measured: {', '.join(sorted(trial.summary))}."
+            )

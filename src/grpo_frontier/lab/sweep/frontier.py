@@ -1,0 +1,81 @@
+"""Judging trials: a setting's figures over its seeds, and which settings no other beats."""
+
+import operator
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.sweep.settings import Constraint
+from grpo_frontier.records import RunResult
+
+
+def judged(
+    trial: Trial,
+    results: Sequence[RunResult],
+    objectives: Mapping[str, str],
+    constraints: Sequence[Constraint],
+) -> Trial:
+    """The trial with the outcome of its runs, of which only the last can have failed."""
+    last = results[-1]
+    counted = results if last.status == "ok" else [last]
+    names = [name for name in last.summary if all(name in item.summary for item in counted)]
+    values = {name: [result.summary[name] for result in counted] for name in names}
+    summary = {name: statistics.fmean(figures) for name, figures in values.items()}
+    broken = []
+    if last.status == "ok":
+        needed = dict.fromkeys([*objectives, *(constraint.figure for constraint in constraints)])
+        broken = [f"{name} not measured" for name in needed if name not in summary]
+        broken += [
+            str(constraint)
+            for constraint in constraints
+            if constraint.figure in summary and constraint.excess(summary[constraint.figure]) > 0
+        ]
+    return replace(
+        trial,
+        status=last.status,
+        summary=summary,
+        by_seed={name: values[name] for name in objectives if name in values},
+        broken=broken,
+        phase=last.phase,
+        message=last.message,
+        hardware=last.hardware,
+        shared_device=any(result.effective.get("shared_device") for result in results),
+    )
+
+
+def excesses(trial: Trial, constraints: Sequence[Constraint]) -> dict[str, float]:
+    """By how much each constraint is broken. One that could not be checked counts as broken."""
+    summary = trial.summary if trial.status == "ok" else {}
+    return {
+        str(item): item.excess(summary[item.figure]) if item.figure in summary else 1.0
+        for item in constraints
+    }
+
+
+def with_frontier(trials: Sequence[Trial], objectives: Mapping[str, str]) -> list[Trial]:
+    """Mark the feasible trials that no other on like hardware dominates."""
+    signs = {name: 1 if direction == "minimize" else -1 for name, direction in objectives.items()}
+    feasible = [trial for trial in trials if trial.feasible and objectives]
+    costs = {t.number: [sign * t.summary[name] for name, sign in signs.items()] for t in feasible}
+    front: list[Trial] = []
+    for trial in sorted(feasible, key=lambda item: costs[item.number]):  # its betters come first
+        cost = costs[trial.number]
+        rivals = (costs[other.number] for other in front if other.hardware == trial.hardware)
+        if not any(rival != cost and all(map(operator.le, rival, cost)) for rival in rivals):
+            front.append(trial)
+    numbers = {trial.number for trial in front}
+    return [replace(trial, frontier=trial.number in numbers) for trial in trials]
+
+
+def interval(values: Sequence[float]) -> float:
+    """Half the width of the 95% confidence interval of the mean, by Student's t."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / len(values) ** 0.5)
+
+
+def differ(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether two settings, run on the same seeds, differ by more than the seeds' noise."""
+    gaps = [one - other for one, other in zip(first, second, strict=True)]
+    return abs(statistics.fmean(gaps)) > interval(gaps)

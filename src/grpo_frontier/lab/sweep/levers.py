@@ -1,0 +1,124 @@
+"""For `fit`: the settings that trade time for memory with the same gradient, and the probe."""
+
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import literal
+from grpo_frontier.lab.sweep.settings import Constraint
+from grpo_frontier.lab.sweep.space import Dimension, Value, choice
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import RunSpec, TaskSpec, flatten
+
+# The first step allocates the optimizer's state, so the peak comes in the second. The first is
+# also left out of the step time.
+_PROBE_STEPS = 3
+_GPU_ONLY = (("offload", "optimizer"), ("offload", "params"), ("offload.activations", True))
+_EVERY_STEP = ("rollout", "reference", "update", "optimizer")
+
+
+@dataclass(frozen=True)
+class Lever:
+    key: str
+    leaner: list[Value]  # each saves more than the last
+    relieves: tuple[str, ...]  # phases
+    faster: tuple[Value, ...] = ()  # worth a try when memory is left over
+
+    def dimension(self) -> Dimension:
+        return choice(self.key, [*self.leaner, *self.faster])
+
+    def rungs(self, on_gpu: bool) -> list[Value]:
+        """On a CPU the host is the device, and moving things there saves nothing."""
+        return [value for value in self.leaner if on_gpu or (self.key, value) not in _GPU_ONLY]
+
+
+def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
+    """Those that can still move and that the user has not set, the costliest in time first."""
+    train, offload = spec.train, spec.offload
+    sequence = spec.task.max_prompt_tokens + spec.rollout.max_new_tokens
+    groups = -(-train.prompts // train.processes)
+    at_once = spec.rollout.max_sequences or groups * train.group_size
+    tokens, batch = train.micro_batch_tokens, groups * train.group_size * sequence
+
+    state: list[Value] = ["optimizer", "disk", "params"]
+    if train.processes > 1:
+        state.remove("disk")
+    if offload.zero_stage or offload.moments_to_disk:
+        state = []
+    smaller = {max(tokens // 2, sequence), sequence}
+    fewer = {max(groups // 2, 1) * train.group_size, train.group_size}
+    has_reference = spec.algo.beta > 0 and not spec.lora.rank
+    chunked = spec.head.name in ("fused", "sparse") and not 0 < spec.head.chunk_tokens <= 64
+    levers = [
+        Lever("offload.activations", _switch(not offload.activations), ("update",)),
+        Lever("offload.reference", _switch(has_reference and not offload.reference), _EVERY_STEP),
+        Lever(
+            "train.activation_checkpointing",
+            _switch(not train.activation_checkpointing),
+            ("update",),
+        ),
+        Lever("offload", state, _EVERY_STEP),
+        Lever("rollout.max_sequences", _below(at_once, fewer), ("rollout",)),
+        Lever(
+            "train.micro_batch_tokens",
+            _below(tokens, smaller),
+            ("reference", "update"),
+            tuple(tokens * n for n in (2, 4, 8, 16) if tokens * n // 2 < batch),
+        ),
+        Lever("head.chunk_tokens", [64] if chunked else [], ("reference", "update")),
+    ]
+    return [item for item in levers if (item.leaner or item.faster) and item.key not in pinned]
+
+
+def budget_limits(spec: RunSpec, headroom: float) -> list[Constraint]:
+    budgets = {
+        "memory/peak_mib": spec.budget.device_gib,
+        "memory/host_peak_mib": spec.budget.host_gib,
+    }
+    return [
+        Constraint(figure, "<=", round(gib * 1024 * (1 - headroom), 1))
+        for figure, gib in budgets.items()
+        if gib
+    ]
+
+
+def worst_case(spec: RunSpec) -> list[str]:
+    """Overrides for a short run in which every prompt and completion is as long as it can be."""
+    task = TaskSpec(
+        name="synthetic",
+        max_prompt_tokens=_longest_prompt(spec),
+        eval_size=min(spec.task.eval_size, spec.train.prompts * spec.train.group_size),
+    )
+    changes = flatten(asdict(task), "task.") | {
+        "train.steps": _PROBE_STEPS,
+        "train.checkpoint_every": _PROBE_STEPS if spec.train.checkpoint_every else 0,
+        "budget.minutes": None,
+    }
+    before = flatten(spec.to_dict())
+    return [f"{key}={literal(value)}" for key, value in changes.items() if value != before[key]]
+
+
+def _longest_prompt(spec: RunSpec) -> int:
+    """In tokens. Only the worker's side can tokenize, and it also checks the data on the way."""
+    if spec.task.name == "synthetic":
+        return spec.task.max_prompt_tokens
+    with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
+        folder = RunFolder(Path(scratch))
+        folder.write_spec(spec)
+        preview = ["-m", "grpo_frontier.worker.preview", str(folder.spec_file), "--longest-prompt"]
+        done = subprocess.run([sys.executable, *preview], capture_output=True, text=True)
+    if done.returncode:
+        said = done.stderr.strip().splitlines() or [f"Reading the task failed ({done.returncode})."]
+        raise BadInput(said[-1].removeprefix("Error: "))
+    return int(done.stdout.split()[-1])
+
+
+def _switch(can_turn_on: bool) -> list[Value]:
+    return [True] if can_turn_on else []
+
+
+def _below(limit: int, values: set[int]) -> list[Value]:
+    return [value for value in sorted(values, reverse=True) if value < limit]

@@ -1,0 +1,219 @@
+"""What a sweep will try: its space, its aims, and the runs that each point stands for."""
+
+import itertools
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import BASE_CONFIG, Composer, parse
+from grpo_frontier.lab.inputs import fingerprints, identity, short_hash
+from grpo_frontier.lab.labels import slug
+from grpo_frontier.lab.sweep.levers import Lever, budget_limits, usable_levers, worst_case
+from grpo_frontier.lab.sweep.record import SweepRecord
+from grpo_frontier.lab.sweep.settings import Constraint, SweepSettings
+from grpo_frontier.lab.sweep.space import Dimension, Point, as_overrides, split
+from grpo_frontier.redact import redact
+from grpo_frontier.spec import RunSpec
+
+LARGEST_GRID = 10_000
+_PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
+
+
+@dataclass(frozen=True)
+class Plan:
+    composer: Composer
+    settings: SweepSettings
+    fixed: list[str]
+    dimensions: list[Dimension]
+    seeds: list[int]
+    constraints: list[Constraint]
+    probe: list[str] = field(default_factory=list)  # makes a fit's runs the worst case
+    levers: Sequence[Lever] = ()
+    grid: dict[str, Point] = field(default_factory=dict)  # the distinct points, by key
+    skipped: list[str] = field(default_factory=list)  # why a search's grid leaves a point out
+    data: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def make(cls, composer: Composer, settings: SweepSettings, arguments: Sequence[str]) -> Self:
+        """Raises `BadInput` for whatever can be known to be wrong before a run starts."""
+        overrides = [*settings.params, *arguments]
+        for text in overrides:
+            composer.check(text)
+        fixed, dimensions = split(overrides, composer.loader)
+        if composer.values(fixed)["resume"]:
+            raise BadInput("resume is for one run. To continue a sweep, run its command again.")
+        seeds = [] if any(parse(text).key_or_group == "seed" for text in fixed) else settings.seeds
+        for dimension in [item for item in dimensions if item.key == "seed"]:
+            seeds = []
+            if settings.objectives and dimension.values:  # to be averaged, not searched
+                seeds = [RunSpec().with_values({"seed": seed}).seed for seed in dimension.values]
+                dimensions.remove(dimension)
+        constraints = [Constraint.parse(text) for text in settings.constraints]
+        plan = cls(composer, settings, fixed, dimensions, seeds, constraints)
+        if settings.sampler == "fit":
+            return plan._for_fit()
+        return plan._with_grid() if settings.sampler == "grid" else plan._with_checked_values()
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(str(self.composer.values(self.fixed)["output_dir"])).expanduser()
+
+    @property
+    def prunes(self) -> bool:
+        """A lagging reward curve says something only about an objective that is a reward."""
+        aims = self.settings.maximize
+        only_reward = len(self.settings.objectives) == len(aims) == 1 and "reward/" in aims[0]
+        return self.settings.prune and only_reward
+
+    def runs(self, point: Point) -> list[list[str]]:
+        """The overrides of each run that measures a point."""
+        overrides = [*self.fixed, *self.probe, *as_overrides(point)]
+        return [[*overrides, f"seed={seed}"] for seed in self.seeds] or [overrides]
+
+    def spec(self, point: Point) -> RunSpec:
+        return self.composer.spec(self.runs(point)[0])
+
+    def key(self, point: Point) -> str:
+        return identity(self.spec(point))
+
+    def key_if_valid(self, point: Point) -> str | None:
+        try:
+            return self.key(point)
+        except BadInput:
+            return None
+
+    def matters(self, dimension: Dimension, point: Point) -> bool:
+        """Whether the dimension can change the run, given the part of a point chosen so far."""
+        if dimension.is_group or dimension.key in _PLACES:
+            return True
+        without = self._draft(point).hash()
+        changed = (point | {dimension.key: value} for value in dimension.landmarks())
+        return any(self._draft(other).hash() != without for other in changed)
+
+    def essential(self, point: Point) -> Point:
+        """A valid point without the keys that have no effect on it."""
+        spec = self.spec(point)
+        key, active = identity(spec), spec.active()
+        for dimension in self.dimensions:
+            idle = not (dimension.is_group or dimension.key in active or dimension.key in _PLACES)
+            if idle and dimension.key in point:
+                fewer = {name: value for name, value in point.items() if name != dimension.key}
+                point = fewer if self.key_if_valid(fewer) == key else point
+        order = [dimension.key for dimension in self.dimensions]
+        return {name: point[name] for name in order if name in point} | point
+
+    def command(self, point: Point) -> list[str]:
+        """Overrides that run a point on its own."""
+        if self.probe:  # a fit lifts the budget only to measure by how much it is missed
+            point = {key: value for key, value in point.items() if not key.startswith("budget.")}
+        return self.composer.on_base([*self.fixed, *as_overrides(point)])
+
+    def all_points(self) -> Iterator[Point]:
+        keys = [dimension.key for dimension in self.dimensions]
+        for values in itertools.product(*(item.values or () for item in self.dimensions)):
+            yield dict(zip(keys, values, strict=True))
+
+    @property
+    def size(self) -> float:
+        return math.prod(len(item.values) if item.values else math.inf for item in self.dimensions)
+
+    def random_point(self, rng: random.Random) -> Point:
+        return {dimension.key: dimension.draw(rng) for dimension in self.dimensions}
+
+    def record(self) -> SweepRecord:
+        """The sweep before any trial. Its name changes with whatever would change its results."""
+        values = redact(self.composer.values(self.fixed))
+        settings = {key: value for key, value in values.items() if key not in _PLACES}
+        default_title = "grid" if self.settings.sampler == "grid" else "search"
+        from_file = self.composer.name != BASE_CONFIG
+        title = self.settings.name or (self.composer.name if from_file else default_title)
+        space = {dimension.key: dimension.text for dimension in self.dimensions}
+        objectives, constraints = self.settings.objectives, list(map(str, self.constraints))
+        sampler, digests = self.settings.sampler, list(self.data.values())
+        asked = [title, sampler, settings, space, list(objectives.items()), constraints, self.seeds]
+        return SweepRecord(
+            name=f"{slug(title)}-{short_hash([asked, digests])[:8]}",
+            title=title,
+            sampler=sampler,
+            overrides=self.fixed,
+            settings=settings,
+            space=space,
+            objectives=objectives,
+            constraints=constraints,
+            budget={k.removeprefix("budget."): v for k, v in values.items() if "budget." in k},
+            seeds=self.seeds,
+            data=self.data,
+            started=time.time(),
+            updated=time.time(),
+        )
+
+    def _draft(self, point: Point) -> RunSpec:
+        return self.composer.draft(self.runs(point)[0])
+
+    def _with_grid(self) -> Self:
+        for dimension in self.dimensions:
+            if dimension.values is None:
+                raise BadInput(
+                    f"A grid cannot cover {dimension.key}={dimension.text}. List the values, or "
+                    "search it with hydra.sweeper.sampler=tpe or random."
+                )
+        if self.size > LARGEST_GRID:
+            raise BadInput(
+                f"This grid has {self.size:,} combinations, and the limit is {LARGEST_GRID:,}. "
+                "Make it smaller, or search it with hydra.sweeper.sampler=tpe or random."
+            )
+        grid: dict[str, Point] = {}
+        data: dict[str, str] = {}
+        skipped = []
+        for point in self.all_points():
+            try:
+                spec = self.spec(point)
+                data |= fingerprints(spec)
+            except BadInput as error:
+                reason = f"With {' '.join(as_overrides(point))}: {error}" if point else str(error)
+                if not self.settings.objectives:
+                    raise BadInput(f"{reason} No run was started.") from None
+                skipped.append(reason)
+                continue
+            if identity(spec) not in grid:
+                grid[identity(spec)] = self.essential(point)
+        if skipped:
+            self._with_checked_values()
+        return replace(self, grid=grid, skipped=skipped, data=data)
+
+    def _with_checked_values(self) -> Self:
+        """A search steps around invalid combinations, but a value that is never valid is a slip."""
+        rng = random.Random(0)
+        data: dict[str, str] = {}
+        alone: list[Point] = [{d.key: v} for d in self.dimensions for v in d.landmarks()]
+        for part in alone or [{}]:
+            self._draft(part)
+            company = (self.random_point(rng) | part for _ in range(200))
+            candidates = itertools.chain([part], company)
+            valid = next((point for point in candidates if self.key_if_valid(point)), None)
+            if valid is None:
+                self.key(self.random_point(rng) | part)  # raises with the reason
+            data |= fingerprints(self.spec(valid or part))
+        return replace(self, data=data)
+
+    def _for_fit(self) -> Self:
+        if self.dimensions:
+            key = self.dimensions[0].key
+            raise BadInput(f"fit chooses what to vary by itself. Give {key} one value.")
+        spec = self.composer.spec(self.fixed)
+        data, probe = fingerprints(spec), worst_case(spec)
+        pinned = {parse(text).key_or_group for text in self.fixed}
+        usable = usable_levers(self.composer.spec([*self.fixed, *probe]), pinned)
+        return replace(
+            self,
+            dimensions=[lever.dimension() for lever in usable],
+            constraints=[*self.constraints, *budget_limits(spec, self.settings.headroom)],
+            probe=probe,
+            levers=usable,
+            data=data,
+        )

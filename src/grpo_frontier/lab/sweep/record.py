@@ -1,0 +1,72 @@
+"""`sweep.json`: what a sweep asked and what it found. docs/sweeps.md describes each field."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.labels import FORMAT, read_record
+from grpo_frontier.records import write_json
+
+SWEEP_FILE = "sweep.json"
+MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One setting, run once for each seed."""
+
+    number: int
+    key: str | None = None  # equal for identical settings on the same data
+    status: str = "running"  # a run's status, or running, pruned, invalid or duplicate
+    name: str = ""
+    point: dict[str, Any] = field(default_factory=dict)  # the swept keys that have an effect
+    overrides: list[str] = field(default_factory=list)  # on conf/config.yaml, to run it alone
+    runs: dict[str, str] = field(default_factory=dict)  # folder in the sweep's: its run.json id
+    summary: dict[str, float] = field(default_factory=dict)  # the mean over seeds
+    by_seed: dict[str, list[float]] = field(default_factory=dict)  # of each objective
+    broken: list[str] = field(default_factory=list)  # constraints not met, figures not measured
+    phase: str | None = None
+    message: str | None = None
+    hardware: dict[str, Any] = field(default_factory=dict)
+    shared_device: bool = False
+    frontier: bool = False
+
+    @property
+    def feasible(self) -> bool:
+        return self.status == "ok" and not self.broken
+
+    @property
+    def pruned(self) -> bool:
+        return self.status == "pruned"
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    name: str  # of its folder, its Optuna study and its MLflow parent
+    title: str
+    sampler: str
+    overrides: list[str]  # those that every run has
+    settings: dict[str, Any]  # every key, before the space is applied
+    space: dict[str, str]
+    objectives: dict[str, str]
+    constraints: list[str]
+    budget: dict[str, float | None]
+    seeds: list[int]
+    data: dict[str, str]  # a digest of each input file
+    started: float
+    updated: float
+    status: str = "running"  # or ok, failed, interrupted
+    trials: list[Trial] = field(default_factory=list)
+    format: int = FORMAT
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / SWEEP_FILE, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        record = read_record(cls, folder / SWEEP_FILE)
+        try:
+            return replace(record, trials=[Trial(**trial) for trial in record.trials])
+        except TypeError as error:
+            raise BadInput(f"{folder / SWEEP_FILE} is damaged: {error}.") from None

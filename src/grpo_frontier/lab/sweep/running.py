@@ -1,0 +1,135 @@
+"""A trial in progress: its seeds one after another, and the pruner's say after each step."""
+
+import shutil
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from optuna.exceptions import UpdateFinishedTrialError
+
+from grpo_frontier.lab.inputs import identity
+from grpo_frontier.lab.labels import RunLabel
+from grpo_frontier.lab.process import Worker
+from grpo_frontier.lab.progress import Board, RunProgress
+from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.frontier import excesses, judged
+from grpo_frontier.lab.sweep.launchers import Job, Placement
+from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.sweep.search import Claim
+from grpo_frontier.lab.sweep.study import Study
+from grpo_frontier.lab.tracking.live import Tracker
+from grpo_frontier.records import Event, RunResult
+
+_BEAT_S = 20
+_PRUNED = "Pruned: its reward was below the median of the finished trials at the same step."
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What every trial of a sweep works with."""
+
+    plan: Plan
+    study: Study
+    archive: Archive
+    placement: Placement
+    tracker: Tracker
+    board: Board
+
+
+class RunningTrial:
+    def __init__(self, bench: Bench, claim: Claim) -> None:
+        self._bench, self._handle, self._trial = bench, claim.handle, claim.trial
+        self._to_run = bench.plan.runs(claim.trial.point)
+        self._results: list[RunResult] = []
+        self._run: tuple[Worker | Job, RunProgress] | None = None
+        self._rewards: list[float] = []
+        self._stop_reason: str | None = None
+        self._beat_at = time.monotonic() + _BEAT_S
+        self.reused = True  # until a worker is started
+
+    def poll(self) -> Trial | None:
+        """The finished trial, once the study has been told of it."""
+        if self._run:
+            worker, progress = self._run
+            result = worker.poll()
+            with suppress(UpdateFinishedTrialError):  # another process took this one for dead
+                self._keep_study_posted(progress.advance())
+            if result is None:
+                return None
+            self._end_run(worker, progress, result)
+        while self._to_run and not self._stop_reason:
+            if self._results and self._results[-1].status != "ok":
+                break
+            self._start_run(self._to_run.pop(0))
+            if self._run:
+                return None
+        return self._finish()
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+        if self._run:
+            self._run[0].stop(reason)
+
+    def kill(self) -> None:
+        if self._run:
+            self._run[0].kill()
+
+    def _start_run(self, overrides: list[str]) -> None:
+        bench, trial = self._bench, self._trial
+        spec = bench.plan.composer.spec(overrides)
+        name = f"{trial.name} seed={spec.seed}" if bench.plan.seeds else trial.name
+        on_base = bench.plan.composer.on_base(overrides)
+        label = RunLabel(name, on_base, identity(spec), bench.archive.record.name, trial.number)
+        folder, done = bench.archive.folder_for(spec, label)
+        self._trial = replace(trial, runs=trial.runs | {folder.path.name: RunLabel.read(folder).id})
+        with suppress(UpdateFinishedTrialError):
+            bench.study.note(self._handle, self._trial)
+            if done:
+                self._keep_study_posted(folder.read_events()[0])
+        if done:
+            self._results.append(RunResult.read(folder.path))
+            bench.tracker.finish(folder.path)
+            return
+        self.reused = False
+        progress = RunProgress(bench.board, folder, name, spec.train.steps)
+        self._run = bench.placement.start(folder, spec), progress
+        bench.tracker.follow(folder.path)
+
+    def _end_run(self, worker: Worker | Job, progress: RunProgress, result: RunResult) -> None:
+        self._run = None
+        self._results.append(result)
+        progress.close()
+        self._bench.placement.release(worker.folder)
+        self._bench.tracker.finish(worker.folder.path)
+        if self._bench.plan.probe:  # written only for the memory that writing them takes
+            shutil.rmtree(worker.folder.model_dir, ignore_errors=True)
+            shutil.rmtree(worker.folder.checkpoints_dir, ignore_errors=True)
+
+    def _keep_study_posted(self, events: list[Event]) -> None:
+        if time.monotonic() > self._beat_at:
+            self._beat_at = time.monotonic() + _BEAT_S
+            self._bench.study.beat(self._handle)
+        if not self._bench.plan.prunes or self._results:  # the first seed's curve decides
+            return
+        for event in events:
+            if event.kind == "step" and event.step and "reward/mean" in event.metrics:
+                self._rewards.append(event.metrics["reward/mean"])
+                # One step's reward is mostly the luck of its prompts; the mean so far is steadier.
+                self._handle.report(statistics.fmean(self._rewards), event.step)
+                if self._run and self._handle.should_prune():
+                    self.stop(_PRUNED)
+
+    def _finish(self) -> Trial:
+        plan, trial = self._bench.plan, self._trial
+        if self._results:
+            trial = judged(trial, self._results, plan.settings.objectives, plan.constraints)
+        cut_short = trial.status in ("running", "interrupted") or (
+            trial.status == "ok" and self._to_run
+        )
+        if self._stop_reason and cut_short:
+            status = "pruned" if self._stop_reason == _PRUNED else "interrupted"
+            trial = replace(trial, status=status, message=self._stop_reason, broken=[])
+        self._bench.study.tell(self._handle, trial, excesses(trial, plan.constraints))
+        return trial

@@ -1,0 +1,170 @@
+"""Choosing the next trial, so that no worker is spent on an invalid or a repeated setting."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import optuna
+from optuna.distributions import CategoricalDistribution, IntDistribution
+from optuna.samplers import (
+    BaseSampler,
+    NSGAIISampler,
+    PartialFixedSampler,
+    RandomSampler,
+    TPESampler,
+)
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.inputs import short_hash
+from grpo_frontier.lab.labels import name_from
+from grpo_frontier.lab.sweep import fit
+from grpo_frontier.lab.sweep.plan import LARGEST_GRID, Plan
+from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.sweep.space import Dimension, Point, Value, as_overrides
+from grpo_frontier.lab.sweep.study import Study
+
+_DEFAULT_TRIALS = 20
+_NO_RUN = ("invalid", "duplicate")
+
+
+@dataclass(frozen=True)
+class Claim:
+    handle: optuna.Trial
+    trial: Trial
+
+
+def current(trials: list[Trial]) -> list[Trial]:
+    """For each setting that was given a worker, its latest trial."""
+    latest = {t.key: t for t in trials if t.key and t.status not in _NO_RUN}
+    return sorted(latest.values(), key=lambda trial: trial.number)
+
+
+class Search:
+    def __init__(self, plan: Plan, study: Study) -> None:
+        self._plan, self._study = plan, study
+        self._mine: set[int] = set()
+        # A crash measured nothing. Running the command again tries it again, once.
+        self._crashed_before = {t.number for t in study.trials() if t.status == "crashed"}
+        self._exhausted = False
+
+    @property
+    def total(self) -> int | None:
+        """How many settings will be measured, where that is known."""
+        settings = self._plan.settings
+        if settings.sampler == "grid":
+            return min(len(self._plan.grid), settings.n_trials or LARGEST_GRID)
+        return settings.n_trials or (None if settings.sampler == "fit" else _DEFAULT_TRIALS)
+
+    def settled(self, trials: list[Trial]) -> dict[str | None, Trial]:
+        """The trials, by key, that are done or in hand and must not be run again."""
+        return {trial.key: trial for trial in current(trials) if not self._is_owed(trial)}
+
+    def next(self) -> Claim | None:
+        """A trial for this process to run. None if there is none, or none until others finish."""
+        while True:
+            trials = self._study.trials()
+            settled = self.settled(trials)
+            if len(settled) >= (self.total or LARGEST_GRID):
+                return None
+            point = self._determined(trials, settled)
+            if point is None:
+                if self._plan.settings.sampler in ("grid", "fit") or self._exhausted:
+                    return None
+                handle, point = self._sample(trials)
+                if claim := self._claim(handle, point):
+                    return claim
+                # Left alone, a sampler that has converged would go on suggesting the same point.
+                point = self._untried_near(point, random.Random(handle.number))
+                if point is None:
+                    self._exhausted = True
+                    return None
+            if claim := self._claim(self._ask_for(point), point):
+                return claim
+
+    def _is_owed(self, trial: Trial) -> bool:
+        if trial.number in self._mine:
+            return False
+        return trial.status == "interrupted" or trial.number in self._crashed_before
+
+    def _determined(self, trials: list[Trial], settled: dict[str | None, Trial]) -> Point | None:
+        """The next point, where it is not the sampler's to choose."""
+        plan = self._plan
+        if plan.settings.sampler == "grid":
+            return next((point for key, point in plan.grid.items() if key not in settled), None)
+        if plan.settings.sampler == "fit":
+            budget = plan.spec({}).budget
+            return fit.next_probe(plan.levers, budget, lambda point: settled.get(plan.key(point)))
+        owed = (trial for trial in current(trials) if self._is_owed(trial))
+        return next((t.point for t in owed if plan.key_if_valid(t.point) == t.key), None)
+
+    def _sample(self, trials: list[Trial]) -> tuple[optuna.Trial, Point]:
+        """Ask the sampler for groups first, and then for each key that those leave an effect."""
+        self._study.optuna.sampler = self._sampler(len(trials))
+        handle = self._study.optuna.ask()
+        point: Point = {}
+        left = sorted(self._plan.dimensions, key=lambda dimension: not dimension.is_group)
+        while dimension := next((item for item in left if self._plan.matters(item, point)), None):
+            point[dimension.key] = _suggest(handle, dimension)
+            left.remove(dimension)
+        return handle, point
+
+    def _sampler(self, position: int) -> BaseSampler:
+        """Seeded by the study's length, so that a restart or a second process draws afresh."""
+        settings, total = self._plan.settings, self.total or _DEFAULT_TRIALS
+        seed = int(short_hash([settings.sampler_seed, position])[:8], 16)
+        if settings.sampler == "tpe":
+            return TPESampler(seed=seed, n_startup_trials=min(10, max(3, total // 3)))
+        if settings.sampler == "nsga2":
+            return NSGAIISampler(seed=seed, population_size=min(50, max(4, total // 5)))
+        return RandomSampler(seed=seed)
+
+    def _ask_for(self, point: Point) -> optuna.Trial:
+        self._study.optuna.sampler = PartialFixedSampler(point, RandomSampler())
+        dimensions = [item for item in self._plan.dimensions if item.key in point]
+        return self._study.optuna.ask({item.key: item.distribution for item in dimensions})
+
+    def _claim(self, handle: optuna.Trial, point: Point) -> Claim | None:
+        trial = Trial(handle.number, name=name_from(as_overrides(point)), point=point)
+        try:
+            point = self._plan.essential(point)
+            name, command = name_from(as_overrides(point)), self._plan.command(point)
+            trial = replace(
+                trial, key=self._plan.key(point), name=name, point=point, overrides=command
+            )
+        except BadInput as error:
+            self._study.tell(handle, replace(trial, status="invalid", message=str(error)), {})
+            return None
+        earlier = self._study.claim(handle, trial)
+        if earlier is None:
+            return None
+        settled = self.settled(earlier)
+        if trial.key in settled or len(settled) >= (self.total or LARGEST_GRID):
+            self._study.tell(handle, replace(trial, status="duplicate"), {})
+            return None
+        self._mine.add(trial.number)
+        return Claim(handle, trial)
+
+    def _untried_near(self, point: Point, rng: random.Random) -> Point | None:
+        tried = {*self.settled(self._study.trials()), None}
+        for candidate in self._candidates(point, rng):
+            if self._plan.key_if_valid(candidate) not in tried:
+                return self._plan.essential(candidate)
+        return None
+
+    def _candidates(self, point: Point, rng: random.Random) -> Iterator[Point]:
+        """One key changed; then anything; then, in a space small enough, everything."""
+        plan = self._plan
+        for dimension in rng.choices(plan.dimensions, k=20) if plan.dimensions else ():
+            yield plan.random_point(rng) | point | {dimension.key: dimension.draw(rng)}
+        yield from (plan.random_point(rng) for _ in range(200 if plan.size > 200 else 20))
+        yield from itertools.islice(plan.all_points(), LARGEST_GRID)
+
+
+def _suggest(handle: optuna.Trial, dimension: Dimension) -> Value:
+    key, shape = dimension.key, dimension.distribution
+    if isinstance(shape, CategoricalDistribution):
+        return handle.suggest_categorical(key, shape.choices)
+    if isinstance(shape, IntDistribution):
+        return handle.suggest_int(key, shape.low, shape.high, step=shape.step, log=shape.log)
+    return handle.suggest_float(key, shape.low, shape.high, log=shape.log)

@@ -1,0 +1,93 @@
+"""`hydra.sweeper`, checked. conf/hydra/sweeper/frontier.yaml says what each key means."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import literal
+from grpo_frontier.spec.fields import build, flatten, setting
+
+
+@dataclass(frozen=True)
+class Constraint:
+    figure: str
+    sign: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(
+            r"\s*([^<>=\s][^<>=]*?)\s*([<>]=)\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*", text
+        )
+        try:
+            if match and math.isfinite(float(match[3])):
+                return cls(match[1], match[2], float(match[3]))
+        except ValueError:
+            pass
+        raise BadInput(
+            f"Cannot read the constraint '{text}'. Write a figure, <= or >=, and a number, "
+            "as in 'entropy/error_mean <= 0.05'."
+        )
+
+    def excess(self, value: float) -> float:
+        """Above 0 when it is broken. Relative, so that MiB and nats weigh alike."""
+        over = value - self.bound if self.sign == "<=" else self.bound - value
+        return over / (abs(self.bound) or 1)
+
+    def __str__(self) -> str:
+        return f"{self.figure} {self.sign} {self.bound:.10g}"
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    name: str | None = None
+    params: list[str] = setting([])  # as overrides
+    sampler: str = setting("grid", choices=("grid", "random", "tpe", "nsga2", "fit"))
+    sampler_seed: int = setting(0, at_least=0)
+    n_trials: int | None = setting(None, at_least=1)
+    minimize: list[str] = setting([])
+    maximize: list[str] = setting([])
+    constraints: list[str] = setting([])
+    seeds: list[int] = setting([], at_least=0, below=2**32)
+    prune: bool = True
+    headroom: float = setting(0.03, at_least=0, below=1)
+    parallel: int = setting(1, at_least=0)
+    storage: str | None = None
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        values = {key: value for key, value in data.items() if key != "_target_"}
+        space = values.get("params") or {}
+        if not isinstance(space, Mapping):
+            raise BadInput(
+                "hydra.sweeper.params must map keys to sweeps, as in `entropy.k: 64,256`."
+            )
+        values["params"] = [
+            f"{key}={value if isinstance(value, str) else literal(value)}"
+            for key, value in flatten(space).items()
+        ]
+        if type(values.get("name")) is int:
+            values["name"] = str(values["name"])
+        settings = build(cls, values, "hydra.sweeper.")
+        settings._check()
+        return settings
+
+    @property
+    def objectives(self) -> dict[str, str]:
+        return dict.fromkeys(self.minimize, "minimize") | dict.fromkeys(self.maximize, "maximize")
+
+    def _check(self) -> None:
+        if len(self.objectives) < len(self.minimize) + len(self.maximize):
+            raise BadInput(
+                "hydra.sweeper.minimize and .maximize name a figure twice. Name it once."
+            )
+        if len(set(self.seeds)) < len(self.seeds):
+            raise BadInput(f"hydra.sweeper.seeds={self.seeds} repeats a seed. Name each once.")
+        if self.sampler in ("tpe", "nsga2", "fit") and not self.objectives:
+            raise BadInput(
+                f"hydra.sweeper.sampler={self.sampler} needs something to aim for, as in "
+                "hydra.sweeper.minimize=[memory/peak_mib,time/step_s]."
+            )

@@ -1,0 +1,113 @@
+"""Hydra's sweep grammar as Optuna distributions."""
+
+import json
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import KEYS, parse
+from grpo_frontier.redact import redact
+
+Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all
+Point = dict[str, Value]
+Distribution = CategoricalDistribution | IntDistribution | FloatDistribution
+
+
+@dataclass(frozen=True)
+class Dimension:
+    key: str
+    text: str  # as the user wrote it
+    distribution: Distribution
+    values: Sequence[Value] | None  # in the user's order; None for an interval of reals
+
+    @property
+    def is_group(self) -> bool:
+        return self.key not in KEYS
+
+    def landmarks(self) -> Sequence[Value]:
+        """Every choice, or the two ends of a range."""
+        if isinstance(self.distribution, CategoricalDistribution):
+            return self.distribution.choices
+        return [self.distribution.low, self.distribution.high]
+
+    def draw(self, rng: random.Random) -> Value:
+        if isinstance(self.distribution, CategoricalDistribution) or not self.distribution.log:
+            if self.values is not None:
+                return rng.choice(self.values)
+            return rng.uniform(*cast(list[float], self.landmarks()))
+        low, high = self.distribution.low, self.distribution.high
+        value = min(max(math.exp(rng.uniform(math.log(low), math.log(high))), low), high)
+        return round(value) if isinstance(self.distribution, IntDistribution) else value
+
+
+def as_overrides(point: Point) -> list[str]:
+    return [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in point.items()]
+
+
+def choice(key: str, values: Sequence[Value], text: str | None = None) -> Dimension:
+    distinct = list(dict.fromkeys(values))
+    written = text or ",".join(str(value) for value in distinct)
+    return Dimension(key, written, CategoricalDistribution(distinct), distinct)
+
+
+def split(overrides: Sequence[str], loader: ConfigLoader) -> tuple[list[str], list[Dimension]]:
+    """The fixed overrides and the swept ones. Of two for the same key, the later holds."""
+    last = {parse(text).key_or_group: text for text in overrides}
+    fixed = [text for text in last.values() if not parse(text).is_sweep_override()]
+    swept = [redact(text) for text in last.values() if text not in fixed]
+    parsed = OverridesParser.create(config_loader=loader).parse_overrides(swept)
+    return fixed, [_dimension(override) for override in parsed]
+
+
+def _dimension(override: Override) -> Dimension:
+    key, text, sweep = override.key_or_group, override.get_value_string(), override.value()
+    if key in ("output_dir", "resume"):
+        raise BadInput(f"{key} cannot be swept.")
+    try:
+        if isinstance(sweep, IntervalSweep):
+            return _interval(key, text, sweep)
+        if isinstance(sweep, RangeSweep):
+            return _range(key, text, sweep)
+        return choice(key, list(override.sweep_iterator(_primitive)), text)  # type: ignore[arg-type]
+    except (ValueError, ArithmeticError) as error:
+        raise BadInput(f"{key}={text} is not a usable sweep: {str(error).rstrip('.')}.") from None
+
+
+def _primitive(value: Any) -> Value:
+    return value if value is None or isinstance(value, int | float) else Transformer.str(value)
+
+
+def _interval(key: str, text: str, sweep: IntervalSweep) -> Dimension:
+    assert sweep.start is not None
+    assert sweep.end is not None
+    log = "log" in sweep.tags
+    if isinstance(sweep.start, int) or KEYS.get(key) is int:
+        low, high = math.ceil(sweep.start), math.floor(sweep.end)
+        return Dimension(key, text, IntDistribution(low, high, log), range(low, high + 1))
+    return Dimension(key, text, FloatDistribution(sweep.start, sweep.end, log), None)
+
+
+def _range(key: str, text: str, sweep: RangeSweep) -> Dimension:
+    """As in Python, the end is left out."""
+    steps = sweep.range()
+    if isinstance(steps, range):
+        if not steps:
+            raise ValueError("it holds no value")
+        low, high = sorted((steps[0], steps[-1]))
+        log = "log" in sweep.tags
+        return Dimension(key, text, IntDistribution(low, high, log, abs(steps.step)), steps)
+    # In decimal, so that range(0, 0.4, 0.1) holds 0.3 and not 0.30000000000000004.
+    start, stop, step = (Decimal(str(number)) for number in (sweep.start, sweep.stop, sweep.step))
+    count = math.ceil((stop - start) / step)
+    if not 0 < count <= 10_000:
+        raise ValueError("it holds no value" if count <= 0 else "use interval() for so many values")
+    return choice(key, [float(start + index * step) for index in range(count)], text)

@@ -1,0 +1,89 @@
+"""Writing to the terminal. Nothing here reads markup, so a user's text stays text."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from grpo_frontier.redact import redact
+
+console = Console(markup=False, emoji=False, highlight=False)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNWRAPPED = 10_000  # columns, for output that goes to a file or a pipe
+
+
+def clean(text: str) -> str:
+    """Without credentials, and with control characters spelt out so that they do nothing."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", redact(text))
+
+
+def say(text: str = "", style: str = "") -> None:
+    """Print without breaking lines, so that commands and paths can be copied whole."""
+    console.print(Text(clean(text), style=style), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    say(f"Note: {text}", "yellow")
+
+
+def complain(text: str) -> None:
+    print(f"Error: {clean(text)}", file=sys.stderr)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
+    """The first `text_columns` are aligned left, and the rest, which hold numbers, right."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        if index < text_columns:
+            grid.add_column(Text(clean(title)), overflow="fold")
+        else:
+            grid.add_column(Text(clean(title)), justify="right", no_wrap=True)
+    for row in rows:
+        grid.add_row(*(Text(clean(cell)) for cell in row))
+    if console.is_terminal:
+        console.print(grid)
+    else:
+        Console(width=_UNWRAPPED).print(grid)
+
+
+def figure(name: str, value: float | None) -> str:
+    """A summary figure with the unit that its name implies."""
+    if value is None:
+        return "-"
+    if name.endswith("_mib"):
+        return f"{value:,.0f} MiB"
+    digits = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return f"{digits} s" if name.endswith("_s") and not name.endswith("per_s") else digits
+
+
+def command(subcommand: str, *arguments: str) -> str:
+    """A command line that works when pasted into the shell that started this one."""
+    if subcommand == "run" and Path(sys.argv[0]).name == "run.py":
+        words = [_program(Path(sys.executable).name), sys.argv[0]]
+    else:
+        words = [_program("grpo-frontier"), subcommand]
+    return " ".join(_quoted(word) for word in (*words, *arguments))
+
+
+def _program(name: str) -> str:
+    """By its path unless this environment is on PATH, which after `make run` it is not."""
+    beside_python = Path(sys.executable).parent / name
+    if shutil.which(name) == str(beside_python) or not beside_python.exists():
+        return name
+    relative = os.path.relpath(beside_python)
+    return str(beside_python) if relative.startswith("..") else os.path.join(".", relative)
+
+
+def _quoted(word: str) -> str:
+    if "'" in word and not re.search(r'["$`\\!]', word):
+        return f'"{word}"'  # easier to read than shlex's way with single quotes
+    return shlex.quote(word)

@@ -1,0 +1,1 @@
+"""MLflow as a mirror of the run folders, which are the record."""

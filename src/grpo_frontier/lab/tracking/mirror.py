@@ -1,0 +1,217 @@
+"""Bringing MLflow up to date with a run's or a sweep's folder. Doing it twice changes nothing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+
+from grpo_frontier.lab.labels import RunLabel
+from grpo_frontier.lab.sweep.record import SWEEP_FILE, SweepRecord
+from grpo_frontier.lab.tracking.names import curve_name, metric_name, text_value
+from grpo_frontier.lab.tracking.store import Store
+from grpo_frontier.records import Event, RunFolder, RunResult
+from grpo_frontier.redact import redact
+from grpo_frontier.spec import flatten
+
+_ID = "grpo_frontier.id"
+_MIRRORED = "grpo_frontier.mirrored"  # bytes of events.jsonl when the run was last closed
+_PARENT = "mlflow.parentRunId"
+_STATES = {"ok": "FINISHED", "interrupted": "KILLED"}  # any other status is FAILED
+_METRICS_A_BATCH, _PAIRS_A_BATCH = 800, 100  # MLflow takes 1,000 entities, 100 params, 100 tags
+
+
+@dataclass
+class _Followed:
+    """An MLflow run, and how far into its folder's events it is."""
+
+    run: Run
+    offset: int = 0
+    last_steps: dict[str, int] = field(default_factory=dict)  # by curve
+
+
+class Mirror:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._client = store.client
+        self._followed: dict[Path, _Followed] = {}
+        self._parents: dict[str, Run] = {}
+
+    def update(self, path: Path, live: bool) -> bool:
+        """Mirror a folder, and close its run unless it is `live`. False if nothing was missing."""
+        if (path / SWEEP_FILE).exists():
+            return self._update_sweep(path, live)
+        return self._update_run(RunFolder(path), live)
+
+    def _update_run(self, folder: RunFolder, live: bool) -> bool:
+        followed = self._followed.get(folder.path)
+        if followed is None:
+            label = RunLabel.read(folder)
+            run = self._find(label.id) or self._create_run(folder, label)
+            size = str(folder.read_events()[1])
+            closed = run.data.tags.get(_MIRRORED) == size and run.info.status != "RUNNING"
+            if run.info.lifecycle_stage == "deleted" or (closed and not live):
+                return False
+            self._open(run, folder)
+            followed = self._followed[folder.path] = _Followed(run)
+
+        events, offset = folder.read_events(followed.offset)
+        metrics = list(_curve_points(events))
+        followed.last_steps |= {metric.key: metric.step for metric in metrics}
+        setup = {k: v for e in events if e.kind == "setup" for k, v in flatten(e.info).items()}
+        self._log(followed.run, metrics=metrics, tags=setup)
+        followed.offset = offset
+        if not live:
+            self._close(followed, folder)
+            del self._followed[folder.path]
+        return True
+
+    def _create_run(self, folder: RunFolder, label: RunLabel) -> Run:
+        tags = {"status": "running", "overrides": " ".join(label.overrides)}
+        if label.sweep:
+            tags |= {"sweep": label.sweep, "trial": str(label.trial)}
+            if (folder.path.parent / SWEEP_FILE).exists():
+                tags[_PARENT] = self._parent(SweepRecord.read(folder.path.parent)).info.run_id
+        folder.read_spec()  # a folder that cannot be read must not leave a run behind
+        events, _ = folder.read_events()
+        started = events[0].time if events else folder.spec_file.stat().st_mtime
+        return self._create(label.id, label.name, started, tags)
+
+    def _open(self, run: Run, folder: RunFolder) -> None:
+        settings = {k: text_value(v) for k, v in flatten(folder.read_spec().to_dict()).items()}
+        settings.pop("resume")
+        known = run.data.params
+        # A parameter cannot change, so what a resume changed is a tag.
+        tags = {f"resumed.{k}": v for k, v in settings.items() if known.get(k, v) != v}
+        tags |= {"status": "running", "folder": str(folder.path.absolute())}
+        self._log(run, params={k: v for k, v in settings.items() if k not in known}, tags=tags)
+        if run.info.status != "RUNNING":
+            self._client.update_run(run.info.run_id, status="RUNNING")
+
+    def _close(self, followed: _Followed, folder: RunFolder) -> None:
+        run, result = followed.run, final_result(folder)
+        events, _ = folder.read_events()
+        ended = int(1000 * (events[-1].time if events else folder.spec_file.stat().st_mtime))
+        metrics = []
+        for name, value in (result.summary | {"steps": result.steps}).items():
+            key = metric_name(name)  # should a curve have this name, the figure goes after its end
+            metrics.append(Metric(key, value, ended, followed.last_steps.get(key, -1) + 1))
+        tags: dict[str, str] = {"status": result.status}
+        for name, text in (("failed_phase", result.phase), ("message", result.message)):
+            if text:
+                tags[name] = text
+            elif name in run.data.tags:  # left from before a resume
+                self._client.delete_tag(run.info.run_id, name)
+        if result.notices:
+            tags["notices"] = "\n".join(result.notices)
+        self._log(run, metrics=metrics, tags=tags)
+        for file in (folder.spec_file, folder.result_file, folder.samples_file, folder.log_file):
+            if file.exists():
+                self._client.log_artifact(run.info.run_id, str(file))
+        self._client.set_terminated(run.info.run_id, _STATES.get(result.status, "FAILED"), ended)
+        self._client.set_tag(run.info.run_id, _MIRRORED, str(followed.offset))
+
+    def _update_sweep(self, path: Path, live: bool) -> bool:
+        record = SweepRecord.read(path)
+        parent = self._parent(record)
+        if parent.info.lifecycle_stage == "deleted":
+            return False
+        run_id = parent.info.run_id
+        state = "RUNNING" if live else _STATES.get(record.status, "FAILED")
+        if record.status == "running" and not live:  # its process was killed
+            state = "KILLED"
+        changed = self._client.get_run(run_id).info.status != state
+        if live:
+            if changed:
+                self._client.update_run(run_id, status=state)
+            return changed
+
+        plan = {f"space.{key}": text for key, text in record.space.items()} | {
+            "sweep.sampler": record.sampler,
+            "sweep.objectives": record.objectives,
+            "sweep.constraints": record.constraints,
+            "sweep.seeds": record.seeds,
+        }
+        params = {metric_name(key): text_value(value) for key, value in plan.items()}
+        missing = {key: value for key, value in params.items() if key not in parent.data.params}
+        self._log(parent, params=missing, tags={"folder": str(path.absolute())})
+        changed |= self._tag_trials(record)
+        for file in sorted(path.iterdir()):
+            if file.is_file() and not file.name.startswith("."):
+                self._client.log_artifact(run_id, str(file))
+        self._client.set_terminated(run_id, state, int(1000 * record.updated))
+        return changed
+
+    def _tag_trials(self, record: SweepRecord) -> bool:
+        trials = {own_id: trial for trial in record.trials for own_id in trial.runs.values()}
+        changed = False
+        for run in self._search(f"tags.sweep = '{record.name}'", ViewType.ACTIVE_ONLY):
+            trial = trials.get(run.data.tags.get(_ID, ""))
+            wanted = {"frontier": trial and trial.frontier, "pruned": trial and trial.pruned}
+            for tag, on in wanted.items():
+                if bool(on) != (tag in run.data.tags):
+                    changed = True
+                    if on:
+                        self._client.set_tag(run.info.run_id, tag, "true")
+                    else:
+                        self._client.delete_tag(run.info.run_id, tag)
+        return changed
+
+    def _parent(self, record: SweepRecord) -> Run:
+        if record.name not in self._parents:
+            self._parents[record.name] = self._create(record.name, record.name, record.started, {})
+        return self._parents[record.name]
+
+    def _create(self, own_id: str, name: str, started: float, tags: Mapping[str, str]) -> Run:
+        """The run with this id, made if no other process has made it."""
+        values = {key: text_value(value) for key, value in redact({**tags, _ID: own_id}).items()}
+        with self._store.lock:
+            return self._find(own_id) or self._client.create_run(
+                self._store.experiment_id, int(1000 * started), values, text_value(name)[:250]
+            )
+
+    def _find(self, own_id: str) -> Run | None:
+        return next(self._search(f"tags.`{_ID}` = '{own_id}'", ViewType.ALL), None)
+
+    def _search(self, condition: str, view: int) -> Iterator[Run]:
+        token = None
+        while True:
+            page = self._client.search_runs(
+                [self._store.experiment_id], condition, view, 200, ["start_time ASC"], token
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _log(
+        self,
+        run: Run,
+        metrics: list[Metric] | None = None,
+        params: Mapping[str, str] | None = None,
+        tags: Mapping[str, Any] | None = None,
+    ) -> None:
+        points = metrics or []
+        pairs = [Param(key, value) for key, value in (params or {}).items()]
+        marks = [RunTag(metric_name(key), text_value(value)) for key, value in (tags or {}).items()]
+        while points or pairs or marks:
+            many, few = _METRICS_A_BATCH, _PAIRS_A_BATCH
+            self._client.log_batch(run.info.run_id, points[:many], pairs[:few], marks[:few])
+            points, pairs, marks = points[many:], pairs[few:], marks[few:]
+
+
+def final_result(folder: RunFolder) -> RunResult:
+    """The result of a run that is over, even one cut short before it could write it."""
+    kinds = [event.kind for event in folder.read_events()[0]]
+    # After a resume that was cut short, result.json still describes the time before it.
+    if folder.result_file.exists() and "end" not in kinds and kinds.count("start") <= 1:
+        return RunResult.read(folder.result_file)  # whoever started the worker saw how it died
+    return folder.result("interrupted", "The run was cut short, and recorded no end.")
+
+
+def _curve_points(events: list[Event]) -> Iterator[Metric]:
+    """With the event's own time, a point sent twice is the same point, and MLflow keeps one."""
+    for event in events:
+        if event.kind == "step":
+            for name, value in event.metrics.items():
+                yield Metric(curve_name(name), value, int(1000 * event.time), event.step or 0)

@@ -1,0 +1,100 @@
+"""`grpo-frontier ui`: a light MLflow UI on this machine only."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import terminal
+from grpo_frontier.lab.interrupt import Interrupt
+from grpo_frontier.lab.tracking.live import brief
+from grpo_frontier.lab.tracking.store import is_server, open_store, tracking_uri
+
+_HOST = "127.0.0.1"
+_PORTS = range(5000, 5050)
+
+
+def serve(output_dir: Path, port: int | None) -> int:
+    uri = tracking_uri(output_dir)
+    if "MLFLOW_TRACKING_URI" not in os.environ and not (output_dir / "mlflow.db").exists():
+        raise BadInput(
+            f"There is no mlflow.db in {output_dir}. Make a run first, name another folder with "
+            "--output-dir, or rebuild it from run folders with grpo-frontier sync."
+        )
+    port = None if is_server(uri) else _free_port(port)
+    try:
+        page = _runs_page(open_store(output_dir).experiment_id)
+    except Exception as error:  # whatever MLflow, its database or the network raise
+        raise BadInput(f"Cannot open MLflow at {uri}: {brief(error)}") from None
+    if port is None:
+        terminal.say(f"The runs are on the tracking server: {uri.rstrip('/')}{page}")
+        return 0
+
+    with Interrupt() as signals, tempfile.TemporaryFile("w+") as log:
+        server = _start(uri, output_dir, port, log)
+        try:
+            announced = False
+            while server.poll() is None and not signals.count:
+                if not announced and _answers(port):
+                    announced = True
+                    terminal.say(f"Open http://{_HOST}:{port}{page}")
+                    terminal.say("Ctrl-C stops it.")
+                time.sleep(0.2)
+        finally:
+            _stop(server)
+        if signals.count:
+            return 0
+        log.seek(0)
+        terminal.complain(f"The MLflow UI stopped: {log.read().strip()[-500:]}")
+        return 1
+
+
+def _runs_page(experiment_id: str) -> str:
+    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+
+
+def _free_port(wanted: int | None) -> int:
+    if wanted is not None and not 0 < wanted < 2**16:
+        raise BadInput(f"--port {wanted} must be between 1 and 65535.")
+    for port in _PORTS if wanted is None else [wanted]:
+        with suppress(OSError), socket.create_server((_HOST, port)):
+            return port
+    raise BadInput(f"Port {wanted or _PORTS[0]} is in use or reserved. Choose another with --port.")
+
+
+def _start(uri: str, output_dir: Path, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
+    artifacts = (output_dir / "mlartifacts").absolute().as_uri()
+    options = ["--host", _HOST, "--port", str(port), "--artifacts-destination", artifacts]
+    environment = os.environ | {
+        "MLFLOW_BACKEND_STORE_URI": uri,  # not on the command line, where others could read it
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # with one worker, 0.5 GiB and not 3.4
+        "MLFLOW_LOGGING_LEVEL": "WARNING",
+    }
+    command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", *options]
+    return subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+
+
+def _answers(port: int) -> bool:
+    with suppress(OSError), socket.create_connection((_HOST, port), timeout=1):
+        return True
+    return False
+
+
+def _stop(server: "subprocess.Popen[bytes]") -> None:
+    family = []
+    with suppress(psutil.Error):
+        family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+    for process in family:
+        with suppress(psutil.Error):
+            process.terminate()
+    for process in psutil.wait_procs(family, timeout=5)[1]:
+        with suppress(psutil.Error):
+            process.kill()

@@ -1,0 +1,120 @@
+"""A worker whose figures are a known function of its spec, and that starts in 0.1 s and not 6.
+
+With this folder on PYTHONPATH, it takes the place of `python -m grpo_frontier.worker`. Searches
+need hundreds of runs and a known right answer; everything on the lab's side stays real.
+
+Variables that steer it:
+  SCRIPTED_STARTS    a file that gets a line for each worker started
+  SCRIPTED_HANG_AT   the worker that makes this the number of lines waits after its first step,
+                     until a file named go-on appears in the working folder
+  SCRIPTED_HANG_STEP the step to wait after instead
+  SCRIPTED_STEP_S    seconds to sleep in each step
+  SCRIPTED_GPU       a GPU's name, to run on unlike hardware
+  SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf"}
+"""
+
+import fcntl
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def peaks(spec, stepped):
+    moments = 1000 if stepped and not spec.offload.moments_to_disk else 0
+    sequences = spec.rollout.max_sequences or spec.train.prompts * spec.train.group_size
+    per_token = 0.25 if spec.train.activation_checkpointing else 1
+    activations = per_token * spec.train.micro_batch_tokens
+    head = {"full": 400, "chunked": 300}.get(spec.head.name, (spec.head.chunk_tokens or 256) / 4)
+    return {
+        "load": 900,
+        "rollout": 900 + moments + 5 * sequences,
+        "update": 1400 + moments + activations + head,
+        "optimizer": 1400 + (20 if spec.offload.moments_to_disk else 1000),
+    }
+
+
+def step_seconds(spec):
+    recompute = 1.3 if spec.train.activation_checkpointing else 1
+    passes = 400 / min(spec.train.micro_batch_tokens, 768)
+    extras = [spec.offload.moments_to_disk, spec.rollout.max_sequences, spec.head.chunk_tokens]
+    return 4 * recompute + passes + 0.5 * sum(map(bool, extras))
+
+
+def reward(spec, step):
+    """Best at a learning rate of 1e-4."""
+    quality = math.exp(-((math.log10(spec.train.lr or 1e-12) + 4) ** 2))
+    return quality * step / spec.train.steps + 0.01 * spec.seed
+
+
+def work(folder):
+    spec, parent = folder.read_spec(), int(os.environ["GRPO_FRONTIER_PARENT"])
+    fault = json.loads(os.environ.get("SCRIPTED_FAULTS", "{}")).get(str(spec.seed))
+    hangs = False
+    if starts := os.environ.get("SCRIPTED_STARTS"):
+        line = {"pid": os.getpid(), "folder": str(folder.path), "hash": spec.hash()}
+        with open(starts, "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(json.dumps(line | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}) + "\n")
+            file.flush()
+            hangs = str(Path(starts).read_text().count("\n")) == os.environ.get("SCRIPTED_HANG_AT")
+    stopped = []
+    signal.signal(signal.SIGTERM, lambda *_: fault == "deaf" or stopped.append(True))
+    print("started with", os.environ.get("HF_TOKEN"), flush=True)
+
+    folder.emit("start", format=1, pid=os.getpid())
+    if fault == "refuse":
+        return {"status": "crashed", "bad_input": True, "message": "The checkpoint is damaged."}
+    gpu = os.environ.get("SCRIPTED_GPU")
+    device = "cuda" if gpu else "cpu"
+    folder.emit("setup", hardware={"device": device, "gpu": gpu}, effective={"device": device})
+    budget = 1024 * (spec.budget.host_gib or spec.budget.device_gib or math.inf)
+    for step in range(1, spec.train.steps + 1):
+        for phase, peak in peaks(spec, step > 1).items():
+            folder.emit("phase", phase=phase)
+            names = ("memory/peak_mib", "memory/host_peak_mib", f"memory/{phase}_peak_mib")
+            folder.emit("peaks", metrics=dict.fromkeys(names, min(peak, budget)))
+            if peak > budget:
+                return {"status": "oom", "phase": phase, "message": "Over budget."}
+        figures = {"reward/mean": reward(spec, step), "time/step_s": step_seconds(spec)}
+        folder.emit("step", step, figures)
+        if spec.train.checkpoint_every:
+            folder.checkpoints_dir.mkdir(exist_ok=True)
+            folder.emit("checkpoint", step)
+        die(fault)
+        waits = hangs and step == int(os.environ.get("SCRIPTED_HANG_STEP", 1))
+        until = time.monotonic() + (600 if waits else float(os.environ.get("SCRIPTED_STEP_S", 0)))
+        while time.monotonic() < until and not (waits and Path("go-on").exists()):
+            if stopped or os.getppid() != parent:
+                return {"status": "interrupted"}
+            time.sleep(0.01)
+    summary = {"reward/eval_after": reward(spec, spec.train.steps)}
+    summary["gradient/error"] = 4 / spec.head.k if spec.head.name == "sparse" else 0
+    if spec.entropy.name != "none":
+        exact = spec.entropy.estimator == "exact"
+        summary["entropy/error_mean"] = 0 if exact else 1 / spec.entropy.k
+    folder.emit("summary", metrics=summary)
+    return {"status": "ok"}
+
+
+def die(fault):
+    if fault == "orphan":
+        rank = subprocess.Popen(["sleep", "600"])
+        print("rank", rank.pid, flush=True)
+    if fault in ("kill", "orphan"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "exit":
+        print("Segmentation fault, nearly", flush=True)
+        os._exit(7)
+
+
+if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker"]:
+    from grpo_frontier.records import RunFolder
+
+    run_folder = RunFolder(Path(sys.orig_argv[3]).parent)
+    run_folder.emit("end", **work(run_folder))
+    os._exit(run_folder.conclude().status != "ok")

@@ -1,0 +1,119 @@
+"""Beyond one process: submitit in its local mode, a tracking server and PostgreSQL."""
+
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from grpo_frontier.records import RunResult
+from tests.lab.harness import TINY, contents, finished, free_port, is_gone, wait_for
+
+SUBMITIT = ("-m", "hydra/launcher=submitit_local", "hydra.sweeper.parallel=2")
+PASSWORD = "correct-horse"
+
+
+def test_submitit_runs_a_sweep_and_reports_a_killed_worker(lab):
+    done = lab.run(*SUBMITIT, "train.steps=2", "seed=0,1", SCRIPTED_FAULTS='{"1": "kill"}')
+    assert done.code == 0
+    assert [trial.status for trial in lab.sweep().trials] == ["ok", "crashed"]
+    assert all(list(folder.path.glob(".submitit/*/*log.out")) for folder in lab.folders())
+    assert {path.name for path in lab.path.iterdir()} == {"outputs", "starts.jsonl"}
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_past_a_killed_job(lab):
+    sweep = (*SUBMITIT, "hydra.sweeper.parallel=1", "train.steps=2", "seed=0,1")
+    child = lab.spawn(*sweep, SCRIPTED_HANG_AT="1")
+    wait_for(lab.steps_recorded, "the first job")
+    psutil.Process(lab.starts()[0]["pid"]).parent().kill()
+    assert finished(child).code == 0
+    assert [trial.status for trial in lab.sweep().trials] == ["interrupted", "ok"]
+
+
+@pytest.mark.slow
+def test_jobs_end_when_their_sweep_is_killed(lab):
+    child = lab.spawn(*SUBMITIT, "train.steps=2", "seed=0", SCRIPTED_HANG_AT="1")
+    wait_for(lab.steps_recorded, "the job")
+    child.kill()
+    wait_for(lambda: is_gone(lab.starts()[0]["pid"]), "the worker to end")
+    assert RunResult.read(lab.folders()[0].path).status == "interrupted"
+
+
+@pytest.fixture
+def postgres():
+    on_path = shutil.which("initdb")
+    initdb = (
+        Path(on_path)
+        if on_path
+        else max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    )
+    if initdb is None:
+        pytest.skip("PostgreSQL's server is not installed")
+    user = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else None  # it refuses to be root
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chown(scratch, -1 if user is None else user, -1)
+        Path(scratch, "password").write_text(PASSWORD)
+        port = free_port()
+
+        def pg(program, *words):
+            command = [initdb.parent / program, "-D", f"{scratch}/data", *words]
+            subprocess.run(command, check=True, user=user, cwd=scratch, stdout=subprocess.DEVNULL)
+
+        pg("initdb", "-U", "lab", "-A", "password", "-E", "UTF8", f"--pwfile={scratch}/password")
+        pg(
+            "pg_ctl",
+            "-w",
+            "-l",
+            f"{scratch}/log",
+            "-o",
+            f"-h 127.0.0.1 -p {port} -k {scratch}",
+            "start",
+        )
+        yield f"postgresql+psycopg://lab:{PASSWORD}@127.0.0.1:{port}/postgres"
+        pg("pg_ctl", "-m", "immediate", "stop")
+
+
+@pytest.mark.slow
+def test_machines_with_their_own_disks_share_a_study_in_postgres(
+    make_lab, postgres, tracking_server
+):
+    labs = [make_lab(store=False) for _ in range(3)]
+    sweep = (
+        *("-m", "train.steps=2", "train.micro_batch_tokens=range(64,1024,64)"),
+        *("hydra.sweeper.sampler=tpe", "hydra.sweeper.n_trials=12"),
+        *(
+            "hydra.sweeper.minimize=[memory/peak_mib,time/step_s]",
+            f"hydra.sweeper.storage={postgres}",
+        ),
+    )
+    variables = {"MLFLOW_TRACKING_URI": tracking_server.uri, "SCRIPTED_STEP_S": "1"}
+    outcomes = [finished(child) for child in [lab.spawn(*sweep, **variables) for lab in labs]]
+    assert [(done.code, done.err) for done in outcomes] == [(0, "")] * 3
+    hashes = [start["hash"] for lab in labs for start in lab.starts()]
+    assert len(hashes) == len(set(hashes)) == 12
+    assert all(lab.starts() and len(lab.sweep().trials) == 12 for lab in labs)
+    runs = labs[0].mlflow_runs(tracking_server.uri)
+    parents = Counter(run.data.tags.get("mlflow.parentRunId") for run in runs)
+    assert sorted(parents.values()) == [1, 12]
+    assert not any(PASSWORD in done.out for done in outcomes)
+
+
+@pytest.mark.slow
+def test_real_runs_go_through_submitit_with_postgres_and_a_tracking_server(
+    real_lab, postgres, tracking_server
+):
+    sweep = (*SUBMITIT, *TINY, "head=fused,full", f"hydra.sweeper.storage={postgres}")
+    done = finished(real_lab.spawn(*sweep, MLFLOW_TRACKING_URI=tracking_server.uri))
+    assert (done.code, done.err) == (0, "")
+    assert [trial.value > 0 for trial in real_lab.study(postgres).trials] == [True, True]
+    assert [run.info.status for run in real_lab.mlflow_runs(tracking_server.uri)] == [
+        "FINISHED"
+    ] * 3
+    leaks = [file for file, data in contents(real_lab.outputs).items() if PASSWORD.encode() in data]
+    assert leaks == []

@@ -1,0 +1,153 @@
+import pytest
+from hydra.types import RunMode
+
+from grpo_frontier import __version__
+from grpo_frontier.lab.config import KEYS, Composer, config_root, literal, plain_data
+from grpo_frontier.spec import RunSpec
+from tests.lab.harness import finished
+
+CONF = config_root() / "conf"
+OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml"))
+
+
+@pytest.fixture(scope="module")
+def composer():
+    return Composer.open()
+
+
+def by_hydra_alone(composer, overrides):
+    data = plain_data(composer.loader.load_configuration("config", overrides, RunMode.RUN), False)
+    del data["hydra"]
+    return RunSpec.from_dict(data)
+
+
+def test_the_composed_default_is_the_dataclass_default(composer):
+    assert composer.spec([]) == RunSpec()
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_shipped_option_composes_to_a_valid_spec(composer, option):
+    spec = composer.spec([option, *(["task.path=rows.jsonl"] if option == "task=file" else [])])
+    group, name = option.split("=")
+    if group not in ("model", "lora", "preset"):
+        assert getattr(spec, group).name == name
+
+
+def test_plain_keys_laid_over_a_composition_give_what_hydra_gives(composer):
+    overrides = [
+        "entropy.k=64",
+        "entropy=topk",
+        "preset=lean",
+        "train.micro_batch_tokens=99",
+        "train.lr=1",
+        "task.system_prompt=2024",
+        "rollout.stop=[END,7]",
+        "budget.host_gib=2",
+    ]
+    assert composer.spec(overrides) == by_hydra_alone(composer, overrides)
+
+
+def test_an_interpolation_sees_the_overridden_value(composer):
+    assert composer.spec(["head.k=${entropy.k}", "entropy.k=7"]).head.k == 7
+
+
+@pytest.mark.parametrize(
+    "text", ["a/b.c", "null", "true", "1e5", "007", "", 'it\'s, "so" \\', "${HOME}", "ä\nb", "[x]"]
+)
+def test_any_text_survives_being_written_as_an_override(composer, text):
+    assert composer.spec([f"task.system_prompt={literal(text)}"]).task.system_prompt == text
+
+
+def test_a_users_config_becomes_overrides_that_stand_alone(tmp_path, composer):
+    file = tmp_path / "mine.yaml"
+    file.write_text(
+        "defaults: [config, {override head: sparse}, _self_]\nrollout: {stop: ['a, b']}"
+    )
+    mine = Composer.open(str(file))
+    spec = mine.spec(["entropy=topk"])
+    assert (spec.head.name, spec.rollout.stop) == ("sparse", ["a, b"])
+    assert composer.spec(mine.on_base(["entropy=topk"])) == spec
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("train.stepz=3", "Unknown key train.stepz. Did you mean train.steps?"),
+        ("+train.stepz=3", "Did you mean train.steps?"),
+        ("steps=3", "Did you mean train.steps?"),
+        ("entropy=top_k", "Did you mean topk?"),
+        ("model=Qwen/Qwen3-4B", "model.name=Qwen/Qwen3-4B"),
+        ("train.steps=0", "train.steps=0 must be at least 1"),
+        ("train.steps=many", "must be a whole number"),
+        ("train.lr=nan", "must be a number"),
+        ("train.group_size=1", "at least 2"),
+        ("train.steps", "Write key=value"),
+        ("train=3", "train"),
+        ("train={stepz:3}", "stepz"),
+        ("seed=${nothing}", "nothing"),
+        ("entropy=exact,topk", "Add -m"),
+        ("hydra.sweeper.parallel=2", "Add -m"),
+        ("task=gsm8k task.path=absent.jsonl", "task.path names absent.jsonl, which does not exist"),
+        ("task.rewards=[absent.py:score]", "task.rewards names absent.py"),
+        ("model.name=./absent", "model.name names ./absent"),
+        ("resume=absent", "not a run folder"),
+        ("-cn fitt", "Did you mean fit?"),
+        ("-cd absent", "not a folder"),
+        ("-m entropy=topk entropy.k=64,256,-1", "entropy.k=-1 must be at least 0"),
+        ("-m head=fused,ful", "Did you mean full?"),
+        ("-m offload=none,disk train.processes=1,2", "With offload=disk train.processes=2"),
+        ("-m train.lr=interval(0,1)", "A grid cannot cover"),
+        ("-m seed=range(0,100000)", "100,000 combinations"),
+        ("-m seed=range(3,3)", "holds no value"),
+        ("-m seed=0,1 train.steps=many", "must be a whole number"),
+        ("-m seed=0,1 train.processes=many hydra.sweeper.sampler=random", "must be a whole number"),
+        ("-m output_dir=a,b", "cannot be swept"),
+        ("-m hydra.sweeper.parallel=1,2", "cannot be swept"),
+        ("-m seed=0,1 hydra.sweeper.samplr=tpe", "Did you mean sampler?"),
+        ("-m seed=0,1 hydra/launcher=slurm", "submitit_slurm"),
+        ("-m head=fused,full hydra.sweeper.sampler=tpe", "hydra.sweeper.minimize"),
+        ("-cn frontier hydra.sweeper.constraints=[oops]", "Cannot read the constraint"),
+        ("-cn frontier head.k=64,0", "head.k=0 must be at least 1"),
+        ("-cn frontier train.lr=tag(log,interval(0,1))", "not a usable sweep"),
+        ("-cn fit head=fused,full", "Give head one value"),
+    ],
+)
+def test_bad_input_gets_one_message_before_anything_is_made(make_lab, words, cause):
+    lab = make_lab(store=False)
+    done = lab.run(*words.split())
+    assert (done.code, done.out) == (2, "")
+    assert cause in done.err
+    assert done.err.count("\n") == 1
+    assert list(lab.path.iterdir()) == []
+
+
+def test_a_config_that_is_not_yaml_is_named(lab):
+    (lab.path / "broken.yaml").write_text("train: [1\n")
+    done = lab.run("-cn", "broken.yaml")
+    assert done.code == 2
+    assert "broken.yaml" in done.err
+
+
+def test_an_output_folder_that_cannot_be_made_is_named(lab):
+    (lab.path / "taken").write_text("a file")
+    done = lab.run("output_dir=taken")
+    assert done.code == 1
+    assert "taken" in done.err
+
+
+def test_cfg_prints_every_key_with_the_overrides_applied(lab):
+    done = lab.run("train.steps=7", "--cfg", "job")
+    assert "  steps: 7\n" in done.out
+    assert all(f"{key.rpartition('.')[2]}:" in done.out for key in KEYS)
+
+
+def test_help_lists_the_groups_and_sweeps_and_version_prints(lab):
+    helping, versioning = lab.spawn("--help"), lab.spawn("--version")
+    text = finished(helping).out
+    assert "chunked, full, fused, sparse" in text
+    assert all(file.stem in text for file in (config_root() / "sweeps").iterdir())
+    assert finished(versioning).out == f"grpo-frontier {__version__}\n"
+
+
+def test_a_mistyped_command_gets_a_suggestion(lab):
+    assert "Did you mean gate?" in lab.call("gat").err

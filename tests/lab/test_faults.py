@@ -1,0 +1,181 @@
+"""Sweeps that are killed, interrupted, changed, shared and spread out."""
+
+import os
+import signal
+import time
+from collections import Counter
+from dataclasses import asdict
+
+import pytest
+from optuna.trial import TrialState
+
+from grpo_frontier.lab.devices import are_apart
+from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
+from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.sweep.study import Study
+from grpo_frontier.records import RunResult
+from tests.lab.harness import finished, is_gone, wait_for
+
+GRID = ("-m", "train.steps=2", "seed=range(0,6)")
+SEARCH = (
+    *("-m", "train.steps=2", "train.lr=interval(0,1)", "hydra.sweeper.sampler=tpe"),
+    *("hydra.sweeper.n_trials=6", "hydra.sweeper.minimize=[time/step_s]"),
+)
+
+
+def statuses(lab):
+    return [trial.status for trial in lab.sweep().trials]
+
+
+@pytest.mark.parametrize("sweep", [GRID, SEARCH], ids=["grid", "search"])
+def test_a_sweep_killed_after_three_of_six_runs_only_what_is_missing(lab, sweep):
+    child = lab.spawn(*sweep, SCRIPTED_HANG_AT="4")
+    wait_for(lambda: lab.steps_recorded() == 7, "the fourth run")
+    if sweep is GRID:
+        wait_for(lambda: lab.mlflow().get_experiment_by_name("grpo-frontier"), "the experiment")
+        wait_for(lambda: len(lab.mlflow_runs()) == 5, "MLflow to show the fourth run")
+    child.kill()
+    child.wait()
+
+    done = lab.run(*sweep)
+    assert (done.code, statuses(lab)) == (0, ["ok"] * 6)
+    assert "3 already done" in done.out
+    hashes = [start["hash"] for start in lab.starts()]
+    assert (len(hashes), len(set(hashes)), hashes[3]) == (7, 6, hashes[4])
+    assert all(is_gone(start["pid"]) for start in lab.starts())
+    states = Counter(trial.state for trial in lab.study().trials)
+    assert states == {TrialState.COMPLETE: 6, TrialState.FAIL: 1}
+    assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 7, "KILLED": 1}
+
+
+def test_ctrl_c_stops_a_sweep_with_every_record_closed(lab):
+    child = lab.spawn(*GRID, SCRIPTED_HANG_AT="2")
+    wait_for(lambda: lab.steps_recorded() == 3, "the second run")
+    os.killpg(child.pid, signal.SIGINT)
+    done = finished(child)
+    assert (done.code, done.err, statuses(lab)) == (130, "", ["ok", "interrupted"])
+    assert sorted(run.info.status for run in lab.mlflow_runs()) == ["FINISHED", "KILLED", "KILLED"]
+    assert (lab.run(*GRID).code, len(lab.starts())) == (0, 7)
+
+
+def test_a_sweep_where_all_fail_exits_non_zero_and_the_same_command_tries_them_again(lab):
+    grid = ("-m", "train.steps=2", "seed=0,1")
+    done = lab.run(*grid, SCRIPTED_FAULTS='{"0": "kill", "1": "exit"}')
+    assert (done.code, statuses(lab)) == (1, ["crashed", "crashed"])
+    assert {trial.state for trial in lab.study().trials} == {TrialState.FAIL}
+    assert {run.info.status for run in lab.mlflow_runs()} == {"FAILED"}
+    assert (lab.run(*grid, SCRIPTED_FAULTS='{"1": "exit"}').code, len(lab.starts())) == (0, 4)
+    assert statuses(lab) == ["ok", "crashed"]
+
+
+def test_a_setting_cut_short_among_its_seeds_keeps_the_finished_ones(lab):
+    sweep = ("-m", "train.steps=2", "hydra.sweeper.seeds=[0,1,2]")
+    lab.run(*sweep, SCRIPTED_FAULTS='{"1": "kill"}')
+    assert (statuses(lab), len(lab.starts())) == (["crashed"], 2)
+    lab.run(*sweep)
+    assert (statuses(lab), len(lab.starts())) == (["ok"], 4)
+
+
+def test_an_edited_data_file_is_named_and_nothing_stale_is_reused(lab):
+    data = lab.path / "rows.jsonl"
+    data.write_text("one")
+    sweep = ("-m", "train.steps=2", "task=file", "task.path=rows.jsonl", "seed=0,1")
+    lab.run(*sweep)
+    data.touch()
+    assert "2 already done" in lab.run(*sweep).out
+    data.write_text("two")
+    assert "rows.jsonl was edited" in lab.run(*sweep).out
+    assert len(lab.starts()) == 4
+
+
+def test_an_edit_while_the_sweep_runs_stops_it(lab):
+    reward = lab.path / "starts.py"
+    reward.touch()
+    done = lab.run(*GRID, "task.rewards=[starts.py:score]", SCRIPTED_STARTS=str(reward))
+    assert (done.code, len(lab.folders())) == (2, 1)
+    assert "starts.py changed while the sweep ran" in done.err
+
+
+def test_files_with_different_contents_are_different_runs(lab):
+    for name, text in (("a", "one"), ("b", "two"), ("copy", "one")):
+        (lab.path / name).write_text(text)
+    lab.run("-m", "train.steps=1", "task=file", "task.path=a,b,copy")
+    assert [trial.name for trial in lab.sweep().trials] == ["task.path=a", "task.path=b"]
+
+
+def test_a_widened_space_is_named_and_runs_only_the_new_values(lab):
+    lab.run("-m", "train.steps=2", "entropy=topk", "entropy.k=16,64")
+    done = lab.run("-m", "train.steps=2", "entropy=topk", "entropy.k=16,64,256")
+    assert "entropy.k was 16,64 and is now 16,64,256" in done.out
+    assert (len(lab.starts()), statuses(lab)) == (3, ["ok"] * 3)
+    assert [trial.summary["entropy/error_mean"] for trial in lab.sweep().trials] == [
+        1 / 16,
+        1 / 64,
+        1 / 256,
+    ]
+
+
+def test_two_processes_share_a_study_without_repeating_a_run(lab):
+    sweep = ("-m", "train.steps=2", "seed=range(0,8)")
+    first = lab.spawn(*sweep, SCRIPTED_HANG_AT="1")
+    wait_for(lab.steps_recorded, "the first process to be at work")
+    second = lab.spawn(*sweep)
+    wait_for(lambda: len(lab.starts()) >= 3, "the second process to be at work")
+    (lab.path / "go-on").touch()
+    assert [finished(child).code for child in (first, second)] == [0, 0]
+    assert len(lab.starts()) == len({start["hash"] for start in lab.starts()}) == 8
+    assert statuses(lab) == ["ok"] * 8
+    assert sum("mlflow.parentRunId" not in run.data.tags for run in lab.mlflow_runs()) == 1
+
+
+def test_a_trial_on_another_machine_is_given_up_only_after_a_long_silence(tmp_path):
+    study = Study(tmp_path, None, {})
+    for silent_s in (SILENCE_S / 2, SILENCE_S * 2):
+        handle = study.optuna.ask()
+        study.note(handle, Trial(handle.number, key=str(silent_s)))
+        elsewhere = asdict(Owner("elsewhere", os.getpid(), 0))
+        handle.set_user_attr("owner", elsewhere | {"seen": time.time() - silent_s})
+    assert [trial.number for trial in study.repair()] == [1]
+    assert [trial.status for trial in study.trials()] == ["running", "interrupted"]
+
+
+def test_a_storage_that_cannot_be_opened_is_named_without_its_password(lab):
+    done = lab.run(*GRID, "hydra.sweeper.storage='nosuchdb://me:hunter2@127.0.0.1/studies'")
+    assert (done.code, lab.starts()) == (2, [])
+    assert "nosuchdb://me:***@127.0.0.1/studies" in done.err
+
+
+def test_parallel_runs_each_get_a_gpu_of_their_own(lab):
+    sweep = ("-m", "train.steps=2", "seed=range(0,4)", "hydra.sweeper.parallel=0")
+    child = lab.spawn(*sweep, CUDA_VISIBLE_DEVICES="4,7", SCRIPTED_HANG_AT="1")
+    wait_for(lambda: len(lab.starts()) == 4, "three runs to pass the one that waits")
+    (lab.path / "go-on").touch()
+    assert finished(child).code == 0
+    waiting, *others = [start["gpus"] for start in lab.starts()]
+    assert others == [({"4", "7"} - {waiting}).pop()] * 3
+
+
+def test_runs_that_share_a_device_are_marked(lab):
+    sweep = ("-m", "train.steps=1", "seed=0,1", "hydra.sweeper.parallel=2")
+    done = lab.run(*sweep, SCRIPTED_STEP_S="2.5", CUDA_VISIBLE_DEVICES="")
+    assert [trial.shared_device for trial in lab.sweep().trials] == [True, True]
+    assert all(RunResult.read(folder.path).effective["shared_device"] for folder in lab.folders())
+    assert "not comparable" in done.out
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "apart"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1,2"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, {"CUDA_VISIBLE_DEVICES": "1"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, {}, False),
+        ({"CUDA_VISIBLE_DEVICES": ""}, {"CUDA_VISIBLE_DEVICES": "-1"}, False),
+        (
+            {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "2"},
+            {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "3"},
+            True,
+        ),
+    ],
+)
+def test_only_runs_confined_to_different_gpus_are_apart(one, other, apart):
+    assert are_apart(one, other) == apart

@@ -1,0 +1,79 @@
+"""`-cn fit` over the scripted worker, whose memory in each phase is known."""
+
+from grpo_frontier.lab.config import Composer
+from tests.lab.harness import printed_commands
+
+FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")
+
+
+def points(lab):
+    return [trial.point for trial in lab.sweep().trials]
+
+
+def test_only_the_lever_for_the_phase_that_failed_is_pulled(lab):
+    done = lab.run(*FIT, "budget.host_gib=2.2")
+    assert points(lab) == [
+        {},
+        {"offload": "disk"},
+        {"offload": "disk", "train.micro_batch_tokens": 768},
+    ]
+    assert "1,848 MiB against budget.host_gib=2.2: 405 MiB (18%) of headroom" in done.out
+    (command,) = printed_commands(done.out)
+    spec = Composer.open().spec(command)
+    assert (spec.offload.name, spec.train.steps, spec.budget.host_gib) == ("disk", 500, 2.2)
+    assert {folder.read_spec().train.steps for folder in lab.folders()} == {3}
+
+
+def test_levers_that_turn_out_not_to_be_needed_are_released(lab):
+    assert lab.run(*FIT, "budget.host_gib=1.72").code == 0
+    trials = lab.sweep().trials
+    assert any(trial.point.get("train.activation_checkpointing") for trial in trials)
+    (best,) = [trial for trial in trials if trial.frontier]
+    assert best.point == {"offload": "disk", "train.micro_batch_tokens": 192}
+    assert len(trials) <= 9  # of the 2 × 2 × 3 × 6 × 2 combinations
+
+
+def test_spare_memory_buys_larger_micro_batches_until_they_stop_paying(lab):
+    lab.run(*FIT, "budget.host_gib=16")
+    assert points(lab) == [
+        {},
+        {"train.micro_batch_tokens": 768},
+        {"train.micro_batch_tokens": 1536},
+    ]
+
+
+def test_when_nothing_fits_it_says_how_near_the_leanest_came(lab):
+    done = lab.run(*FIT, "budget.host_gib=1.25")
+    assert done.code == 1
+    assert "Nothing fits." in done.out
+    assert "1,432 MiB against budget.host_gib=1.25: 152 MiB (12%) too much" in done.out
+    assert printed_commands(done.out) == []
+
+
+def test_a_model_too_large_to_load_is_not_probed_lever_by_lever(lab):
+    done = lab.run(*FIT, "budget.host_gib=0.5")
+    assert [trial.status for trial in lab.sweep().trials] == ["oom", "ok"]
+    assert "Nothing fits." in done.out
+
+
+def test_a_key_that_the_user_set_is_not_a_lever(lab):
+    assert lab.run(*FIT, "budget.host_gib=2.6", "offload=none").code == 0
+    assert not any("offload" in point for point in points(lab))
+
+
+def test_offload_to_the_host_is_tried_on_a_gpu(lab):
+    lab.run(*FIT, "budget.device_gib=2.2", SCRIPTED_GPU="A")
+    assert points(lab)[:3] == [{}, {"offload": "optimizer"}, {"offload": "disk"}]
+
+
+def test_a_crash_is_not_taken_for_lack_of_memory(lab):
+    done = lab.run(*FIT, "budget.host_gib=16", SCRIPTED_FAULTS='{"0": "exit"}')
+    assert (done.code, len(lab.starts())) == (1, 1)
+    assert "not for lack of memory" in done.out
+
+
+def test_the_same_command_answers_again_without_a_run(lab):
+    first = lab.run(*FIT, "budget.host_gib=2.2")
+    again = lab.run(*FIT, "budget.host_gib=2.2")
+    assert len(lab.starts()) == 3
+    assert printed_commands(again.out) == printed_commands(first.out)

@@ -1,0 +1,241 @@
+"""Searches over the scripted worker, whose best settings are known."""
+
+import json
+import math
+import random
+
+import pytest
+from optuna.trial import TrialState
+from scipy import stats
+
+from grpo_frontier.lab.config import Composer, config_root, plain_data
+from grpo_frontier.lab.sweep.frontier import differ, interval, judged, with_frontier
+from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.sweep.search import Search, current
+from grpo_frontier.lab.sweep.settings import SweepSettings
+from grpo_frontier.lab.sweep.space import split
+from grpo_frontier.lab.sweep.study import Study
+from grpo_frontier.records import RunFolder, RunResult
+from tests.lab.harness import printed_commands
+
+MEMORY_AND_TIME = "hydra.sweeper.minimize=[memory/peak_mib,time/step_s]"
+
+
+def sweeper(**settings):
+    return ["-m", "train.steps=2", *(f"hydra.sweeper.{k}={v}" for k, v in settings.items())]
+
+
+def plan_of(name, *overrides):
+    composer = Composer.open(name)
+    settings = SweepSettings.from_dict(plain_data(composer.config([]).hydra.sweeper))
+    return Plan.make(composer, settings, overrides)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "values"),
+    [
+        ("seed=choice(3,1)", [3, 1]),
+        ("seed=range(0,10,4)", [0, 4, 8]),
+        ("seed=range(3,0,-1)", [3, 2, 1]),
+        ("seed=int(interval(1,3))", [1, 2, 3]),
+        ("algo.beta=range(0,0.4,0.1)", [0, 0.1, 0.2, 0.3]),
+        ("head=glob(*,exclude=f*)", ["chunked", "sparse"]),
+        ("rollout.stop=[a],['b, c']", ["[a]", "['b, c']"]),
+        ("budget.host_gib=null,2.5", [None, 2.5]),
+    ],
+)
+def test_hydras_grammar_gives_the_values_that_hydra_documents(sweep, values):
+    _, (dimension,) = split([sweep], Composer.open().loader)
+    assert list(dimension.values) == values
+
+
+def test_a_log_interval_is_drawn_evenly_in_its_logarithm():
+    _, (dimension,) = split(["train.lr=tag(log,interval(1e-6,1e-2))"], Composer.open().loader)
+    rng = random.Random(0)
+    exponents = [math.log10(dimension.draw(rng)) for _ in range(500)]
+    assert dimension.distribution.log
+    assert stats.kstest(exponents, stats.uniform(-6, 4).cdf).pvalue > 0.01
+
+
+def test_a_grid_drops_runs_that_differ_only_in_an_inert_key():
+    grid = plan_of("config", "entropy=exact,topk", "entropy.k=16,64,256").grid
+    topk = [{"entropy": "topk", "entropy.k": k} for k in (16, 64, 256)]
+    assert list(grid.values()) == [{"entropy": "exact"}, *topk]
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in (config_root() / "sweeps").iterdir()))
+def test_every_shipped_sweep_takes_another_model_and_task(name):
+    plan = plan_of(name, "model=tiny", "task=synthetic")
+    point = next(iter(plan.grid.values()), None) or plan.random_point(random.Random(0))
+    spec = plan.spec(point)
+    assert (spec.model.name, spec.task.name) == ("tiny", "synthetic")
+    assert plan.dimensions
+    assert plan.settings.objectives
+
+
+def test_one_value_on_the_command_line_takes_a_key_out_of_the_space():
+    plan = plan_of("reward", "entropy=topk", "entropy.k=8,32", "seed=5")
+    runs = [plan.composer.spec(run) for point in plan.grid.values() for run in plan.runs(point)]
+    assert [(spec.entropy.k, spec.seed) for spec in runs] == [(8, 5), (32, 5)]
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "nsga2", "random"])
+def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(lab, sampler):
+    space = ["entropy=exact,topk,none", "entropy.k=16,64", "algo.entropy_coef=0,0.1"]
+    done = lab.run(*sweeper(sampler=sampler, n_trials=50), MEMORY_AND_TIME, *space)
+    assert done.code == 0
+    # (exact, top 16, top 64) × 2 coefficients, and none without a bonus
+    assert len(lab.starts()) == len({start["hash"] for start in lab.starts()}) == 7
+    for trial in lab.study().trials:
+        assert ("entropy.k" in trial.params) == (trial.params["entropy"] == "topk")
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("sampler", ["tpe", "nsga2"])
+def test_running_out_of_memory_steers_the_sampler(tmp_path, sampler):
+    """Larger is faster, and only the smallest fifth fits: at random, 80% would run out."""
+    aims = SweepSettings(sampler=sampler, n_trials=40, minimize=["time/step_s"])
+    plan = Plan.make(Composer.open(), aims, ["train.micro_batch_tokens=range(1,5000)"])
+    study = Study(tmp_path, None, aims.objectives)
+    search = Search(plan, study)
+    while claim := search.next():
+        tokens = claim.trial.point["train.micro_batch_tokens"]
+        result = RunResult("ok" if tokens <= 1000 else "oom", {}, {"time/step_s": 1 / tokens})
+        study.tell(claim.handle, judged(claim.trial, [result], aims.objectives, []), {})
+    later = [trial.status for trial in current(study.trials())[20:]]
+    assert len(later) == 20
+    assert later.count("oom") <= 11  # which chance gives once in a hundred
+    assert study.optuna.best_params["train.micro_batch_tokens"] <= 1000
+
+
+def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(lab):
+    sweep = [*sweeper(maximize="[reward/eval_after]"), "train.steps=9"]
+    sweep.append("train.lr=3e-5,2e-5,4e-5,1e-8,1e-4")
+    assert lab.run(*sweep, SCRIPTED_HANG_AT="4", SCRIPTED_HANG_STEP="3").code == 0
+    trials = lab.sweep().trials
+    assert [trial.status for trial in trials] == ["ok", "ok", "ok", "pruned", "ok"]
+    assert [trial.number for trial in trials if trial.frontier] == [4]
+    assert lab.study().trials[3].state == TrialState.PRUNED
+    assert len(lab.folders()[3].curves()) == 3
+    tagged = [run.info.run_name for run in lab.mlflow_runs() if "pruned" in run.data.tags]
+    assert tagged == [trials[3].name]
+    assert (lab.run(*sweep).code, len(lab.starts())) == (0, 5)
+
+
+@pytest.fixture(scope="module")
+def swept(make_lab):
+    lab = make_lab()
+    space = [
+        "offload=none,disk",
+        "train.activation_checkpointing=false,true",
+        "head=fused,sparse",
+    ]
+    limits = ["budget.host_gib=2.7", 'hydra.sweeper.constraints=["gradient/error <= 0.01"]']
+    return lab, lab.run(*sweeper(), MEMORY_AND_TIME, *space, *limits)
+
+
+def test_the_frontier_is_the_feasible_undominated_settings_and_optuna_agrees(swept):
+    lab, _ = swept
+    frontier = [trial for trial in lab.sweep().trials if trial.frontier]
+    assert [tuple(trial.point.values()) for trial in frontier] == [
+        ("disk", False, "fused"),
+        ("disk", True, "fused"),
+    ]
+    assert [t.number for t in frontier] == [t.number for t in lab.study().best_trials]
+    tagged = {run.info.run_name for run in lab.mlflow_runs() if "frontier" in run.data.tags}
+    assert tagged == {trial.name for trial in frontier}
+
+
+def test_out_of_memory_is_an_infeasible_result_with_its_phase(swept):
+    lab, done = swept
+    first, as_optuna = lab.sweep().trials[0], lab.study().trials[0]
+    assert (first.status, first.phase) == ("oom", "update")
+    assert as_optuna.state == TrialState.COMPLETE
+    assert max(as_optuna.constraints.values()) > 0
+    assert "oom in update" in done.out
+
+
+def test_each_printed_command_gives_the_spec_that_was_measured(swept):
+    lab, done = swept
+    record = lab.sweep()
+    folders = [
+        lab.outputs / "sweeps" / record.name / name
+        for t in record.trials
+        if t.frontier
+        for name in t.runs
+    ]
+    printed = [Composer.open().spec(words) for words in printed_commands(done.out)]
+    assert printed == [RunFolder(path).read_spec() for path in reversed(folders)]
+
+
+def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(lab):
+    aim = sweeper(maximize="[reward/eval_after]")
+    done = lab.run(*aim, "seed=0,1,5", "train.lr=1e-4", "head=fused,full")
+    trials = lab.sweep().trials
+    assert [len(trial.runs) for trial in trials] == [3, 3]
+    assert trials[0].by_seed["reward/eval_after"] == pytest.approx([1, 1.01, 1.05])
+    assert lab.study().trials[0].value == pytest.approx(1.02)
+    assert "No difference in reward/eval_after" in done.out
+
+
+def test_intervals_and_paired_differences_match_scipy():
+    rng = random.Random(0)
+    verdicts = set()
+    for _ in range(40):
+        one = [rng.gauss(0, 1) for _ in range(4)]
+        other = [value + rng.gauss(0.5, 0.3) for value in one]
+        low, high = stats.ttest_1samp(one, 0).confidence_interval()
+        assert interval(one) == pytest.approx((high - low) / 2)
+        assert differ(one, other) == (stats.ttest_rel(one, other).pvalue < 0.05)
+        verdicts.add(differ(one, other))
+    assert verdicts == {True, False}
+
+
+def test_unlike_hardware_never_shares_a_frontier():
+    trials = [
+        Trial(number, status="ok", summary={"time/step_s": seconds}, hardware={"gpu": gpu})
+        for number, (gpu, seconds) in enumerate(
+            [("fast", 1), ("fast", 2), ("slow", 9), ("slow", 8)]
+        )
+    ]
+    marked = with_frontier(trials, {"time/step_s": "minimize"})
+    assert [trial.frontier for trial in marked] == [True, False, False, True]
+
+
+def test_a_mistyped_objective_stops_after_one_run_which_the_corrected_sweep_keeps(lab):
+    done = lab.run(*sweeper(minimize="[memory/peak_mb]"), "head=fused,full")
+    assert (done.code, len(lab.starts())) == (2, 1)
+    assert "Did you mean memory/peak_mib?" in done.err
+    assert lab.run(*sweeper(minimize="[memory/peak_mib]"), "head=fused,full").code == 0
+    assert len(lab.starts()) == 2
+
+
+def test_a_setting_that_does_not_measure_an_objective_is_not_on_the_frontier(lab):
+    lab.run(*sweeper(minimize="[entropy/error_mean]"), "entropy=none,topk")
+    assert [(t.frontier, t.broken) for t in lab.sweep().trials] == [
+        (False, ["entropy/error_mean not measured"]),
+        (True, []),
+    ]
+
+
+def test_raising_n_trials_continues_the_same_study(lab):
+    search = ["train.lr=interval(0,1)", MEMORY_AND_TIME]
+    lab.run(*sweeper(sampler="random", n_trials=2), *search)
+    lab.run(*sweeper(sampler="random", n_trials=3), *search)
+    assert (len(lab.starts()), len(lab.study().trials)) == (3, 3)
+
+
+def test_the_sweeps_record_is_versioned_and_names_its_runs(lab):
+    lab.run(*sweeper(), "head=fused,full", "budget.host_gib=8")
+    folder = lab.outputs / "sweeps" / lab.sweep().name
+    record = json.loads((folder / "sweep.json").read_text())
+    assert (record["format"], record["status"], record["space"]) == (
+        1,
+        "ok",
+        {"head": "fused,full"},
+    )
+    assert record["budget"] == {"device_gib": None, "host_gib": 8, "minutes": None}
+    for trial in record["trials"]:
+        (name,) = trial["runs"]
+        assert Composer.open().spec(trial["overrides"]) == RunFolder(folder / name).read_spec()

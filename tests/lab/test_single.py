@@ -1,0 +1,73 @@
+"""One run from the lab's side: what is recorded and said when its worker misbehaves."""
+
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from grpo_frontier.records import RunResult
+from tests.lab.harness import ROOT, contents, faults, finished, is_gone, wait_for
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("kill", "killed by SIGKILL"), ("exit", "code 7 and no result. Its last words: Segmentation")],
+)
+def test_a_worker_that_dies_silently_is_crashed_and_keeps_its_steps(lab, fault, message):
+    done = lab.run("train.steps=3", **faults(fault))
+    result = RunResult.read(lab.folders()[0].path)
+    assert (done.code, result.status, result.steps) == (1, "crashed", 1)
+    assert message in result.message
+    assert message in done.out
+    (run,) = lab.mlflow_runs()
+    assert (run.info.status, run.data.tags["status"]) == ("FAILED", "crashed")
+
+
+def test_ranks_do_not_outlive_a_killed_worker(lab):
+    lab.run(**faults("orphan"))
+    rank = int(re.search(r"rank (\d+)", lab.folders()[0].log_file.read_text())[1])
+    assert wait_for(lambda: is_gone(rank), "the rank to end")
+
+
+def test_a_second_ctrl_c_kills_a_worker_that_ignores_the_first(lab):
+    child = lab.spawn(SCRIPTED_HANG_AT="1", **faults("deaf"))
+    wait_for(lab.steps_recorded, "a step")
+    os.killpg(child.pid, signal.SIGINT)
+    os.killpg(child.pid, signal.SIGTERM)
+    assert finished(child).code == 130
+    assert is_gone(lab.starts()[0]["pid"])
+    assert RunResult.read(lab.folders()[0].path).status == "interrupted"
+
+
+def test_a_token_reaches_no_file_and_no_output(lab):
+    token = "s3cr3t-t0k3n-value"
+    done = lab.run("train.steps=1", f"task.system_prompt={token}", HF_TOKEN=token)
+    assert "started with ***" in lab.folders()[0].log_file.read_text()
+    assert token not in done.out + done.err
+    assert [file for file, data in contents(lab.outputs).items() if token.encode() in data] == []
+    assert token not in str(lab.folders()[0].path)
+
+
+def test_a_terminal_gets_a_bar_and_markup_stays_text(lab):
+    screen, device = pty.openpty()
+    child = subprocess.Popen(
+        [sys.executable, ROOT / "run.py", "train.steps=3", "model.name='[red]a\x1b[2Jb[/red]'"],
+        cwd=lab.path,
+        env=os.environ
+        | lab.variables
+        | {"SCRIPTED_STEP_S": "0.5", "TERM": "xterm", "COLUMNS": "120"},
+        stdout=device,
+    )
+    os.close(device)
+    shown = b""
+    with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 (how a terminal says "closed")
+        while True:
+            shown += os.read(screen, 4096)
+    assert child.wait() == 0
+    text = shown.decode()
+    assert "[red]a\\x1b[2Jb[/red]" in text
+    assert re.search(r"━.*reward 0\.\d\d  peak 2,\d00 MiB|━.*reward 0\.\d\d  peak 2,848 MiB", text)

@@ -1,0 +1,208 @@
+import json
+import re
+import shutil
+import signal
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from mlflow.utils.validation import _validate_metric_name
+
+from grpo_frontier.lab.tracking.names import metric_name
+from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.spec import RunSpec
+from tests.lab.harness import contents, finished, free_port, is_gone, wait_for
+
+
+def bare_folder(path, steps, end="ok", **changes):
+    """As a worker started by hand leaves it."""
+    folder = RunFolder(path)
+    folder.write_spec(RunSpec().with_values(changes))
+    folder.emit("start", format=1, pid=1)
+    for step, metrics in enumerate(steps, 1):
+        folder.emit("step", step, metrics)
+    if end:
+        folder.emit("end", status=end)
+        folder.conclude()
+    return folder
+
+
+def history(lab, run, name, uri=None):
+    points = lab.mlflow(uri).get_metric_history(run.info.run_id, name)
+    return sorted((point.step, point.value) for point in points)
+
+
+def test_awkward_names_become_valid_and_stay_distinct():
+    names = [
+        "pass@1",
+        "pass#1",
+        "pass_1",
+        "a//b",
+        "a/b",
+        "../x",
+        "/",
+        ".",
+        "",
+        "é²",
+        "x" * 300,
+        "x" * 301,
+    ]
+    for name in names:
+        _validate_metric_name(metric_name(name))
+    assert len({metric_name(name) for name in names}) == len(names)
+    assert metric_name("reward/mean") == "reward/mean"
+
+
+def test_an_awkward_reward_and_a_long_prompt_are_logged_and_kept_whole(lab):
+    prompt = "Think. " * 1500
+    bare_folder(lab.path / "run", [{"reward/pass@1": 0.5}], **{"task.system_prompt": prompt})
+    assert lab.call("sync", "run").code == 0
+    (run,) = lab.mlflow_runs()
+    assert run.data.metrics["reward/pass_at_1"] == 0.5
+    assert "10,500 characters" in run.data.params["task.system_prompt"]
+    kept = lab.mlflow().download_artifacts(run.info.run_id, "spec.json", str(lab.path))
+    assert json.loads(Path(kept).read_text())["task"]["system_prompt"] == prompt
+
+
+def test_tables_show_the_whole_runs_figure_and_not_the_last_steps(lab):
+    steps = [{"time/step_s": seconds, "odd/figure": seconds} for seconds in (9, 1, 2, 7)]
+    folder = bare_folder(lab.path / "run", steps, end=None)
+    folder.emit("summary", metrics={"odd/figure": 4.75})
+    folder.emit("end", status="ok")
+    lab.call("sync", "run")
+    (run,) = lab.mlflow_runs()
+    assert (run.data.metrics["time/step_s"], run.data.metrics["odd/figure"]) == (2, 4.75)
+    assert history(lab, run, "time/step_s_by_step") == [(1, 9), (2, 1), (3, 2), (4, 7)]
+
+
+def test_a_run_longer_than_one_batch_arrives_whole(lab):
+    bare_folder(lab.path / "run", [{f"m{i}": step for i in range(30)} for step in range(70)])
+    lab.call("sync", "run")
+    assert history(lab, lab.mlflow_runs()[0], "m29") == [(step + 1, step) for step in range(70)]
+
+
+def test_sync_takes_cut_short_folders_reads_only_and_never_repeats(lab):
+    steps = [{"reward/mean": 0.25}, {"reward/mean": 0.5}]
+    bare_folder(lab.path / "far" / "whole", steps)
+    cut = bare_folder(lab.path / "far" / "deep" / "cut", steps, end=None, seed=1)
+    with cut.events_file.open("a") as events:
+        events.write('{"kind": "step", "st')
+    before = contents(lab.path / "far")
+
+    assert "2 added or updated" in lab.call("sync", "far").out
+    assert contents(lab.path / "far") == before
+    shutil.move(lab.path / "far", lab.path / "moved")
+    assert "0 added or updated, 2 already there" in lab.call("sync", "moved").out
+    runs = {run.info.run_name: run for run in lab.mlflow_runs()}
+    assert {name: run.info.status for name, run in runs.items()} == {
+        "whole": "FINISHED",
+        "cut": "KILLED",
+    }
+
+    cut = RunFolder(lab.path / "moved" / "deep" / "cut")
+    cut.emit("step", 3, {"reward/mean": 1.0})
+    cut.emit("end", status="ok")
+    lab.call("sync", "moved")
+    assert [run.info.status for run in lab.mlflow_runs()] == ["FINISHED", "FINISHED"]
+    assert history(lab, runs["cut"], "reward/mean") == [(1, 0.25), (2, 0.5), (3, 1.0)]
+
+
+def test_sync_names_a_damaged_folder_and_takes_the_rest(lab):
+    bare_folder(lab.path / "far" / "a", []).spec_file.write_text("{")
+    bare_folder(lab.path / "far" / "b", [])
+    done = lab.call("sync", "far")
+    assert done.code == 1
+    assert "far/a/spec.json is not valid JSON" in done.err
+    assert [run.info.run_name for run in lab.mlflow_runs()] == ["b"]
+
+
+def test_sync_rebuilds_a_sweep_as_it_was_mirrored_live(lab, empty_store):
+    def view(uri=None):
+        runs = lab.mlflow_runs(uri)
+        names = {run.info.run_id: run.info.run_name for run in runs}
+        return {
+            run.info.run_name: (
+                run.info.status,
+                run.data.params,
+                run.data.metrics,
+                run.data.tags.get("frontier"),
+                names.get(run.data.tags.get("mlflow.parentRunId")),
+            )
+            for run in runs
+        }
+
+    lab.run("-m", "head=full,fused", "train.steps=2", "hydra.sweeper.minimize=[memory/peak_mib]")
+    other = f"sqlite:///{shutil.copy(empty_store, lab.path / 'other.db')}"
+    assert lab.call("sync", MLFLOW_TRACKING_URI=other).code == 0
+    assert view(other) == view()
+    assert view()["head=fused"][3:] == ("true", lab.sweep().name)
+    assert view()["head=full"][3:] == (None, lab.sweep().name)
+
+
+def test_three_runs_that_start_at_once_on_an_empty_store_are_all_recorded(make_lab):
+    lab = make_lab(store=False)
+    children = [lab.spawn("train.steps=2") for _ in range(3)]
+    assert [(done.code, done.err) for done in map(finished, children)] == [(0, "")] * 3
+    assert [run.info.status for run in lab.mlflow_runs()] == ["FINISHED"] * 3
+    assert len(lab.folders()) == 3
+
+
+def test_an_output_folder_with_odd_characters_holds_its_own_store(lab, empty_store):
+    odd = lab.path / "a b?c%20#d"
+    odd.mkdir()
+    shutil.copy(empty_store, odd)
+    done = lab.run("train.steps=1", f"output_dir='{odd.name}'")
+    assert "MLflow" not in done.out
+    assert b"grpo_frontier.mirrored" in (odd / "mlflow.db").read_bytes()
+    assert {path.name for path in lab.path.iterdir()} == {odd.name, "outputs", "starts.jsonl"}
+
+
+def test_a_run_outlives_its_tracking_server_and_is_mirrored_live_until_then(lab, tracking_server):
+    uri = tracking_server.uri
+    child = lab.spawn("train.steps=3", SCRIPTED_HANG_AT="1", MLFLOW_TRACKING_URI=uri)
+    wait_for(lambda: lab.mlflow(uri).get_experiment_by_name("grpo-frontier"), "the experiment")
+    wait_for(lambda: any(run.data.metrics for run in lab.mlflow_runs(uri)), "a live metric")
+    assert lab.mlflow_runs(uri)[0].info.status == "RUNNING"
+    tracking_server.kill()
+    (lab.path / "go-on").touch()
+    done = finished(child)
+
+    result = RunResult.read(lab.folders()[0].path)
+    assert (done.code, done.err, result.status, result.steps) == (0, "", "ok", 3)
+    assert "grpo-frontier sync" in done.out
+    tracking_server.start()
+    assert lab.call("sync", MLFLOW_TRACKING_URI=uri).code == 0
+    (run,) = lab.mlflow_runs(uri)
+    assert run.info.status == "FINISHED"
+    assert [step for step, _ in history(lab, run, "reward/mean", uri)] == [1, 2, 3]
+
+
+def test_ui_without_a_store_says_how_to_get_one(make_lab):
+    done = make_lab(store=False).call("ui")
+    assert done.code == 2
+    assert "no mlflow.db in outputs" in done.err
+
+
+@pytest.mark.slow
+def test_ui_serves_the_runs_on_loopback_and_leaves_no_process(lab):
+    lab.run("train.steps=1")
+    port = free_port()
+    child = lab.spawn("ui", "--port", port, program=[Path(sys.executable).parent / "grpo-frontier"])
+    link = re.fullmatch(
+        rf"Open (http://127.0.0.1:{port})/#/experiments/(\d+)/runs\S*\n", child.stdout.readline()
+    )
+    search = urllib.request.Request(
+        f"{link[1]}/api/2.0/mlflow/runs/search",
+        json.dumps({"experiment_ids": [link[2]]}).encode(),
+        {"Content-Type": "application/json"},
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(search) as reply:
+        assert [run["info"]["run_name"] for run in json.load(reply)["runs"]] == ["train.steps=1"]
+    family = psutil.Process(child.pid).children(recursive=True)
+    sockets = [item for process in family for item in process.net_connections()]
+    assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
+    child.send_signal(signal.SIGINT)
+    assert finished(child).code == 0
+    assert all(is_gone(process.pid) for process in family)
