@@ -262,6 +262,22 @@ def test_bad_arguments_are_named(change, message):
         head_loss(**good | change)
 
 
+@pytest.mark.parametrize("head", ALL)
+def test_weight_grad_gives_the_same_sum_and_refuses_a_late_factor(head):
+    hidden, weight, _, targets = head_inputs()
+
+    def loss(**options):
+        return head_loss(hidden, weight, targets, weighted(23), head=head, **options)[0]
+
+    loss().backward()
+    once = weight.grad.clone()
+    loss(weight_grad=weight.grad).backward()
+    assert relative(weight.grad, 2 * once) < 1e-6
+    if head in ("fused", "sparse"):
+        with pytest.raises(RuntimeError, match="inside token_loss"):
+            (loss(weight_grad=weight.grad) / 2).backward()
+
+
 def test_a_second_backward_is_refused_rather_than_wrong():
     hidden, weight, _, targets = head_inputs()
     loss, _ = head_loss(hidden, weight, targets, weighted(23))

@@ -32,11 +32,12 @@ def one_pass_loss(
     bias: Tensor | None,
     targets: Tensor,
     token_loss: TokenLoss,
+    weight_grad: Tensor | None = None,
 ) -> tuple[Tensor, TokenStats]:
     """Take each chunk's gradient while its logits are at hand, and hand it over in `backward`."""
     training = torch.is_grad_enabled()
     needed = tuple(training and t is not None and t.requires_grad for t in (hidden, weight, bias))
-    gradients = Gradients(hidden, weight, bias, needed)
+    gradients = Gradients(hidden, weight, bias, needed, weight_grad if needed[1] else None)
     buffer = recipe.buffer(weight, len(hidden))
     losses, parts = [], []
     for rows in recipe.split(torch.arange(len(hidden), device=hidden.device)):
@@ -58,7 +59,7 @@ def one_pass_loss(
 class _HandOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: Gradients, *inputs: Tensor | None) -> Tensor:
-        ctx.sums = gradients.sums()
+        ctx.sums, ctx.is_direct = gradients.sums(), gradients.is_direct
         return loss.clone()
 
     @staticmethod
@@ -72,6 +73,11 @@ class _HandOver(torch.autograd.Function):
                 "To go backward several times, build it from token_stats."
             )
         if (factor := float(upstream)) != 1:
+            if ctx.is_direct:
+                raise RuntimeError(
+                    "With weight_grad, the weight's gradient is already added and cannot be "
+                    "scaled now. Put the factor inside token_loss."
+                )
             sums = tuple(total if total is None else total.mul_(factor) for total in sums)
         return upstream, None, *sums
 

@@ -12,7 +12,7 @@ from grpo_frontier.ops import backend
 from grpo_frontier.ops.chunk import Recipe
 from grpo_frontier.ops.entropy import Estimator, TokenStats, entropy_of
 from grpo_frontier.ops.fused import Recomputed, TokenLoss, one_pass_loss, summed
-from grpo_frontier.ops.link import Link
+from grpo_frontier.ops.link import Link, wide
 
 __all__ = ["HeadOptions", "TokenLoss", "head_loss", "logit_stats", "token_stats"]
 
@@ -36,7 +36,7 @@ class HeadOptions(TypedDict, total=False):
 def token_stats(
     hidden: Tensor, weight: Tensor, targets: Tensor, **options: Unpack[HeadOptions]
 ) -> TokenStats:
-    """Differentiable log-probs of `targets` [N] and entropies, from `hidden` [N, H] and `weight` [V, H].
+    """Differentiable statistics of `targets` [N], from `hidden` [N, H] and `weight` [V, H].
 
     The fused and sparse heads keep no logits, and compute them again in the backward pass. Where
     each token's loss depends on that token alone, `head_loss` saves that product.
@@ -51,21 +51,28 @@ def head_loss(
     weight: Tensor,
     targets: Tensor,
     token_loss: TokenLoss,
+    *,
+    weight_grad: Tensor | None = None,
     **options: Unpack[HeadOptions],
 ) -> tuple[Tensor, TokenStats]:
     """The sum of `token_loss(logp, entropy, rows)` over all tokens, and their detached statistics.
 
     `token_loss` is called once per chunk, with `rows` indexing that chunk's tokens, and returns
     one loss for each. The fused and sparse heads do the work of the backward pass right away, and
-    skip it for tokens whose gradient is zero.
+    skip it for tokens whose gradient is zero. Given `weight_grad` [V, H], such as `weight.grad`,
+    those two add the weight's gradient to it directly, which saves a temporary of that size.
     """
     call = _prepare(hidden, weight, targets, **options)
+    if weight_grad is not None and (
+        weight_grad.shape != weight.shape or weight_grad.dtype != wide(call.inputs[1].dtype)
+    ):
+        raise ValueError(f"weight_grad must be {wide(weight.dtype)} of shape {list(weight.shape)}.")
     with call.without_autocast():
         if call.is_plain:
             stats = call.stats()
             rows = torch.arange(len(targets), device=targets.device)
             return summed(token_loss, stats.logp, stats.entropy, rows), stats.detach()
-        return one_pass_loss(call.recipe, *call.inputs, token_loss)
+        return one_pass_loss(call.recipe, *call.inputs, token_loss, weight_grad)
 
 
 def logit_stats(raw: Tensor, targets: Tensor, link: Link, estimator: Estimator) -> TokenStats:

@@ -96,12 +96,12 @@ def k3(log_ratio: Tensor) -> Tensor:
 
 def token_weights(lengths: Tensor, active: Tensor, normalize: str, max_length: int) -> Tensor:
     """Each token's share of the loss, from sequence `lengths` and which sequences are `active`."""
-    divisor = {
+    divisors: dict[str, Tensor | int] = {
         "token": (lengths * active).sum().clamp(min=1),
         "sequence": lengths * len(lengths),
         "constant": max_length * len(lengths),
-    }[normalize]
-    return (active / divisor).repeat_interleave(lengths)
+    }
+    return (active / divisors[normalize]).repeat_interleave(lengths)
 
 
 def high_entropy_mask(entropy: Tensor, active: Tensor, share: float) -> Tensor:

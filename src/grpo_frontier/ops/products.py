@@ -9,22 +9,33 @@ from torch import Tensor
 from grpo_frontier.ops.link import wide
 
 _TILE_ELEMENTS = 2**21
+_CPU_COLUMNS = 8192  # of logits at a time: MKL may take a scratch copy of its whole output
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """out = hidden · weightᵀ + bias, computed in the type of `out`."""
     hidden = hidden.to(out.dtype)
-    for columns in _tiles(weight, out.dtype):
+    for columns in _tiles(weight, out.dtype, _CPU_COLUMNS if weight.is_cpu else len(weight)):
         torch.mm(hidden, weight[columns].to(out.dtype).T, out=out[:, columns])
     return out if bias is None else out.add_(bias)
 
 
 class Gradients:
-    """Sums, in at least float32, of the gradients that are needed; the others stay None."""
+    """Sums, in at least float32, of the gradients that are needed; the others stay None.
+
+    Given `weight_grad`, the weight's gradient is added to that, and is not among `sums`.
+    """
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needed: tuple[bool, ...]
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        needed: tuple[bool, ...],
+        weight_grad: Tensor | None = None,
     ) -> None:
+        self.is_direct = weight_grad is not None
+        needed = (needed[0], needed[1] and not self.is_direct, needed[2])
         self._hidden, self._weight = hidden, weight
         self.hidden, self.weight, self.bias = (
             tensor.new_zeros(tensor.shape, dtype=wide(weight.dtype))
@@ -32,12 +43,14 @@ class Gradients:
             else None
             for tensor, need in zip((hidden, weight, bias), needed, strict=True)
         )
+        if weight_grad is not None:
+            self.weight = weight_grad
 
     def add_dense(self, rows: Tensor, d_raw: Tensor, alpha: float) -> None:
         """Add the effect of alpha · d_raw [n, V], the gradient at the raw outputs of `rows`."""
         if self.hidden is not None:
             d_hidden = self.hidden.new_zeros(len(rows), self.hidden.shape[1])
-            for columns in _tiles(self._weight, d_raw.dtype):
+            for columns in _tiles(self._weight, d_raw.dtype, len(self._weight)):
                 tile = self._weight[columns].to(d_raw.dtype)
                 _add_product(d_hidden, d_raw[:, columns], tile, alpha)
             self.hidden[rows] = d_hidden
@@ -63,12 +76,12 @@ class Gradients:
             self.bias.index_add_(0, columns.flatten(), d_raw.flatten())
 
     def sums(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        return self.hidden, self.weight, self.bias
+        return self.hidden, None if self.is_direct else self.weight, self.bias
 
 
-def _tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[slice]:
+def _tiles(weight: Tensor, dtype: torch.dtype, most: int) -> Iterator[slice]:
     """Spans of the vocabulary: a weight that must be widened is never copied whole."""
-    step = len(weight) if weight.dtype == dtype else max(1, _TILE_ELEMENTS // weight.shape[1])
+    step = most if weight.dtype == dtype else max(1, _TILE_ELEMENTS // weight.shape[1])
     return (slice(start, start + step) for start in range(0, len(weight), step))
 
 

@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from grpo_frontier.ops import backend, rows
+
+triton = pytest.importorskip("triton")
+triton_rows = pytest.importorskip("grpo_frontier.ops.triton_rows")
+
+
+def test_kernels_match_float64_in_the_interpreter():
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernel_checks"],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "checked\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("bf16", False), ("bf16", True), ("fp16", True), ("fp32", False)]
+)
+@pytest.mark.parametrize("name", ["statistics_kernel", "gradient_kernel"])
+def test_kernels_compile_for_sm_90(name, dtype, options):
+    from triton.backends.compiler import GPUTarget
+
+    kernel = getattr(triton_rows, name)
+    constants = {
+        "VOCAB": 151_936,
+        "FLOOR": -50.0,
+        "CAPPED": options,
+        "ENTROPY": options,
+        "BLOCK": triton_rows.BLOCK,
+    }
+    types = {"buffer": f"*{dtype}", "inner": "fp32", "outer": "fp32"} | dict.fromkeys(
+        constants, "constexpr"
+    )
+    signature = {argument: types.get(argument, "*fp32") for argument in kernel.arg_names}
+    compiled = triton.compile(
+        triton.compiler.ASTSource(kernel, signature, constants),
+        target=GPUTarget("cuda", 90, 32),
+        options={"num_warps": triton_rows.WARPS},
+    )
+    assert ".target sm_90" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+
+
+@pytest.mark.parametrize("fault", ["wrong", "cannot run"])
+def test_a_kernel_that_fails_its_first_check_gives_way_to_torch(fault, monkeypatch):
+    if fault == "wrong":
+        monkeypatch.setattr(triton_rows, "statistics", rows.statistics)
+        monkeypatch.setattr(triton_rows, "gradient_", lambda buffer, *_: buffer.zero_())
+    with pytest.warns(
+        RuntimeWarning, match="differs from torch" if fault == "wrong" else "not used"
+    ):
+        assert backend.checked_triton.__wrapped__(torch.device("cpu"), torch.float32) is rows
