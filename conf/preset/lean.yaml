@@ -4,7 +4,7 @@ defaults:
   - override /offload: disk
 
 head:
-  chunk_tokens: 64                 # few logits at once
+  chunk_tokens: 128                # few logits at once
 train:
   activation_checkpointing: true   # keep one tensor per layer
   micro_batch_tokens: 256          # few activations at once

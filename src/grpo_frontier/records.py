@@ -18,7 +18,9 @@ FORMAT = 1
 _NO_END = "The worker stopped without a result."
 
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted"]
-EventKind = Literal["start", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"]  # fmt: skip
+EventKind = Literal[
+    "start", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
+]
 
 
 @dataclass(frozen=True)

@@ -23,14 +23,14 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 
 def setting(default: Any, **rules: Any) -> Any:
-    """A field limited by `choices`, `at_least`, `above`, `at_most` or `below` (per item, in a list)."""
+    """A value, or a list of them, limited by choices, at_least, above, at_most or below."""
     if isinstance(default, list):
         return dataclasses.field(default_factory=default.copy, metadata=rules)
     return dataclasses.field(default=default, metadata=rules)
 
 
 def build(cls: type[T], data: Any, prefix: str = "") -> T:
-    """Make `cls` from nested mappings. Missing keys take their defaults; unknown ones are refused."""
+    """Make `cls` from nested mappings. Missing keys take defaults; unknown ones are refused."""
     if not isinstance(data, Mapping):
         raise BadInput(f"{prefix.rstrip('.') or 'A spec'} must be a group of keys, not {data!r}.")
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]

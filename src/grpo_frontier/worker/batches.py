@@ -60,7 +60,7 @@ class Rollouts:
     def micro_batches(
         self, sequences: Iterable[int], budget: int, packed: bool
     ) -> list[MicroBatch]:
-        """Neither the model nor the head gets more than `budget` tokens, but for a lone sequence."""
+        """Neither model nor head gets more than `budget` tokens, but for a lone sequence."""
         inputs = self._inputs
         # Sorted, sequences lie beside those that they share most with, or need least padding for.
         order = sorted(sequences, key=lambda i: inputs[i] if packed else [len(inputs[i])])

@@ -59,7 +59,7 @@ def latest(folder: Path) -> tuple[Path, Checkpoint]:
 
 
 def save(folder: Path, state: Checkpoint, policy: nn.Module, engine: Engine, writes: bool) -> None:
-    """Every process calls this, and one `writes`. Older checkpoints go once the new one is whole."""
+    """Every process calls this, and one `writes`. Older checkpoints go once this one is whole."""
     trained = _trained(policy)
     if not writes:
         for key in KEYS:

@@ -57,14 +57,14 @@ def advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
         stuck = all_flat or spec.algo.mask_truncated
         return (
             f"Every completion is cut off{', so nothing is being learned' if stuck else ''}. "
-            f"Raise rollout.max_new_tokens (now {spec.rollout.max_new_tokens}), or set rollout.stop."
+            f"Raise rollout.max_new_tokens={spec.rollout.max_new_tokens}, or set rollout.stop."
         )
     if always("reward/missing_share", 1):
         return "No completion gets a reward, so nothing is being learned. Check task.rewards."
     if always("reward/std", 0) and always("reward/mean", reward := recent[0].get("reward/mean")):
         return (
-            f"The reward is always {reward:g}, so nothing is being learned. Check task.rewards with "
-            "`grpo-frontier preview`; if it is right, the task is too hard or already solved."
+            f"The reward is always {reward:g}, so nothing is being learned. Check task.rewards "
+            "with `grpo-frontier preview`; if it is right, the task is too hard or already solved."
         )
     if all_flat:
         return (

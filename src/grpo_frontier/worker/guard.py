@@ -18,12 +18,18 @@ from grpo_frontier.worker.machine import resident_peak_mib
 from grpo_frontier.worker.ranks import PARENT_VARIABLE, Ranks
 
 _POLL_SECONDS = 0.05
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")  # fmt: skip
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "bad_alloc",
+    "alloc_failed",
+)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Guard:
-    """Everything durable is appended or renamed into place, so the process may stop at any point."""
+    """Everything durable is appended or renamed into place, so the process may stop anywhere."""
 
     def __init__(self, folder: RunFolder, budget: BudgetSpec, ranks: Ranks) -> None:
         self._folder, self._budget, self._ranks = folder, budget, ranks

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import LoraSpec, RunSpec
 from grpo_frontier.worker import shapes, shortcuts
+from grpo_frontier.worker.narrow import use_narrow_linears
 from grpo_frontier.worker.policy import Policy
 from grpo_frontier.worker.source import ModelSource, explaining_failure
 
@@ -33,6 +34,7 @@ def load_policy(
         _add_lora(model, spec.lora)
     # Never in training mode: with dropout, the policy would differ from what was sampled.
     model.to(device).eval()
+    use_narrow_linears(model)
 
     shortcuts.check_causal(model, spec.model.name, longest)
     link = shortcuts.find_link(model)
@@ -51,7 +53,7 @@ def load_policy(
     return Policy(model, spec, link, packed)
 
 
-def checkpoint_activations(model: nn.Module, stop_early: bool) -> None:
+def checkpoint_activations(model: nn.Module) -> None:
     """Recompute each layer in the backward pass. transformers' own switch needs training mode."""
 
     def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +65,6 @@ def checkpoint_activations(model: nn.Module, stop_early: bool) -> None:
             use_reentrant=False,
             preserve_rng_state=False,
             determinism_check="none",  # ZeRO-3 empties a saved weight until it is needed
-            early_stop=stop_early,
         )
 
     layers = list(_layers(model))

@@ -1,10 +1,12 @@
 """The model as the trainer sees it: a backbone that gives features, and a head that scores them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from grpo_frontier.ops import TokenStats, head_loss, token_stats
 from grpo_frontier.ops.entropy import Estimator
@@ -15,6 +17,9 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.attention import Layout, TreeLayout
 from grpo_frontier.worker.batches import MicroBatch
 from grpo_frontier.worker.prefix_tree import PrefixTree
+
+# Where an engine sums a weight's gradient in float32, if the head may add to that directly.
+GradientSum = Callable[[Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,18 @@ class Head:
         return token_stats(features, self.weight, targets, **self._keywords())
 
     def loss(
-        self, features: Tensor, targets: Tensor, objective: Objective
+        self,
+        features: Tensor,
+        targets: Tensor,
+        objective: Objective,
+        sum_of: GradientSum | None = None,
     ) -> tuple[Tensor, TokenStats]:
         if self.weight is not None and objective.is_per_token:
-            return head_loss(features, self.weight, targets, objective, **self._keywords())
+            direct = sum_of and self.options["head"] in ("fused", "sparse")
+            total = sum_of(self.weight) if sum_of and direct else None
+            return head_loss(
+                features, self.weight, targets, objective, weight_grad=total, **self._keywords()
+            )
         stats = self.stats(features, targets)
         rows = torch.arange(len(targets), device=targets.device)
         return objective(stats.logp, stats.entropy, rows).sum(), stats.detach()
@@ -75,11 +88,13 @@ class Policy(nn.Module):
         )
 
     def forward(
-        self, batch: MicroBatch, objective: Objective
+        self, batch: MicroBatch, objective: Objective, sum_of: GradientSum | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The loss, and the detached log-probs and entropies."""
         features, targets = self.features(batch)
-        loss, stats = self.head().loss(features, targets, objective[batch.tokens].to(self.device))
+        loss, stats = self.head().loss(
+            features, targets, objective[batch.tokens].to(self.device), sum_of
+        )
         return loss, stats.logp, stats.entropy
 
     def head(self) -> Head:
@@ -112,11 +127,16 @@ class Policy(nn.Module):
         return self._link(self.model.get_output_embeddings()(features) if self.splits else features)
 
     def _run(self, ids: Tensor, **more: Any) -> Tensor:
-        output = call_model(self.model.base_model if self.splits else self.model, ids, **more)
+        output = call_model(backbone(self.model) if self.splits else self.model, ids, **more)
         return output[0] if self.splits else output.logits
 
     def _ids(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)
+
+
+def backbone(model: Any) -> Any:
+    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
+    return next(inner, model) if model.base_model is model else model.base_model
 
 
 def call_model(module: Any, ids: Tensor, **more: Any) -> Any:

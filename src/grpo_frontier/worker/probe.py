@@ -90,7 +90,7 @@ def probe(
 def _sample(
     policy: Policy, spec: RunSpec, rollouts: Rollouts, step: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Features, targets and places of tokens from sequences drawn by a stream of the probe's own."""
+    """Features, targets and places of tokens, drawn by a random stream of the probe's own."""
     stream = random.Random(f"{spec.seed}/probe/{step}")
     order = stream.sample(range(len(rollouts.lengths)), len(rollouts.lengths))
     count = int((rollouts.lengths[order].cumsum(0) < spec.probe.tokens).sum()) + 1

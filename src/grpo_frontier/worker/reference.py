@@ -23,7 +23,7 @@ def make_reference(
     policy: Policy,
     spec: RunSpec,
     scratch: Path,
-    whole_weights: Callable[[], AbstractContextManager[None]],
+    whole_weights: Callable[[], AbstractContextManager[object]],
 ) -> tuple[Reference | None, str]:
     """The reference and where it lives. Call it before an engine takes the weights over."""
     if not spec.algo.beta:
@@ -32,7 +32,8 @@ def make_reference(
         return partial(_adapter_off, policy, whole_weights), "adapter off"
     weights = [weight.detach() for weight in policy.parameters()]
     if not spec.offload.reference:
-        return partial(nullcontext, _copy_with(policy, [w.clone() for w in weights])), "resident"
+        resident = _copy_with(policy, [weight.clone() for weight in weights])
+        return lambda: nullcontext(resident), "resident"
     if policy.device.type == "cuda":
         host = [w.cpu().pin_memory() if spec.offload.pin_memory else w.cpu() for w in weights]
         return partial(_from_host, _copy_with(policy, host), host), "host"
@@ -58,7 +59,7 @@ def _copy_with(policy: Policy, weights: list[Tensor]) -> Policy:
 
 @contextmanager
 def _adapter_off(
-    policy: Policy, whole_weights: Callable[[], AbstractContextManager[None]]
+    policy: Policy, whole_weights: Callable[[], AbstractContextManager[object]]
 ) -> Iterator[Policy]:
     from peft.tuners.tuners_utils import BaseTunerLayer
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from grpo_frontier.errors import BadInput
 from grpo_frontier.ops.link import Link
 from grpo_frontier.worker.attention import IMPLEMENTATION, Call, Layout, TreeLayout
-from grpo_frontier.worker.policy import call_model, head_weights
+from grpo_frontier.worker.policy import backbone, call_model, head_weights
 from grpo_frontier.worker.prefix_tree import PrefixTree
 
 
@@ -44,11 +44,11 @@ def check_causal(model: Any, name: str, longest: int) -> None:
 
 @torch.no_grad()
 def find_link(model: Any) -> Link | None:
-    """How the logits follow from the backbone's output; None unless by a bias, scale and soft cap."""
+    """How the logits follow from the head; None unless by a bias, a scale and a soft cap."""
     ids = _some_ids(model, 6)[None]
     try:
         link = _fit_link(model, ids[:, :1])
-        hidden = call_model(model.base_model, ids)[0]
+        hidden = call_model(backbone(model), ids)[0]
         ours = link(F.linear(hidden, *head_weights(model)))
     except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
         return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
@@ -50,7 +51,7 @@ def explaining_failure(spec: ModelSpec) -> Iterator[None]:
     """Turn the libraries' complaints about a model into one message with a fix."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise BadInput(
                 f"{spec.name} comes with its own Python code. "

@@ -92,7 +92,8 @@ class Run:
                 norm = engine.step(lr)
             if not math.isfinite(norm):
                 raise Diverged(
-                    f"The gradient at step {step} is not finite, and was not applied. Lower train.lr."
+                    f"The gradient at step {step} is not finite, and was not applied. "
+                    "Lower train.lr."
                 )
             clipped = float(plan.objective.is_clipped(outcome.stats.logp).float().mean())
             updates.append(

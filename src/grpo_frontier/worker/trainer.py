@@ -53,8 +53,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     scratch = Path(spec.offload.disk_dir or journal.folder.path).expanduser()
     reference, place = make_reference(policy, spec, scratch, lambda: engine.whole_weights())
     if spec.train.activation_checkpointing:
-        # ZeRO-3's hooks must see every recomputed module finish.
-        checkpoint_activations(policy.model, stop_early=spec.offload.zero_stage < 3)
+        checkpoint_activations(policy.model)
     engine: Engine = make_engine(policy, spec, world, scratch, journal.notice)
     if path and saved:
         checkpoint.restore(path, saved, policy, engine)

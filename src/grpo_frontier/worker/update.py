@@ -47,7 +47,7 @@ class Updater:
         return self._assemble(rollouts, parts).logp
 
     def plan(self, rollouts: Rollouts, ref_logp: Tensor | None, old_logp: Tensor | None) -> Plan:
-        """Weigh every token, over the whole batch. `old_logp` is None for a batch's first update."""
+        """Weigh every token, over the whole batch. `old_logp` is None for its first update."""
         algo, correcting = self.spec.algo, self.spec.rollout_is.level != "none"
         scored = None
         if algo.top_entropy_quantile < 1 or (correcting and old_logp is None):

@@ -40,7 +40,7 @@ class World:
 def join_world(spec: RunSpec) -> World:
     """Take this process's device, and meet the others if the run needs a process group."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    device = _choose_device(spec, int(os.environ.setdefault("LOCAL_RANK", "0")))
+    device = _choose_device(spec, int(os.environ.get("LOCAL_RANK", 0)))
     if size > 1 or spec.offload.zero_stage:
         options: dict[str, Any] = {"rank": rank, "world_size": size}
         if size == 1 or STORE_VARIABLE in os.environ:

@@ -1,4 +1,4 @@
-"""Engines hold the gradient and the optimizer. They differ in memory and time, not in the update."""
+"""Engines hold the gradient and the optimizer. They differ in cost, not in the update."""
 
 from collections.abc import Callable
 from pathlib import Path

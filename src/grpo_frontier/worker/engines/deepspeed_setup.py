@@ -32,6 +32,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def build_cpu_adam(notice: Callable[[str], None]) -> None:
+    import deepspeed
     from deepspeed.ops.op_builder import CPUAdamBuilder
     from torch.utils.cpp_extension import _get_build_directory
 
@@ -41,7 +42,10 @@ def build_cpu_adam(notice: Callable[[str], None]) -> None:
     with FileLock(folder / "grpo-frontier.lock"):
         (folder / "lock").unlink(missing_ok=True)
         built = folder / "grpo-frontier.built"
-        if not built.exists():
+        # Every environment shares the folder, and rebuilds in it when another has built there.
+        builder = f"{deepspeed.__file__} {deepspeed.__version__} {torch.__version__}"
+        if not built.exists() or built.read_text() != builder:
+            built.unlink(missing_ok=True)
             (folder / "cpu_adam.so").unlink(missing_ok=True)  # it may be half written
             notice("Compiling DeepSpeedCPUAdam. This takes a minute or two, and only once.")
         try:
@@ -52,7 +56,7 @@ def build_cpu_adam(notice: Callable[[str], None]) -> None:
                 f"DeepSpeedCPUAdam did not compile ({cause}). Install a C++ compiler, or use "
                 "torch's AdamW: offload.cpu_adam=false offload.force_ds_cpu_optimizer=false."
             ) from error
-        built.touch()
+        built.write_text(builder)
 
 
 def deepspeed_config(spec: RunSpec, stage: int, device: torch.device) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.batches import MicroBatch
 from grpo_frontier.worker.engines.moments import DiskMoments, MemoryMoments
-from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey
+from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey, adam_betas
 from grpo_frontier.worker.policy import Policy
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -52,7 +52,7 @@ class PlainEngine:
     def accumulate(
         self, batch: MicroBatch, objective: Objective
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        output = self._policy(batch, objective)
+        output = self._policy(batch, objective, self._sum_of)
         output[0].backward()
         return output
 
@@ -91,7 +91,7 @@ class PlainEngine:
         self._updates = count
 
     def _update(self, gradients: list[Tensor], lr: float, divisor: float) -> None:
-        device = self._policy.device
+        device, (beta1, beta2) = self._policy.device, adam_betas(self._train)
         weights = [master.view(-1) for master in self._masters.values()]
         for offset, moments in self._moments.windows():
             pieces = []
@@ -115,8 +115,8 @@ class PlainEngine:
                 fused=True,
                 grad_scale=torch.tensor(divisor, device=device) if divisor > 1 else None,
                 amsgrad=False,
-                beta1=self._train.adam_beta1,
-                beta2=self._train.adam_beta2,
+                beta1=beta1,
+                beta2=beta2,
                 lr=lr,
                 weight_decay=self._train.weight_decay,
                 eps=ADAM_EPSILON,
@@ -127,12 +127,16 @@ class PlainEngine:
             if master is not parameter:
                 parameter.copy_(master)
 
-    def _widen_gradient(self, parameter: Any) -> None:
-        master = self._masters[parameter]
+    def _sum_of(self, parameter: Any) -> Tensor | None:
+        if (master := self._masters.get(parameter)) is None:
+            return None
         if master.grad is None:
-            master.grad = parameter.grad.float()
-        else:
-            master.grad += parameter.grad
+            master.grad = torch.zeros_like(master)
+        return master.grad
+
+    def _widen_gradient(self, parameter: Any) -> None:
+        if parameter.grad is not None and (total := self._sum_of(parameter)) is not None:
+            total += parameter.grad.float() if parameter.grad.is_sparse else parameter.grad
         parameter.grad = None
 
 

@@ -13,7 +13,7 @@ from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.batches import MicroBatch
 from grpo_frontier.worker.engines import deepspeed_setup
-from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey
+from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey, adam_betas
 from grpo_frontier.worker.policy import Policy
 from grpo_frontier.worker.world import World
 
@@ -32,7 +32,7 @@ class ZeroEngine:
         self._stage = spec.offload.zero_stage or 2
         trained = [p for p in policy.parameters() if p.requires_grad]
         settings: dict[str, Any] = {
-            "betas": (spec.train.adam_beta1, spec.train.adam_beta2),
+            "betas": adam_betas(spec.train),
             "eps": ADAM_EPSILON,
             "weight_decay": spec.train.weight_decay,
         }

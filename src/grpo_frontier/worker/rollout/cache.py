@@ -13,7 +13,7 @@ from grpo_frontier.worker.attention import Call, Layout, additive, attend, tree_
 class KVCache:
     """A slot per running sequence; those in use are always the first, so a batch is a slice.
 
-    New prompts' keys and values are staged once, then copied to each slot of their group. Layers
+    New prompts' keys and values are staged as a prefix tree, then copied to their slots. Layers
     are allocated when they first call, since only then are their shapes known.
     """
 
@@ -27,14 +27,14 @@ class KVCache:
             self.layers.append([self._allocate(call.key), self._allocate(call.value)])
         return self.layers[index]
 
-    def fill(self, slots: slice, nodes: Tensor) -> None:
-        """Start `slots` with the staged tokens `nodes`."""
+    def fill(self, slot: int, nodes: Tensor) -> None:
+        """Start a slot with the staged tokens `nodes`."""
         for stored, staged in self._pairs():
-            stored[slots, :, : len(nodes)] = staged.index_select(1, nodes)
+            stored[slot, :, : len(nodes)] = staged.index_select(1, nodes)
 
-    def move(self, source: int, target: int, length: int) -> None:
+    def copy(self, sources: Tensor, targets: Tensor, length: int) -> None:
         for stored, _ in self._pairs():
-            stored[target, :, :length] = stored[source, :, :length]
+            stored[targets, :, :length] = stored[sources, :, :length]
 
     def _allocate(self, like: Tensor) -> tuple[Tensor, Tensor]:
         # Zeros: a mask hides stale entries, but not a NaN among them.
@@ -105,5 +105,9 @@ class StepLayout:
         query = call.query[0, :, :count].transpose(0, 1).unflatten(1, (kv_heads, -1))
         keys, values = keys[:count, :, : self.span], values[:count, :, : self.span]
         mask = self._masks[call.window]
-        output = F.scaled_dot_product_attention(query, keys, values, mask, scale=call.scale)
+        if query.is_cpu and query.dtype == torch.float32:  # twice SDPA's speed for so few queries
+            scores = (query * (call.scale or query.shape[-1] ** -0.5)) @ keys.mT
+            output = scores.add_(mask).softmax(-1) @ values
+        else:
+            output = F.scaled_dot_product_attention(query, keys, values, mask, scale=call.scale)
         return output.flatten(1, 2).transpose(0, 1)[None]

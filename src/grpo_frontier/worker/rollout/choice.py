@@ -8,25 +8,25 @@ from grpo_frontier.worker.rollout.drafts import NOISE_BITS
 
 
 def choose(logits: Tensor, noise: Tensor, spec: RolloutSpec) -> Tensor:
-    """[rows, 3]: the token, its log-prob, and the probability mass that top-k and top-p kept.
+    """Tokens from `logits` [rows, V], one for each `noise` [rows, draws].
 
-    `logits` are at the run's temperature. The log-prob is that of the whole distribution, which is
-    the one the trainer scores, so truncation shows in the kept mass and not as a false mismatch.
+    Returns [rows, draws, 3]: the token, its log-prob, and the mass that top-k and top-p kept.
+    The log-prob is that of the whole distribution, which is the one the trainer scores, so
+    truncation shows in the kept mass and not as a false mismatch.
     """
     shifted = logits - logits.amax(1, keepdim=True)
     weights = shifted.exp()
-    total = weights.sum(1)
+    total = weights.sum(1, keepdim=True)
     weights = _truncated(weights, shifted, spec)
 
     cumulative = weights.cumsum(1)
-    level = (noise[:, None] * 2.0**-NOISE_BITS) * cumulative[:, -1:]
+    level = noise * 2.0**-NOISE_BITS * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, level, right=True).clamp(max=logits.shape[1] - 1)
     if logits.is_cuda:  # a parallel sum can rise, by rounding, at a token of no weight
         tokens = tokens.where(weights.gather(1, tokens) > 0, weights.argmax(1, keepdim=True))
-    logp = shifted.gather(1, tokens)[:, 0] - total.log()
-    return torch.stack(
-        [column.double() for column in (tokens[:, 0], logp, weights.sum(1) / total)], 1
-    )
+    logp = shifted.gather(1, tokens) - total.log()
+    kept = (weights.sum(1, keepdim=True) / total).expand_as(logp)
+    return torch.stack([column.double() for column in (tokens, logp, kept)], 2)
 
 
 def _truncated(weights: Tensor, shifted: Tensor, spec: RolloutSpec) -> Tensor:

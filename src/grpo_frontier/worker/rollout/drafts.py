@@ -39,7 +39,7 @@ class Stopping:
 
 @dataclass
 class Draft:
-    """It has a random stream of its own, so batching, padding and process count cannot change it."""
+    """It has its own random stream, so batching, padding and process count cannot change it."""
 
     prompt: list[int]
     stopping: Stopping

@@ -43,8 +43,8 @@ class EagerSampler:
         model, device = self._policy.model, self._policy.device
 
         def force_our_choice(ids: Tensor, logits: Tensor) -> Tensor:
-            noise = torch.tensor([draft.noise() for draft in drafts], device=device)
-            chosen = choose(logits / self._spec.temperature, noise, self._spec)
+            noise = torch.tensor([[draft.noise()] for draft in drafts], device=device)
+            chosen = choose(logits / self._spec.temperature, noise, self._spec)[:, 0]
             self._rows += len(drafts)
             for draft, row in zip(drafts, chosen.tolist(), strict=True):
                 if draft.done:

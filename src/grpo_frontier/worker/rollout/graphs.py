@@ -20,7 +20,7 @@ class CannotGraph(Exception):
 
 
 class CudaCapture:
-    """Real graphs, in one memory pool: they never overlap, and leave results only in the buffers."""
+    """Real graphs, in one memory pool: they never overlap, and leave results only in buffers."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

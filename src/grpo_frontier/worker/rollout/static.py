@@ -1,6 +1,7 @@
 """The tuned sampler: a fixed number of slots, which waiting groups take as they come free.
 
-The host looks at results only between steps, to retire finished rows and admit prompts.
+Drafts share a slot for as long as they have the same tokens. The host looks at results only
+between steps, to split and retire rows and to admit prompts.
 """
 
 from collections import Counter, deque
@@ -27,12 +28,12 @@ class StaticSampler:
         longest_prompt: int,
         notice: Callable[[str], None],
     ) -> None:
-        self._policy, self._spec, self._slots, self._notice = policy, spec.rollout, slots, notice
+        self._policy, self._spec, self._slots, self._notice = policy, spec, slots, notice
         self._shapes = plan_shapes(spec.cuda_graph, slots)
         mixed = any(shape.prompts for shape in self._shapes)
         self._step_tokens = (spec.cuda_graph if mixed else CudaGraphSpec).max_tokens
         self._longest_prompt = longest_prompt
-        self._keep = bool(self._shapes) if self._spec.keep_cache is None else self._spec.keep_cache
+        self._keep = bool(self._shapes) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
         self._step: Step | None = None
         self._graphs: Graphs | None = None
         self._addresses: list[int] = []
@@ -54,30 +55,22 @@ class StaticSampler:
     @torch.inference_mode()
     def complete(self, groups: Sequence[list[Draft]]) -> None:
         waiting = deque(groups)
-        running: list[Draft] = []
+        running: list[list[Draft]] = []  # by slot
         step = self._prepare()
         while waiting or running:
-            admitted = self._admit(waiting, len(running))
+            admitted = self._admit(waiting, running)
             tree = PrefixTree.of([group[0].prompt for group in admitted])
             step.load(running, admitted, tree)
             exact = Shape(len(running) + len(tree.tokens), len(admitted), len(running))
-            span = max((draft.length for draft in running), default=0)
-            self._run(step, exact, tree, span, len(running) + sum(map(len, admitted)))
+            self._run(step, exact, tree, max((row[0].length for row in running), default=0))
 
-            for group, path in zip(admitted, tree.paths, strict=True):
-                nodes = torch.tensor(path, device=self._policy.device) + exact.decodes
-                step.cache.fill(slice(len(running), len(running) + len(group)), nodes)
-                running += group
-            for draft, row in zip(running, step.outputs.tolist(), strict=False):
-                draft.add(*row)
-            if all(draft.done for draft in running):
-                running.clear()
-            for slot in reversed(range(len(running))):
-                if running[slot].done:
-                    last = running.pop()
-                    if slot < len(running):
-                        step.cache.move(len(running), slot, last.length - 1)
-                        running[slot] = last
+            for slot, path in enumerate(tree.paths, len(running)):
+                step.cache.fill(slot, self._on_device(path) + exact.decodes)
+            running += admitted
+            for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
+                for draft, draw in zip(row, draws, strict=False):
+                    draft.add(*draw)
+            running = self._regroup(step, running)
 
     def release(self) -> None:
         if not self._keep:
@@ -98,7 +91,7 @@ class StaticSampler:
 
     def _prepare(self) -> Step:
         if self._step is None:
-            length = self._longest_prompt + self._spec.max_new_tokens
+            length = self._longest_prompt + self._spec.rollout.max_new_tokens
             tokens = max(self._step_tokens, self._slots + self._longest_prompt)
             self._step = Step(self._policy, self._spec, self._slots, length, tokens)
         # An optimizer updates weights in place, but ZeRO-3 gathers them somewhere new each time.
@@ -118,25 +111,50 @@ class StaticSampler:
                     self._captures["cuda_graph/pool_mib"] = graphs.pool_mib
         return self._step
 
-    def _admit(self, waiting: deque[list[Draft]], running: int) -> list[list[Draft]]:
-        """Whole groups, while slots are free and the step stays small. One may be any length."""
+    def _admit(self, waiting: deque[list[Draft]], running: list[list[Draft]]) -> list[list[Draft]]:
+        """Whole groups, while each draft could have a slot and the step stays small."""
         admitted: list[list[Draft]] = []
-        rows = tokens = running
+        drafts, tokens = sum(map(len, running)), len(running)
         while waiting:
-            rows, tokens = rows + len(waiting[0]), tokens + waiting[0][0].length
-            if rows > self._slots or (admitted and tokens > self._step_tokens):
+            drafts, tokens = drafts + len(waiting[0]), tokens + waiting[0][0].length
+            if drafts > self._slots or (admitted and tokens > self._step_tokens):
                 break
             admitted.append(waiting.popleft())
         return admitted
 
-    def _run(self, step: Step, exact: Shape, tree: PrefixTree, span: int, rows: int) -> None:
+    def _regroup(self, step: Step, running: list[list[Draft]]) -> list[list[Draft]]:
+        """Drop what is done, split rows whose drafts now differ, and close the gaps in the slots."""
+        rows: dict[tuple[int, int], list[Draft]] = {}
+        for slot, row in enumerate(running):
+            for draft in row:
+                if not draft.done:
+                    rows.setdefault((slot, draft.ids[-1]), []).append(draft)
+        placed: dict[int, list[Draft]] = {}
+        moving = []
+        for (slot, _), row in rows.items():
+            if slot < len(rows) and slot not in placed:
+                placed[slot] = row
+            else:
+                moving.append((slot, row))
+        if moving:
+            sources, moved = zip(*moving, strict=True)
+            targets = [slot for slot in range(len(rows)) if slot not in placed]
+            length = max(row[0].length for row in moved) - 1
+            step.cache.copy(self._on_device(sources), self._on_device(targets), length)
+            placed.update(zip(targets, moved, strict=True))
+        return [placed[slot] for slot in range(len(rows))]
+
+    def _on_device(self, numbers: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(numbers, device=self._policy.device)
+
+    def _run(self, step: Step, exact: Shape, tree: PrefixTree, span: int) -> None:
         shape = next((shape for shape in self._shapes if shape.holds(exact)), None)
         self._counts.update(
             tokens=(shape or exact).tokens, padding=(shape or exact).tokens - exact.tokens
         )
         self._counts[str(shape or "exact")] += 1
         if shape is None:
-            return step.run_exact(exact, tree, span, rows)
+            return step.run_exact(exact, tree, span)
         if self._graphs:
             try:
                 self._graphs.replay(shape)

@@ -1,10 +1,8 @@
 """One sampling step, from a fixed input buffer to a fixed output buffer."""
 
-from collections.abc import Sequence
-
 import torch
 
-from grpo_frontier.spec import RolloutSpec
+from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.attention import TreeLayout
 from grpo_frontier.worker.policy import Policy
 from grpo_frontier.worker.prefix_tree import PrefixTree
@@ -15,62 +13,57 @@ from grpo_frontier.worker.rollout.sizes import Shape
 
 
 class Step:
-    """Owns all the memory that a graph's addresses refer to."""
+    """Owns all the memory that a graph's addresses refer to.
 
-    def __init__(
-        self, policy: Policy, spec: RolloutSpec, slots: int, length: int, tokens: int
-    ) -> None:
-        self._policy, self._spec, self._slots, self._length = policy, spec, slots, length
+    A row is the drafts that have the same tokens so far: one slot, one set of logits, a draw each.
+    """
+
+    def __init__(self, policy: Policy, spec: RunSpec, slots: int, length: int, tokens: int) -> None:
+        self._policy, self._spec, self._length = policy, spec.rollout, length
         self.cache = KVCache(slots, length, tokens)
-        # Rows. By token: id, position, end of its subtree, whether it extends a slot.
-        # By slot: the token to sample after, and noise.
-        self.inputs = torch.zeros(6, tokens, dtype=torch.long, device=policy.device)
-        self.outputs = torch.zeros(slots, 3, dtype=torch.float64, device=policy.device)
-        self._blank = torch.zeros(6, tokens, dtype=torch.long)
+        # By token: id, position, end of its subtree, whether it extends a slot.
+        # By row: the token to sample after, then the noise of each draw.
+        self._blank = torch.zeros(5 + spec.train.group_size, tokens, dtype=torch.long)
         self._blank[2] = torch.arange(1, tokens + 1)  # padding attends to itself
-        self.inputs.copy_(self._blank)
+        self.inputs = self._blank.to(policy.device, copy=True)
+        self.outputs = self.inputs.new_zeros(slots, spec.train.group_size, 3, dtype=torch.float64)
 
-    def load(self, running: list[Draft], groups: Sequence[list[Draft]], tree: PrefixTree) -> None:
-        """Set the inputs: a token for each running draft, then the `tree` of the groups' prompts."""
-        count = len(running)
-        lasts = [
-            count + path[-1] for path, group in zip(tree.paths, groups, strict=True) for _ in group
-        ]
-        rows = (
-            [draft.ids[-1] for draft in running] + tree.tokens,
-            [draft.length - 1 for draft in running] + tree.positions,
+    def load(self, running: list[list[Draft]], admitted: list[list[Draft]], tree: PrefixTree) -> None:
+        """Inputs: a token for each running row, then the `tree` of the admitted rows' prompts."""
+        count, draws = len(running), self.outputs.shape[1]
+        lines = (
+            [row[0].ids[-1] for row in running] + tree.tokens,
+            [row[0].length - 1 for row in running] + tree.positions,
             [*range(1, count + 1), *(count + end for end in tree.ends)],
             [1] * count,
-            [*range(count), *lasts],
-            [draft.noise() for group in (running, *groups) for draft in group],
+            [*range(count), *(count + path[-1] for path in tree.paths)],
         )
+        noise = [[d.noise() for d in row] + [0] * (draws - len(row)) for row in running + admitted]
         staged = self._blank.clone()
-        for target, values in zip(staged, rows, strict=True):
+        for target, values in zip(staged, lines, strict=False):
             target[: len(values)] = torch.tensor(values, dtype=torch.long)
+        staged[5:, : len(noise)] = torch.tensor(noise).T
         self.inputs.copy_(staged)
 
     def run_padded(self, shape: Shape) -> None:
         """Reads nothing but the buffers, the cache and the weights, so it can be captured."""
-        _, positions, ends, extends, _, _ = self.inputs[:, : shape.tokens]
+        _, positions, ends, extends = self.inputs[:4, : shape.tokens]
         layout = StepLayout(self.cache, positions[: shape.decodes], self._length)
         if shape.prompts:
-            layout.prompts, layout.extends = (
-                MaskedTree(ends, positions),
-                extends[: shape.decodes] > 0,
-            )
-        self._run(layout, shape.tokens, self._slots if shape.prompts else shape.decodes)
+            layout.prompts = MaskedTree(ends, positions)
+            layout.extends = extends[: shape.decodes] > 0
+        self._run(layout, shape)
 
-    def run_exact(self, shape: Shape, tree: PrefixTree, span: int, rows: int) -> None:
+    def run_exact(self, shape: Shape, tree: PrefixTree, span: int) -> None:
         layout = StepLayout(self.cache, self.inputs[1, : shape.decodes], span)
         if shape.prompts:
-            layout.prompts, layout.prompts_from = (
-                TreeLayout(tree, self._policy.device),
-                shape.decodes,
-            )
-        self._run(layout, shape.tokens, rows)
+            layout.prompts = TreeLayout(tree, self._policy.device)
+            layout.prompts_from = shape.decodes
+        self._run(layout, shape)
 
-    def _run(self, layout: StepLayout, tokens: int, rows: int) -> None:
-        ids, positions, _, _, after, noise = self.inputs
-        features = self._policy.run_row(ids[:tokens], positions[:tokens], layout)
-        logits = self._policy.logits(features.index_select(0, after[:rows]))
-        self.outputs[:rows] = choose(logits, noise[:rows], self._spec)
+    def _run(self, layout: StepLayout, shape: Shape) -> None:
+        rows = shape.decodes + shape.prompts
+        ids, positions = self.inputs[:2, : shape.tokens]
+        features = self._policy.run_row(ids, positions, layout)
+        logits = self._policy.logits(features.index_select(0, self.inputs[4, :rows]))
+        self.outputs[:rows] = choose(logits, self.inputs[5:, :rows].T.contiguous(), self._spec)

@@ -1,0 +1,226 @@
+"""Every engine makes the plain engine's update, on the real DeepSpeed."""
+
+import functools
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from grpo_frontier.lab.config import Composer
+from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.spec import flatten
+from tests.models import plain_model, quick_spec, save_tiny
+from tests.runs import curve, finish, run, start, stored, wait_for
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed needs Linux")
+
+# Clipping acts, each update takes several micro-batches, and later steps sample from new weights.
+COMMON = {
+    "train.steps": 3,
+    "train.checkpoint_every": 3,
+    "train.micro_batch_tokens": 40,
+    "train.max_grad_norm": 0.3,
+    "train.weight_decay": 0.1,
+    "algo.beta": 0.05,
+    "probe.every": 2,
+}
+PRESETS = ["optimizer", "optimizer_torch", "params", "disk"]
+TWO = {"train.processes": 2}
+
+
+@functools.cache
+def preset(name):
+    return flatten({"offload": Composer.open().spec([f"offload={name}"]).to_dict()["offload"]})
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """The settings of a run with some changes, and that run under the plain engine."""
+    root = tmp_path_factory.mktemp("plain")
+    # Wide enough that ZeRO-3 really empties the embeddings: it leaves small weights whole.
+    models = {
+        t: save_tiny(root / str(t), vocab_size=4000, tie_word_embeddings=t) for t in (True, False)
+    }
+    done = {}
+
+    def with_changes(changes=None, tied=True):
+        settings = COMMON | {"model.name": models[tied]} | (changes or {})
+        key = repr(settings)
+        if key not in done:
+            done[key] = run(root / f"run{len(done)}", settings)
+        return settings, done[key]
+
+    return with_changes
+
+
+def assert_same_run(got, expected, tolerance=1e-5):
+    """Adam's first moment is a sum of the clipped gradients, and `grad_norm` is their raw size."""
+    for key in ("weight", "exp_avg", "exp_avg_sq"):
+        a, b = stored(got, key), stored(expected, key)
+        assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), key
+    for name in ("grad_norm", "entropy/mean", "reward/mean", "rollout_is/max"):
+        assert curve(got, name) == pytest.approx(curve(expected, name), rel=tolerance), name
+    assert curve(got, "kl") == pytest.approx(curve(expected, "kl"), rel=100 * tolerance, abs=1e-9)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("head", ["fused", "full"])
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_give_the_plain_gradient_and_weights(name, head, tied, plain, tmp_path):
+    settings, expected = plain({"head.name": head}, tied)
+    assert min(curve(expected, "grad_norm")) > COMMON["train.max_grad_norm"]
+    got = run(tmp_path, settings | preset(name))
+    assert got.result().effective["engine"] == ("plain" if name == "disk" else "deepspeed")
+    assert_same_run(got, expected)
+
+
+def _slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "tied"),
+    [
+        ("none", "fused", True),
+        ("params", "full", False),
+        *(
+            _slow(name, head, tied)
+            for name in ("none", *PRESETS[:3])
+            for head in ("fused", "full")
+            for tied in (True, False)
+        ),
+        _slow("params", "sparse", True),
+    ],
+)
+def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, plain, tmp_path):
+    settings, expected = plain({"head.name": head}, tied)  # three prompts: one rank has two
+    assert_same_run(run(tmp_path, settings | preset(name) | TWO), expected)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head.name": "sparse"},
+        {
+            "train.activation_checkpointing": True,
+            "algo.ratio": "sequence",
+            "train.updates_per_batch": 2,
+        },
+        {"lora.rank": 4, "lora.targets": ["q_proj", "lm_head"], "cuda_graph.name": "linear", "train.activation_checkpointing": True},
+    ],
+    ids=["sparse", "checkpointing", "lora"],
+)
+def test_other_settings_agree_across_engines(name, changes, plain, tmp_path):
+    settings, expected = plain(changes)
+    assert_same_run(run(tmp_path, settings | preset(name)), expected)
+
+
+@pytest.mark.parametrize("name", [*PRESETS, "stage 1", "stage 2", "stage 3"])
+def test_bfloat16_means_the_same_under_every_engine(name, plain, tmp_path):
+    # One step, in many micro-batches: sums kept in bfloat16 would be off by about 1e-2.
+    once = {"train.steps": 1, "train.lr": 1e-6, "train.micro_batch_tokens": 1, "head.name": "full"}
+    settings, expected = plain({"model.dtype": "bfloat16"} | once, tied=False)
+    offload = preset(name) if name in PRESETS else {"offload.zero_stage": int(name[-1])}
+    got = run(tmp_path, settings | offload)
+    assert_same_run(got, expected, tolerance=1e-4)
+    assert (
+        np.count_nonzero(stored(got, "weight").view(np.uint32) & 0xFFFF)
+        > 0.4 * stored(got, "weight").size
+    )
+
+
+@pytest.mark.parametrize("name", ["none", *PRESETS, _slow("two")])
+def test_three_steps_resumed_for_three_equal_six(name, plain, tmp_path):
+    settings, expected = plain({"train.steps": 6, "train.save_model": True})
+    settings = settings | (preset("params") | TWO if name == "two" else preset(name))
+    run(tmp_path, settings | {"train.steps": 3})
+    got = run(tmp_path, settings | {"resume": str(tmp_path)})
+    assert_same_run(got, expected)
+    assert got.samples_file.read_text() == expected.samples_file.read_text()
+    saved, wanted = (plain_model(folder.model_dir) for folder in (got, expected))
+    assert saved.lm_head.weight is saved.model.embed_tokens.weight
+    assert (
+        saved.lm_head.weight - wanted.lm_head.weight
+    ).norm() < 1e-5 * wanted.lm_head.weight.norm()
+
+
+def test_a_rank_with_no_work_does_not_hang_zero_3(plain, tmp_path):
+    settings, expected = plain({"train.prompts": 1, "task.eval_size": 1})
+    assert_same_run(run(tmp_path, settings | preset("params") | TWO), expected)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "params"])
+def test_deepspeed_applies_no_gradient_that_is_not_finite(name, tmp_path):
+    folder = run(
+        tmp_path, preset(name) | {"algo.entropy_coef": 1e38, "probe.every": 0}, status="diverged"
+    )
+    assert "gradient at step 1 is not finite" in folder.result().message
+
+
+def test_ranks_listen_on_loopback_only_and_a_dead_one_ends_the_run(tmp_path):
+    folder, process = start(tmp_path, TWO | {"train.steps": 10**6})
+    try:
+        wait_for(folder.curves)
+        first = psutil.Process(process.pid)
+        (second,) = first.children()
+        listening = [
+            c for p in (first, second) for c in p.net_connections() if c.status == "LISTEN"
+        ]
+        assert listening
+        assert all(ipaddress.ip_address(c.laddr.ip).is_loopback for c in listening)
+        os.kill(second.pid, signal.SIGKILL)
+        assert finish(process, 60) == 1
+    finally:
+        process.kill()
+    result = RunResult.read(tmp_path)
+    assert (result.status, result.message) == (
+        "crashed",
+        "The process of rank 1 ended with signal SIGKILL.",
+    )
+
+
+def test_a_lock_left_by_a_killed_build_does_not_hang_the_next(tmp_path):
+    from filelock import FileLock
+    from torch.utils.cpp_extension import _get_build_directory
+
+    built = _get_build_directory("cpu_adam", verbose=False)
+    with FileLock(f"{built}/grpo-frontier.lock"):
+        open(f"{built}/lock", "w").close()
+    assert run(tmp_path, preset("optimizer")).result().effective["optimizer"] == "DeepSpeedCPUAdam"
+
+
+@pytest.mark.slow
+def test_the_same_worker_runs_under_torchrun_as_two_machines(plain, tmp_path):
+    settings, expected = plain()
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    nodes = []
+    for rank in range(2):
+        folder = RunFolder(tmp_path / str(rank))  # the machines share no files
+        folder.write_spec(quick_spec(settings | TWO))
+        where = [
+            "--nnodes=2",
+            f"--node-rank={rank}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *where,
+            "-m",
+            "grpo_frontier.worker",
+            folder.spec_file,
+        ]
+        nodes.append(subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}))
+    assert [node.wait(300) for node in nodes] == [0, 0]
+    assert_same_run(RunFolder(tmp_path / "0"), expected)

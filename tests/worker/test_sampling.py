@@ -1,0 +1,273 @@
+import random
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import CudaGraphSpec, RolloutSpec
+from grpo_frontier.worker.rollout.choice import choose
+from grpo_frontier.worker.rollout.sizes import Shape, plan_shapes, spaced
+from tests.models import END, accumulate, make_trainer, plain_logps, plain_model, save_tiny
+from tests.sampling import (
+    GRAPHS,
+    PROMPTS,
+    UNEVEN,
+    assert_greedy_equals_generate,
+    ids_of,
+    sample,
+    save_uneven,
+)
+from tests.tensors import tensor_peak
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    return save_uneven(tmp_path_factory.mktemp("uneven"))
+
+
+@pytest.fixture
+def trainer_for(uneven, tmp_path):
+    return lambda changes=None: make_trainer(
+        tmp_path, {"model.name": uneven} | UNEVEN | (changes or {})
+    )
+
+
+def test_sizes_follow_megatrons_rules():
+    assert spaced("linear", 512, 4) == [128, 256, 384, 512]
+    assert spaced("linear", 30, 4) == [8, 16, 24, 30]
+    assert spaced("linear", 3, 8) == [2, 3]
+    assert spaced("exponential", 512, 4) == [1, 128, 256, 512]
+    assert spaced("exponential", 20, 16) == [1, 2, 4, 10, 20]
+    assert spaced("exponential", 512, 1) == spaced("linear", 512, 1) == [512]
+    assert spaced("exponential", 1, 4) == spaced("linear", 1, 4) == [1]
+
+    def plan(name, **more):
+        return [tuple(vars(s).values()) for s in plan_shapes(CudaGraphSpec(name, 2, **more), 4)]
+
+    assert plan("none") == []
+    assert plan("linear", max_tokens=8, mixed_prefill_count=3) == [
+        (2, 0, 2),
+        (4, 0, 4),
+        (4, 3, 1),
+        (8, 3, 1),
+    ]
+    assert plan("exponential", max_tokens=8) == [
+        (1, 0, 1),
+        (1, 1, 0),
+        (4, 0, 4),
+        (8, 1, 3),
+        (8, 2, 2),
+        (8, 4, 0),
+    ]
+    assert plan("linear", sizes=[3, 9], mixed_prefill_count=0) == [(3, 0, 3), (4, 0, 4)]
+    assert not Shape(8, 2, 2).holds(Shape(6, 1, 3))
+
+
+@pytest.mark.parametrize("setting", [*GRAPHS, "plain"])
+def test_greedy_output_equals_generates(setting, trainer_for, uneven):
+    changes = GRAPHS.get(setting, {"train.share_prefixes": False}) | {"rollout.top_k": 1}
+    assert_greedy_equals_generate(trainer_for(changes), plain_model(uneven))
+
+
+def test_samples_do_not_depend_on_sizes_slots_or_route(trainer_for):
+    expected = ids_of(trainer_for())
+    assert len({len(ids) for ids in expected}) > 4
+    for changes in (
+        *GRAPHS.values(),
+        {"train.share_prefixes": False},
+        {"rollout.max_sequences": 4},
+    ):
+        assert ids_of(trainer_for(changes)) == expected
+    assert ids_of(trainer_for({"seed": 1})) != expected
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("settings", [{"rollout.temperature": 0.5}, {"rollout.top_p": 0.8}])
+def test_sampler_and_trainer_agree_and_truncation_is_reported(settings, share, trainer_for):
+    trainer = trainer_for(settings | {"train.share_prefixes": share})
+    rollouts, figures = sample(trainer)
+    gap = trainer.updater.mismatch(rollouts, accumulate(trainer, rollouts)[0].stats.logp).figures
+    assert (gap["min"], gap["max"]) == pytest.approx((1, 1), abs=1e-4)
+    assert figures["rollout/kept_mass"] == pytest.approx(settings.get("rollout.top_p", 1), abs=0.02)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.7), (6, 0.8), (99, 1.0)])
+def test_tokens_are_drawn_from_the_distribution_that_transformers_defines(top_k, top_p):
+    logits = torch.randn(1, 20, generator=torch.Generator().manual_seed(0)) * 2
+    logits[0, [0, 19]] = -torch.inf
+    warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 20)(None, logits))
+    noise = torch.linspace(0, 2**24 - 1, 20_000).long()  # an even sweep, both ends included
+    chosen = choose(logits, noise[None], RolloutSpec(top_k=top_k, top_p=top_p))[0]
+    shares = torch.bincount(chosen[:, 0].long(), minlength=20) / len(noise)
+    torch.testing.assert_close(shares, warped.softmax(1)[0], atol=2e-4, rtol=0)
+    assert not shares[warped[0].isinf()].any()
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_the_runs_settings_and_all_end_ids_win_over_the_saved_generation_config(share, tmp_path):
+    def stubborn(model):
+        model.generation_config.update(
+            do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=list(range(40))
+        )
+        model.lm_head.weight[END] *= 3
+
+    name = save_tiny(tmp_path / "model", edit=stubborn)
+    trainer = make_trainer(tmp_path, UNEVEN | {"model.name": name, "train.share_prefixes": share})
+    rollouts, _ = sample(trainer, group_size=4)
+    ends = {*range(40), END}
+    assert len({tuple(c.ids) for c in rollouts.completions[:4]}) == 4
+    assert {c.ids[-1] == END for c in rollouts.completions if not c.truncated} == {True, False}
+    for completion in rollouts.completions:
+        assert not ends & set(completion.ids[:-1])
+        assert completion.truncated == (completion.ids[-1] not in ends)
+    assert any(token > END for c in rollouts.completions for token in c.ids)  # past the tokenizer
+    expected = torch.cat([logp for logp, _ in plain_logps(plain_model(name), rollouts)])
+    torch.testing.assert_close(rollouts.sampler_logp, expected.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_a_stop_string_across_tokens_ends_the_completion(share, trainer_for):
+    trainer = trainer_for()
+    decode, whole = trainer.source.tokenizer.decode, ids_of(trainer)
+    row, at = next(
+        (row, i)
+        for row, ids in enumerate(whole)
+        for i in range(1, len(ids) - 3)
+        if len(text := decode(ids[i : i + 2])) == 2 and text.isascii()
+    )
+    stop = decode(whole[row][at : at + 2])
+    stopped = sample(trainer_for({"rollout.stop": [stop], "train.share_prefixes": share}))[0]
+    assert stopped.completions[row].ids == whole[row][: at + 2]
+    assert not stopped.completions[row].truncated
+
+
+def test_each_shared_token_is_computed_once_and_finished_rows_leave(trainer_for):
+    trainer, seen = trainer_for(), []
+    embeddings = trainer.policy.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
+    rollouts, figures = sample(trainer)
+    prefixes = {tuple(p.ids[: i + 1]) for p in PROMPTS for i in range(len(p.ids))}
+    extended = {
+        (row // 3, *c.ids[:i]) for row, c in enumerate(rollouts.completions) for i in range(1, len(c.ids))
+    }
+    assert sum(seen) == len(prefixes) + len(extended) < len(prefixes) + (rollouts.lengths - 1).sum()
+    assert figures["rollout/padding_share"] == 0
+
+
+def test_figures_count_steps_and_padding_and_claim_no_graph_on_a_cpu(tmp_path):
+    graphs = {
+        "cuda_graph.name": "linear",
+        "cuda_graph.sizes": [4, 12],
+        "cuda_graph.mixed_prefill_count": 0,
+    }
+    trainer = make_trainer(tmp_path, graphs)
+    _, figures = trainer.collector.collect(trainer.task.batch(1, 2), 4, "")
+    # Two prompts of 24 tokens run eagerly, then 8 rows take 7 steps in the size that holds 12.
+    assert (figures["cuda_graph/steps/d4"], figures["cuda_graph/steps/d12"]) == (0, 7)
+    assert (figures["cuda_graph/eager_fallbacks"], figures["cuda_graph/captured"]) == (1, 0)
+    assert figures["rollout/padding_share"] == 7 * 4 / (48 + 7 * 12)
+    assert not {"cuda_graph/replays", "cuda_graph/pool_mib", "cuda_graph/capture_s"} & set(figures)
+
+
+def test_a_cap_bounds_memory_whatever_the_batch_and_the_cache_is_kept_only_if_asked(tmp_path):
+    def peak(prompts, cap, keep=False):
+        changes = {
+            "train.prompts": prompts,
+            "rollout.max_sequences": cap,
+            "rollout.keep_cache": keep,
+        }
+        trainer = make_trainer(tmp_path, changes)
+        batch = trainer.task.batch(1, prompts)
+        trainer.collector.collect(batch, 4, "")
+        return tensor_peak(lambda: trainer.collector.collect(batch, 4, ""))
+
+    assert peak(16, 8) == pytest.approx(peak(4, 8), rel=0.02)
+    assert peak(16, 8) < 0.4 * peak(16, 0)
+    assert peak(4, 8, keep=True) < 0.6 * peak(4, 8)
+
+
+class NoHostSync(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot hold: reading a value, or a shape, back from a tensor."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        unsafe = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        if operation is torch.ops.aten.index.Tensor:  # its shape depends on values only for masks
+            assert all(index is None or index.dtype != torch.bool for index in args[1])
+        else:
+            assert not unsafe & set(operation.tags), operation
+        assert operation is not torch.ops.aten.lift_fresh.default, "a copy from the host"
+        return operation(*args, **kwargs or {})
+
+
+class Tracer:
+    """Freezes a step as CUDA would: the operations, on the tensors that they had then."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, run):
+        run()
+        with NoHostSync():
+            run()
+        self.graphs.append(make_fx(run)())
+        return self.graphs[-1]
+
+    def addresses(self):
+        tensors = (t for graph in self.graphs for t in (*graph.buffers(), *graph.parameters()))
+        return [tensor.data_ptr() for tensor in tensors]
+
+
+def traced(trainer):
+    tracer = Tracer()
+    trainer.collector.sampler.new_capture = lambda: tracer
+    return tracer
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_frozen_traces_give_eagers_tokens_before_and_after_an_update(dtype, trainer_for):
+    changes = GRAPHS["linear"] | {"model.dtype": dtype, "cuda_graph.count": 2}
+    eager, frozen = trainer_for(changes), trainer_for(changes)
+    tracer = traced(frozen)
+    before = ids_of(frozen)
+    assert before == ids_of(eager)
+    addresses, captured = tracer.addresses(), len(tracer.graphs)
+
+    rollouts, _ = sample(eager)
+    rollouts.scores.total[:] = [random.Random(i).random() for i in range(len(rollouts.lengths))]
+    for trainer in (eager, frozen):
+        accumulate(trainer, rollouts)
+        trainer.engine.step(0.05)
+    after, figures = sample(frozen)
+    assert [c.ids for c in after.completions] == ids_of(eager) != before
+    assert figures["cuda_graph/replays"] > 20
+    assert figures["cuda_graph/captured"] == captured == len(tracer.graphs) == 4
+    assert tracer.addresses() == addresses
+
+
+def test_graphs_are_captured_again_when_the_weights_move(trainer_for):
+    trainer = trainer_for(GRAPHS["explicit"])
+    tracer = traced(trainer)
+    sample(trainer)
+    captured = len(tracer.graphs)
+    weight = next(trainer.policy.parameters())
+    weight.data = weight.data.clone()
+    sample(trainer)
+    assert len(tracer.graphs) == 2 * captured > 0
+
+
+def test_a_graph_that_replays_wrongly_is_dropped_with_a_notice(trainer_for, tmp_path):
+    expected, trainer = ids_of(trainer_for()), trainer_for(GRAPHS["linear"])
+    trainer.collector.sampler.new_capture = lambda: lambda run: lambda: None
+    rollouts, figures = sample(trainer)
+    assert [completion.ids for completion in rollouts.completions] == expected
+    assert figures["cuda_graph/captured"] == 0
+    assert "differed from the eager step" in RunFolder(tmp_path).result().notices[-1]
+
+
+def test_the_sync_check_catches_a_sync():
+    for sync in (torch.Tensor.item, torch.nonzero, lambda x: x[x > 0]):
+        with pytest.raises(AssertionError), NoHostSync():
+            sync(torch.ones(1))

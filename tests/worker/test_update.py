@@ -1,0 +1,265 @@
+import copy
+import itertools
+import math
+import random
+
+import pytest
+import torch
+
+from grpo_frontier.spec import TrainSpec
+from grpo_frontier.worker.figures import policy_figures
+from grpo_frontier.worker.prefix_tree import PrefixTree
+from grpo_frontier.worker.update import learning_rate
+from tests.models import (
+    accumulate,
+    fixed_rollouts,
+    gradient_of,
+    make_trainer,
+    plain_logps,
+    plain_model,
+    save_tiny,
+)
+from tests.tensors import relative, tensor_peak
+
+ALGOS = {
+    "dapo": {},
+    "grpo": {"algo.normalize": "sequence"},
+    "dr_grpo": {"algo.normalize": "constant", "algo.scale_rewards": "none"},
+    "gspo": {"algo.normalize": "sequence", "algo.ratio": "sequence"},
+}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny(
+        tmp_path_factory.mktemp("llama"), tie_word_embeddings=True, attention_dropout=0.3
+    )
+
+
+def test_the_default_update_is_the_textbook_policy_gradient(llama, tmp_path):
+    rollouts, model = fixed_rollouts(), plain_model(llama)
+    scored = plain_logps(model, rollouts, temperature=0.5)
+    loss = 0
+    for i, (logp, _) in enumerate(scored):
+        group = [r for r in rollouts.scores.total[i // 4 * 4 :][:4] if r is not None]
+        if (reward := rollouts.scores.total[i]) is not None:
+            mean, deviation = sum(group) / len(group), torch.tensor(group).double().std()
+            loss -= (reward - mean) / (deviation + 1e-4) * logp.sum() / rollouts.lengths.sum()
+    loss.backward()
+
+    for share in (True, False):
+        changes = {"model.name": llama, "rollout.temperature": 0.5, "train.share_prefixes": share}
+        trainer = make_trainer(tmp_path, changes)
+        outcome, gradient = accumulate(trainer, rollouts)
+        assert trainer.policy.packed == share
+        assert relative(gradient, gradient_of(model)) < 1e-5
+        # The flat group and the unscored sequence get no backward pass, yet stay in the figures.
+        assert outcome.trained.tolist() == [True] * 4 + [False] * 4 + [True, False, True, True]
+        logp, entropy = map(torch.cat, zip(*scored, strict=True))
+        assert (
+            max(relative(outcome.stats.logp, logp), relative(outcome.stats.entropy, entropy)) < 1e-5
+        )
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize("entropy", ["exact", "topk", "topk_tail"])
+def test_no_memory_setting_changes_the_gradient(algo, entropy, tmp_path):
+    rollouts = fixed_rollouts()
+    changes = ALGOS[algo] | {
+        "algo.beta": 0.1,
+        "algo.entropy_coef": 0.05,
+        "algo.top_entropy_quantile": 0.6,
+        "entropy.name": entropy,
+        "entropy.k": 16,
+        "head.chunk_tokens": 5,
+        "head.k": 20,
+    }
+    noise = torch.randn(2, int(rollouts.lengths.sum()), generator=torch.Generator().manual_seed(0))
+    logp = accumulate(make_trainer(tmp_path, changes), rollouts)[0].stats.logp
+    expected = {}
+    for head, tokens in itertools.product(["full", "chunked", "fused", "sparse"], [1000, 24, 1]):
+        levers = {
+            "train.micro_batch_tokens": tokens,
+            "train.activation_checkpointing": tokens == 24,
+        }
+        trainer = make_trainer(tmp_path, changes | levers | {"head.name": head})
+        _, gradient = accumulate(trainer, rollouts, *(logp + 0.3 * noise))
+        assert relative(gradient, expected.setdefault(head == "sparse", gradient)) < 1e-5
+    assert 1e-3 < relative(expected[True], expected[False]) < 1
+
+
+def test_dropout_is_off_so_kl_is_0_before_the_first_update(llama, tmp_path):
+    changes = {"model.name": llama, "algo.beta": 0.1, "train.activation_checkpointing": True}
+    trainer, rollouts = make_trainer(tmp_path, changes), fixed_rollouts()
+
+    def kl():
+        with trainer.reference() as reference:
+            ref_logp = trainer.updater.reference_logp(reference, rollouts)
+        plan = trainer.updater.plan(rollouts, ref_logp, None)
+        return policy_figures(plan, trainer.updater.accumulate(rollouts, plan))["kl"]
+
+    assert kl() < 1e-10
+    trainer.engine.step(1e-2)
+    assert kl() > 1e-2
+
+
+def test_the_reference_pass_takes_no_entropy(tmp_path):
+    trainer = make_trainer(
+        tmp_path, {"algo.beta": 0.1, "entropy.name": "topk", "head.name": "full"}
+    )
+    with torch.profiler.profile() as recorded, trainer.reference() as reference:
+        trainer.updater.reference_logp(reference, fixed_rollouts())
+    operations = {event.name for event in recorded.events()}
+    assert "aten::log_softmax" in operations
+    assert "aten::exp" not in operations
+
+
+def test_flat_rewards_give_a_gradient_only_with_an_entropy_bonus(tmp_path):
+    rollouts = fixed_rollouts([0.35] * 12)
+    outcome, gradient = accumulate(make_trainer(tmp_path), rollouts)
+    assert not gradient.any()
+    assert not outcome.trained.any()
+    outcome, gradient = accumulate(make_trainer(tmp_path, {"algo.entropy_coef": 0.1}), rollouts)
+    assert gradient.norm() > 1e-3
+    assert outcome.loss == pytest.approx(-0.1 * float(outcome.stats.entropy.mean()), rel=1e-5)
+    assert not outcome.stats.entropy.requires_grad
+
+
+def test_entropy_that_is_only_logged_does_not_touch_the_gradient(tmp_path):
+    gradients = [
+        accumulate(
+            make_trainer(tmp_path, {"entropy.name": name, "entropy.k": 8}), fixed_rollouts()
+        )[1]
+        for name in ("exact", "topk", "topk_tail", "none")
+    ]
+    assert max(relative(gradient, gradients[0]) for gradient in gradients) < 1e-6
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize("gap", [200.0, -200.0])
+def test_a_huge_log_prob_gap_gives_a_finite_gradient(algo, gap, tmp_path):
+    trainer, rollouts = make_trainer(tmp_path, ALGOS[algo] | {"algo.beta": 0.1}), fixed_rollouts()
+    other = accumulate(trainer, rollouts)[0].stats.logp.clone()
+    other[::7] += gap
+    accumulate(trainer, rollouts, other, other)
+    assert 0 < trainer.engine.step(1e-3) < math.inf
+
+
+@pytest.mark.parametrize("level", ["token", "sequence", "geometric"])
+def test_importance_weights_scale_the_gradient_and_the_veto_drops_sequences(level, tmp_path):
+    rollouts = fixed_rollouts()
+    outcome, plain = accumulate(make_trainer(tmp_path), rollouts)
+
+    def corrected(gap, **more):
+        shifted = fixed_rollouts()
+        for completion, logp in zip(
+            shifted.completions, outcome.stats.logp.split(rollouts.lengths.tolist()), strict=True
+        ):
+            completion.logps[:] = (
+                logp - (gap / len(logp) if level == "sequence" else gap)
+            ).tolist()
+        return accumulate(make_trainer(tmp_path, {"rollout_is.level": level} | more), shifted)[1]
+
+    assert relative(corrected(math.log(1.5)), 1.5 * plain) < 1e-5
+    assert relative(corrected(math.log(5)), 2 * plain) < 1e-5
+    assert not corrected(math.log(5), **{"rollout_is.mode": "mask"}).any()
+    assert not corrected(-100).any()
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_the_engine_is_adamw_with_clipping_even_when_nothing_is_trained(disk, tmp_path):
+    name = save_tiny(tmp_path / "model", vocab_size=5000)  # several windows, split mid-tensor
+    changes = {"model.name": name, "train.weight_decay": 0.1, "train.max_grad_norm": 0.05}
+    trainer = make_trainer(
+        tmp_path, changes | {"offload.moments_to_disk": disk, "offload.disk_buffer_mib": 1}
+    )
+    ours = list(trainer.policy.parameters())
+    theirs = copy.deepcopy(ours)
+    optimizer = torch.optim.AdamW(theirs, lr=1e-2, weight_decay=0.1)
+    for rollouts in (fixed_rollouts(), fixed_rollouts([1] * 12), fixed_rollouts(range(12))):
+        accumulate(trainer, rollouts)
+        for mine, other in zip(ours, theirs, strict=True):
+            other.grad = torch.zeros_like(mine) if mine.grad is None else mine.grad.clone()
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 0.05)
+        optimizer.step()
+        assert trainer.engine.step(1e-2) == pytest.approx(float(norm), rel=1e-5)
+        for mine, other in zip(ours, theirs, strict=True):
+            assert relative(mine, other) < 1e-6
+            assert (
+                relative(
+                    trainer.engine.get_state(mine, "exp_avg"), optimizer.state[other]["exp_avg"]
+                )
+                < 1e-5
+            )
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied(tmp_path):
+    trainer = make_trainer(tmp_path)
+    before = copy.deepcopy(trainer.policy.state_dict())
+    accumulate(trainer, fixed_rollouts())
+    next(trainer.policy.parameters()).grad[0, 0] = math.nan
+    assert math.isnan(trainer.engine.step(1e-2))
+    torch.testing.assert_close(trainer.policy.state_dict(), before, rtol=0, atol=0)
+
+
+def test_small_bfloat16_updates_add_up_instead_of_being_rounded_away(tmp_path):
+    trainer = make_trainer(tmp_path, {"model.dtype": "bfloat16"})
+    weight = trainer.policy.model.model.norm.weight  # all 1, where bfloat16's steps are 2⁻⁸ or more
+    for _ in range(3):
+        accumulate(trainer, fixed_rollouts())
+        trainer.engine.step(1e-6)
+    assert weight.dtype == torch.bfloat16
+    moved = (trainer.engine.get_state(weight, "weight") - 1).abs()
+    assert float(moved.median()) == pytest.approx(3e-6, rel=0.1)
+    for _ in range(8):
+        accumulate(trainer, fixed_rollouts())
+        trainer.engine.step(1e-3)
+    assert (weight != 1).any()
+
+
+def test_checkpointing_and_small_micro_batches_each_hold_less(tmp_path):
+    name = save_tiny(tmp_path / "model", num_hidden_layers=8)
+
+    def peak(changes):
+        trainer = make_trainer(tmp_path, {"model.name": name, "head.chunk_tokens": 8} | changes)
+        rollouts, _ = trainer.collector.collect(trainer.task.batch(1, 3), 4, "")
+        return tensor_peak(lambda: accumulate(trainer, rollouts))
+
+    whole = peak({})
+    assert peak({"train.activation_checkpointing": True}) < 0.5 * whole
+    assert peak({"train.micro_batch_tokens": 40}) < 0.5 * whole
+
+
+def test_prefix_trees_hold_each_prefix_once_and_micro_batches_keep_their_budget():
+    stream = random.Random(0)
+    for _ in range(200):
+        sequences = [
+            stream.choices(range(3), k=stream.randint(1, 6)) for _ in range(stream.randint(1, 9))
+        ]
+        tree = PrefixTree.of(sequences)
+        assert len(tree.tokens) == len(
+            {tuple(s[: i + 1]) for s in sequences for i in range(len(s))}
+        )
+        for sequence, path in zip(sequences, tree.paths, strict=True):
+            assert [(tree.positions[n], tree.tokens[n]) for n in path] == list(enumerate(sequence))
+            assert [j for j, end in enumerate(tree.ends) if j <= path[-1] < end] == path
+
+    rollouts = fixed_rollouts()
+    for budget, packed in itertools.product(range(1, 70, 3), [True, False]):
+        batches = rollouts.micro_batches(range(12), budget, packed)
+        assert sorted(torch.cat([b.tokens for b in batches]).tolist()) == list(
+            range(rollouts.lengths.sum())
+        )
+        for batch in batches:
+            padded = len(batch.inputs) * max(map(len, batch.inputs))
+            computed = len(PrefixTree.of(batch.inputs).tokens) if packed else padded
+            assert len(batch.inputs) == 1 or max(computed, len(batch.tokens)) <= budget
+
+
+def test_schedules_warm_up_and_decay():
+    def rates(**settings):
+        return [learning_rate(TrainSpec(steps=6, lr=1.0, **settings), step) for step in range(1, 7)]
+
+    assert rates() == [1] * 6
+    assert rates(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert rates(schedule="cosine") == pytest.approx([1, 0.933, 0.75, 0.5, 0.25, 0.067], abs=1e-3)
