@@ -38,6 +38,14 @@ def test_a_refusal_by_the_worker_leaves_the_folder_and_mlflow_as_they_were(stopp
     assert [run.info.status for run in lab.mlflow_runs()] == ["FINISHED"]
 
 
+def test_a_resume_from_another_folder_continues_the_same_mlflow_run(lab, make_lab):
+    lab.run("train.steps=1", "train.checkpoint_every=1")
+    elsewhere = make_lab(store=False)
+    assert elsewhere.run(f"resume={lab.folders()[0].path}", "train.steps=2").code == 0
+    assert [run.data.metrics["steps"] for run in lab.mlflow_runs()] == [2]
+    assert not elsewhere.outputs.exists()
+
+
 def test_a_run_without_checkpoints_says_how_to_get_them(lab):
     lab.run("train.steps=1")
     assert "train.checkpoint_every" in lab.run(f"resume={lab.folders()[0].path}").err

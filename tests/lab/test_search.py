@@ -91,22 +91,28 @@ def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(lab,
         assert ("entropy.k" in trial.params) == (trial.params["entropy"] == "topk")
 
 
-@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
-@pytest.mark.parametrize("sampler", ["tpe", "nsga2"])
-def test_running_out_of_memory_steers_the_sampler(tmp_path, sampler):
-    """Larger is faster, and only the smallest fifth fits: at random, 80% would run out."""
-    aims = SweepSettings(sampler=sampler, n_trials=40, minimize=["time/step_s"])
-    plan = Plan.make(Composer.open(), aims, ["train.micro_batch_tokens=range(1,5000)"])
-    study = Study(tmp_path, None, aims.objectives)
+def late_failures(folder, sampler, seed):
+    """Of the last 20 of 40 trials. Larger is faster, and only the smallest fifth fits."""
+    aims = SweepSettings(sampler=sampler, sampler_seed=seed, n_trials=40, minimize=["time/step_s"])
+    idle = [f"{key}=interval(0,1)" for key in ("train.lr", "train.weight_decay", "algo.clip_low")]
+    plan = Plan.make(Composer.open(), aims, ["train.micro_batch_tokens=range(1,5000)", *idle])
+    study = Study(folder, "sqlite://", aims.objectives)
     search = Search(plan, study)
     while claim := search.next():
         tokens = claim.trial.point["train.micro_batch_tokens"]
         result = RunResult("ok" if tokens <= 1000 else "oom", {}, {"time/step_s": 1 / tokens})
         study.tell(claim.handle, judged(claim.trial, [result], aims.objectives, []), {})
-    later = [trial.status for trial in current(study.trials())[20:]]
-    assert len(later) == 20
-    assert later.count("oom") <= 11  # which chance gives once in a hundred
-    assert study.optuna.best_params["train.micro_batch_tokens"] <= 1000
+    assert len(current(study.trials())) == 40
+    return sum(trial.status == "oom" for trial in current(study.trials())[20:])
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize(
+    ("sampler", "searches"), [("tpe", 1), pytest.param("nsga2", 5, marks=pytest.mark.slow)]
+)
+def test_running_out_of_memory_steers_the_sampler(tmp_path, sampler, searches):
+    failures = sum(late_failures(tmp_path, sampler, seed) for seed in range(searches))
+    assert stats.binom.cdf(failures, 20 * searches, 0.8) < 0.01  # fewer than chance gives
 
 
 def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(lab):

@@ -43,6 +43,15 @@ def test_a_second_ctrl_c_kills_a_worker_that_ignores_the_first(lab):
     assert RunResult.read(lab.folders()[0].path).status == "interrupted"
 
 
+def test_a_full_disk_ends_the_command_with_a_true_record_and_no_traceback(lab):
+    limited = ("sh", "-c", 'ulimit -f 40; exec "$@"', "sh", sys.executable, ROOT / "run.py")
+    done = finished(lab.spawn("train.steps=1000", program=limited))
+    result = RunResult.read(lab.folders()[0].path)
+    assert (done.code, done.err, result.status) == (1, "", "crashed")
+    assert 0 < result.steps == len(lab.folders()[0].curves()) < 1000
+    assert "grpo-frontier sync" in done.out
+
+
 def test_a_token_reaches_no_file_and_no_output(lab):
     token = "s3cr3t-t0k3n-value"
     done = lab.run("train.steps=1", f"task.system_prompt={token}", HF_TOKEN=token)

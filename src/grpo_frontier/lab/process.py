@@ -52,8 +52,10 @@ class Worker:
             return None
         self.kill()  # ranks that outlived it
         self._logger.join(timeout=5)
-        self._record_unrecorded_end()
-        return self.folder.conclude()
+        status, message = self._cause_of_death()
+        with suppress(OSError):  # a full disk may still have room for the result
+            self._record_unrecorded_end(status, message)
+        return self.folder.conclude(status, message)
 
     def stop(self, reason: str) -> None:
         """Ask the worker to end as `interrupted`. It is killed if it does not."""
@@ -65,6 +67,15 @@ class Worker:
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """For when the command itself is failing: end the worker now, and leave a true record."""
+        if self._process.poll() is None:
+            self.stop("The command that started it failed.")
+            self.kill()
+            self._process.wait()
+            with suppress(OSError):
+                self.poll()
 
     def _keep_log(self) -> None:
         assert self._process.stdout is not None
@@ -89,12 +100,11 @@ class Worker:
                 self.folder.emit("setup", effective={"shared_device": True})
                 self.folder.emit("notice", message=message)
 
-    def _record_unrecorded_end(self) -> None:
+    def _record_unrecorded_end(self, status: Status, message: str) -> None:
         kinds = {event.kind for event in self.folder.read_events(self._first_event)[0]}
         if "start" not in kinds:  # without it, the end of the run it resumes would stand
             self.folder.emit("start", format=1, pid=self._process.pid)
         if "end" not in kinds:
-            status, message = self._cause_of_death()
             self.folder.emit("end", status=status, message=message)
 
     def _cause_of_death(self) -> tuple[Status, str]:

@@ -54,6 +54,14 @@ class Resumption:
             {file: file.stat().st_size if file.exists() else None for file in appended},
         )
 
+    @property
+    def output_dir(self) -> Path:
+        """Where its MLflow run is. The stored path is relative to where the run was started."""
+        stored, homes = Path(self.spec.output_dir).expanduser(), self.folder.path.resolve().parents
+        if stored.resolve() in homes:
+            return stored
+        return next((home for home in homes[1:3] if (home / "mlflow.db").exists()), stored)
+
     def undo(self) -> None:
         """Put the folder back as it was, after the worker refused to continue the run."""
         for file, before in (*self._contents.items(), *self._sizes.items()):

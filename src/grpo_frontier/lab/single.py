@@ -62,7 +62,7 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
 def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int:
     verb = "Resuming" if resumption else "Training"
     say(f"{verb} {spec.model.name} on {spec.task.name}, {spec.train.steps} steps, in {folder.path}")
-    output_dir = Path(spec.output_dir).expanduser()
+    output_dir = resumption.output_dir if resumption else Path(spec.output_dir).expanduser()
     with interrupt.Interrupt() as signals, Tracker(output_dir, signals) as tracker:
         with Board() as board:
             progress = RunProgress(board, folder, "step", spec.train.steps, lines=True)
@@ -79,7 +79,7 @@ def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int
                         worker.kill()
                     time.sleep(POLL_S)
             finally:
-                worker.kill()
+                worker.close()
             accepted |= any(event.kind == "step" for event in progress.advance())
         if resumption and result.bad_input and not accepted:
             resumption.undo()
@@ -90,6 +90,7 @@ def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int
         terminal.complain(result.message or "The worker refused the run.")
         return 2
     _summarise(folder, spec, result)
+    say(f"See the curves:  {ui_command(output_dir)}")
     return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(result.status, 1)
 
 
@@ -109,7 +110,6 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
     if result.status == "oom":
         overrides = RunLabel.read(folder).overrides
         say(f"Find settings that fit:  {terminal.command('run', '-cn', 'fit', *overrides)}")
-    say(f"See the curves:  {ui_command(Path(spec.output_dir))}")
 
 
 def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:

@@ -17,13 +17,13 @@ from grpo_frontier.redact import redact
 
 console = Console(markup=False, emoji=False, highlight=False)
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNWRAPPED = 10_000  # columns, for output that goes to a file or a pipe
 
 
 def clean(text: str) -> str:
     """Without credentials, and with control characters spelt out so that they do nothing."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", redact(text))
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def say(text: str = "", style: str = "") -> None:

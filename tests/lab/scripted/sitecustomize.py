@@ -9,6 +9,7 @@ Variables that steer it:
                      until a file named go-on appears in the working folder
   SCRIPTED_HANG_STEP the step to wait after instead
   SCRIPTED_STEP_S    seconds to sleep in each step
+  SCRIPTED_METRICS   more metrics to log at each step; the real worker has about 50
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
   SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf"}
 """
@@ -81,6 +82,7 @@ def work(folder):
             if peak > budget:
                 return {"status": "oom", "phase": phase, "message": "Over budget."}
         figures = {"reward/mean": reward(spec, step), "time/step_s": step_seconds(spec)}
+        figures |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
         folder.emit("step", step, figures)
         if spec.train.checkpoint_every:
             folder.checkpoints_dir.mkdir(exist_ok=True)

@@ -39,13 +39,13 @@ class Archive:
 
     def folder_for(self, spec: RunSpec, label: RunLabel) -> tuple[RunFolder, bool]:
         """The run's folder, and whether it already holds the result."""
-        if found := _measured(self.path, label):
+        if found := _measured(self.path, spec, label):
             return found, True
         stem = f"{label.trial:03d}-{slug(label.name)}"
         names = (f"{stem}{'+' * retry}-{label.identity}" for retry in itertools.count())
         folder = RunFolder(next(self.path / n for n in names if not (self.path / n).exists()))
         folder.path.mkdir()
-        sources = (_measured(self.path.parent / item.name, label) for item in self._earlier)
+        sources = (_measured(self.path.parent / item.name, spec, label) for item in self._earlier)
         source = next(filter(None, sources), None)
         folder.write_spec(spec)
         label.write(folder)
@@ -73,10 +73,12 @@ class Archive:
                 yield folder.path
 
 
-def _measured(sweep: Path, label: RunLabel) -> RunFolder | None:
+def _measured(sweep: Path, spec: RunSpec, label: RunLabel) -> RunFolder | None:
     for file in sweep.glob(f"*-{label.identity}/result.json"):
         with suppress(BadInput):
-            if RunResult.read(file).status in MEASURED:
+            result = RunResult.read(file)
+            # It may have been resumed by hand since, to more steps.
+            if result.status in MEASURED and result.spec["train"] == spec.to_dict()["train"]:
                 return RunFolder(file.parent)
     return None
 

@@ -70,7 +70,7 @@ class _Sweep:
             self._work()
         finally:
             for trial in self._active:
-                trial.kill()
+                trial.close()
         trials = self._save()
         if self._signals.count:
             return "interrupted"

@@ -65,6 +65,8 @@ class Job:
         self.stop(self._stop_reason or "The sweep stopped.")
         self._abandoned = True
 
+    close = kill
+
     def _launch(self, launcher: Launcher, overrides: list[str]) -> None:
         try:
             launcher.launch([overrides], initial_job_idx=0)[0].return_value  # noqa: B018 (raises)
@@ -138,4 +140,4 @@ def _supervise(place: str, config: DictConfig) -> None:
                 worker.stop("The sweep stopped it, or was killed.")
             time.sleep(10 * POLL_S)
     finally:
-        worker.kill()
+        worker.close()

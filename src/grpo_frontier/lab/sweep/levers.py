@@ -17,6 +17,7 @@ from grpo_frontier.spec import RunSpec, TaskSpec, flatten
 # also left out of the step time.
 _PROBE_STEPS = 3
 _GPU_ONLY = (("offload", "optimizer"), ("offload", "params"), ("offload.activations", True))
+_PLACEMENT_KEYS = {"offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam"}
 _EVERY_STEP = ("rollout", "reference", "update", "optimizer")
 
 
@@ -46,7 +47,7 @@ def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
     state: list[Value] = ["optimizer", "disk", "params"]
     if train.processes > 1:
         state.remove("disk")
-    if offload.zero_stage or offload.moments_to_disk:
+    if offload.zero_stage or offload.moments_to_disk or pinned & _PLACEMENT_KEYS:
         state = []
     smaller = {max(tokens // 2, sequence), sequence}
     fewer = {max(groups // 2, 1) * train.group_size, train.group_size}

@@ -76,6 +76,11 @@ class RunningTrial:
         if self._run:
             self._run[0].kill()
 
+    def close(self) -> None:
+        """The sweep is failing. The trial stays open, and the next process to look repairs it."""
+        if self._run:
+            self._run[0].close()
+
     def _start_run(self, overrides: list[str]) -> None:
         bench, trial = self._bench, self._trial
         spec = bench.plan.composer.spec(overrides)

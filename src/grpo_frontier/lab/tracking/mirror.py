@@ -45,7 +45,8 @@ class Mirror:
         return self._update_run(RunFolder(path), live)
 
     def _update_run(self, folder: RunFolder, live: bool) -> bool:
-        followed = self._followed.get(folder.path)
+        # Taken out meanwhile: after a failure the run is looked up again, and may be found deleted.
+        followed = self._followed.pop(folder.path, None)
         if followed is None:
             label = RunLabel.read(folder)
             run = self._find(label.id) or self._create_run(folder, label)
@@ -54,7 +55,7 @@ class Mirror:
             if run.info.lifecycle_stage == "deleted" or (closed and not live):
                 return False
             self._open(run, folder)
-            followed = self._followed[folder.path] = _Followed(run)
+            followed = _Followed(run)
 
         events, offset = folder.read_events(followed.offset)
         metrics = list(_curve_points(events))
@@ -62,9 +63,10 @@ class Mirror:
         setup = {k: v for e in events if e.kind == "setup" for k, v in flatten(e.info).items()}
         self._log(followed.run, metrics=metrics, tags=setup)
         followed.offset = offset
-        if not live:
+        if live:
+            self._followed[folder.path] = followed
+        else:
             self._close(followed, folder)
-            del self._followed[folder.path]
         return True
 
     def _create_run(self, folder: RunFolder, label: RunLabel) -> Run:
