@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import RunSpec
 
 _MARK = "result: "
 
@@ -20,6 +24,17 @@ def measure(script: str, job: dict[str, Any]) -> dict[str, Any]:
             return json.loads(line.removeprefix(_MARK))
     cause = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
     return {"problem": f"failed: {cause[0]}"}
+
+
+def run_worker(spec: RunSpec, path: Path) -> RunFolder:
+    """A run with no tracker, in a new folder."""
+    folder = RunFolder(path)
+    folder.write_spec(spec)
+    with folder.log_file.open("ab") as log:
+        command = [sys.executable, "-m", "grpo_frontier.worker", str(folder.spec_file)]
+        subprocess.run(command, stdout=log, stderr=log)
+    folder.conclude()
+    return folder
 
 
 def report(**figures: Any) -> None:

@@ -214,9 +214,11 @@ def main() -> None:
         longer = {"case": "fused", "tokens": 10 * args.tokens}
         results["fused-10x-tokens"] = [measure(__file__, vars(args) | longer)]
     print_table(["head", "seconds", "x floor", "x fused", "working MiB"], summarise(results))
+    outcomes = [run for runs in results.values() for run in runs]
     if "error" in names:
-        print("\nfused against float64:", measure(__file__, vars(args) | {"case": "error"}))
-    return None
+        outcomes.append(measure(__file__, vars(args) | {"case": "error"}))
+        print("\nfused against float64:", outcomes[-1])
+    return sys.exit(any(run.get("problem", "").startswith("failed") for run in outcomes))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,140 @@
+"""A whole GRPO step beside TRL's GRPOTrainer: the same model, prompts, lengths and precision.
+
+    python benchmarks/step.py default
+    python benchmarks/step.py gsm8k --gsm8k train.jsonl
+    python benchmarks/step.py sampling
+
+Every run is a fresh process. Step time is the median without the first step. The peak is the
+process's resident peak on a CPU, and the allocator's reserved peak on CUDA.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.harness import measure, print_table, run_worker
+from grpo_frontier.lab.config import Composer
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.machine import tune_allocator
+
+HERE = Path(__file__).parent
+JOBS = str(HERE / "step_jobs.py")
+
+# Trainers by name: this project's by their overrides, TRL's by their settings.
+OURS = {
+    "ours": [],
+    "ours-disk": ["offload=disk"],
+    "ours-lean": ["preset=lean"],
+}
+TRL = {
+    "trl-fastest": {"micro_batch": 32, "checkpointing": False},
+    "trl-micro-8": {"micro_batch": 8, "checkpointing": False},
+    "trl-leanest": {"micro_batch": 2, "checkpointing": True},
+}
+
+
+def compose(overrides: list[str]) -> RunSpec:
+    only_steps = ["task.eval_size=0", "probe.every=0", "train.save_model=false"]
+    return Composer.open().spec([*overrides, *only_steps])
+
+
+def run_ours(spec: RunSpec) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=HERE.parent / "outputs") as path:
+        folder = run_worker(spec, Path(path))
+        result, curves = folder.result(), folder.curves().values()
+    if result.status != "ok":
+        return {"problem": f"{result.status}: {result.message}"}
+    return {
+        "seconds": [step["time/step_s"] for step in curves],
+        "rewards": [step["reward/mean"] for step in curves],
+        "lengths": [step["completion/length_mean"] for step in curves],
+        "mib": result.summary["memory/peak_mib"],
+    }
+
+
+def compare_steps(names: list[str], overrides: list[str], seeds: list[int]) -> None:
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    for seed in seeds:
+        for name, runs in results.items():
+            spec = compose([*OURS.get(name, []), *overrides, f"seed={seed}"])
+            job = {"kind": "trl", "spec": spec.to_dict(), **TRL.get(name, {})}
+            runs.append(run_ours(spec) if name in OURS else measure(JOBS, job))
+            print(name, seed, json.dumps(runs[-1]), file=sys.stderr)
+
+    rows, first = [], None
+    for name, runs in results.items():
+        if problems := [run["problem"] for run in runs if "problem" in run]:
+            rows.append([name, problems[0]])
+            continue
+        seconds = statistics.median(s for run in runs for s in run["seconds"][1:])
+        mib = max(run["mib"] for run in runs)
+        first = first or (seconds, mib)
+        length = statistics.fmean(x for run in runs for x in run["lengths"])
+        rewards = " ".join(f"{statistics.fmean(run['rewards']):.2f}" for run in runs)
+        time, memory = (
+            [f"{seconds:.2f}", f"{seconds / first[0]:.2f}"],
+            [f"{mib:,.0f}", f"{mib / first[1]:.2f}"],
+        )
+        rows.append([name, *time, *memory, f"{length:.1f}", rewards])
+    header = [
+        "trainer",
+        "step s",
+        "x first",
+        "peak MiB",
+        "x first",
+        "length",
+        "mean reward by seed",
+    ]
+    print_table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workload", choices=["default", "gsm8k", "sampling"])
+    parser.add_argument("overrides", nargs="*", help="as for run.py; they apply to every trainer")
+    parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; without it, the hub's copy")
+    parser.add_argument(
+        "--only", default="ours,trl-fastest,trl-leanest", help=", ".join([*OURS, *TRL])
+    )
+    parser.add_argument("--seeds", default="0")
+    parser.add_argument("--steps", type=int, help="12 by default, and 3 for gsm8k")
+    args = parser.parse_intermixed_args()
+    names = args.only.split(",")
+    if unknown := set(names) - {*OURS, *TRL}:
+        parser.error(f"unknown trainer {', '.join(unknown)}")
+    if args.steps is not None and args.steps < 2:
+        parser.error("--steps must be at least 2, since the first step is not timed")
+
+    tune_allocator()  # inherited by every trainer
+    gsm8k = [
+        "task=gsm8k",
+        "rollout.max_new_tokens=128",
+        f"task.rewards=['{HERE / 'noise.py'}:reward']",
+    ]
+    gsm8k += [f"task.path='{args.gsm8k}'"] if args.gsm8k else []
+    if args.workload == "sampling":
+        rows = []
+        for name, overrides in (("default", []), ("gsm8k", gsm8k)):
+            spec = compose([*overrides, f"train.steps={args.steps or 3}", *args.overrides])
+            got = measure(JOBS, {"kind": "sampling", "spec": spec.to_dict()})
+            speeds = (
+                []
+                if "problem" in got
+                else [got["ours"], got["generate"], got["ours"] / got["generate"]]
+            )
+            rows.append([name, *([f"{speed:.2f}" for speed in speeds] or [got["problem"]])])
+        print_table(["workload", "ours, tokens/s", "generate, tokens/s", "ratio"], rows)
+        return
+    steps = f"train.steps={args.steps or (3 if args.workload == 'gsm8k' else 12)}"
+    overrides = [*(gsm8k if args.workload == "gsm8k" else []), steps, *args.overrides]
+    compare_steps(names, overrides, [int(seed) for seed in args.seeds.split(",")])
+
+
+if __name__ == "__main__":
+    main()
