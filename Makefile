@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test test-slow lint gpu-check
+.PHONY: setup run test test-slow lint docs gpu-check
 
 setup: .venv/installed
 
@@ -25,6 +25,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python docs/configuration.py
 
 # Installs nothing: it runs on a CUDA host with only the worker's dependencies and no network.
 gpu-check:

@@ -113,7 +113,12 @@ def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, pla
             "algo.ratio": "sequence",
             "train.updates_per_batch": 2,
         },
-        {"lora.rank": 4, "lora.targets": ["q_proj", "lm_head"], "cuda_graph.name": "linear", "train.activation_checkpointing": True},
+        {
+            "lora.rank": 4,
+            "lora.targets": ["q_proj", "lm_head"],
+            "cuda_graph.name": "linear",
+            "train.activation_checkpointing": True,
+        },
     ],
     ids=["sparse", "checkpointing", "lora"],
 )

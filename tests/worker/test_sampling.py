@@ -151,7 +151,9 @@ def test_each_shared_token_is_computed_once_and_finished_rows_leave(trainer_for)
     rollouts, figures = sample(trainer)
     prefixes = {tuple(p.ids[: i + 1]) for p in PROMPTS for i in range(len(p.ids))}
     extended = {
-        (row // 3, *c.ids[:i]) for row, c in enumerate(rollouts.completions) for i in range(1, len(c.ids))
+        (row // 3, *c.ids[:i])
+        for row, c in enumerate(rollouts.completions)
+        for i in range(1, len(c.ids))
     }
     assert sum(seen) == len(prefixes) + len(extended) < len(prefixes) + (rollouts.lengths - 1).sum()
     assert figures["rollout/padding_share"] == 0

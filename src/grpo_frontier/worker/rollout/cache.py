@@ -105,7 +105,7 @@ class StepLayout:
         query = call.query[0, :, :count].transpose(0, 1).unflatten(1, (kv_heads, -1))
         keys, values = keys[:count, :, : self.span], values[:count, :, : self.span]
         mask = self._masks[call.window]
-        if query.is_cpu and query.dtype == torch.float32:  # twice SDPA's speed for so few queries
+        if query.is_cpu and query.dtype == torch.float32:  # faster than SDPA for so few queries
             scores = (query * (call.scale or query.shape[-1] ** -0.5)) @ keys.mT
             output = scores.add_(mask).softmax(-1) @ values
         else:

@@ -33,7 +33,9 @@ class StaticSampler:
         mixed = any(shape.prompts for shape in self._shapes)
         self._step_tokens = (spec.cuda_graph if mixed else CudaGraphSpec).max_tokens
         self._longest_prompt = longest_prompt
-        self._keep = bool(self._shapes) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
+        self._keep = (
+            bool(self._shapes) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
+        )
         self._step: Step | None = None
         self._graphs: Graphs | None = None
         self._addresses: list[int] = []
@@ -123,7 +125,7 @@ class StaticSampler:
         return admitted
 
     def _regroup(self, step: Step, running: list[list[Draft]]) -> list[list[Draft]]:
-        """Drop what is done, split rows whose drafts now differ, and close the gaps in the slots."""
+        """Drop what is done, split rows whose drafts now differ, and close the slots' gaps."""
         rows: dict[tuple[int, int], list[Draft]] = {}
         for slot, row in enumerate(running):
             for draft in row:

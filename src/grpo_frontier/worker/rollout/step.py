@@ -28,7 +28,9 @@ class Step:
         self.inputs = self._blank.to(policy.device, copy=True)
         self.outputs = self.inputs.new_zeros(slots, spec.train.group_size, 3, dtype=torch.float64)
 
-    def load(self, running: list[list[Draft]], admitted: list[list[Draft]], tree: PrefixTree) -> None:
+    def load(
+        self, running: list[list[Draft]], admitted: list[list[Draft]], tree: PrefixTree
+    ) -> None:
         """Inputs: a token for each running row, then the `tree` of the admitted rows' prompts."""
         count, draws = len(running), self.outputs.shape[1]
         lines = (
