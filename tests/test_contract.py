@@ -44,7 +44,7 @@ def test_a_spec_that_cannot_work_is_refused_with_its_cause(changes, named):
         ({"entropy.k": 7}, True),
         ({"entropy.name": "topk", "entropy.k": 0}, True),
         ({"head.k": 7, "cuda_graph.count": 2, "lora.alpha": 1, "offload.reference": True}, True),
-        ({"output_dir": "elsewhere"}, True),
+        ({"output_dir": "elsewhere", "offload.pin_memory": False}, True),
         ({"entropy.name": "topk"}, False),
         ({"head.chunk_tokens": 7}, False),
         ({"seed": 1}, False),

@@ -7,3 +7,10 @@ class BadInput(ValueError):
 
 class Diverged(ArithmeticError):
     """The model's output or gradient stopped being finite. The update was not applied."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch and its libraries say so only in the text of a `RuntimeError`."""
+    signs = ("out of memory", "t allocate memory", "bad_alloc", "alloc_failed")  # can't, cannot
+    first_line = str(error).strip().partition("\n")[0].lower()
+    return isinstance(error, MemoryError) or any(sign in first_line for sign in signs)

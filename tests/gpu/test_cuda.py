@@ -53,12 +53,22 @@ def test_quantiles_equal_numpys_beyond_torchs_limit():
     )
 
 
-def test_the_packed_update_equals_the_cpus(tmp_path, monkeypatch):
+def first_moments(trainer):
+    """After one update, a multiple of the gradient that the engine summed in float32."""
+    accumulate(trainer, fixed_rollouts())
+    trainer.engine.step(lr=0.0)
+    moments = (trainer.engine.get_state(p, "exp_avg") for p in trainer.policy.parameters())
+    return torch.cat([moment.flatten().cpu() for moment in moments])
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_the_packed_update_equals_the_cpus(dtype, rounding, tmp_path, monkeypatch):
     monkeypatch.setattr("grpo_frontier.worker.attention._BLOCK_TOKENS", 7)
-    cuda = make_trainer(tmp_path, CUDA | {"offload.activations": True})
+    model = {"model.name": save_tiny(tmp_path / "model"), "model.dtype": dtype}
+    cuda = make_trainer(tmp_path, CUDA | model | {"offload.activations": True})
     assert cuda.policy.packed
-    expected = accumulate(make_trainer(tmp_path), fixed_rollouts())[1]
-    assert relative(accumulate(cuda, fixed_rollouts())[1].cpu(), expected) < 1e-4
+    got, expected = (first_moments(trainer) for trainer in (cuda, make_trainer(tmp_path, model)))
+    assert relative(got, expected) < rounding
 
 
 @pytest.mark.parametrize("setting", GRAPHS)

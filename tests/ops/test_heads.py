@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from grpo_frontier.ops import head_loss, token_stats
+from grpo_frontier.ops import head_loss, products, token_stats
 from grpo_frontier.ops.rows import top_columns
 from tests.tensors import head_inputs, reference_logits, reference_stats, relative, tensor_peak
 
@@ -284,3 +284,13 @@ def test_a_second_backward_is_refused_rather_than_wrong():
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="backpropagated once"):
         loss.backward()
+
+
+@pytest.mark.parametrize("add", [products.add_by_sparse_product, products.add_by_index])
+def test_both_devices_ways_of_adding_a_sparse_gradient_equal_the_dense_product(add, monkeypatch):
+    monkeypatch.setattr(products, "_TILE_ELEMENTS", 20)
+    torch.manual_seed(0)
+    columns, d_raw, hidden = torch.randint(9, (7, 5)), torch.randn(7, 5), torch.randn(7, 4)
+    total = torch.ones(9, 4)
+    add(total, columns, d_raw, hidden)
+    assert relative(total, 1 + torch.zeros(7, 9).scatter_add(1, columns, d_raw).T @ hidden) < 1e-6

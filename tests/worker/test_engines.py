@@ -29,6 +29,8 @@ COMMON = {
     "train.weight_decay": 0.1,
     "algo.beta": 0.05,
     "probe.every": 2,
+    # Among 4,000 nearly equal tokens, the last bit of a weight would now and then change a draw.
+    "rollout.top_k": 2,
 }
 PRESETS = ["optimizer", "optimizer_torch", "params", "disk"]
 TWO = {"train.processes": 2}

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.worker import attention
+from grpo_frontier.worker import attention, shortcuts
 from grpo_frontier.worker.loading import save_model
 from tests.models import (
     accumulate,
@@ -236,3 +236,12 @@ def test_a_run_that_starts_from_an_adapter_has_it_in_its_reference(rank, tmp_pat
 def test_a_mistyped_lora_target_is_refused_with_the_real_ones(tmp_path):
     with pytest.raises(BadInput, match=r"names k_prj.*k_proj"):
         make_trainer(tmp_path, {"lora.rank": 2, "lora.targets": ["q_proj", "k_prj"]})
+
+
+@pytest.mark.parametrize("check", ["_fit_link", "_check_packed"])
+def test_running_out_of_memory_in_a_check_is_not_held_against_the_model(
+    check, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shortcuts, check, lambda *_: torch.empty(2**50))
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        make_trainer(tmp_path)

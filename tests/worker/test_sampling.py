@@ -145,7 +145,7 @@ def test_a_stop_string_across_tokens_ends_the_completion(share, trainer_for):
 
 
 def test_each_shared_token_is_computed_once_and_finished_rows_leave(trainer_for):
-    trainer, seen = trainer_for(), []
+    trainer, seen = trainer_for({"rollout.top_k": 3}), []  # so that some completions start alike
     embeddings = trainer.policy.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
     rollouts, figures = sample(trainer)

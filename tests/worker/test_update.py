@@ -9,7 +9,7 @@ import torch
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.figures import policy_figures
 from grpo_frontier.worker.prefix_tree import PrefixTree
-from grpo_frontier.worker.update import learning_rate
+from grpo_frontier.worker.update import learning_rate, saved_on_host
 from tests.models import (
     accumulate,
     fixed_rollouts,
@@ -228,6 +228,19 @@ def test_checkpointing_and_small_micro_batches_each_hold_less(tmp_path):
     whole = peak({})
     assert peak({"train.activation_checkpointing": True}) < 0.5 * whole
     assert peak({"train.micro_batch_tokens": 40}) < 0.5 * whole
+
+
+def test_offloading_activations_keeps_the_gradient_and_moves_no_weight_or_broadcast():
+    weight, x = torch.nn.Parameter(torch.randn(3, 3)), torch.randn(2, 3, requires_grad=True)
+    mask = torch.randn(1, 3).expand(2, 3)
+    with saved_on_host(pin_memory=False):
+        product = x @ weight
+        masked = product * mask
+    assert product.grad_fn._saved_self.data_ptr() != x.data_ptr()
+    assert product.grad_fn._saved_mat2.data_ptr() == weight.data_ptr()
+    assert masked.grad_fn._saved_other.stride() == mask.stride()
+    masked.sum().backward()
+    assert relative(weight.grad, x.T @ mask) < 1e-6
 
 
 def test_prefix_trees_hold_each_prefix_once_and_micro_batches_keep_their_budget():

@@ -42,6 +42,8 @@ def checked_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
 
         with torch.inference_mode(False), torch.enable_grad():
             _compare(triton_rows, device, dtype)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # any failure of an optional compiler has the same remedy
         warnings.warn(
             f"The head's Triton kernel is not used on {device}; torch gives the same results "

@@ -67,27 +67,26 @@ class Chunk:
     def backward(self, upstream: tuple[Tensor | None, ...], into: Gradients) -> None:
         """Add the gradients, given those at `stats.columns()`. Overwrites the logits."""
         live = live_rows(upstream)
-        if live is None or not live.any():
+        if live is None or not (count := int(live.sum())):  # on a GPU, the chunk's one wait
             return
         if self._recipe.sparse_k:
             self._backward_sparse(upstream, live, into)
         else:
-            self._backward_dense(upstream, live, into)
+            self._backward_dense(upstream, live, count, into)
 
     def _backward_dense(
-        self, upstream: tuple[Tensor | None, ...], live: Tensor, into: Gradients
+        self, upstream: tuple[Tensor | None, ...], live: Tensor, count: int, into: Gradients
     ) -> None:
         link = self._recipe.link
         d_raw, d_log_sum, d_entropy = _pull(self._stats.columns(), upstream, self._leaves)
         d_raw = torch.zeros_like(self._raw) if d_raw is None else d_raw
         d_log_sum = torch.zeros_like(self._raw[:, 0]) if d_log_sum is None else d_log_sum
 
-        kept = torch_rows.compact_(self._buffer, live)
-        buffer, columns, stats = (
-            self._buffer[: len(kept)],
-            self._columns[kept],
-            self._row_stats[kept],
-        )
+        kept: Tensor | slice = slice(None)
+        buffer = self._buffer
+        if count < len(live):
+            kept, buffer = torch_rows.compact_(buffer, live), buffer[:count]
+        columns, stats = self._columns[kept], self._row_stats[kept]
         gain = _fp16_gain(d_raw, d_log_sum, d_entropy) if buffer.dtype == torch.float16 else 1.0
         d_raw, d_log_sum = d_raw[kept] * gain, d_log_sum[kept] * gain
         d_entropy = None if d_entropy is None else d_entropy[kept] * gain

@@ -67,16 +67,29 @@ class Gradients:
             summed = F.embedding_bag(columns, self._weight, per_sample_weights=shares, mode="sum")
             self.hidden[rows] = summed * size
         if self.weight is not None:
-            tokens = torch.arange(len(rows), device=rows.device)[:, None].expand_as(columns)
-            places = torch.stack([columns.flatten(), tokens.flatten()])
-            shape = (len(self.weight), len(rows))
-            matrix = torch.sparse_coo_tensor(places, d_raw.flatten(), shape, check_invariants=False)
-            self.weight.addmm_(matrix, self._hidden[rows].to(d_raw.dtype))
+            # CUDA's sparse product would copy the whole of its result, twice.
+            add = add_by_index if self.weight.is_cuda else add_by_sparse_product
+            add(self.weight, columns, d_raw, self._hidden[rows].to(d_raw.dtype))
         if self.bias is not None:
             self.bias.index_add_(0, columns.flatten(), d_raw.flatten())
 
     def sums(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         return self.hidden, None if self.is_direct else self.weight, self.bias
+
+
+def add_by_sparse_product(total: Tensor, columns: Tensor, d_raw: Tensor, hidden: Tensor) -> None:
+    """total[columns[i, j]] += d_raw[i, j] · hidden[i]"""
+    tokens = torch.arange(len(hidden), device=hidden.device)[:, None].expand_as(columns)
+    places, shape = torch.stack([columns.flatten(), tokens.flatten()]), (len(total), len(hidden))
+    matrix = torch.sparse_coo_tensor(places, d_raw.flatten(), shape, check_invariants=False)
+    total.addmm_(matrix, hidden)
+
+
+def add_by_index(total: Tensor, columns: Tensor, d_raw: Tensor, hidden: Tensor) -> None:
+    """The same sum, from the products of a few tokens at a time."""
+    step = max(1, 4 * _TILE_ELEMENTS // (columns.shape[1] * hidden.shape[1]))
+    for at, d, h in zip(columns.split(step), d_raw.split(step), hidden.split(step), strict=True):
+        total.index_add_(0, at.flatten(), (d[:, :, None] * h[:, None]).flatten(0, 1))
 
 
 def _tiles(weight: Tensor, dtype: torch.dtype, most: int) -> Iterator[slice]:

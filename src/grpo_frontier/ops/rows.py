@@ -18,7 +18,7 @@ class RowStats:
     log_sum: Tensor
     entropy: Tensor  # zeros when not asked for
 
-    def __getitem__(self, rows: Tensor) -> "RowStats":
+    def __getitem__(self, rows: Tensor | slice) -> "RowStats":
         return RowStats(self.shift[rows], self.log_sum[rows], self.entropy[rows])
 
 

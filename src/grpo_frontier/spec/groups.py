@@ -141,7 +141,7 @@ class OffloadSpec(Group):
             keys |= {"reduce_bucket_mib", "gather_bucket_mib"}
         if not self.moments_to_disk:
             keys.add("disk_buffer_mib")
-        if not (self.optimizer_to_cpu or self.params_to_cpu or self.activations):
+        if not (self.optimizer_to_cpu or self.params_to_cpu or self.activations or self.reference):
             keys.add("pin_memory")
         return keys
 

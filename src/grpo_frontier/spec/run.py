@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
@@ -59,7 +59,8 @@ class RunSpec:
         """The flat settings that shape the run: no paths, labels or keys without effect."""
         idle = {f"{name}.{key}" for name, group in self._groups().items() for key in group.inert()}
         if not self.algo.beta or self.lora.rank:
-            idle.add("offload.reference")
+            unused = replace(self.offload, reference=False).inert() | {"reference"}
+            idle |= {f"offload.{key}" for key in unused}
         flat = flatten(self.to_dict()) | {"entropy.name": self.entropy.estimator}
         if self.cuda_graph.name == "exponential" and self.cuda_graph.mixed_prefill_count:
             flat["cuda_graph.mixed_prefill_count"] = 1  # its grid only asks whether this is 0

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from grpo_frontier.errors import BadInput, Diverged
+from grpo_frontier.errors import BadInput, Diverged, is_out_of_memory
 from grpo_frontier.records import RunFolder, Status
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import BudgetSpec
@@ -18,13 +18,6 @@ from grpo_frontier.worker.machine import resident_peak_mib
 from grpo_frontier.worker.ranks import PARENT_VARIABLE, Ranks
 
 _POLL_SECONDS = 0.05
-_OUT_OF_MEMORY = (
-    "out of memory",
-    "can't allocate memory",
-    "cannot allocate memory",
-    "bad_alloc",
-    "alloc_failed",
-)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -61,7 +54,7 @@ class Guard:
             self.end("diverged", str(error))
         print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
         text = (str(error).strip().splitlines() or [""])[0]
-        if isinstance(error, MemoryError) or any(sign in text.lower() for sign in _OUT_OF_MEMORY):
+        if is_out_of_memory(error):
             self.end("oom", text or "Out of memory.")
         if any(os.strerror(number) in text for number in _DISK_FULL):
             self.end(

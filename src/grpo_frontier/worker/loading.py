@@ -35,6 +35,8 @@ def load_policy(
     # Never in training mode: with dropout, the policy would differ from what was sampled.
     model.to(device).eval()
     use_narrow_linears(model)
+    # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
     shortcuts.check_causal(model, spec.model.name, longest)
     link = shortcuts.find_link(model)

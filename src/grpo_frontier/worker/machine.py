@@ -25,11 +25,12 @@ def resident_mib() -> float:
 
 def resident_peak_mib() -> float:
     """The most resident memory since the last reset; where there is no reset, since the start."""
-    if sys.platform == "linux":
+    with contextlib.suppress(OSError, IndexError):  # macOS has no such file, gVisor no such line
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MIB  # macOS counts bytes
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / MIB
 
 
 def usable_cores() -> int:

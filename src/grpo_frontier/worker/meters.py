@@ -72,6 +72,7 @@ class Meters:
         self._announce(name)
         release_memory(self._device)
         yield
+        release_memory(self._device)  # or the next phase would pay for it
 
     def read(self) -> dict[str, float]:
         """The peaks since `take`, with the phase in progress so far."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.ops.link import Link
 from grpo_frontier.worker.attention import IMPLEMENTATION, Call, Layout, TreeLayout
 from grpo_frontier.worker.policy import backbone, call_model, head_weights
@@ -50,7 +50,9 @@ def find_link(model: Any) -> Link | None:
         link = _fit_link(model, ids[:, :1])
         hidden = call_model(backbone(model), ids)[0]
         ours = link(F.linear(hidden, *head_weights(model)))
-    except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return None
     return link if _close(ours, call_model(model, ids).logits, model.dtype) else None
 
@@ -87,6 +89,8 @@ def enable_packing(model: Any, longest: int) -> str | None:
         model.set_attn_implementation(IMPLEMENTATION)
         _check_packed(model, PrefixTree.of(sequences), expected, longest)
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        if is_out_of_memory(e):
+            raise
         model.set_attn_implementation(original)
         return (str(e).strip() or type(e).__name__).splitlines()[0]
     return None

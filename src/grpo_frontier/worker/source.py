@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.spec import ModelSpec
 from grpo_frontier.worker import shapes
 
@@ -52,6 +52,8 @@ def explaining_failure(spec: ModelSpec) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         if "trust_remote_code" in str(error):
             raise BadInput(
                 f"{spec.name} comes with its own Python code. "

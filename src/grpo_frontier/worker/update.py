@@ -155,7 +155,9 @@ def saved_on_host(pin_memory: bool) -> AbstractContextManager[object]:
     """Like torch's `save_on_cpu`, but weights stay put: copying them would free nothing."""
 
     def pack(tensor: Tensor) -> tuple[torch.device, Tensor]:
-        if isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+        is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+        # A broadcast, such as attention's mask, would grow, and lose the alignment that it needs.
+        if is_weight or 0 in tensor.stride():
             return tensor.device, tensor
         host = torch.empty_like(tensor, device="cpu", pin_memory=pin_memory)
         return tensor.device, host.copy_(tensor.detach(), non_blocking=pin_memory)

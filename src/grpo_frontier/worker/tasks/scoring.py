@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from grpo_frontier import rewards
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
 from grpo_frontier.worker.tasks.columns import fold
@@ -125,9 +125,9 @@ class Scorer:
             result = reward.function(**arguments)
             if inspect.isawaitable(result):
                 result = self._event_loop().run_until_complete(result)
-        except MemoryError:
-            raise
         except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise
             raise BadInput(
                 f"The reward {reward.entry} raised {describe(error)}. "
                 "Fix it; `grpo-frontier preview` calls it without loading a model."
