@@ -18,6 +18,7 @@ Measure what each GRPO setting costs in memory, time and accuracy.
 
 commands:
   run      train and measure: one run, a grid (-m) or a ready sweep (-cn)
+  report   write one page that says which setting to run, with figures and a table
   ui       open the runs in MLflow
   preview  show a task's prompts and rewards, without loading the model's weights
   gate     compare a run with a baseline, and fail on a regression
@@ -113,6 +114,43 @@ def _preview(words: list[str]) -> int:
     return launch.preview(Composer.open(given.config_name, given.config_dir), given.overrides)
 
 
+def _report(words: list[str]) -> int:
+    from grpo_frontier.lab.report.noise import Noise
+
+    parser = _parser(
+        "report",
+        "Write one HTML page that names the leanest, the fastest and the most accurate setting,\n"
+        "with its figures as PNGs and its table as CSV. A sweep writes its own as it ends.",
+    )
+    parser.add_argument(
+        "folders",
+        nargs="*",
+        type=Path,
+        help="sweeps, runs, or folders of them (default: the latest sweep, or else all runs)",
+    )
+    parser.add_argument(
+        "--to",
+        type=Path,
+        metavar="DIR",
+        help="where to write (default: the one sweep's or run's folder, or else under reports/)",
+    )
+    _add_output_dir(parser, "where the runs and reports/ are")
+    for name in ("memory", "time"):
+        parser.add_argument(
+            f"--{name}-noise",
+            type=float,
+            default=getattr(Noise, name),
+            metavar="X",
+            help=f"a difference in {name} within this share counts as none (%(default)s)",
+        )
+    given = parser.parse_intermixed_args(words)
+    noise = Noise(given.memory_noise, given.time_noise)
+
+    from grpo_frontier.lab.report.write import report
+
+    return report(given.folders, given.to, given.output_dir, noise)
+
+
 def _ui(words: list[str]) -> int:
     from grpo_frontier.lab.tracking.ui import serve
 
@@ -176,13 +214,16 @@ def _add_config_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_output_dir(parser: argparse.ArgumentParser) -> None:
+def _add_output_dir(
+    parser: argparse.ArgumentParser,
+    meaning: str = "where mlflow.db is, unless MLFLOW_TRACKING_URI is set",
+) -> None:
     parser.add_argument(
         "--output-dir",
         type=Path,
         default=Path(RunSpec.output_dir),
         metavar="DIR",
-        help="where mlflow.db is, unless MLFLOW_TRACKING_URI is set (default: %(default)s)",
+        help=f"{meaning} (default: %(default)s)",
     )
 
 
@@ -206,6 +247,7 @@ def _run_examples() -> str:
 
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "run": _run,
+    "report": _report,
     "ui": _ui,
     "preview": _preview,
     "gate": _gate,

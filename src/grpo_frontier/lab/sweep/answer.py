@@ -7,7 +7,7 @@ from grpo_frontier.lab import terminal
 from grpo_frontier.lab.single import ending
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.fit import tightest_phase
-from grpo_frontier.lab.sweep.frontier import differ, interval
+from grpo_frontier.lab.sweep.frontier import by_hardware, differ, interval
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.record import SweepRecord, Trial
 from grpo_frontier.lab.terminal import figure, say
@@ -45,7 +45,9 @@ def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, re
     say(f"{position} {trial.name}: {outcome}{' (measured before)' * (reused and bool(trial.runs))}")
 
 
-def show(record: SweepRecord, plan: Plan, folder: Path, storage: str) -> None:
+def show(
+    record: SweepRecord, plan: Plan, folder: Path, storage: str, page: Path | None = None
+) -> None:
     say()
     frontier = [trial for trial in record.trials if trial.frontier]
     if record.objectives:
@@ -69,6 +71,10 @@ def show(record: SweepRecord, plan: Plan, folder: Path, storage: str) -> None:
     elif record.status != "ok":
         finished = any(trial.status == "ok" for trial in record.trials)
         say("No setting met the constraints." if finished else "No run finished.", "bold red")
+    if page:
+        say(f"Read the report:   {page}")
+    elif any(trial.runs for trial in record.trials):
+        say(f"Make a report:     {terminal.command('report', str(folder))}")
     say(f"Compare the runs:  {ui_command(plan.output_dir)}")
     if record.sampler in ("tpe", "nsga2", "random"):
         say(f"Optuna study {record.name}:  {storage}")
@@ -82,16 +88,12 @@ def _columns(record: SweepRecord) -> list[str]:
 
 def _tables(record: SweepRecord, trials: list[Trial]) -> None:
     """One table for each kind of hardware."""
-    kinds = []
-    for trial in trials:
-        if trial.hardware and trial.hardware not in kinds:
-            kinds.append(trial.hardware)
+    kinds = by_hardware(trials, lambda trial: trial.hardware)
     names = _columns(record)
     header = ["setting", "status", *(name.replace("/", "/\n", 1) for name in names)]
-    for index, kind in enumerate(kinds or [{}] * bool(trials)):
+    for kind, here in kinds:
         if len(kinds) > 1:
             say(f"On {', '.join(f'{key} {value}' for key, value in kind.items())}:", "bold")
-        here = [t for t in trials if t.hardware == kind or (not t.hardware and index == 0)]
         rows = [[t.name, _status(t), *(_cell(t, name) for name in names)] for t in here]
         terminal.table(header, rows, text_columns=2)
         say()

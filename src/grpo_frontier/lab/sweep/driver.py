@@ -3,6 +3,7 @@
 import difflib
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from hydra.types import HydraContext
 from omegaconf import DictConfig
@@ -24,7 +25,7 @@ from grpo_frontier.lab.sweep.running import Bench, RunningTrial
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.study import Study, explained_storage_errors, storage_url
-from grpo_frontier.lab.tracking.live import Tracker
+from grpo_frontier.lab.tracking.live import Tracker, brief
 
 _ASK_AGAIN_S = 1  # while the only trials left are other processes'
 
@@ -50,9 +51,20 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
                     status = _Sweep(bench, signals).run()
                 finally:
                     archive.save(archive.record.trials, status)
-            tracker.finish(archive.path)
-    answer.show(archive.record, plan, archive.path, url)
+            page = None if status == "interrupted" else _report(archive.path)
+            tracker.finish(archive.path)  # after the report, which it attaches to the parent run
+    answer.show(archive.record, plan, archive.path, url, page)
     return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
+
+
+def _report(folder: Path) -> Path | None:
+    try:
+        from grpo_frontier.lab.report.write import report_sweep  # matplotlib is slow to import
+
+        return report_sweep(folder)
+    except Exception as error:  # whatever it is, it must not cost the user the sweep's answer
+        terminal.note(f"The report was not written ({brief(error)}). The results are not affected.")
+        return None
 
 
 class _Sweep:

@@ -2,12 +2,15 @@
 
 import operator
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from grpo_frontier.lab.sweep.record import Trial
 from grpo_frontier.lab.sweep.settings import Constraint
 from grpo_frontier.records import RunResult
+
+T = TypeVar("T")
 
 
 def judged(
@@ -66,6 +69,18 @@ def with_frontier(trials: Sequence[Trial], objectives: Mapping[str, str]) -> lis
             front.append(trial)
     numbers = {trial.number for trial in front}
     return [replace(trial, frontier=trial.number in numbers) for trial in trials]
+
+
+def by_hardware(
+    items: Sequence[T], hardware: Callable[[T], dict[str, Any]]
+) -> list[tuple[dict[str, Any], list[T]]]:
+    """Items on like hardware. One that failed before it could say goes with the first kind."""
+    kinds: list[dict[str, Any]] = []
+    for item in items:
+        if hardware(item) and hardware(item) not in kinds:
+            kinds.append(hardware(item))
+    kinds = kinds or [{}] * bool(items)
+    return [(kind, [i for i in items if (hardware(i) or kinds[0]) == kind]) for kind in kinds]
 
 
 def interval(values: Sequence[float]) -> float:

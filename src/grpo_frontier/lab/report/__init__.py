@@ -1,0 +1,1 @@
+"""The report: run folders in, and one page out that says which setting to run."""

@@ -1,0 +1,44 @@
+"""Everything that is worked out from one section's runs, for the text, table and plots to share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from grpo_frontier.lab.report.contrasts import Contrast, contrasts
+from grpo_frontier.lab.report.importance import Importance, importances
+from grpo_frontier.lab.report.measures import Measure, measures_of
+from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.report.picks import Pick, dominated, picks
+from grpo_frontier.lab.report.settings import Section, Setting
+
+
+@dataclass(frozen=True)
+class Analysis:
+    section: Section
+    measures: dict[str, Measure]
+    picks: list[Pick]
+    beaten: dict[Setting, Setting]
+    contrasts: list[Contrast]
+    importances: list[Importance]
+
+    @classmethod
+    def of(cls, section: Section, objectives: Mapping[str, str], noise: Noise) -> Self:
+        measures = measures_of(section, objectives, noise)
+        compared = contrasts(section, measures)
+        beaten = dominated(section.feasible, measures)
+        return cls(
+            section,
+            {measure.name: measure for measure in measures},
+            picks(section, measures, beaten),
+            beaten,
+            compared,
+            importances(section, measures, compared),
+        )
+
+    def foremost(self, settings: list[Setting], count: int) -> list[Setting]:
+        """As many as a plot has room for: the picks, then the undominated, in the table's order."""
+        picked = {pick.setting for pick in self.picks}
+        ranked = sorted(
+            settings, key=lambda s: (s not in picked, not s.trial.feasible, s in self.beaten)
+        )
+        return sorted(ranked[:count], key=lambda setting: setting.number)

@@ -1,0 +1,67 @@
+"""What a reader must know before trusting a section's figures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from grpo_frontier.lab.report.analysis import Analysis
+from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, REWARD, ROUNDING
+from grpo_frontier.lab.report.settings import Section
+from grpo_frontier.lab.report.wording import count, listed
+from grpo_frontier.lab.sweep.record import SweepRecord
+from grpo_frontier.lab.terminal import clean
+
+_WORK = ("model.name", "task", "train.prompts", "train.group_size", "rollout.max_new_tokens")
+_MOST_NOTICES = 5
+
+
+def of_sweeps(sweeps: Sequence[SweepRecord]) -> Iterator[str]:
+    for record in sweeps:
+        if record.status in ("running", "interrupted"):
+            yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
+    if any(record.sampler == "fit" for record in sweeps):
+        yield (
+            "The figures of a fit are those of probes with every prompt and completion at its "
+            "longest. Its commands train on the real task, where a step is no larger."
+        )
+
+
+def of_section(analysis: Analysis) -> Iterator[str]:
+    section = analysis.section
+    finished, specs = section.finished, [setting.spec for setting in section.finished]
+    if work := [key for key in section.keys if key in _WORK or key.startswith("task.")]:
+        yield (
+            f"These settings differ in {listed(work)}, so they do not all do the same work. "
+            "One may be leaner or faster because it does less."
+        )
+    if shared := sum(setting.trial.shared_device for setting in finished):
+        yield (
+            f"{count(shared, 'setting')} shared the device with another run. Those times are "
+            "marked *, and decide nothing."
+        )
+    if any(
+        setting.spec.model.init == "random" and setting.figures.get(name, 0) > ROUNDING
+        for setting in finished
+        for name in (ENTROPY_ERROR, GRADIENT_ERROR)
+    ):
+        yield "The weights are random, and on those top-k looks far worse than it is."
+    only_logged = not any(spec.algo.trains_on_entropy for spec in specs)
+    if "entropy" in section.keys and REWARD in analysis.measures and only_logged:
+        yield (
+            "Entropy is only logged here, so its estimator cannot move reward. To test that, run "
+            "grpo-frontier run -cn reward."
+        )
+    if not section.on_gpu and any(spec.offload.optimizer_to_cpu for spec in specs):
+        yield "Without a GPU the host is the device, so offloading to the host cannot save memory."
+    if mixed := [name for name, seen in versions(section).items() if len(seen) > 1]:
+        yield f"The runs differ in their version of {listed(mixed)}."
+    notices = Counter(notice for run in section.runs for notice in run.result.notices)
+    for notice, runs in notices.most_common(_MOST_NOTICES):
+        yield f"From {count(runs, 'run')}: {clean(notice)}"
+
+
+def versions(section: Section) -> dict[str, list[str]]:
+    seen = defaultdict(set)
+    for run in section.runs:
+        for name, version in run.result.versions.items():
+            seen[name].add(version)
+    return {clean(name): sorted(map(clean, values)) for name, values in seen.items()}

@@ -1,0 +1,126 @@
+"""The figures that settings are compared by, and when a difference is more than noise."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.report.settings import Section, Setting
+from grpo_frontier.lab.sweep.frontier import differ, interval
+from grpo_frontier.lab.terminal import clean, figure
+
+MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
+GRADIENT_ERROR, ENTROPY_ERROR, REWARD = "gradient/error", "entropy/error_mean", "reward/eval_after"
+ROUNDING = 1e-4  # below it, an error is that of float32 and not of the method
+_ERROR_NOISE = 0.10  # a probe sees a sample of the tokens
+
+
+class Verdict(Enum):
+    BETTER = "better"
+    WORSE = "worse"
+    SAME = "same"  # within the noise
+    UNKNOWN = "unknown"  # nothing says how large the noise is
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    title: str
+    good: str  # what is saved or lost: memory, time, accuracy, reward
+    noise: float | None  # a share of the figure; None where only seeds can tell
+    floor: float = 0.0  # a difference this small is noise, however small the figure
+    sign: int = 1  # -1 where more is better
+    unit: str = ""
+
+    @property
+    def is_cost(self) -> bool:
+        """Memory or time: positive, and compared as a ratio."""
+        return self.name in (MEMORY, HOST, TIME)
+
+    def of(self, setting: Setting) -> float:
+        return setting.figures[self.name]
+
+    def cost(self, setting: Setting) -> float:
+        return self.sign * setting.figures[self.name]
+
+    def show(self, value: float) -> str:
+        is_nil = self.floor and abs(value) < self.floor
+        text = f"< {self.floor:g}" if is_nil else figure(self.name, value)
+        return text + " nats" * (self.unit == "nats")
+
+    def change(self, setting: Setting, base: Setting) -> float:
+        """A share for a cost, and otherwise a difference."""
+        if self.noise is None and (gaps := self.gaps(setting, base)):
+            return statistics.fmean(gaps)
+        one, other = self.of(setting), self.of(base)
+        return one / other - 1 if self.is_cost else one - other
+
+    def gaps(self, setting: Setting, base: Setting) -> list[float]:
+        """The difference on each seed that both ran."""
+        mine, theirs = setting.by_seed(self.name), base.by_seed(self.name)
+        return [mine[seed] - theirs[seed] for seed in sorted(mine.keys() & theirs.keys())]
+
+    def spread(self, setting: Setting) -> float | None:
+        """Half the 95% interval over the seeds."""
+        values = list(setting.by_seed(self.name).values())
+        return interval(values) if len(values) > 1 else None
+
+    def is_timed_unfairly(self, setting: Setting) -> bool:
+        return self.name.endswith("_s") and setting.trial.shared_device
+
+    def verdict(self, setting: Setting, base: Setting) -> Verdict:
+        if self.is_timed_unfairly(setting) or self.is_timed_unfairly(base):
+            return Verdict.UNKNOWN
+        if self.noise is None:
+            gaps = self.gaps(setting, base) if len(setting.seeds) > 1 else []
+            if len(gaps) < 2:
+                return Verdict.UNKNOWN
+            real, gap = differ(gaps, [0.0] * len(gaps)), sum(gaps)
+        else:
+            one, other = self.of(setting), self.of(base)
+            gap = one - other
+            real = abs(gap) > self.noise * min(abs(one), abs(other)) + self.floor
+        if not real:
+            return Verdict.SAME
+        return Verdict.BETTER if self.sign * gap < 0 else Verdict.WORSE
+
+    def in_noise_units(self, setting: Setting) -> float:
+        """The cost on a scale where 1 is about the least difference that counts."""
+        if not self.noise:
+            return self.cost(setting) * 1e3
+        size = abs(self.of(setting)) + self.floor / self.noise
+        return self.sign * math.log(size or 1e-12) / math.log1p(self.noise)
+
+
+def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:
+    """The usual figures and the sweep's own objectives, where some setting has them."""
+    memory = "peak GPU memory" if section.on_gpu else "peak memory"
+    usual = [
+        Measure(MEMORY, memory, "memory", noise.memory, unit="MiB"),
+        Measure(HOST, "peak host memory", "host memory", noise.memory, unit="MiB"),
+        Measure(TIME, "step time", "time", noise.time, unit="s"),
+        Measure(GRADIENT_ERROR, "gradient error", "accuracy", _ERROR_NOISE, ROUNDING),
+        Measure(ENTROPY_ERROR, "entropy error", "accuracy", _ERROR_NOISE, ROUNDING, unit="nats"),
+        Measure(REWARD, "held-out reward", "reward", None, sign=-1),
+    ]
+    known = {measure.name for measure in usual}
+    own = [_own(name, aim, noise) for name, aim in objectives.items() if name not in known]
+    # The synthetic task's rewards are random numbers.
+    without = {HOST} if not section.on_gpu else set()
+    if all(setting.spec.task.name == "synthetic" for setting in section.settings):
+        without.add(REWARD)
+    return [
+        measure
+        for measure in (*usual, *own)
+        if measure.name not in without and any(measure.name in s.figures for s in section.settings)
+    ]
+
+
+def _own(name: str, direction: str, noise: Noise) -> Measure:
+    sign, title = (1 if direction == "minimize" else -1), clean(name)
+    if "/error" in name:
+        return Measure(name, title, "accuracy", _ERROR_NOISE, ROUNDING, sign)
+    share = noise.memory if name.endswith("_mib") else noise.time if name.endswith("_s") else None
+    return Measure(name, title, title, share, sign=sign)

@@ -1,0 +1,120 @@
+"""Which settings to run, and which never to, because another is better and no worse."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from grpo_frontier.lab.report.measures import (
+    ENTROPY_ERROR,
+    GRADIENT_ERROR,
+    HOST,
+    MEMORY,
+    REWARD,
+    TIME,
+    Measure,
+    Verdict,
+)
+from grpo_frontier.lab.report.settings import Section, Setting
+
+_ERRORS = (GRADIENT_ERROR, ENTROPY_ERROR)
+
+
+@dataclass(frozen=True)
+class Pick:
+    title: str
+    measures: list[Measure]  # that it is best in
+    setting: Setting
+    equals: int  # other settings within the noise of the best
+    by_luck: bool  # one seed cannot show that it is really ahead
+
+
+def picks(section: Section, measures: Sequence[Measure], beaten: Container[Setting]) -> list[Pick]:
+    fastest = "fastest within budget" if section.budgets_mib(MEMORY) else "fastest"
+    titles = {MEMORY: "leanest", TIME: fastest, REWARD: "highest reward"}
+    questions: dict[str, list[Measure]] = {}
+    for measure in measures:
+        own = f"{'lowest' if measure.sign > 0 else 'highest'} {measure.title}"
+        title = "most accurate" if measure.name in _ERRORS else titles.get(measure.name, own)
+        if measure.name != HOST:
+            questions.setdefault(title, []).append(measure)
+    feasible = section.feasible
+    answers = (_pick(title, aims, feasible, measures, beaten) for title, aims in questions.items())
+    return [pick for pick in answers if pick]
+
+
+def dominated(settings: Sequence[Setting], measures: Sequence[Measure]) -> dict[Setting, Setting]:
+    """Each dominated setting, and one that beats it and is not itself dominated.
+
+    With noise, beating is not transitive and can go round in a circle. Taking the best overall
+    first, and letting only survivors beat others, keeps the outcome consistent.
+    """
+    standing: list[Setting] = []
+    beaten = {}
+    for setting in sorted(settings, key=lambda item: _overall(item, measures)):
+        if winner := next((s for s in standing if beats(s, setting, measures)), None):
+            beaten[setting] = winner
+        else:
+            standing.append(setting)
+    return beaten
+
+
+def beats(one: Setting, other: Setting, measures: Sequence[Measure]) -> bool:
+    """Better beyond the noise in some figure, and worse in none. What is unknown never helps."""
+    better = False
+    for measure in measures:
+        known = (measure.name in one.figures) + (measure.name in other.figures)
+        if known == 1:
+            return False
+        if known:
+            verdict = measure.verdict(one, other)
+            behind = verdict is Verdict.UNKNOWN and measure.cost(one) > measure.cost(other)
+            if verdict is Verdict.WORSE or behind:
+                return False
+            better |= verdict is Verdict.BETTER
+    return better
+
+
+def _pick(
+    title: str,
+    aims: list[Measure],
+    feasible: list[Setting],
+    measures: Sequence[Measure],
+    beaten: Container[Setting],
+) -> Pick | None:
+    """Of the settings within the noise of the best, the one that is best in everything else.
+
+    Among those that are level throughout, the plainest wins, and not the luckiest.
+    """
+    equals = [s for s in feasible if any(_can_compete(s, aim) for aim in aims)]
+    if not equals:
+        return None
+    for aim in aims:
+        equals = _level_with_the_best(equals, aim)
+    # A sweep with one objective has already printed its answer, and the report agrees with it.
+    left = [s for s in equals if any(run.best_in == aims[0].name for run in s.runs)] or equals
+    left = [setting for setting in left if setting not in beaten] or left
+    for measure in sorted(measures, key=lambda item: item.name not in _ERRORS):
+        if measure.noise is not None:
+            left = _level_with_the_best(left, measure)
+    best = min(left, key=lambda setting: (setting.departures, _overall(setting, measures)))
+    by_luck = aims[0].noise is None and len(best.seeds) == 1
+    return Pick(title, aims, best, len(equals) - 1, by_luck)
+
+
+def _level_with_the_best(settings: list[Setting], measure: Measure) -> list[Setting]:
+    rivals = [setting for setting in settings if _can_compete(setting, measure)]
+    if not rivals:
+        return settings
+    best = min(rivals, key=measure.cost)
+    return [
+        setting
+        for setting in rivals
+        if measure.of(setting) == measure.of(best) or measure.verdict(setting, best) is Verdict.SAME
+    ]
+
+
+def _can_compete(setting: Setting, measure: Measure) -> bool:
+    return measure.name in setting.figures and not measure.is_timed_unfairly(setting)
+
+
+def _overall(setting: Setting, measures: Sequence[Measure]) -> float:
+    return sum(item.in_noise_units(setting) for item in measures if item.name in setting.figures)

@@ -1,0 +1,194 @@
+"""Finding and reading the runs of a report. A folder that cannot be read is named and left out."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import cast
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import devices
+from grpo_frontier.lab.config import literal
+from grpo_frontier.lab.labels import RunLabel
+from grpo_frontier.lab.sweep.record import SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.sweep.settings import Constraint
+from grpo_frontier.records import RunFolder, RunResult, Status
+from grpo_frontier.spec import BudgetSpec, RunSpec, flatten
+
+_COPIES = ("mlartifacts", "mlruns")  # MLflow keeps a spec.json of each run there
+_WRONG_SHAPE = (TypeError, ValueError, KeyError, AttributeError)  # valid JSON, but not ours
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    spec: RunSpec
+    result: RunResult  # its status may also be running or pruned
+    overrides: list[str]  # that run it again; for a probe of `fit`, the training that it stands for
+    budget: BudgetSpec  # what it is judged against, which `fit` lifts for its last probe
+    constraints: tuple[Constraint, ...] = ()
+    best_in: str | None = None  # its sweep's only objective, if it is that sweep's answer
+
+    def curves(self) -> dict[int, dict[str, float]]:
+        """Each step's figures. Without readable events there is no curve, and the rest stands."""
+        with suppress(OSError, *_WRONG_SHAPE):
+            steps = RunFolder(self.path).curves()
+            return {int(step): _numbers(figures) for step, figures in steps.items()}
+        return {}
+
+
+@dataclass(frozen=True)
+class Sources:
+    runs: list[Run] = field(default_factory=list)
+    sweeps: list[SweepRecord] = field(default_factory=list)
+    unreadable: list[tuple[Path, str]] = field(default_factory=list)
+
+
+def latest(output_dir: Path) -> Path:
+    """The sweep that was last worked on; or else the folder of single runs."""
+    updated = {}
+    for file in output_dir.glob(f"sweeps/*/{SWEEP_FILE}"):
+        updated[file.parent] = file.stat().st_mtime
+        with suppress(BadInput, *_WRONG_SHAPE):  # copying a folder changes the file's own time
+            updated[file.parent] = float(SweepRecord.read(file.parent).updated)
+    if updated:
+        return max(updated, key=lambda folder: updated[folder])
+    if output_dir.is_dir() and any(_folders(output_dir)):
+        return output_dir
+    raise BadInput(
+        f"There is no run or sweep in {output_dir}. Make one first, or name its folder, as in "
+        "grpo-frontier report <folder>."
+    )
+
+
+def read(paths: Sequence[Path]) -> Sources:
+    """Every run and sweep under `paths`, each once. Raises `BadInput` if there is none to show."""
+    for path in paths:
+        if not path.is_dir():
+            raise BadInput(f"{path} is not a folder. Name the folder of a sweep or of a run.")
+    found = {folder.resolve(): folder for path in paths for folder in _folders(path)}
+    if not found:
+        raise BadInput(f"There is no run folder under {', '.join(map(str, paths))}.")
+
+    sources = Sources()
+    for resolved, folder in found.items():
+        if (folder / SWEEP_FILE).exists():
+            _add_sweep(sources, folder)
+        elif resolved.parent not in found:
+            _add_run(sources, folder)
+    if sources.unreadable and not sources.runs:
+        raise BadInput(f"No run could be read. {sources.unreadable[0][1]}")
+    if not sources.runs:
+        raise BadInput(f"The sweep {sources.sweeps[0].name} has not started a run yet.")
+    return sources
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    if any(os.path.exists(root / name) for name in (SWEEP_FILE, "spec.json", "result.json")):
+        yield root
+    else:
+        yield from _folders_inside(root)
+
+
+def _folders_inside(root: Path) -> Iterator[Path]:
+    with suppress(PermissionError):
+        for entry in sorted(os.scandir(root), key=lambda entry: entry.name):
+            hidden = entry.name in _COPIES or entry.name.startswith(".")
+            if entry.is_dir(follow_symlinks=False) and not hidden:
+                yield from _folders(Path(entry.path))
+
+
+def _add_run(sources: Sources, folder: Path) -> None:
+    with _noting_damage(sources, folder):
+        sources.runs.append(_run(folder))
+
+
+def _add_sweep(sources: Sources, folder: Path) -> None:
+    """Only the runs that the sweep lists: the others were attempts that it has made again."""
+    with _noting_damage(sources, folder / SWEEP_FILE):
+        record = SweepRecord.read(folder)
+        listed = [(folder / name, trial) for trial in record.trials for name in trial.runs]
+        constraints = tuple(map(Constraint.parse, record.constraints))
+        budget = RunSpec.from_dict({"budget": record.budget}).budget
+        for path, trial in listed:
+            with _noting_damage(sources, path):
+                run = replace(_run(path), constraints=constraints)
+                sources.runs.append(_as_part_of(run, trial, record, budget))
+        sources.sweeps.append(record)
+        return
+    for path in _folders_inside(folder):
+        _add_run(sources, path)
+
+
+def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec) -> Run:
+    if record.sampler == "fit":
+        run = replace(run, overrides=_words(trial.overrides), budget=budget)
+    if trial.pruned:
+        pruned = replace(run.result, status=cast(Status, "pruned"), message=None, phase=None)
+        run = replace(run, result=pruned)
+    if trial.frontier and len(record.objectives) == 1:
+        run = replace(run, best_in=next(iter(record.objectives)))
+    return run
+
+
+def _run(path: Path) -> Run:
+    folder = RunFolder(path)
+    if folder.result_file.exists():
+        result = RunResult.read(path)
+    elif folder.spec_file.exists() and devices.is_being_run(path):
+        result = folder.result(cast(Status, "running"), "")
+    else:
+        result = folder.result("interrupted", "The run was cut short, and recorded no end.")
+    try:
+        spec = RunSpec.from_dict(result.spec)
+    except BadInput as error:
+        raise BadInput(f"{path} has settings that this version cannot read: {error}") from None
+    if not isinstance(result.status, str):
+        raise TypeError(f"its status is {result.status!r}")
+    result = replace(
+        result,
+        summary=_numbers(result.summary),
+        effective=dict(result.effective),
+        hardware=dict(result.hardware),
+        versions={name: str(version) for name, version in result.versions.items()},
+        notices=_words(result.notices),
+    )
+    return Run(path, spec, result, _overrides(folder, spec), spec.budget)
+
+
+def _overrides(folder: RunFolder, spec: RunSpec) -> list[str]:
+    """As the user wrote them; or, for a worker started by hand, each key that is not at default."""
+    if (folder.path / "run.json").exists():
+        with suppress(BadInput, *_WRONG_SHAPE):
+            return _words(RunLabel.read(folder).overrides)
+    usual = flatten(RunSpec().to_dict())
+    return [f"{k}={literal(v)}" for k, v in flatten(spec.to_dict()).items() if v != usual[k]]
+
+
+def _words(values: list[str]) -> list[str]:
+    return [str(value) for value in values]
+
+
+def _numbers(figures: dict[str, float]) -> dict[str, float]:
+    for name, value in figures.items():
+        if type(value) not in (int, float) or (value <= 0 and _is_never_zero(name)):
+            raise ValueError(f"it gives {name} as {value!r}")
+    return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+
+def _is_never_zero(name: str) -> bool:
+    return name.endswith("peak_mib") or name == "time/step_s"
+
+
+@contextmanager
+def _noting_damage(sources: Sources, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        sources.unreadable.append((path, str(error)))
+    except OSError as error:
+        sources.unreadable.append((path, f"Cannot read {path}: {error.strerror}."))
+    except _WRONG_SHAPE as error:
+        sources.unreadable.append((path, f"{path} is damaged: {error}."))

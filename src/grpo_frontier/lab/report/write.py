@@ -1,0 +1,98 @@
+"""`grpo-frontier report`, and the report that ends a sweep: the page, its table and its figures."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import terminal
+from grpo_frontier.lab.inputs import short_hash
+from grpo_frontier.lab.labels import slug
+from grpo_frontier.lab.report import page, plots, sources, table, wording
+from grpo_frontier.lab.report.analysis import Analysis
+from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.report.settings import sections
+from grpo_frontier.lab.sweep.record import SWEEP_FILE
+
+PAGE_FILE = "report.html"
+_OUR_FIGURE = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")
+_MOST_NAMED = 5  # unreadable folders, in the terminal
+
+
+def report(paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Noise) -> int:
+    """The command: write the report, and print its answer."""
+    if to and to.exists() and not to.is_dir():
+        raise BadInput(f"--to {to} must be a folder. The page is written there as {PAGE_FILE}.")
+    folders = list(paths) or [sources.latest(output_dir)]
+    if not paths and folders != [output_dir]:
+        terminal.say(f"The latest sweep is {folders[0]}. For other runs, name their folders.")
+    found = sources.read(folders)
+    target = to or _place(folders, output_dir)
+    analyses = _write(found, target, noise)
+
+    for _, reason in found.unreadable[:_MOST_NAMED]:
+        terminal.note(f"Left out: {reason}")
+    if more := found.unreadable[_MOST_NAMED:]:
+        terminal.note(f"The report names {len(more)} more that were left out.")
+    for analysis in analyses:
+        if len(analyses) > 1:
+            terminal.say(f"On {analysis.section.machine}:", "bold")
+        for card in wording.cards(analysis):
+            terminal.say(f"{card.title}: {card.setting.name}", "bold green")
+            terminal.say(f"  {', '.join(f'{name} {text}' for name, text in card.figures.items())}")
+        for text in wording.absences(analysis):
+            terminal.say(text)
+    terminal.say(f"Read the report:  {target / PAGE_FILE}")
+    return 0
+
+
+def report_sweep(folder: Path) -> Path:
+    """Write a sweep's report into its folder, and return the page."""
+    _write(sources.read([folder]), folder, Noise())
+    return folder / PAGE_FILE
+
+
+def _write(found: sources.Sources, folder: Path, noise: Noise) -> list[Analysis]:
+    """All files lie directly in `folder`, so those of a sweep become its artifacts in MLflow."""
+    objectives = {name: aim for sweep in found.sweeps for name, aim in sweep.objectives.items()}
+    analyses = [Analysis.of(section, objectives, noise) for section in sections(found.runs)]
+    parts = [(analysis, plots.draw(analysis)) for analysis in analyses]
+    csv = table.as_csv(analyses).encode("utf-8-sig")  # without the mark, Excel guesses a code page
+
+    files = {"report.csv": csv}
+    for number, (_, drawn) in enumerate(parts, 1):
+        suffix = f"-{number}" if len(parts) > 1 else ""
+        files |= {f"report-{plot.name}{suffix}.png": plot.png for plot in drawn}
+    files[PAGE_FILE] = page.render(found, parts, csv, noise).encode()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        _replace(folder / name, data)
+    for file in folder.iterdir():
+        if _OUR_FIGURE.fullmatch(file.name) and file.name not in files:
+            file.unlink(missing_ok=True)
+    return analyses
+
+
+def _place(folders: Sequence[Path], output_dir: Path) -> Path:
+    """One sweep or run keeps its report. Others get a folder that the same command finds again."""
+    first, resolved = folders[0], sorted({folder.resolve() for folder in folders})
+    if len(resolved) == 1 and any((first / name).exists() for name in (SWEEP_FILE, "spec.json")):
+        return first
+    if resolved == [output_dir.resolve()]:
+        return output_dir / "reports" / "all"
+    name = f"{slug(resolved[0].name)}-{short_hash(list(map(str, resolved)))[:8]}"
+    return output_dir / "reports" / name
+
+
+def _replace(file: Path, data: bytes) -> None:
+    """In one step: processes that share a sweep each write its report as they end."""
+    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(file)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(file)) from None
+    finally:
+        partial.unlink(missing_ok=True)
