@@ -7,6 +7,7 @@ Working memory is the peak less the inputs and their gradients.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import sys
@@ -91,7 +92,7 @@ def liger(x: Inputs) -> Callable[[], object]:
 CASES: dict[str, Callable[[Inputs], Callable[[], object]]] = {
     "floor": floor,
     "fused": ours,
-    "fused-small-chunk": partial(ours, chunk_tokens=80),
+    "fused-small-chunk": partial(ours, chunk_tokens=48),
     "fused-half-zero": half_zero,
     "fused-topk": partial(ours, entropy="topk"),
     "fused-topk_tail": partial(ours, entropy="topk_tail"),
@@ -128,6 +129,7 @@ def time_case(job: dict[str, Any]) -> None:
         return report(problem=f"missing: {error.name}")
     run, seconds = case(x), []
     x.hidden.grad = x.weight.grad = None
+    gc.collect()  # the warm-up's garbage would otherwise be freed, and credited, mid-run
     meters.release_memory(device)
     meters.reset_peaks(device)
     before = torch.cuda.memory_allocated() / machine.MIB if cuda else machine.resident_mib()
