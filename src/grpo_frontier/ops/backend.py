@@ -23,7 +23,7 @@ def chunk_tokens_for(weight: Tensor) -> int:
     if weight.is_cuda:
         mib, most, multiple, size = 320, 4096, 128, weight.element_size()
     else:
-        mib, most, multiple, size = 176, 320, 16, wide(weight.dtype).itemsize
+        mib, most, multiple, size = 180, 320, 16, wide(weight.dtype).itemsize
     fitting = mib * 2**20 // (len(weight) * size)
     return max(multiple, min(most, fitting // multiple * multiple))
 
