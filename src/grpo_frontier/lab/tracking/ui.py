@@ -15,8 +15,10 @@ import psutil
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab import terminal
 from grpo_frontier.lab.interrupt import Interrupt
+from grpo_frontier.lab.report import mlflow_views
+from grpo_frontier.lab.report.mlflow_views import SweepPages
 from grpo_frontier.lab.tracking.live import brief
-from grpo_frontier.lab.tracking.store import is_server, open_store, tracking_uri
+from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
 
 _HOST = "127.0.0.1"
 _PORTS = range(5000, 5050)
@@ -31,11 +33,13 @@ def serve(output_dir: Path, port: int | None) -> int:
         )
     port = None if is_server(uri) else _free_port(port)
     try:
-        page = _runs_page(open_store(output_dir).experiment_id)
+        store = open_store(output_dir)
     except Exception as error:  # whatever MLflow, its database or the network raise
         raise BadInput(f"Cannot open MLflow at {uri}: {brief(error)}") from None
+    page, sweep = _pages(store)
     if port is None:
-        terminal.say(f"The runs are on the tracking server: {uri.rstrip('/')}{page}")
+        _link("The runs are on the tracking server:", uri.rstrip("/"), page)
+        _offer(sweep, uri.rstrip("/"))
         return 0
 
     with Interrupt() as signals, tempfile.TemporaryFile("w+") as log:
@@ -45,7 +49,8 @@ def serve(output_dir: Path, port: int | None) -> int:
             while server.poll() is None and not signals.count:
                 if not announced and _answers(port):
                     announced = True
-                    terminal.say(f"Open http://{_HOST}:{port}{page}")
+                    _link("Open", f"http://{_HOST}:{port}", page)
+                    _offer(sweep, f"http://{_HOST}:{port}")
                     terminal.say("Ctrl-C stops it.")
                 time.sleep(0.2)
         finally:
@@ -57,8 +62,24 @@ def serve(output_dir: Path, port: int | None) -> int:
         return 1
 
 
-def _runs_page(experiment_id: str) -> str:
-    return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+def _pages(store: Store) -> tuple[str, SweepPages | None]:
+    try:
+        return mlflow_views.save(store)
+    except Exception:  # a store that may only be read, say; the plain page still shows the runs
+        return mlflow_views.runs_page(store), None
+
+
+def _offer(sweep: SweepPages | None, root: str) -> None:
+    if sweep:
+        terminal.say(f"The latest sweep is {sweep.name}. Earlier ones are under Views.")
+        _link("  charts:", root, sweep.charts)
+        if sweep.report:
+            _link("  report:", root, sweep.report)
+
+
+def _link(words: str, root: str, page: str) -> None:
+    """Only the root can hold a credential. Masking the page would take its view's key for one."""
+    terminal.console.print(f"{words} {terminal.clean(root)}{page}", soft_wrap=True)
 
 
 def _free_port(wanted: int | None) -> int:
