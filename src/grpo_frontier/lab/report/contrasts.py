@@ -22,6 +22,7 @@ class Effect:
     changes: list[float]  # in the pairs that the verdict is about
     pairs: int  # that have the figure
     only_with: tuple[str, list[Value]] | None = None  # the key and values that those pairs share
+    scattered: bool = False  # some pairs differ, in no pattern
 
     @property
     def is_real(self) -> bool:
@@ -83,9 +84,8 @@ def _by_keys(settings: list[Setting]) -> list[list[Setting]]:
 
 
 def _effects(measure: Measure, pairs: list[Pair], key: str) -> list[Effect]:
-    """A difference counts if most pairs show it, or just those with certain values of one key.
-
-    One that shows in a few scattered pairs is what noise looks like.
+    """A difference counts if most pairs show it. Among many pairs, a few pass the noise by chance,
+    so a minority counts only if one other key marks it out and it is twice the noise.
     """
     measured = [pair for pair in pairs if all(measure.name in side.figures for side in pair)]
     verdicts = {pair: measure.verdict(*pair) for pair in measured}
@@ -98,13 +98,18 @@ def _effects(measure: Measure, pairs: list[Pair], key: str) -> list[Effect]:
         if verdict is not Verdict.SAME:
             showing = [pair for pair in known if known[pair] is verdict]
             rest = [pair for pair in known if known[pair] is not verdict]
-            only_with = _what_sets_apart(showing, rest, key)
-            if only_with or 2 * count > len(known):
-                changes = [measure.change(*pair) for pair in showing]
-                effects.append(Effect(measure, verdict, changes, len(known), only_with))
-    return effects or [
-        Effect(measure, Verdict.SAME, [measure.change(*pair) for pair in known], len(known))
-    ]
+            changes = [measure.change(*pair) for pair in showing]
+            effect = Effect(
+                measure, verdict, changes, len(known), _what_sets_apart(showing, rest, key)
+            )
+            is_large = not measure.is_cost or effect.size > 2 * (measure.noise or 0)
+            if 2 * count > len(known) or (effect.only_with and is_large):
+                effects.append(effect)
+    if effects:
+        return effects
+    changes = [measure.change(*pair) for pair in known]
+    scattered = any(verdict is not Verdict.SAME for verdict in known.values())
+    return [Effect(measure, Verdict.SAME, changes, len(known), scattered=scattered)]
 
 
 def _what_sets_apart(

@@ -148,7 +148,8 @@ def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     effects = contrast.effects
     gains = [effect for effect in effects if effect.verdict is Verdict.BETTER]
     losses = [effect for effect in effects if effect.verdict is Verdict.WORSE]
-    level = [effect.measure.title for effect in effects if effect.verdict is Verdict.SAME]
+    level = [e.measure.title for e in effects if e.verdict is Verdict.SAME and not e.scattered]
+    scattered = [effect.measure.title for effect in effects if effect.scattered]
     open_ = [effect for effect in effects if effect.verdict is Verdict.UNKNOWN and effect.size]
 
     saved = [effect for effect in gains if effect.measure.is_cost]
@@ -170,6 +171,7 @@ def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     verdict += ". Even so, every setting with it is dominated" * (in_vain and bool(gains))
 
     parts = [_evidence(effect) for effect in (*gains, *losses)]
+    parts += [f"no consistent difference in {listed(scattered, 'or')}"] if scattered else []
     parts += [f"no difference in {listed(level, 'or')}"] if level else []
     for effect in open_:
         why = "on one seed" if effect.measure.noise is None else "on a shared device"

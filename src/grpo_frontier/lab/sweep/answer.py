@@ -136,6 +136,8 @@ def _frontier_answer(record: SweepRecord, frontier: list[Trial]) -> None:
     say(f"The frontier ({aims}):", "bold green")
     for trial in frontier:
         say(f"  {terminal.command('run', *trial.overrides)}")
+    if len(record.objectives) > 1 and len(frontier) > 1:
+        say("Noise can put a setting on this list. The report allows for it.")
     if len(record.objectives) == 1 and len(record.seeds) > 1:
         (name,), best = record.objectives, frontier[0]
         rivals = [t for t in record.trials if t.feasible and t.hardware == best.hardware]

@@ -1,0 +1,240 @@
+"""What a report concludes from runs whose right answer is known."""
+
+import itertools
+import random
+
+import pytest
+
+from grpo_frontier.lab.report import caveats, sources, wording
+from grpo_frontier.lab.report.analysis import Analysis
+from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.report.settings import sections
+from tests.lab.test_report_folders import GPU, record
+
+MEMORY, ERROR, REWARD = "memory/peak_mib", "entropy/error_mean", "reward/eval_after"
+TOPK = {"entropy.name": "topk"}
+OOM = {"status": "oom", "phase": "update", "message": "Over budget."}
+
+
+def analyse(folder, objectives=None, **noise):
+    (section,) = sections(sources.read([folder]).runs)
+    return Analysis.of(section, objectives or {}, Noise(**noise))
+
+
+def picked(analysis):
+    return {pick.title: pick.setting.name for pick in analysis.picks}
+
+
+def verdicts(analysis):
+    return {finding.subject: finding.verdict for finding in wording.findings(analysis)}
+
+
+def beaten(analysis):
+    return {loser.name: winner.name for loser, winner in analysis.beaten.items()}
+
+
+def test_each_question_gets_its_own_answer_among_the_settings_that_fit(tmp_path):
+    budget = {"budget.host_gib": 3}
+    for head, mib, seconds, error in [
+        ("fused", 1500, 9, 0.01),
+        ("sparse", 2500, 4, 0.02),
+        ("chunked", 2800, 7, 0),
+    ]:
+        record(tmp_path, {"head.name": head} | budget, mib, seconds, {"gradient/error": error})
+    record(tmp_path, {"head.name": "full"} | budget, mib=900, end=OOM)
+    analysis = analyse(tmp_path)
+    assert picked(analysis) == {
+        "leanest": "head=fused",
+        "fastest within budget": "head=sparse",
+        "most accurate": "head=chunked",
+    }
+    assert beaten(analysis) == {}
+    assert wording.left_out(analysis) == "Of 4 settings, 1 did not fit."
+
+
+@pytest.mark.parametrize(
+    ("mib", "seconds", "verdict", "dominated"),
+    [
+        (1970, 4.6, "saved nothing here, and cost accuracy.", True),
+        (1940, 4.6, "saved memory, but cost accuracy.", False),
+        (1970, 4.4, "saved time, but cost accuracy.", False),
+        (2100, 5.0, "saved nothing here, and cost memory and accuracy.", True),
+    ],
+)
+def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, verdict, dominated):
+    record(tmp_path, mib=2000, seconds=5, summary={ERROR: 1e-7})
+    record(tmp_path, TOPK, mib, seconds, {ERROR: 0.05})
+    analysis = analyse(tmp_path)
+    assert verdicts(analysis) == {"entropy=topk": verdict}
+    assert beaten(analysis) == ({"entropy=topk": "entropy=exact"} if dominated else {})
+    assert ("entropy=topk" in picked(analysis).values()) is not dominated
+
+
+def test_a_quieter_machine_can_claim_a_smaller_saving(tmp_path):
+    record(tmp_path, seconds=5)
+    record(tmp_path, TOPK, seconds=4.8)
+    assert picked(analyse(tmp_path))["fastest"] == "entropy=exact"
+    assert picked(analyse(tmp_path, time=0.02))["fastest"] == "entropy=topk"
+
+
+def test_a_saving_that_needs_another_setting_says_which(tmp_path):
+    for head, (exact, topk) in {"fused": (2000, 2010), "chunked": (3000, 2400)}.items():
+        record(tmp_path, {"head.name": head}, exact)
+        for k in (64, 256):
+            record(tmp_path, {"head.name": head, "entropy.k": k} | TOPK, topk)
+    findings = {finding.subject: finding for finding in wording.findings(analyse(tmp_path))}
+    assert findings["entropy=topk"].verdict == "saved memory (only with head=chunked)."
+    assert "in 4 pairs: peak memory 20% lower in 2 of them" in findings["entropy=topk"].evidence
+    assert findings["entropy.k=64"].verdict == "saved nothing here."
+
+
+def test_one_lucky_timing_among_many_pairs_is_no_saving(tmp_path):
+    for tokens in (128, 256, 512, 1024):
+        shared = {"train.micro_batch_tokens": tokens}
+        record(tmp_path, shared, seconds=5)
+        record(tmp_path, shared | TOPK, seconds=4.4 if tokens == 256 else 5)
+    finding = wording.findings(analyse(tmp_path))[0]
+    assert (finding.subject, finding.verdict) == ("entropy=topk", "saved nothing here.")
+    assert "no consistent difference in step time" in finding.evidence
+
+
+def test_settings_that_beat_each_other_in_a_circle_leave_one_standing(tmp_path):
+    """Each is ahead of the next beyond the noise in one figure, and within it in the other two."""
+    steps = {"fused": (0, 1.2, 0.6), "full": (0.6, 0, 1.2), "chunked": (1.2, 0.6, 0)}
+    for head, (a, b, c) in steps.items():
+        record(tmp_path, {"head.name": head}, 2000 * 1.02**a, 5 * 1.1**b, {ERROR: 1.1**c})
+    losers = beaten(analyse(tmp_path))
+    assert 0 < len(losers) < 3
+    assert not set(losers) & set(losers.values())
+
+
+def test_a_setting_without_a_figure_dominates_none_that_has_it(tmp_path):
+    record(tmp_path, mib=3000, summary={ERROR: 0})
+    record(tmp_path, {"entropy.name": "none"}, mib=2000)
+    analysis = analyse(tmp_path)
+    assert beaten(analysis) == {}
+    assert picked(analysis)["most accurate"] == "entropy=exact"
+
+
+def test_a_time_from_a_shared_device_decides_nothing(tmp_path):
+    record(tmp_path, seconds=5)
+    record(tmp_path, TOPK, seconds=2, effective={"shared_device": True})
+    analysis = analyse(tmp_path)
+    assert (picked(analysis)["fastest"], beaten(analysis)) == ("entropy=exact", {})
+    assert verdicts(analysis) == {"entropy=topk": "saved no memory here."}
+
+
+@pytest.mark.parametrize(
+    ("gains", "verdict", "best"),
+    [
+        ((0.05, 0.06, 0.05), "improved reward.", "entropy=topk"),
+        ((0.15, -0.1, 0.11), "saved nothing here.", "entropy=exact"),
+    ],
+)
+def test_reward_is_compared_seed_by_seed(tmp_path, gains, verdict, best):
+    """The seeds differ far more than the settings do, so only pairing can see the first gain."""
+    for seed in range(3):
+        record(tmp_path, {"seed": seed}, summary={REWARD: 0.2 + 0.3 * seed})
+    for seed in (2, 0, 1):
+        record(tmp_path, {"seed": seed} | TOPK, summary={REWARD: 0.2 + 0.3 * seed + gains[seed]})
+    analysis = analyse(tmp_path)
+    assert verdicts(analysis) == {"entropy=topk": verdict}
+    assert picked(analysis)["highest reward"] == best
+    assert analysis.section.settings[1].command == "grpo-frontier run entropy.name=topk"
+
+
+def test_a_lead_in_reward_on_one_seed_is_called_luck_and_still_protects_its_setting(tmp_path):
+    record(tmp_path, mib=2000, summary={REWARD: 0.5})
+    record(tmp_path, {"train.lr": 1e-4}, mib=3000, summary={REWARD: 0.7})
+    analysis = analyse(tmp_path)
+    assert beaten(analysis) == {}
+    assert "may be luck" in wording.cards(analysis)[-1].remarks[0]
+    assert "reward cannot be judged on one seed" in wording.findings(analysis)[0].evidence
+
+
+def test_one_seed_out_of_memory_fails_a_setting_and_one_crash_does_not(tmp_path):
+    for changes, end in (({}, OOM), (TOPK, {"status": "crashed"})):
+        record(tmp_path, changes)
+        record(tmp_path, changes | {"seed": 1}, end=end)
+    assert [s.trial.status for s in analyse(tmp_path).section.settings] == ["oom", "ok"]
+
+
+def test_a_sweeps_own_objective_gets_an_answer_and_a_say_in_dominance(tmp_path):
+    record(tmp_path, mib=2000, summary={"rollout/tokens_per_s": 100})
+    record(tmp_path, TOPK, mib=3000, summary={"rollout/tokens_per_s": 150})
+    assert beaten(analyse(tmp_path)) == {"entropy=topk": "entropy=exact"}
+    analysis = analyse(tmp_path, {"rollout/tokens_per_s": "maximize"})
+    assert beaten(analysis) == {}
+    assert picked(analysis)["highest rollout/tokens_per_s"] == "entropy=topk"
+
+
+def test_on_a_gpu_offloading_is_charged_for_its_host_memory(tmp_path):
+    host = "memory/host_peak_mib"
+    record(
+        tmp_path,
+        {"offload.reference": True, "algo.beta": 0.1},
+        6000,
+        summary={host: 5000},
+        hardware=GPU,
+    )
+    record(tmp_path, {"algo.beta": 0.1}, 9000, summary={host: 2000}, hardware=GPU)
+    verdict = verdicts(analyse(tmp_path))["offload.reference=true"]
+    assert verdict == "saved memory, but cost host memory."
+
+
+def test_only_keys_that_vary_and_have_an_effect_name_a_setting(tmp_path):
+    record(tmp_path, {"entropy.k": 8, "output_dir": "here"})
+    record(tmp_path, {"entropy.k": 16, "output_dir": "there"})
+    disk = record(tmp_path, {"offload.name": "disk", "offload.moments_to_disk": True})
+    label = disk.path / "run.json"
+    label.write_text(label.read_text().replace("offload.moments_to_disk=true", "offload=disk"))
+    section = analyse(tmp_path).section
+    assert [(s.name, len(s.runs)) for s in section.settings] == [
+        ("offload=none", 2),
+        ("offload=disk", 1),
+    ]
+    assert "here" not in section.settings[0].command
+
+
+def test_runs_on_edited_data_are_not_averaged(tmp_path):
+    for digest in ("before", "before", "after"):
+        record(tmp_path, effective={"task.data_hash": digest})
+    analysis = analyse(tmp_path)
+    assert [len(setting.runs) for setting in analysis.section.settings] == [2, 1]
+    assert "do not all do the same work" in next(caveats.of_section(analysis))
+
+
+def test_a_run_that_could_not_learn_gets_a_command_that_can(tmp_path):
+    record(tmp_path, TOPK | {"train.lr": 0.0, "train.steps": 3, "probe.every": 1})
+    record(tmp_path, {"train.steps": 3})
+    commands = [setting.training_command for setting in analyse(tmp_path).section.settings]
+    assert commands == ["grpo-frontier run entropy.name=topk", None]
+
+
+def test_in_a_grid_a_key_matters_by_what_it_changed(tmp_path):
+    for head, tokens in itertools.product(("fused", "full"), (384, 768)):
+        changes = {"head.name": head, "train.micro_batch_tokens": tokens}
+        record(tmp_path, changes, 3000 if head == "full" else 2000, 4 if tokens == 768 else 5)
+    found = {(i.key, i.measure.good): i.size for i in analyse(tmp_path).importances}
+    assert found == pytest.approx(
+        {
+            ("head", "memory"): 0.5,
+            ("head", "time"): 0,
+            ("train.micro_batch_tokens", "memory"): 0,
+            ("train.micro_batch_tokens", "time"): 0.2,
+        }
+    )
+
+
+def test_in_a_search_with_no_matched_pairs_regression_finds_the_key_and_no_other(tmp_path):
+    rng = random.Random(0)
+    for _ in range(40):
+        head, lr = rng.choice(["fused", "full"]), rng.uniform(1e-6, 1e-4)
+        changes = {"head.name": head, "train.lr": lr, "algo.clip_high": rng.random()}
+        mib = (3000 if head == "full" else 2000) * rng.uniform(0.99, 1.01)
+        record(tmp_path, changes, mib, 5 * rng.uniform(0.95, 1.05))
+    analysis = analyse(tmp_path)
+    (only,) = [item for item in analysis.importances if item.size]
+    assert analysis.contrasts == []
+    assert (only.key, only.measure.name, only.estimated) == ("head", MEMORY, True)
+    assert only.size == pytest.approx(0.5, abs=0.02)
