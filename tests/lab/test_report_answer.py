@@ -98,6 +98,15 @@ def test_one_lucky_timing_among_many_pairs_is_no_saving(tmp_path):
     assert "no consistent difference in step time" in finding.evidence
 
 
+@pytest.mark.parametrize(("seconds", "fastest"), [(4.4, "entropy=exact"), (3.5, "entropy=topk")])
+def test_the_luckiest_of_many_like_runs_is_not_named_the_fastest(tmp_path, seconds, fastest):
+    for head, entropy in itertools.product(("fused", "full", "chunked"), ("exact", "topk")):
+        lucky = (head, entropy) == ("chunked", "topk")
+        changes = {"head.name": head, "entropy.name": entropy}
+        record(tmp_path, changes, seconds=seconds if lucky else 5)
+    assert picked(analyse(tmp_path))["fastest"].endswith(fastest)
+
+
 def test_settings_that_beat_each_other_in_a_circle_leave_one_standing(tmp_path):
     """Each is ahead of the next beyond the noise in one figure, and within it in the other two."""
     steps = {"fused": (0, 1.2, 0.6), "full": (0.6, 0, 1.2), "chunked": (1.2, 0.6, 0)}

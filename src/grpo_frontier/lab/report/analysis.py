@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from grpo_frontier.lab.report.contrasts import Contrast, contrasts
+from grpo_frontier.lab.report.contrasts import Contrast, contrasts, knowing_what_is_idle
 from grpo_frontier.lab.report.importance import Importance, importances
 from grpo_frontier.lab.report.measures import Measure, measures_of
 from grpo_frontier.lab.report.noise import Noise
@@ -25,6 +25,7 @@ class Analysis:
     def of(cls, section: Section, objectives: Mapping[str, str], noise: Noise) -> Self:
         measures = measures_of(section, objectives, noise)
         compared = contrasts(section, measures)
+        measures = [knowing_what_is_idle(measure, compared) for measure in measures]
         beaten = dominated(section.feasible, measures)
         return cls(
             section,

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.knobs import Value
@@ -51,7 +51,7 @@ def contrasts(section: Section, measures: Sequence[Measure]) -> list[Contrast]:
                 having[setting.knobs[key]].append(setting)
         if not 1 < len(having) <= _MOST_VALUES:
             continue
-        base = base_value(key, list(having))
+        base = _base_value(key, list(having))
         for value in having:
             if value != base and (pairs := list(_matched(key, having[value], having[base]))):
                 effects = [e for measure in measures for e in _effects(measure, pairs, key)]
@@ -59,7 +59,18 @@ def contrasts(section: Section, measures: Sequence[Measure]) -> list[Contrast]:
     return found
 
 
-def base_value(key: str, values: Sequence[Value]) -> Value:
+def knowing_what_is_idle(measure: Measure, found: Sequence[Contrast]) -> Measure:
+    """Memory or time, told which values made no consistent difference over several pairs."""
+    idle = {
+        (contrast.key, contrast.value): contrast.base
+        for contrast in found
+        for effect in contrast.effects
+        if effect.measure == measure and effect.verdict is Verdict.SAME and effect.pairs > 1
+    }
+    return replace(measure, idle=idle) if measure.is_cost else measure
+
+
+def _base_value(key: str, values: Sequence[Value]) -> Value:
     """The default, if it was run, and otherwise the first that was."""
     default = knobs.defaults().get(key)
     return default if default in values else values[0]

@@ -39,7 +39,7 @@ def importances(
                 effect
                 for contrast in own
                 for effect in contrast.effects
-                if effect.measure is measure and effect.verdict is not Verdict.UNKNOWN
+                if effect.measure == measure and effect.verdict is not Verdict.UNKNOWN
             ]
             size = max((e.size * e.is_real for e in effects), default=None)
             paired = {side for contrast in own for pair in contrast.pairs for side in pair}

@@ -3,9 +3,10 @@
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
+from grpo_frontier.lab.report.knobs import Value
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting
 from grpo_frontier.lab.sweep.frontier import differ, interval
@@ -33,6 +34,8 @@ class Measure:
     floor: float = 0.0  # a difference this small is noise, however small the figure
     sign: int = 1  # -1 where more is better
     unit: str = ""
+    # Each (key, value) that made no consistent difference to it, and the value it was set against.
+    idle: Mapping[tuple[str, Value], Value] = field(default_factory=dict, compare=False)
 
     @property
     def is_cost(self) -> bool:
@@ -80,8 +83,9 @@ class Measure:
             real, gap = differ(gaps, [0.0] * len(gaps)), sum(gaps)
         else:
             one, other = self.of(setting), self.of(base)
-            gap = one - other
-            real = abs(gap) > self.noise * min(abs(one), abs(other)) + self.floor
+            gap, noise = one - other, self.noise * min(abs(one), abs(other)) + self.floor
+            # The luckiest of many like runs passes the noise by chance, so it must pass it twice.
+            real = abs(gap) > 2 * noise or (abs(gap) > noise and not self._are_alike(setting, base))
         if not real:
             return Verdict.SAME
         return Verdict.BETTER if self.sign * gap < 0 else Verdict.WORSE
@@ -92,6 +96,13 @@ class Measure:
             return self.cost(setting) * 1e3
         size = abs(self.of(setting)) + self.floor / self.noise
         return self.sign * math.log(size or 1e-12) / math.log1p(self.noise)
+
+    def _are_alike(self, one: Setting, other: Setting) -> bool:
+        return bool(self.idle) and all(
+            self.idle.get((key, value), value) == self.idle.get((key, theirs), theirs)
+            for key, value in one.knobs.items()
+            if (theirs := other.knobs.get(key, value)) != value
+        )
 
 
 def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:

@@ -86,7 +86,7 @@ def _sweep_state(parent: "Run") -> dict[str, Any]:
     objectives = json.loads(parent.data.params["sweep.objectives"])
     figures = list(dict.fromkeys([*map(metric_name, objectives), *_FIGURES]))
     axes = {"xaxis": {"key": _MEMORY, "type": "METRIC"}, "yaxis": {"key": _TIME, "type": "METRIC"}}
-    charts = [
+    charts: list[dict[str, Any]] = [
         {"type": "SCATTER", **axes},
         *({"type": "BAR", "metricKey": name, "displayName": name} for name in figures),
         *({"type": "LINE", "metricKey": name, "displayName": name} for name in _CURVES),

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.analysis import Analysis
@@ -72,6 +72,8 @@ def _against_k(
             if len(ks) < 5
             else [4**n for n in range(10) if ks[0] <= 4**n <= ks[-1]] or [ks[0], ks[-1]]
         )
+        if max(heights) < 100 * min(heights):
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
             axis.set_minor_locator(NullLocator())

@@ -135,7 +135,7 @@ def _wrapped(label: str) -> str:
 def _limits(values: list[float], measure: Measure) -> tuple[float, float]:
     """Never so narrow that noise fills the picture."""
     low, high = min(values), max(values)
-    span = max(high - low, 4 * (measure.noise or 0.01) * statistics.fmean(values))
+    span = max(high - low, 2.5 * (measure.noise or 0.01) * statistics.fmean(values))
     middle = (low + high) / 2
     return max(middle - 0.78 * span, 0), middle + 0.72 * span  # the margins are for labels
 

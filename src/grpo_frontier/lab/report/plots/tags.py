@@ -70,7 +70,8 @@ def place(
     for tag, places, chosen in zip(tags, options, _settle(options), strict=True):
         box, end, reach = places.boxes[chosen], places.leaders[chosen, -1], places.reaches[chosen]
         _write(axes, tag, box - np.tile(places.origin, 2), end - places.origin)
-        is_ambiguous = np.sum(np.hypot(*(dots - end).T) < reach + _CLEARANCE) > 1
+        distances = np.hypot(*(dots - np.clip(dots, box[:2], box[2:])).T)
+        is_ambiguous = np.sum(distances < reach + _CLEARANCE / 2) > 1
         if reach > _REACHES[0] or is_ambiguous:
             ends = axes.transData.inverted().transform(np.array([places.origin, end]) / scale)
             axes.plot(*ends.T, color=GREY, lw=0.5, zorder=1.5, scalex=False, scaley=False)
