@@ -2,13 +2,13 @@
 # On a CPU, the host is the device: only offload=disk can save memory there.
 defaults:
   - config
-  - override task: synthetic  # the same lengths for every setting
   - _self_
 
 task:
-  max_prompt_tokens: 32
+  eval_size: 0
 train:
   steps: 3
+  lr: 0.0  # the weights stay put, so every run samples and scores the same tokens
   save_model: false
 probe:
   every: 0

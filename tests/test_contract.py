@@ -71,6 +71,14 @@ def test_step_time_is_the_median_without_each_processs_first_step(folder):
     assert folder.result().summary == {"time/step_s": 2}
 
 
+def test_steps_after_the_checkpoint_that_a_resume_goes_on_from_no_longer_count(folder):
+    for step in range(1, 6):
+        folder.emit("step", step, {"time/step_s": step})
+    folder.emit("resume", 3)
+    assert (list(folder.curves()), folder.result().steps) == ([1, 2, 3], 3)
+    assert folder.result().summary == {"time/step_s": 2.5}
+
+
 def test_a_worker_that_left_no_end_is_crashed_in_its_last_phase_with_its_highest_peak(folder):
     for mib in (5, 9, 7):
         folder.emit("peaks", metrics={"memory/peak_mib": mib, "kl": math.nan})

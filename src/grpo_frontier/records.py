@@ -19,7 +19,7 @@ _NO_END = "The worker stopped without a result."
 
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted"]
 EventKind = Literal[
-    "start", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
+    "start", "resume", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
 ]
 
 
@@ -28,10 +28,11 @@ class Event:
     """One line of `events.jsonl`.
 
     start       a worker began; a resumed run has several. info: format, pid
+    resume      step: the checkpoint that it goes on from; the later steps so far no longer count
     setup       info: any of effective, hardware, versions, each a flat mapping
     phase       info: phase, which lasts until the next one
     peaks       metrics: memory peaks so far
-    step        step (from 1) and its metrics; after a resume, the later of two is the true one
+    step        step (from 1) and its metrics
     summary     metrics: whole-run figures
     notice      info: message, for the user
     checkpoint  step: a checkpoint is complete
@@ -120,8 +121,13 @@ class RunFolder:
 
     def curves(self) -> dict[int, dict[str, float]]:
         """Each recorded step's metrics."""
-        events, _ = self.read_events()
-        return {event.step or 0: event.metrics for event in events if event.kind == "step"}
+        curves: dict[int, dict[str, float]] = {}
+        for event in self.read_events()[0]:
+            if event.kind == "step":
+                curves[event.step or 0] = event.metrics
+            elif event.kind == "resume":
+                curves = {step: c for step, c in curves.items() if step <= (event.step or 0)}
+        return curves
 
     def result(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """What the events amount to. The arguments apply only if the worker recorded no end."""
@@ -146,6 +152,9 @@ def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) ->
             case "start":
                 end, phase, warm = None, None, False
                 summary.pop("reward/eval_after", None)  # it described weights that now move on
+            case "resume":
+                steps = event.step or 0
+                seconds = {step: s for step, s in seconds.items() if step <= steps}
             case "setup":
                 for name, values in event.info.items():
                     setup[name] |= values

@@ -91,6 +91,11 @@ def test_a_users_config_becomes_overrides_that_stand_alone(tmp_path, composer):
         ("task.rewards=[absent.py:score]", "task.rewards names absent.py"),
         ("model.name=./absent", "model.name names ./absent"),
         ("resume=absent", "not a run folder"),
+        ("offload.name=disk", "Use offload=disk"),
+        ("algo.name=gspo", "Use algo=gspo"),
+        ("~train.lr", "train.lr no value"),
+        ("-m task=arithmetic,file", "task=file needs rows"),
+        ("-m task.rewards=[length_penalty] task.free_tokens=8,16", "nothing to penalise"),
         ("-cn fitt", "Did you mean fit?"),
         ("-cd absent", "not a folder"),
         ("-m entropy=topk entropy.k=64,256,-1", "entropy.k=-1 must be at least 0"),
@@ -126,6 +131,22 @@ def test_a_config_that_is_not_yaml_is_named(lab):
     done = lab.run("-cn", "broken.yaml")
     assert done.code == 2
     assert "broken.yaml" in done.err
+
+
+@pytest.mark.parametrize(
+    ("file", "words", "fix"),
+    [
+        ("mine.yaml", "-cn mine.yaml", "defaults: [config, _self_]"),
+        ("config.yaml", "-cn config.yaml", "Rename it"),
+        ("head/full.yaml", "-cd .", "Rename it"),
+    ],
+)
+def test_a_users_file_that_would_not_take_effect_is_refused(lab, file, words, fix):
+    (lab.path / file).parent.mkdir(exist_ok=True)
+    (lab.path / file).write_text("seed: 7")
+    done = lab.run(*words.split())
+    assert done.code == 2
+    assert fix in done.err
 
 
 def test_an_output_folder_that_cannot_be_made_is_named(lab):

@@ -96,6 +96,29 @@ def test_an_edit_while_the_sweep_runs_stops_it(lab):
     assert "starts.py changed while the sweep ran" in done.err
 
 
+def test_an_edit_between_a_settings_seeds_stops_it_before_they_are_mixed(lab):
+    reward = lab.path / "starts.py"
+    reward.touch()
+    sweep = ("-m", "train.steps=1", "hydra.sweeper.seeds=[0,1]", "task.rewards=[starts.py:score]")
+    assert (lab.run(*sweep, SCRIPTED_STARTS=str(reward)).code, len(lab.folders())) == (2, 1)
+
+
+def test_an_edited_option_is_named_and_only_it_runs_again(lab):
+    (presets := lab.path / "mine" / "preset").mkdir(parents=True)
+    sweep = ("-m", "-cd", "mine", "train.steps=1", "preset=none,other")
+    for seed in (1, 2):
+        (presets / "other.yaml").write_text(f"# @package _global_\nseed: {seed}")
+        done = lab.run(*sweep)
+    assert "preset=other was edited" in done.out
+    assert (len(lab.starts()), statuses(lab)) == (3, ["ok", "ok"])
+
+
+def test_under_hydras_basic_sweeper_the_exit_code_is_true_too(lab):
+    basic = ("-m", "hydra/sweeper=basic", "train.steps=1", "seed=0,1")
+    assert lab.run(*basic, SCRIPTED_FAULTS='{"0": "exit"}').code == 0
+    assert lab.run(*basic, SCRIPTED_FAULTS='{"0": "exit", "1": "exit"}').code == 1
+
+
 def test_files_with_different_contents_are_different_runs(lab):
     for name, text in (("a", "one"), ("b", "two"), ("copy", "one")):
         (lab.path / name).write_text(text)

@@ -52,8 +52,27 @@ def test_when_nothing_fits_it_says_how_near_the_leanest_came(lab):
 
 def test_a_model_too_large_to_load_is_not_probed_lever_by_lever(lab):
     done = lab.run(*FIT, "budget.host_gib=0.5")
-    assert [trial.status for trial in lab.sweep().trials] == ["oom", "ok"]
+    assert [trial.status for trial in lab.sweep().trials] == [
+        "oom",
+        "oom",
+        "ok",
+    ]  # as given, on disk, lifted
     assert "Nothing fits." in done.out
+
+
+def test_optimizer_state_that_does_not_fit_at_load_is_offloaded_and_nothing_else(lab):
+    assert lab.run(*FIT, "budget.host_gib=2.2", SCRIPTED_STATE_AT_LOAD="2000").code == 0
+    assert lab.sweep().trials[0].phase == "load"
+    assert [trial.point for trial in lab.sweep().trials if trial.frontier] == [{"offload": "disk"}]
+
+
+def test_the_command_allows_no_larger_micro_batch_than_the_probe_filled(lab):
+    # One full-length sequence leaves room in a micro-batch, which shorter ones would take up.
+    done = lab.run(
+        *FIT, "budget.host_gib=16", "train.micro_batch_tokens=384", SCRIPTED_LARGEST="231"
+    )
+    (command,) = printed_commands(done.out)
+    assert [word for word in command if "micro_batch" in word] == ["train.micro_batch_tokens=231"]
 
 
 def test_a_key_that_the_user_set_is_not_a_lever(lab):

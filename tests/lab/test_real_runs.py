@@ -135,6 +135,16 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(rea
     assert {point.step for point in curve} == set(range(1, steps + 1))
 
 
+def test_a_worker_whose_command_is_killed_ends_and_says_so(real_lab):
+    child = real_lab.spawn(*TINY, "train.steps=100000")
+    wait_for(real_lab.steps_recorded, "a step")
+    (worker,) = psutil.Process(child.pid).children()
+    child.kill()
+    child.wait()
+    wait_for(lambda: is_gone(worker.pid), "the worker to end")
+    assert [result.status for result in results(real_lab)] == ["interrupted"]
+
+
 @pytest.fixture(scope="module")
 def big_then_small(make_lab):
     lab = make_lab(scripted=False)

@@ -55,3 +55,12 @@ def test_a_run_that_is_still_going_is_refused(lab):
     lab.spawn("train.checkpoint_every=1", SCRIPTED_HANG_AT="1")
     wait_for(lab.steps_recorded, "a step")
     assert "still going" in lab.run(f"resume={lab.folders()[0].path}").err
+
+
+def test_an_edited_reward_is_named_and_the_run_goes_on(lab):
+    (lab.path / "mine.py").write_text("before")
+    lab.run("train.steps=1", "train.checkpoint_every=1", "task.rewards=[mine.py:score]")
+    (lab.path / "mine.py").write_text("after")
+    done = lab.run(f"resume={lab.folders()[0].path}", "train.steps=2")
+    assert done.code == 0
+    assert "mine.py has changed" in done.out

@@ -70,6 +70,7 @@ def test_every_shipped_sweep_takes_another_model_and_task(name):
     point = next(iter(plan.grid.values()), None) or plan.random_point(random.Random(0))
     spec = plan.spec(point)
     assert (spec.model.name, spec.task.name) == ("tiny", "synthetic")
+    assert spec.task.max_prompt_tokens == 256  # the task's own: no sweep leaves its prompts out
     assert plan.dimensions
     assert plan.settings.objectives
 

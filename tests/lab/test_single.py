@@ -57,6 +57,7 @@ def test_a_token_reaches_no_file_and_no_output(lab):
     done = lab.run("train.steps=1", f"task.system_prompt={token}", HF_TOKEN=token)
     assert "started with ***" in lab.folders()[0].log_file.read_text()
     assert token not in done.out + done.err
+    assert "task.system_prompt holds what looks like a token" in done.out
     assert [file for file, data in contents(lab.outputs).items() if token.encode() in data] == []
     assert token not in str(lab.folders()[0].path)
 

@@ -266,7 +266,8 @@ def test_prefix_trees_hold_each_prefix_once_and_micro_batches_keep_their_budget(
         for batch in batches:
             padded = len(batch.inputs) * max(map(len, batch.inputs))
             computed = len(PrefixTree.of(batch.inputs).tokens) if packed else padded
-            assert len(batch.inputs) == 1 or max(computed, len(batch.tokens)) <= budget
+            assert batch.size(packed) == max(computed, len(batch.tokens))
+            assert len(batch.inputs) == 1 or batch.size(packed) <= budget
 
 
 def test_schedules_warm_up_and_decay():

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import glob
 import json
 import typing
 from collections.abc import Iterator, Sequence
@@ -75,8 +76,10 @@ class Composer:
         if config_dir:
             if not config_dir.is_dir():
                 raise BadInput(f"--config-dir {config_dir} is not a folder.")
+            _refuse_shadowed(config_dir, "**/*.yaml")
             folders.insert(0, config_dir)
         if name.endswith(".yaml") and Path(name).is_file():
+            _refuse_shadowed(Path(name).parent, glob.escape(Path(name).name))
             folders.insert(0, Path(name).parent)
             name = Path(name).name
         name = name.removesuffix(".yaml")
@@ -111,8 +114,15 @@ class Composer:
             config = self.config(structure)
             groups = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
             self._composed[structure] = flatten(plain_data(groups, resolve=False))
-        plain = [parse(text) for text in overrides if is_plain(text)]
-        values = self._composed[structure] | {item.key_or_group: item.value() for item in plain}
+        composed = self._composed[structure]
+        if missing := [key for key in KEYS if key not in composed]:
+            raise BadInput(
+                f"{self.name} gives {missing[0]} no value. Start your file with "
+                "`defaults: [config, _self_]`, and delete no key with ~."
+            )
+        plain = {o.key_or_group: o.value() for o in map(parse, filter(is_plain, overrides))}
+        _refuse_bare_labels(plain, composed)
+        values = composed | plain
         if "${" in json.dumps(values):
             with _explained():
                 values = flatten(plain_data(OmegaConf.create(_nested(values))))
@@ -206,6 +216,24 @@ def _register_schema() -> None:
     for node in (schema, *(group for group in schema.values() if OmegaConf.is_dict(group))):
         OmegaConf.set_readonly(node, None)  # the dataclasses are frozen; overrides must get in
     ConfigStore.instance().store(name="schema", node=schema)
+
+
+def _refuse_shadowed(folder: Path, pattern: str) -> None:
+    """Hydra looks in conf/ first, and would pass over a user's file of the same name."""
+    conf = config_root() / "conf"
+    for shipped in conf.glob(pattern):
+        mine = folder / shipped.relative_to(conf)
+        if mine.is_file() and not mine.samefile(shipped):
+            raise BadInput(f"{mine} has the name of a config that is built in. Rename it.")
+
+
+def _refuse_bare_labels(given: dict[str, Any], composed: dict[str, Any]) -> None:
+    """In these groups the name only labels the other keys."""
+    for group in ("algo", "offload"):
+        key = f"{group}.name"
+        alone = [name for name in given if name.startswith(f"{group}.")] == [key]
+        if alone and given[key] != composed[key]:
+            raise BadInput(f"{key} is only a label, and changes nothing. Use {group}={given[key]}.")
 
 
 def _is_section(key: str) -> bool:

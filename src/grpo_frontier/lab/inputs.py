@@ -16,6 +16,7 @@ _WEIGHTS_SAMPLE = 2**20  # bytes read from each end of a file of weights
 
 def fingerprints(spec: RunSpec) -> dict[str, str]:
     """A digest of each input file, by its path. Raises `BadInput` if one is missing."""
+    spec.task.check_has_rows()
     digests = {}
     for key, name in _named_files(spec):
         try:

@@ -24,6 +24,7 @@ class RunLabel:
     identity: str | None = None  # of the settings and the input files
     sweep: str | None = None
     trial: int | None = None
+    inputs: dict[str, str] = field(default_factory=dict)  # a digest of each input file
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # ties the folder to its MLflow run
     format: int = FORMAT
 

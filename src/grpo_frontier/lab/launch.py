@@ -13,12 +13,13 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab import terminal
 from grpo_frontier.lab.config import Composer, parse, plain_data
 from grpo_frontier.lab.inputs import fingerprints
 from grpo_frontier.lab.resume import Resumption
 from grpo_frontier.lab.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import redact
+from grpo_frontier.redact import MASK, redact
 from grpo_frontier.spec import RunSpec
 
 
@@ -26,6 +27,7 @@ def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
     """One run or a sweep. Returns the exit code."""
     config = composer.config(overrides)
     settings = _without_hydras(overrides)
+    _note_masked(composer, settings)
     if multirun or config.hydra.mode == RunMode.MULTIRUN:
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=HydraContext(composer.loader, Callbacks(config)),
@@ -33,6 +35,8 @@ def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
             config=config,
         )
         outcome = sweeper.sweep(settings)
+        if isinstance(outcome, list):  # Hydra's basic sweeper: the jobs, batch by batch
+            return min(job.return_value for batch in outcome for job in batch)
         return outcome if isinstance(outcome, int) else 0
     if settings != list(overrides):
         unused = next(text for text in overrides if text not in settings)
@@ -63,6 +67,16 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
         module = "grpo_frontier.worker.preview"
         code = subprocess.run([sys.executable, "-m", module, str(folder.spec_file)]).returncode
     return code if code >= 0 else 128 - code
+
+
+def _note_masked(composer: Composer, overrides: Sequence[str]) -> None:
+    values = composer.values([text for text in overrides if not parse(text).is_sweep_override()])
+    for key, masked in redact(values).items():
+        if isinstance(masked, str | list) and masked != values[key]:
+            terminal.note(
+                f"{key} holds what looks like a token or a password. Those are never stored, so "
+                f"the run gets {MASK} in its place."
+            )
 
 
 def _without_hydras(overrides: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpo_frontier.lab import interrupt, terminal
 from grpo_frontier.lab.config import literal
-from grpo_frontier.lab.inputs import identity
+from grpo_frontier.lab.inputs import changed_files, fingerprints, identity
 from grpo_frontier.lab.labels import RunLabel, name_from, slug
 from grpo_frontier.lab.process import POLL_S, Worker
 from grpo_frontier.lab.progress import Board, RunProgress
@@ -28,7 +28,9 @@ _ENDINGS = {
 
 
 def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
-    label = RunLabel(name_from(overrides), list(overrides), identity(spec))
+    label = RunLabel(
+        name_from(overrides), list(overrides), identity(spec), inputs=fingerprints(spec)
+    )
     folder = _new_folder(Path(spec.output_dir).expanduser() / "runs", label.name)
     folder.write_spec(spec)
     label.write(folder)
@@ -36,6 +38,9 @@ def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
 
 
 def run_resumed(resumption: Resumption) -> int:
+    # Not refused: mending the reward that stopped a run is a reason to resume it.
+    for name in changed_files(RunLabel.read(resumption.folder).inputs):
+        terminal.note(f"{name} has changed since this run began.")
     resumption.folder.write_spec(resumption.spec)
     return _run(resumption.folder, resumption.spec, resumption)
 

@@ -89,3 +89,9 @@ class RunSpec:
                 "offload=disk runs in one process. With train.processes above 1, shard the "
                 "optimizer instead: offload=none offload.zero_stage=2."
             )
+        free, most = self.task.free_tokens, self.rollout.max_new_tokens
+        if "length_penalty" in self.task.rewards and free >= most:
+            raise BadInput(
+                f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
+                f"Make it less than rollout.max_new_tokens={most}."
+            )

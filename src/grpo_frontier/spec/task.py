@@ -66,6 +66,11 @@ class TaskSpec(Group):
                 "task.chat_template has no effect with task.prompt_format=text. Drop one of them."
             )
 
+    def check_has_rows(self) -> None:
+        """Apart from `check`, since `task=file` must compose before it is given a source."""
+        if self.name == "file" and not (self.path or self.dataset):
+            raise BadInput("task=file needs rows. Set task.path=<file> or task.dataset=<hub id>.")
+
     def inert(self) -> set[str]:
         if self.name == "synthetic":
             return {item.name for item in fields(self)} - {"name", "eval_size", "max_prompt_tokens"}

@@ -18,6 +18,14 @@ class MicroBatch:
     targets: list[list[int]]  # the completions, predicted from the last tokens of the inputs
     tokens: Tensor  # where those targets lie among all the step's completion tokens
 
+    def size(self, packed: bool) -> int:
+        """The tokens that the model or the head gets, whichever are more."""
+        computed = len(self.inputs) * max(map(len, self.inputs))
+        if packed:
+            pairs = itertools.pairwise([[], *sorted(self.inputs)])
+            computed = sum(len(row) - common_prefix(before, row) for before, row in pairs)
+        return max(computed, len(self.tokens))
+
 
 @dataclass(frozen=True)
 class Rollouts:

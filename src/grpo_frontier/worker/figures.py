@@ -36,7 +36,10 @@ def reward_figures(rollouts: Rollouts) -> dict[str, float]:
 
 def policy_figures(plan: Plan, outcome: Outcome) -> dict[str, float]:
     """Of the policy that was sampled from, over all completion tokens."""
-    figures = {"update/skipped_share": float((~outcome.trained).float().mean())}
+    figures = {
+        "update/skipped_share": float((~outcome.trained).float().mean()),
+        "update/largest_micro_batch": outcome.largest_micro_batch,
+    }
     if outcome.stats.entropy is not None:
         figures["entropy/mean"] = float(outcome.stats.entropy.mean())
     if plan.objective.ref_logp is not None:

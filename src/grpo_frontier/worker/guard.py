@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from grpo_frontier.errors import BadInput, Diverged, is_out_of_memory
@@ -52,7 +53,7 @@ class Guard:
             self.end("crashed", str(error), bad_input=True)
         if isinstance(error, Diverged):
             self.end("diverged", str(error))
-        print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
+        _log("".join(traceback.format_exception(error)))
         text = (str(error).strip().splitlines() or [""])[0]
         if is_out_of_memory(error):
             self.end("oom", text or "Out of memory.")
@@ -70,7 +71,7 @@ class Guard:
             try:
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
                 if message:
-                    print(redact(message), file=sys.stderr)
+                    _log(message)
                 if self._ranks.is_first or status != "ok":
                     self._folder.emit("peaks", metrics=self.last_peaks())
                     how = {"phase": self.phase, "message": message, "bad_input": bad_input}
@@ -79,10 +80,11 @@ class Guard:
                 if self._ranks.is_first:
                     bad_input = self._folder.conclude().bad_input
             except OSError as error:
-                print(f"Cannot record the result in {self._folder.path}: {error}", file=sys.stderr)
+                _log(f"Cannot record the result in {self._folder.path}: {error}")
                 status = "crashed"
             finally:
-                sys.stdout.flush()
+                with suppress(OSError):
+                    sys.stdout.flush()
                 os._exit(0 if status == "ok" else 2 if bad_input else 1)
 
     def _on_signal(self, number: int, frame: Any) -> None:
@@ -101,3 +103,8 @@ class Guard:
                 self.end("interrupted", "The process that started this run is gone.")
             if failure := self._ranks.failure():
                 self.end("crashed", failure)
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):  # the process that read our output may be the one that was killed
+        print(redact(text), file=sys.stderr)

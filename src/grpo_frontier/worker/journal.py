@@ -14,6 +14,7 @@ _SAMPLES = 8  # completions kept from each step and each evaluation
 
 # Per-step figures that also describe a whole run.
 _OVER_THE_RUN = {
+    "update/largest_micro_batch": max,
     "rollout/tokens_per_s": statistics.median,
     "rollout/padding_share": statistics.fmean,
     "cuda_graph/planned": max,

@@ -43,7 +43,9 @@ class Run:
 
     def run(self) -> None:
         train, done = self.spec.train, self.trainer.steps_done
-        if not done:
+        if done:
+            self.journal.emit("resume", done)
+        else:
             self.evaluate("reward/eval_before", step=0)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step

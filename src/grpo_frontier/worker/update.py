@@ -33,6 +33,7 @@ class Outcome:
     loss: float
     stats: TokenStats  # of all tokens on a batch's first update; later, of those that were trained
     trained: Tensor  # which sequences took a backward pass
+    largest_micro_batch: int  # in tokens
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,9 @@ class Updater:
             for _ in range(max(1, *self.world.gather([len(batches)])) - len(batches)):
                 self.engine.accumulate(rollouts.micro_batch([int(rollouts.lengths.argmin())]), idle)
         stats = self._assemble(rollouts, parts)
-        return Outcome(sum(self.world.gather([loss])), plan.scored or stats, trained)
+        largest = max((batch.size(self.policy.packed) for batch in batches), default=0)
+        losses, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
+        return Outcome(sum(losses), plan.scored or stats, trained, max(sizes))
 
     def mismatch(self, rollouts: Rollouts, trainer_logp: Tensor) -> Mismatch:
         spec = self.spec.rollout_is

@@ -10,6 +10,8 @@ Variables that steer it:
   SCRIPTED_HANG_STEP the step to wait after instead
   SCRIPTED_STEP_S    seconds to sleep in each step
   SCRIPTED_METRICS   more metrics to log at each step; the real worker has about 50
+  SCRIPTED_STATE_AT_LOAD  MiB of optimizer state allocated at load, as the plain engine does
+  SCRIPTED_LARGEST   the tokens of the largest micro-batch, to report
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
   SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf"}
 """
@@ -27,12 +29,13 @@ from pathlib import Path
 
 def peaks(spec, stepped):
     moments = 1000 if stepped and not spec.offload.moments_to_disk else 0
+    early = int(os.environ.get("SCRIPTED_STATE_AT_LOAD", 0))
     sequences = spec.rollout.max_sequences or spec.train.prompts * spec.train.group_size
     per_token = 0.25 if spec.train.activation_checkpointing else 1
     activations = per_token * spec.train.micro_batch_tokens
     head = {"full": 400, "chunked": 300}.get(spec.head.name, (spec.head.chunk_tokens or 256) / 4)
     return {
-        "load": 900,
+        "load": 900 + (0 if spec.offload.moments_to_disk else early),
         "rollout": 900 + moments + 5 * sequences,
         "update": 1400 + moments + activations + head,
         "optimizer": 1400 + (20 if spec.offload.moments_to_disk else 1000),
@@ -96,6 +99,8 @@ def work(folder):
             time.sleep(0.01)
     summary = {"reward/eval_after": reward(spec, spec.train.steps)}
     summary["gradient/error"] = 4 / spec.head.k if spec.head.name == "sparse" else 0
+    if largest := os.environ.get("SCRIPTED_LARGEST"):
+        summary["update/largest_micro_batch"] = int(largest)
     if spec.entropy.name != "none":
         exact = spec.entropy.estimator == "exact"
         summary["entropy/error_mean"] = 0 if exact else 1 / spec.entropy.k

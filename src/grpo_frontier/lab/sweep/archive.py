@@ -100,6 +100,11 @@ def _changes(old: SweepRecord, new: SweepRecord) -> list[str]:
         for name, digest in new.data.items()
         if old.data.get(name) != digest and digest not in old.data.values()
     ]
+    changes += [
+        f"{option} was edited"
+        for option, digest in new.options.items()
+        if old.options.get(option, digest) != digest
+    ]
     for key in old.space | new.space:
         before, after = old.space.get(key, "not swept"), new.space.get(key, "not swept")
         if before != after:

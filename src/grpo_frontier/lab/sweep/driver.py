@@ -12,7 +12,6 @@ from optuna.pruners import MedianPruner
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab import interrupt, terminal
 from grpo_frontier.lab.config import Composer, plain_data
-from grpo_frontier.lab.inputs import changed_files
 from grpo_frontier.lab.process import POLL_S
 from grpo_frontier.lab.progress import Board
 from grpo_frontier.lab.sweep import answer
@@ -117,7 +116,7 @@ class _Sweep:
                     return
             elif len(self._active) < self._slots and time.monotonic() >= ask_at:
                 self._repair()
-                self._refuse_changed_data()
+                self._bench.plan.check_data()
                 busy = any(trial.status == "running" for trial in self._bench.study.trials())
                 if claim := self._search.next():
                     self._active.append(RunningTrial(self._bench, claim))
@@ -146,14 +145,6 @@ class _Sweep:
         answer.announce(trial, done, self._search.total, self._bench.archive.record, reused)
         if trial.status == "ok":
             self._refuse_mistyped_figures(trial)
-
-    def _refuse_changed_data(self) -> None:
-        if changed := changed_files(self._bench.plan.data):
-            raise BadInput(
-                f"{changed[0]} changed while the sweep ran, so later runs would not compare with "
-                "earlier ones. Put it back and run the command again to continue; or run it as it "
-                "is, to start a new sweep."
-            )
 
     def _refuse_mistyped_figures(self, trial: Trial) -> None:
         """Only a finished run says which figures there are."""

@@ -55,12 +55,12 @@ def _reason(levers: Sequence[Lever], budget: BudgetSpec) -> Generator[Point, Tri
     while not trial.feasible:
         phase = tightest_phase(trial) if trial.status in ("ok", "oom") else phase
         movable = [lever for lever in levers if pulled[lever.key] < len(rungs[lever.key])]
-        if phase == "load" or not movable:
+        helpful = [lever for lever in movable if phase in lever.relieves]
+        if not (helpful if phase == "load" else movable):
             leanest = at({key: len(values) for key, values in rungs.items()})
             if (trial.status == "oom" or movable) and (lifted := _lifted(budget, on_gpu)):
                 yield leanest | lifted  # a run that was stopped does not say how much it needs
             return
-        helpful = [lever for lever in movable if phase in lever.relieves]
         for lever in helpful or movable:
             pulled[lever.key] += 1
         trial = yield at(pulled)

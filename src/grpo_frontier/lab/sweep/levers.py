@@ -3,22 +3,23 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import literal
+from grpo_frontier.lab.config import literal, parse
 from grpo_frontier.lab.sweep.settings import Constraint
 from grpo_frontier.lab.sweep.space import Dimension, Value, choice
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, TaskSpec, flatten
 
-# The first step allocates the optimizer's state, so the peak comes in the second. The first is
-# also left out of the step time.
+# DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
+# The first is also left out of the step time.
 _PROBE_STEPS = 3
 _GPU_ONLY = (("offload", "optimizer"), ("offload", "params"), ("offload.activations", True))
 _PLACEMENT_KEYS = {"offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam"}
-_EVERY_STEP = ("rollout", "reference", "update", "optimizer")
+_ALWAYS = ("load", "rollout", "reference", "update", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,13 @@ def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
     chunked = spec.head.name in ("fused", "sparse") and not 0 < spec.head.chunk_tokens <= 64
     levers = [
         Lever("offload.activations", _switch(not offload.activations), ("update",)),
-        Lever("offload.reference", _switch(has_reference and not offload.reference), _EVERY_STEP),
+        Lever("offload.reference", _switch(has_reference and not offload.reference), _ALWAYS),
         Lever(
             "train.activation_checkpointing",
             _switch(not train.activation_checkpointing),
             ("update",),
         ),
-        Lever("offload", state, _EVERY_STEP),
+        Lever("offload", state, _ALWAYS),
         Lever("rollout.max_sequences", _below(at_once, fewer), ("rollout",)),
         Lever(
             "train.micro_batch_tokens",
@@ -100,6 +101,15 @@ def worst_case(spec: RunSpec) -> list[str]:
     }
     before = flatten(spec.to_dict())
     return [f"{key}={literal(value)}" for key, value in changes.items() if value != before[key]]
+
+
+def as_probed(command: list[str], spec: RunSpec, summary: Mapping[str, float]) -> list[str]:
+    """Full-length sequences can leave room in a micro-batch that shorter ones would fill."""
+    key, limit = "train.micro_batch_tokens", spec.train.micro_batch_tokens
+    largest = int(summary.get("update/largest_micro_batch", limit))
+    if largest >= limit:
+        return command
+    return [text for text in command if parse(text).key_or_group != key] + [f"{key}={largest}"]
 
 
 def _longest_prompt(spec: RunSpec) -> int:

@@ -11,7 +11,7 @@ from typing import Self
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import BASE_CONFIG, Composer, parse
-from grpo_frontier.lab.inputs import fingerprints, identity, short_hash
+from grpo_frontier.lab.inputs import changed_files, fingerprints, identity, short_hash
 from grpo_frontier.lab.labels import slug
 from grpo_frontier.lab.sweep.levers import Lever, budget_limits, usable_levers, worst_case
 from grpo_frontier.lab.sweep.record import SweepRecord
@@ -127,8 +127,7 @@ class Plan:
 
     def record(self) -> SweepRecord:
         """The sweep before any trial. Its name changes with whatever would change its results."""
-        values = redact(self.composer.values(self.fixed))
-        settings = {key: value for key, value in values.items() if key not in _PLACES}
+        values, settings = self.composer.values(self.fixed), self._settings(self.fixed)
         default_title = "grid" if self.settings.sampler == "grid" else "search"
         from_file = self.composer.name != BASE_CONFIG
         title = self.settings.name or (self.composer.name if from_file else default_title)
@@ -136,8 +135,9 @@ class Plan:
         objectives, constraints = self.settings.objectives, list(map(str, self.constraints))
         sampler, digests = self.settings.sampler, list(self.data.values())
         asked = [title, sampler, settings, space, list(objectives.items()), constraints, self.seeds]
+        how, options = [self.settings.sampler_seed, self.prunes], self._option_digests()
         return SweepRecord(
-            name=f"{slug(title)}-{short_hash([asked, digests])[:8]}",
+            name=f"{slug(title)}-{short_hash([asked, how, digests, options])[:8]}",
             title=title,
             sampler=sampler,
             overrides=self.fixed,
@@ -150,7 +150,26 @@ class Plan:
             data=self.data,
             started=time.time(),
             updated=time.time(),
+            options=options,
         )
+
+    def check_data(self) -> None:
+        if changed := changed_files(self.data):
+            raise BadInput(
+                f"{changed[0]} changed while the sweep ran, so later runs would not compare with "
+                "earlier ones. Put it back and run the command again to continue; or run it as it "
+                "is, to start a new sweep."
+            )
+
+    def _option_digests(self) -> dict[str, str]:
+        """What each swept option of a group sets: its file may be edited under the same name."""
+        groups = (item for item in self.dimensions if item.is_group)
+        chosen = [text for d in groups for v in d.landmarks() for text in as_overrides({d.key: v})]
+        return {text: short_hash(self._settings([*self.fixed, text])) for text in chosen}
+
+    def _settings(self, overrides: Sequence[str]) -> dict[str, object]:
+        values = redact(self.composer.values(overrides))
+        return {key: value for key, value in values.items() if key not in _PLACES}
 
     def _draft(self, point: Point) -> RunSpec:
         return self.composer.draft(self.runs(point)[0])

@@ -58,6 +58,7 @@ class SweepRecord:
     updated: float
     status: str = "running"  # or ok, failed, interrupted
     trials: list[Trial] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)  # a digest of each swept group option
     format: int = FORMAT
 
     def write(self, folder: Path) -> None:

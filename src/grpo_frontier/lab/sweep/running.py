@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 from optuna.exceptions import UpdateFinishedTrialError
 
-from grpo_frontier.lab.inputs import identity
+from grpo_frontier.lab.inputs import fingerprints, identity
 from grpo_frontier.lab.labels import RunLabel
 from grpo_frontier.lab.process import Worker
 from grpo_frontier.lab.progress import Board, RunProgress
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.frontier import excesses, judged
 from grpo_frontier.lab.sweep.launchers import Job, Placement
+from grpo_frontier.lab.sweep.levers import as_probed
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.record import Trial
 from grpo_frontier.lab.sweep.search import Claim
@@ -83,10 +84,12 @@ class RunningTrial:
 
     def _start_run(self, overrides: list[str]) -> None:
         bench, trial = self._bench, self._trial
+        bench.plan.check_data()  # a trial's seeds must all see the same
         spec = bench.plan.composer.spec(overrides)
         name = f"{trial.name} seed={spec.seed}" if bench.plan.seeds else trial.name
         on_base = bench.plan.composer.on_base(overrides)
-        label = RunLabel(name, on_base, identity(spec), bench.archive.record.name, trial.number)
+        sweep = bench.archive.record.name
+        label = RunLabel(name, on_base, identity(spec), sweep, trial.number, fingerprints(spec))
         folder, done = bench.archive.folder_for(spec, label)
         self._trial = replace(trial, runs=trial.runs | {folder.path.name: RunLabel.read(folder).id})
         with suppress(UpdateFinishedTrialError):
@@ -130,6 +133,9 @@ class RunningTrial:
         plan, trial = self._bench.plan, self._trial
         if self._results:
             trial = judged(trial, self._results, plan.settings.objectives, plan.constraints)
+        if plan.probe and trial.status == "ok":
+            command = as_probed(trial.overrides, plan.spec(trial.point), trial.summary)
+            trial = replace(trial, overrides=command)
         cut_short = trial.status in ("running", "interrupted") or (
             trial.status == "ok" and self._to_run
         )

@@ -52,11 +52,6 @@ class Scorer:
             "max_new_tokens": spec.rollout.max_new_tokens,
             "free_tokens": task.free_tokens,
         }
-        if "length_penalty" in task.rewards and task.free_tokens >= spec.rollout.max_new_tokens:
-            raise BadInput(
-                f"task.free_tokens={task.free_tokens} leaves length_penalty nothing to penalise. "
-                f"Make it less than rollout.max_new_tokens={spec.rollout.max_new_tokens}."
-            )
         self._columns: list[str] = []
         self._loop: asyncio.AbstractEventLoop | None = None
 

@@ -35,8 +35,7 @@ def source_examples(spec: TaskSpec) -> Examples:
         return read_dataset(dataset, subset, split) if dataset else local("path", name, split)
 
     name = dataset or spec.path or ""
-    if not name:
-        raise BadInput("task=file needs rows. Set task.path=<file> or task.dataset=<hub id>.")
+    spec.check_has_rows()
     train = examples_from(main(spec.split), name, spec, notices)
     held_out = None
     if spec.eval_path:
