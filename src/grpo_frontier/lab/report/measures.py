@@ -84,8 +84,7 @@ class Measure:
         else:
             one, other = self.of(setting), self.of(base)
             gap, noise = one - other, self.noise * min(abs(one), abs(other)) + self.floor
-            # The luckiest of many like runs passes the noise by chance, so it must pass it twice.
-            real = abs(gap) > 2 * noise or (abs(gap) > noise and not self._are_alike(setting, base))
+            real = abs(gap) > noise and abs(gap) > noise * self.leeway(setting, base)
         if not real:
             return Verdict.SAME
         return Verdict.BETTER if self.sign * gap < 0 else Verdict.WORSE
@@ -97,12 +96,15 @@ class Measure:
         size = abs(self.of(setting)) + self.floor / self.noise
         return self.sign * math.log(size or 1e-12) / math.log1p(self.noise)
 
-    def _are_alike(self, one: Setting, other: Setting) -> bool:
-        return bool(self.idle) and all(
+    def leeway(self, one: Setting, other: Setting) -> int:
+        """How many times the noise two settings must differ by. The luckiest of many like runs
+        passes it once by chance."""
+        alike = bool(self.idle) and all(
             self.idle.get((key, value), value) == self.idle.get((key, theirs), theirs)
             for key, value in one.knobs.items()
             if (theirs := other.knobs.get(key, value)) != value
         )
+        return 2 if alike else 1
 
 
 def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:

@@ -93,7 +93,8 @@ def _sizes(axes: Axes, rows: list[Counter[tuple[str, int]]]) -> None:
             handles.append(Line2D([], [], color=colour, marker=marker, ls="", label=label))
     largest = max((size for steps in rows for _, size in steps), default=1) or 1
     axes.set(xscale="log", xlim=(0.7, 1.5 * largest), title="Sizes (tokens in a step)")
-    axes.set_xticks([4**power for power in range(10) if 4**power <= largest])
+    base = 2 if largest <= 32 else 4
+    axes.set_xticks([base**power for power in range(10) if base**power <= largest])
     axes.xaxis.set(major_formatter=NUMBERS, minor_locator=NullLocator())
     axes.grid(axis="x")
     for row in range(1, len(rows)):

@@ -18,11 +18,13 @@ from grpo_frontier.lab.report.plots.sheet import (
     MARKERS,
     WIDTH,
     Sheet,
+    printable,
 )
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import listed
 
 LEFT, LEGEND = 1.05, 0.5  # inches beside and above the panels
+_ENTRY = 0.42  # inches of a legend's entry that are not text
 NOISE = "#e6ecf3"
 
 
@@ -67,16 +69,7 @@ def marker(index: int, state: str, colour: str | None = None) -> dict[str, Any]:
 def legend(sheet: Sheet, analysis: Analysis, settings: list[Setting]) -> None:
     """What the colours say on one line, and what the other marks say on the next."""
     palette, states = palette_of(analysis), {state_of(analysis, setting) for setting in settings}
-    room = (WIDTH - LEFT) / max(len(palette.values), 1) - 0.4
-    colours: list[Any] = [
-        Line2D(
-            [],
-            [],
-            label=sheet.fitted(knobs.name({str(palette.key): value}), room, 9),
-            **marker(index, "standing"),
-        )
-        for index, value in enumerate(palette.values)
-    ]
+    colours = _colour_entries(sheet, palette)
     marks: list[Any] = []
     if "standing" in states:
         marks += [Line2D([], [], color=GREY, lw=1.1, label="frontier (lower left is better)")]
@@ -100,3 +93,15 @@ def legend(sheet: Sheet, analysis: Analysis, settings: list[Setting]) -> None:
             handletextpad=0.5,
             columnspacing=1.4,
         )
+
+
+def _colour_entries(sheet: Sheet, palette: Palette) -> list[Any]:
+    """As `key=value`; or, where those are too long for a line, the key once and then its values."""
+    key, handles = str(palette.key), []
+    labels = [printable(knobs.name({key: value})) for value in palette.values]
+    if sum(sheet.inches(label, 9) + _ENTRY for label in labels) > WIDTH - LEFT:
+        handles = [Line2D([], [], ls="", label=f"{key}:")]
+        room = (WIDTH - LEFT - sheet.inches(key, 9) - _ENTRY) / len(labels) - _ENTRY
+        labels = [sheet.fitted(label.removeprefix(f"{key}="), room, 9) for label in labels]
+    marked = enumerate(labels)
+    return handles + [Line2D([], [], label=text, **marker(n, "standing")) for n, text in marked]

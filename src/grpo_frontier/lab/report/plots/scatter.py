@@ -14,6 +14,7 @@ from grpo_frontier.lab.report.measures import (
     ROUNDING,
     Measure,
 )
+from grpo_frontier.lab.report.picks import Pick
 from grpo_frontier.lab.report.plots import tags
 from grpo_frontier.lab.report.plots.budget import budget_line, budgets_near
 from grpo_frontier.lab.report.plots.marks import NOISE, marker, palette_of, state_of
@@ -62,7 +63,8 @@ def scatter(
     if front:
         lines.append(_staircase(axes, [at[setting] for setting in front]))
     for setting in front:
-        _noise_box(axes, at[setting], x, y)
+        shares = [(m.noise or 0) * min(m.leeway(setting, s) for s in settings) for m in (x, y)]
+        _noise_box(axes, at[setting], shares, upwards=bool(y.floor))
 
     palette, groups = palette_of(analysis), defaultdict(list)
     for setting in settings:
@@ -74,10 +76,10 @@ def scatter(
     labels = _labels(analysis, settings, front, name_all)
     named = []
     for setting, text in labels.items():
-        titles = [pick.title for pick in analysis.picks if pick.setting is setting]
-        note = _in_lines(titles) if name_all and len(settings) > 1 else ""
+        won = [pick for pick in analysis.picks if pick.setting is setting]
+        note = _honours(won) if name_all and len(analysis.section.feasible) > 1 else ""
         colour = INK if state_of(analysis, setting) == "standing" else GREY
-        named.append(tags.Tag(*at[setting], text, colour, bool(titles), note))
+        named.append(tags.Tag(*at[setting], text, colour, bool(won), note))
     tags.place(sheet, axes, named, list(at.values()), lines)
 
 
@@ -124,7 +126,11 @@ def _labels(
     return labels | {s: f"#{s.number}{star[s]}" for s in rest if s not in labels}
 
 
-def _in_lines(titles: list[str]) -> str:
+def _honours(won: list[Pick]) -> str:
+    """A tie is said, as the picture may show another setting a little ahead."""
+    titles = [
+        pick.title + " (tie)" * (pick.equals > 0 and pick.measures[0].is_cost) for pick in won
+    ]
     return "\n".join(", ".join(titles[start : start + 2]) for start in range(0, len(titles), 2))
 
 
@@ -150,10 +156,10 @@ def _error_axis(axes: Axes, largest: float) -> None:
     axes.yaxis.set_minor_locator(NullLocator())
 
 
-def _noise_box(axes: Axes, centre: tuple[float, float], x: Measure, y: Measure) -> None:
+def _noise_box(axes: Axes, centre: tuple[float, float], shares: list[float], upwards: bool) -> None:
     """Against an error it is a band, which shows what a larger error failed to buy."""
-    across, up = 1 + (x.noise or 0), 1 + (y.noise or 0)
+    across, up = 1 + shares[0], 1 + shares[1]
     left, bottom = centre[0] / across, centre[1] / up
-    top = axes.get_ylim()[1] if y.floor else centre[1] * up
+    top = axes.get_ylim()[1] if upwards else centre[1] * up
     size = centre[0] * across - left, top - bottom
     axes.add_artist(Rectangle((left, bottom), *size, color=NOISE, lw=0, zorder=0.8))
