@@ -125,14 +125,15 @@ def test_flat_rewards_give_a_gradient_only_with_an_entropy_bonus(tmp_path):
     assert not outcome.stats.entropy.requires_grad
 
 
-def test_entropy_that_is_only_logged_does_not_touch_the_gradient(tmp_path):
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+@pytest.mark.parametrize("head", ["fused", "full", "chunked", "sparse"])
+def test_entropy_that_is_only_logged_changes_no_bit_of_the_gradient(head, ratio, tmp_path):
+    changes = {"head.name": head, "head.k": 16, "entropy.k": 32, "algo.ratio": ratio}
     gradients = [
-        accumulate(
-            make_trainer(tmp_path, {"entropy.name": name, "entropy.k": 8}), fixed_rollouts()
-        )[1]
+        accumulate(make_trainer(tmp_path, changes | {"entropy.name": name}), fixed_rollouts())[1]
         for name in ("exact", "topk", "topk_tail", "none")
     ]
-    assert max(relative(gradient, gradients[0]) for gradient in gradients) < 1e-6
+    assert all(torch.equal(gradient, gradients[0]) for gradient in gradients)
 
 
 @pytest.mark.parametrize("algo", ALGOS)

@@ -86,9 +86,13 @@ class Chunk:
         buffer = self._buffer
         if count < len(live):
             kept, buffer = torch_rows.compact_(buffer, live), buffer[:count]
-        columns, stats = self._columns[kept], self._row_stats[kept]
+        # Entropy that is only logged must not change even the gradient's last bit: over many
+        # steps that would change a draw, and then the reward curve.
+        used = slice(-1, None) if all(g is None for g in upstream[1:]) else slice(None)
+        columns, raw, d_raw = (t[:, used][kept] for t in (self._columns, self._raw, d_raw))
+        stats = self._row_stats[kept]
         gain = _fp16_gain(d_raw, d_log_sum, d_entropy) if buffer.dtype == torch.float16 else 1.0
-        d_raw, d_log_sum = d_raw[kept] * gain, d_log_sum[kept] * gain
+        d_raw, d_log_sum = d_raw * gain, d_log_sum[kept] * gain
         d_entropy = None if d_entropy is None else d_entropy[kept] * gain
 
         # At the picked columns two large terms nearly cancel, so they are added before rounding.
@@ -97,7 +101,7 @@ class Chunk:
         direct = d_raw + torch.cat(
             [twice * d_raw[:, -1:], (twice * d_raw[:, :-1]).sum(1, keepdim=True)], 1
         )
-        picked = torch_rows.dense_gradient(self._raw[kept], link, stats, d_log_sum, d_entropy)
+        picked = torch_rows.dense_gradient(raw, link, stats, d_log_sum, d_entropy)
         self._recipe.passes.gradient_(buffer, link, stats, d_log_sum, d_entropy)
         buffer.scatter_(1, columns, (picked + direct).to(buffer.dtype))
         into.add_dense(self._rows[kept], buffer, 1 / gain)

@@ -78,14 +78,14 @@ def head_loss(
 def logit_stats(raw: Tensor, targets: Tensor, link: Link, estimator: Estimator) -> TokenStats:
     """The same figures from a head's outputs [N, V], under ordinary autograd."""
     logp = link(raw).log_softmax(-1)
+    top = logp.topk(estimator.top).values
     if estimator.name == "topk_tail":
         # log_softmax adds a long flat tail up to 1e-4 wrong on a CPU: enough to break the bounds.
-        for block in logp.data.split(64):
-            block -= block.logsumexp(-1, keepdim=True)
+        top = top - torch.cat([b.logsumexp(-1, keepdim=True) for b in logp.detach().split(64)])
     return estimator(
         logp.gather(1, targets[:, None])[:, 0],
         entropy_of(logp) if estimator.exact else None,
-        logp.topk(estimator.top).values,
+        top,
     )
 
 
