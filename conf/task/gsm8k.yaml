@@ -7,5 +7,3 @@ task:
   require_finished: false  # true: a completion cut off at max_new_tokens earns 0
 rollout:
   max_new_tokens: 256      # room for a worked solution
-train:
-  micro_batch_tokens: 768  # a prompt is computed once for each micro-batch that it is in
