@@ -1,0 +1,87 @@
+"""The manual says what the product does."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from docs import configuration
+from grpo_frontier.lab.config import Composer, config_root
+from tests.models import gradient_of, plain_model, save_tiny
+from tests.tensors import relative
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def test_the_table_of_keys_is_current():
+    assert configuration.PAGE.read_text() == configuration.page(), "run: make docs"
+
+
+def test_the_table_of_groups_lists_every_option_with_the_default_first():
+    rows = re.findall(r"^\| `(\w+)` \| (`\w+`, .*?) \|", configuration.PAGE.read_text(), re.M)
+    listed = {group: re.findall(r"\w+", options) for group, options in rows}
+    chosen = Composer.open().config([]).hydra.runtime.choices
+    for folder in {file.parent for file in (config_root() / "conf").glob("*/*.yaml")}:
+        assert sorted(listed[folder.name]) == sorted(file.stem for file in folder.iterdir())
+        assert listed[folder.name][0] == chosen[folder.name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
+    ] == []
+
+
+def test_every_command_uses_keys_and_options_that_exist():
+    scripts = "".join(block for page in PAGES for block in blocks(page, "bash"))
+    commands = re.findall(
+        r"(?:python run\.py|grpo-frontier (?:run|preview))(.*)", scripts.replace("\\\n", "")
+    )
+    assert len(commands) > 20
+    composer = Composer.open()
+    for command in commands:
+        for word in shlex.split(command, comments=True):
+            if "=" in word:
+                composer.check(word)
+
+
+def test_the_example_for_another_trainer_gives_the_plain_gradient(tmp_path):
+    example = {}
+    exec(next(b for b in blocks(ROOT / "docs/heads.md", "python") if "def grpo_loss" in b), example)
+    model, generator = plain_model(save_tiny(tmp_path)), torch.Generator().manual_seed(0)
+    ids = torch.randint(300, (3, 9), generator=generator)
+    places = torch.arange(9)
+    completion = (places >= 4) & (places < torch.tensor([[9], [6], [7]]))
+    advantages = torch.tensor([1.0, 0.0, -0.5])
+
+    everything = torch.distributions.Categorical(logits=model(ids).logits[:, :-1].double())
+    logp, mask = everything.log_prob(ids[:, 1:]), completion[:, 1:]
+    old_logp = logp.detach().float() + 0.3 * torch.randn(logp.shape, generator=generator)
+    ratio, advantage = (logp - old_logp).exp(), advantages[:, None]
+    expected = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[mask].mean()
+    expected.backward()
+    wanted = gradient_of(model)
+
+    model.zero_grad()
+    loss, entropy = example["grpo_loss"](model, ids, completion, advantages, old_logp)
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-6)
+    assert entropy.item() == pytest.approx(everything.entropy()[mask].mean().item(), abs=1e-5)
+    assert relative(gradient_of(model), wanted) < 1e-5
