@@ -93,7 +93,7 @@ def test_a_users_config_becomes_overrides_that_stand_alone(tmp_path, composer):
         ("resume=absent", "not a run folder"),
         ("offload.name=disk", "Use offload=disk"),
         ("algo.name=gspo", "Use algo=gspo"),
-        ("~train.lr", "train.lr no value"),
+        ("~train.lr", "does not support deletion"),
         ("-m task=arithmetic,file", "task=file needs rows"),
         ("-m task.rewards=[length_penalty] task.free_tokens=8,16", "nothing to penalise"),
         ("-cn fitt", "Did you mean fit?"),

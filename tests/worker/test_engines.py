@@ -86,6 +86,9 @@ def _slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+QUICK_PRESETS = [_slow(name) if name == "optimizer_torch" else name for name in PRESETS]
+
+
 @pytest.mark.parametrize(
     ("name", "head", "tied"),
     [
@@ -105,7 +108,7 @@ def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, pla
     assert_same_run(run(tmp_path, settings | preset(name) | TWO), expected)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", QUICK_PRESETS)
 @pytest.mark.parametrize(
     "changes",
     [
@@ -129,7 +132,7 @@ def test_other_settings_agree_across_engines(name, changes, plain, tmp_path):
     assert_same_run(run(tmp_path, settings | preset(name)), expected)
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "stage 1", "stage 2", "stage 3"])
+@pytest.mark.parametrize("name", [*QUICK_PRESETS, _slow("stage 1"), "stage 2", _slow("stage 3")])
 def test_bfloat16_means_the_same_under_every_engine(name, plain, tmp_path):
     # One step, in many micro-batches: sums kept in bfloat16 would be off by about 1e-2.
     once = {"train.steps": 1, "train.lr": 1e-6, "train.micro_batch_tokens": 1, "head.name": "full"}
@@ -143,7 +146,7 @@ def test_bfloat16_means_the_same_under_every_engine(name, plain, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["none", *PRESETS, _slow("two")])
+@pytest.mark.parametrize("name", ["none", *QUICK_PRESETS, _slow("two")])
 def test_three_steps_resumed_for_three_equal_six(name, plain, tmp_path):
     settings, expected = plain({"train.steps": 6, "train.save_model": True})
     settings = settings | (preset("params") | TWO if name == "two" else preset(name))

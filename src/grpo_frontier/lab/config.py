@@ -118,7 +118,7 @@ class Composer:
         if missing := [key for key in KEYS if key not in composed]:
             raise BadInput(
                 f"{self.name} gives {missing[0]} no value. Start your file with "
-                "`defaults: [config, _self_]`, and delete no key with ~."
+                "`defaults: [config, _self_]`."
             )
         plain = {o.key_or_group: o.value() for o in map(parse, filter(is_plain, overrides))}
         _refuse_bare_labels(plain, composed)

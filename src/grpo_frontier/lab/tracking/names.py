@@ -11,7 +11,7 @@ _LONGEST_VALUE = 500
 # value, so the whole-run figure keeps the name and the curve gets another.
 _ALSO_IN_SUMMARY = (
     *("memory/", "time/", "entropy/", "gradient/", "cuda_graph/"),
-    *("rollout/tokens_per_s", "rollout/padding_share"),
+    *("rollout/tokens_per_s", "rollout/padding_share", "update/largest_micro_batch"),
 )
 _ONLY_BY_STEP = ("entropy/mean",)
 
