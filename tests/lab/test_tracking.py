@@ -141,6 +141,17 @@ def test_sync_rebuilds_a_sweep_as_it_was_mirrored_live(lab, empty_store):
     assert view()["head=full"][3:] == (None, lab.sweep().name)
 
 
+def test_parents_that_two_machines_made_at_once_become_one(lab):
+    sweep = ("-m", "train.steps=1", "seed=0,1")
+    lab.run(*sweep)
+    client, (parent, _, child) = lab.mlflow(), lab.mlflow_runs()
+    twin = client.create_run(parent.info.experiment_id, tags=parent.data.tags)
+    client.set_tag(child.info.run_id, "mlflow.parentRunId", twin.info.run_id)
+    lab.run(*sweep)
+    parents = [run.data.tags.get("mlflow.parentRunId") for run in lab.mlflow_runs()]
+    assert parents == [None, parent.info.run_id, parent.info.run_id]
+
+
 def test_three_runs_that_start_at_once_on_an_empty_store_are_all_recorded(make_lab):
     lab = make_lab(store=False)
     children = [lab.spawn("train.steps=2") for _ in range(3)]

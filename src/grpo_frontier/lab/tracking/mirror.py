@@ -116,6 +116,8 @@ class Mirror:
 
     def _update_sweep(self, path: Path, live: bool) -> bool:
         record = SweepRecord.read(path)
+        if not live:
+            self._merge_parents(record.name)
         parent = self._parent(record)
         if parent.info.lifecycle_stage == "deleted":
             return False
@@ -159,6 +161,19 @@ class Mirror:
                     else:
                         self._client.delete_tag(run.info.run_id, tag)
         return changed
+
+    def _merge_parents(self, sweep: str) -> None:
+        """Machines share no lock, so those that start together may each make a parent."""
+        parents = list(self._search(f"tags.`{_ID}` = '{sweep}'", ViewType.ALL))
+        if len(parents) < 2:
+            return
+        self._parents[sweep] = first = parents[0]  # the one that `_find` gives, on every machine
+        for run in self._search(f"tags.sweep = '{sweep}'", ViewType.ACTIVE_ONLY):
+            if run.data.tags.get(_PARENT) != first.info.run_id:
+                self._client.set_tag(run.info.run_id, _PARENT, first.info.run_id)
+        for other in parents[1:]:
+            if other.info.lifecycle_stage != "deleted":
+                self._client.delete_run(other.info.run_id)
 
     def _parent(self, record: SweepRecord) -> Run:
         if record.name not in self._parents:
