@@ -107,6 +107,19 @@ def test_the_luckiest_of_many_like_runs_is_not_named_the_fastest(tmp_path, secon
     assert picked(analyse(tmp_path))["fastest"].endswith(fastest)
 
 
+def test_costs_that_are_each_within_the_noise_are_no_tie_when_they_add_up(tmp_path):
+    for (on_disk, recomputed), (mib, seconds) in {
+        (False, False): (3005, 6.5),
+        (False, True): (2717, 6.5),
+        (True, False): (2005, 7.1),
+        (True, True): (1736, 7.4),
+    }.items():
+        changes = {"offload.moments_to_disk": on_disk, "train.activation_checkpointing": recomputed}
+        record(tmp_path, changes, mib, seconds)
+    times = {pick.title: pick.setting.figures["time/step_s"] for pick in analyse(tmp_path).picks}
+    assert times == {"leanest": 7.4, "fastest": 6.5}
+
+
 def test_settings_that_beat_each_other_in_a_circle_leave_one_standing(tmp_path):
     """Each is ahead of the next beyond the noise in one figure, and within it in the other two."""
     steps = {"fused": (0, 1.2, 0.6), "full": (0.6, 0, 1.2), "chunked": (1.2, 0.6, 0)}

@@ -29,8 +29,12 @@ class Effect:
         return self.verdict in (Verdict.BETTER, Verdict.WORSE)
 
     @property
+    def usual(self) -> float:
+        return statistics.median(self.changes)
+
+    @property
     def size(self) -> float:
-        return abs(statistics.median(self.changes))
+        return abs(self.usual)
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,11 @@ def contrasts(section: Section, measures: Sequence[Measure]) -> list[Contrast]:
 def knowing_what_is_idle(measure: Measure, found: Sequence[Contrast]) -> Measure:
     """Memory or time, told which values made no consistent difference over several pairs."""
     idle = {
-        (contrast.key, contrast.value): contrast.base
+        (contrast.key, value): 1 + change
         for contrast in found
         for effect in contrast.effects
         if effect.measure == measure and effect.verdict is Verdict.SAME and effect.pairs > 1
+        for value, change in ((contrast.base, 0), (contrast.value, effect.usual))
     }
     return replace(measure, idle=idle) if measure.is_cost else measure
 

@@ -34,8 +34,8 @@ class Measure:
     floor: float = 0.0  # a difference this small is noise, however small the figure
     sign: int = 1  # -1 where more is better
     unit: str = ""
-    # Each (key, value) that made no consistent difference to it, and the value it was set against.
-    idle: Mapping[tuple[str, Value], Value] = field(default_factory=dict, compare=False)
+    # Each (key, value) that made no consistent difference to it, and its usual ratio to the base.
+    idle: Mapping[tuple[str, Value], float] = field(default_factory=dict, compare=False)
 
     @property
     def is_cost(self) -> bool:
@@ -98,13 +98,14 @@ class Measure:
 
     def leeway(self, one: Setting, other: Setting) -> int:
         """How many times the noise two settings must differ by. The luckiest of many like runs
-        passes it once by chance."""
-        alike = bool(self.idle) and all(
-            self.idle.get((key, value), value) == self.idle.get((key, theirs), theirs)
-            for key, value in one.knobs.items()
-            if (theirs := other.knobs.get(key, value)) != value
-        )
-        return 2 if alike else 1
+        passes it once by chance. Runs are not alike if their small differences add up to it."""
+        usual = 1.0
+        for key, value in one.knobs.items():
+            if (theirs := other.knobs.get(key, value)) != value:
+                if not {(key, value), (key, theirs)} <= self.idle.keys():
+                    return 1
+                usual *= self.idle[key, value] / self.idle[key, theirs]
+        return 2 if self.idle and max(usual, 1 / usual) <= 1 + (self.noise or 0) else 1
 
 
 def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:
