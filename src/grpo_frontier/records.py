@@ -5,10 +5,10 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.redact import redact
@@ -21,6 +21,19 @@ Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted"]
 EventKind = Literal[
     "start", "resume", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
 ]
+
+# Per-step figures that also describe a whole run.
+OVER_THE_RUN: dict[str, Callable[[list[float]], float]] = {
+    "update/largest_micro_batch": max,
+    "rollout/tokens_per_s": statistics.median,
+    "rollout/padding_share": statistics.fmean,
+    "cuda_graph/planned": max,
+    "cuda_graph/captured": max,
+    "cuda_graph/pool_mib": max,
+    "cuda_graph/capture_s": sum,
+    "cuda_graph/replays": sum,
+    "cuda_graph/eager_fallbacks": sum,
+}
 
 
 @dataclass(frozen=True)
@@ -121,13 +134,7 @@ class RunFolder:
 
     def curves(self) -> dict[int, dict[str, float]]:
         """Each recorded step's metrics."""
-        curves: dict[int, dict[str, float]] = {}
-        for event in self.read_events()[0]:
-            if event.kind == "step":
-                curves[event.step or 0] = event.metrics
-            elif event.kind == "resume":
-                curves = {step: c for step, c in curves.items() if step <= (event.step or 0)}
-        return curves
+        return {number: step.metrics for number, step in _steps(self.read_events()[0]).items()}
 
     def result(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """What the events amount to. The arguments apply only if the worker recorded no end."""
@@ -141,20 +148,38 @@ class RunFolder:
         return result
 
 
-def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) -> RunResult:
-    summary: dict[str, float] = {}
-    setup: dict[str, dict[str, Any]] = {"effective": {}, "hardware": {}, "versions": {}}
-    seconds: dict[int, float] = {}
-    notices: list[str] = []
-    end, phase, steps, warm = None, None, 0, False
+class _Step(NamedTuple):
+    metrics: dict[str, float]
+    warm: bool  # a process's first step pays for allocation and graph capture
+
+
+def _steps(events: list[Event]) -> dict[int, _Step]:
+    """The steps that count, by number."""
+    steps: dict[int, _Step] = {}
+    warm = False
     for event in events:
         match event.kind:
             case "start":
-                end, phase, warm = None, None, False
-                summary.pop("reward/eval_after", None)  # it described weights that now move on
+                warm = False
             case "resume":
+                steps = {n: step for n, step in steps.items() if n <= (event.step or 0)}
+            case "step":
+                steps[event.step or 0], warm = _Step(event.metrics, warm), True
+    return steps
+
+
+def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) -> RunResult:
+    summary: dict[str, float] = {}
+    setup: dict[str, dict[str, Any]] = {"effective": {}, "hardware": {}, "versions": {}}
+    notices: list[str] = []
+    end, phase, steps = None, None, 0
+    for event in events:
+        match event.kind:
+            case "start":
+                end, phase = None, None
+                summary.pop("reward/eval_after", None)  # it described weights that now move on
+            case "resume" | "step":
                 steps = event.step or 0
-                seconds = {step: s for step, s in seconds.items() if step <= steps}
             case "setup":
                 for name, values in event.info.items():
                     setup[name] |= values
@@ -166,15 +191,11 @@ def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) ->
                 summary |= event.metrics
             case "notice":
                 notices.append(event.info["message"])
-            case "step":
-                steps = event.step or 0
-                if warm and "time/step_s" in event.metrics:
-                    seconds[steps] = event.metrics["time/step_s"]
-                warm = True  # a process's first step pays for allocation and graph capture
             case "end":
                 end = end or event.info  # the first rank to fail names the cause
-    if seconds:
-        summary["time/step_s"] = statistics.median(seconds.values())
+    timed = [step.metrics for step in _steps(events).values() if step.warm]
+    if seconds := [metrics["time/step_s"] for metrics in timed if "time/step_s" in metrics]:
+        summary["time/step_s"] = statistics.median(seconds)
     end = end or unrecorded_end
     return RunResult(
         status=end["status"],

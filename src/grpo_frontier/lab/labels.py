@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.inputs import short_hash
+from grpo_frontier.lab.inputs import fingerprints, identity, short_hash
 from grpo_frontier.records import RunFolder, write_json
 from grpo_frontier.redact import redact
+from grpo_frontier.spec import RunSpec
 
 FORMAT = 1
 _LONGEST_VALUE = 40
@@ -27,6 +28,17 @@ class RunLabel:
     inputs: dict[str, str] = field(default_factory=dict)  # a digest of each input file
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # ties the folder to its MLflow run
     format: int = FORMAT
+
+    @classmethod
+    def of(
+        cls,
+        spec: RunSpec,
+        name: str,
+        overrides: Sequence[str],
+        sweep: str | None = None,
+        trial: int | None = None,
+    ) -> Self:
+        return cls(name, list(overrides), identity(spec), sweep, trial, fingerprints(spec))
 
     def write(self, folder: RunFolder) -> None:
         write_json(folder.path / "run.json", asdict(self))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpo_frontier.lab import interrupt, terminal
 from grpo_frontier.lab.config import literal
-from grpo_frontier.lab.inputs import changed_files, fingerprints, identity
+from grpo_frontier.lab.inputs import changed_files
 from grpo_frontier.lab.labels import RunLabel, name_from, slug
 from grpo_frontier.lab.process import POLL_S, Worker
 from grpo_frontier.lab.progress import Board, RunProgress
@@ -28,9 +28,7 @@ _ENDINGS = {
 
 
 def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
-    label = RunLabel(
-        name_from(overrides), list(overrides), identity(spec), inputs=fingerprints(spec)
-    )
+    label = RunLabel.of(spec, name_from(overrides), overrides)
     folder = _new_folder(Path(spec.output_dir).expanduser() / "runs", label.name)
     folder.write_spec(spec)
     label.write(folder)

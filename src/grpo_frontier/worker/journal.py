@@ -1,29 +1,15 @@
 """What a run writes to its folder. With several processes, only the first one writes."""
 
 import math
-import statistics
 from collections import deque
 from typing import Any
 
-from grpo_frontier.records import EventKind, RunFolder, append_lines
+from grpo_frontier.records import OVER_THE_RUN, EventKind, RunFolder, append_lines
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker import figures
 from grpo_frontier.worker.batches import Rollouts
 
 _SAMPLES = 8  # completions kept from each step and each evaluation
-
-# Per-step figures that also describe a whole run.
-_OVER_THE_RUN = {
-    "update/largest_micro_batch": max,
-    "rollout/tokens_per_s": statistics.median,
-    "rollout/padding_share": statistics.fmean,
-    "cuda_graph/planned": max,
-    "cuda_graph/captured": max,
-    "cuda_graph/pool_mib": max,
-    "cuda_graph/capture_s": sum,
-    "cuda_graph/replays": sum,
-    "cuda_graph/eager_fallbacks": sum,
-}
 
 
 class Journal:
@@ -67,8 +53,8 @@ class Journal:
     def sum_up(self) -> None:
         curves = self.folder.curves().values()
         summary = {
-            name: combine(values)  # type: ignore[operator]
-            for name, combine in _OVER_THE_RUN.items()
+            name: combine(values)
+            for name, combine in OVER_THE_RUN.items()
             if (values := [metrics[name] for metrics in curves if name in metrics])
         }
         self.emit("summary", metrics=summary)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from optuna.exceptions import UpdateFinishedTrialError
 
-from grpo_frontier.lab.inputs import fingerprints, identity
 from grpo_frontier.lab.labels import RunLabel
 from grpo_frontier.lab.process import Worker
 from grpo_frontier.lab.progress import Board, RunProgress
@@ -88,8 +87,7 @@ class RunningTrial:
         spec = bench.plan.composer.spec(overrides)
         name = f"{trial.name} seed={spec.seed}" if bench.plan.seeds else trial.name
         on_base = bench.plan.composer.on_base(overrides)
-        sweep = bench.archive.record.name
-        label = RunLabel(name, on_base, identity(spec), sweep, trial.number, fingerprints(spec))
+        label = RunLabel.of(spec, name, on_base, bench.archive.record.name, trial.number)
         folder, done = bench.archive.folder_for(spec, label)
         self._trial = replace(trial, runs=trial.runs | {folder.path.name: RunLabel.read(folder).id})
         with suppress(UpdateFinishedTrialError):

@@ -5,14 +5,13 @@ import json
 import re
 from typing import Any
 
+from grpo_frontier.records import OVER_THE_RUN
+
 _LONGEST_NAME = 240
 _LONGEST_VALUE = 500
 # These are measured at each step and for the whole run. MLflow's tables show a metric's last
 # value, so the whole-run figure keeps the name and the curve gets another.
-_ALSO_IN_SUMMARY = (
-    *("memory/", "time/", "entropy/", "gradient/", "cuda_graph/"),
-    *("rollout/tokens_per_s", "rollout/padding_share", "update/largest_micro_batch"),
-)
+_ALSO_IN_SUMMARY = ("memory/", "time/", "entropy/", "gradient/", "cuda_graph/", *OVER_THE_RUN)
 _ONLY_BY_STEP = ("entropy/mean",)
 
 
