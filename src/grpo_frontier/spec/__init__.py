@@ -15,7 +15,7 @@ from grpo_frontier.spec.groups import (
     RolloutSpec,
     TrainSpec,
 )
-from grpo_frontier.spec.run import RunSpec
+from grpo_frontier.spec.run import RunSpec, without_defaults
 from grpo_frontier.spec.task import TaskSpec
 
 __all__ = [
@@ -34,4 +34,5 @@ __all__ = [
     "TaskSpec",
     "TrainSpec",
     "flatten",
+    "without_defaults",
 ]

@@ -68,7 +68,8 @@ class RunSpec:
 
     def hash(self) -> str:
         """Equal for two specs that would do the same work on the same data."""
-        return hashlib.sha256(json.dumps(self.active(), sort_keys=True).encode()).hexdigest()[:12]
+        chosen = json.dumps(without_defaults(self.active()), sort_keys=True)
+        return hashlib.sha256(chosen.encode()).hexdigest()[:12]
 
     def _groups(self) -> dict[str, groups.Group]:
         return {name: item for name, item in vars(self).items() if isinstance(item, groups.Group)}
@@ -95,3 +96,11 @@ class RunSpec:
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
                 f"Make it less than rollout.max_new_tokens={most}."
             )
+
+
+_DEFAULTS = flatten(RunSpec().to_dict())
+
+
+def without_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """What names a run or a sweep, so that a key added in a later version renames none."""
+    return {key: value for key, value in flat.items() if value != _DEFAULTS.get(key, ...)}

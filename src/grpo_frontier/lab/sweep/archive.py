@@ -13,7 +13,7 @@ from grpo_frontier.lab import devices
 from grpo_frontier.lab.labels import RunLabel, slug
 from grpo_frontier.lab.sweep.record import MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, without_defaults
 
 _ORPHAN_EXIT_S = 60  # a worker notices that its parent is gone once its imports are done
 
@@ -78,7 +78,7 @@ def _measured(sweep: Path, spec: RunSpec, label: RunLabel) -> RunFolder | None:
         with suppress(BadInput):
             result = RunResult.read(file)
             # It may have been resumed by hand since, to more steps.
-            if result.status in MEASURED and result.spec["train"] == spec.to_dict()["train"]:
+            if result.status in MEASURED and RunSpec.from_dict(result.spec).train == spec.train:
                 return RunFolder(file.parent)
     return None
 
@@ -88,9 +88,9 @@ def _relatives(sweeps: Path, new: SweepRecord) -> Iterator[SweepRecord]:
     for file in sweeps.glob(f"{slug(new.title)}-*/{SWEEP_FILE}"):
         with suppress(BadInput):
             old = SweepRecord.read(file.parent)
-            same = old.title == new.title and old.settings == new.settings
+            same = without_defaults(old.settings) == without_defaults(new.settings)
             related = old.space.keys() <= new.space.keys() or old.space.keys() >= new.space.keys()
-            if same and related and old.name != new.name:
+            if same and related and old.title == new.title and old.name != new.name:
                 yield old
 
 

@@ -18,7 +18,7 @@ from grpo_frontier.lab.sweep.record import SweepRecord
 from grpo_frontier.lab.sweep.settings import Constraint, SweepSettings
 from grpo_frontier.lab.sweep.space import Dimension, Point, as_overrides, split
 from grpo_frontier.redact import redact
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, without_defaults
 
 LARGEST_GRID = 10_000
 _PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
@@ -134,7 +134,8 @@ class Plan:
         space = {dimension.key: dimension.text for dimension in self.dimensions}
         objectives, constraints = self.settings.objectives, list(map(str, self.constraints))
         sampler, digests = self.settings.sampler, list(self.data.values())
-        asked = [title, sampler, settings, space, list(objectives.items()), constraints, self.seeds]
+        chosen = without_defaults(settings)
+        asked = [title, sampler, chosen, space, list(objectives.items()), constraints, self.seeds]
         how, options = [self.settings.sampler_seed, self.prunes], self._option_digests()
         return SweepRecord(
             name=f"{slug(title)}-{short_hash([asked, how, digests, options])[:8]}",
@@ -165,7 +166,8 @@ class Plan:
         """What each swept option of a group sets: its file may be edited under the same name."""
         groups = (item for item in self.dimensions if item.is_group)
         chosen = [text for d in groups for v in d.landmarks() for text in as_overrides({d.key: v})]
-        return {text: short_hash(self._settings([*self.fixed, text])) for text in chosen}
+        sets = {text: without_defaults(self._settings([*self.fixed, text])) for text in chosen}
+        return {text: short_hash(settings) for text, settings in sets.items()}
 
     def _settings(self, overrides: Sequence[str]) -> dict[str, object]:
         values = redact(self.composer.values(overrides))
