@@ -146,6 +146,55 @@ def test_a_time_from_a_shared_device_decides_nothing(tmp_path):
     assert verdicts(analysis) == {"entropy=topk": "saved no memory here."}
 
 
+def graphs(name, captured):
+    summary = {"cuda_graph/planned": 4, "cuda_graph/captured": captured}
+    return {"changes": {"cuda_graph.name": name}, "summary": summary}
+
+
+@pytest.mark.parametrize(
+    ("captured", "fastest", "verdict", "evidence"),
+    [
+        (0, "none", "saved no memory here.", "step time cannot be judged without a captured graph"),
+        (4, "linear", "saved time.", "step time 20% lower"),
+    ],
+)
+def test_graphs_get_credit_for_time_only_where_they_were_captured(
+    tmp_path, captured, fastest, verdict, evidence
+):
+    record(tmp_path, seconds=10)
+    record(tmp_path, seconds=8, **graphs("linear", captured))
+    analysis = analyse(tmp_path)
+    (finding,) = wording.findings(analysis)
+    assert picked(analysis)["fastest"] == f"cuda_graph={fastest}"
+    assert finding.verdict == verdict
+    assert evidence in finding.evidence
+    assert any("captured none" in text for text in caveats.of_section(analysis)) == (not captured)
+
+
+def test_with_no_graph_captured_no_sizes_are_named_the_fastest(tmp_path):
+    record(tmp_path, seconds=10, **graphs("linear", 0))
+    record(tmp_path, seconds=8, **graphs("exponential", 0))
+    analysis = analyse(tmp_path)
+    assert "fastest" not in picked(analysis)
+    assert "cannot be judged without a captured graph" in wording.absences(analysis)[0]
+
+
+def test_times_compare_when_every_run_has_the_same_uncaptured_graphs(tmp_path):
+    for head, seconds in (("fused", 10), ("sparse", 8)):
+        run = graphs("linear", 0)
+        record(tmp_path, run["changes"] | {"head.name": head}, 2000, seconds, run["summary"])
+    assert picked(analyse(tmp_path))["fastest"] == "head=sparse"
+
+
+def test_pairs_that_rest_on_one_run_say_so(tmp_path):
+    record(tmp_path)
+    for name, k in itertools.product(("topk", "topk_tail"), (64, 256)):
+        record(tmp_path, {"entropy.name": name, "entropy.k": k})
+    evidence = {item.subject: item.evidence for item in wording.findings(analyse(tmp_path))}
+    assert "in 2 pairs that share one run:" in evidence["entropy=topk"]
+    assert "in 2 pairs:" in evidence["entropy.k=64"]
+
+
 @pytest.mark.parametrize(
     ("gains", "verdict", "best"),
     [

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, REWARD, ROUNDING
-from grpo_frontier.lab.report.settings import Section
+from grpo_frontier.lab.report.settings import UNCAPTURED, Section
 from grpo_frontier.lab.report.wording import count, listed
 from grpo_frontier.lab.sweep.record import SweepRecord
 from grpo_frontier.lab.terminal import clean
@@ -37,6 +37,11 @@ def of_section(analysis: Analysis) -> Iterator[str]:
         yield (
             f"{count(shared, 'setting')} shared the device with another run. Those times are "
             "marked *, and decide nothing."
+        )
+    if uncaptured := sum(setting.time_doubt == UNCAPTURED for setting in finished):
+        yield (
+            f"{count(uncaptured, 'setting')} planned graphs and captured none, so what graphs gain "
+            "is not known. Those times are marked *, and decide nothing."
         )
     if any(
         setting.spec.model.init == "random" and setting.figures.get(name, 0) > ROUNDING

@@ -71,7 +71,7 @@ class Measure:
         return interval(values) if len(values) > 1 else None
 
     def is_timed_unfairly(self, setting: Setting) -> bool:
-        return self.name.endswith("_s") and setting.trial.shared_device
+        return self.name.endswith("_s") and setting.time_doubt is not None
 
     def verdict(self, setting: Setting, base: Setting) -> Verdict:
         if self.is_timed_unfairly(setting) or self.is_timed_unfairly(base):

@@ -17,6 +17,7 @@ from grpo_frontier.lab.sweep.record import MEASURED, Trial
 from grpo_frontier.lab.terminal import clean
 from grpo_frontier.spec import RunSpec
 
+SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
 _FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe.")
 
@@ -49,6 +50,16 @@ class Setting:
     @cached_property
     def seeds(self) -> list[int]:
         return sorted({run.spec.seed for run in self.runs})
+
+    @cached_property
+    def time_doubt(self) -> str | None:
+        """Why its times do not compare with the others'. Where graph settings vary, a run that
+        captured nothing has their padding and none of their gain, so any lead of its is noise."""
+        if self.trial.shared_device:
+            return SHARED
+        varies = any(key.partition(".")[0] == "cuda_graph" for key in self.knobs)
+        planned, captured = (self.figures.get(f"cuda_graph/{n}") for n in ("planned", "captured"))
+        return UNCAPTURED if varies and planned and not captured else None
 
     def by_seed(self, figure: str) -> dict[int, float]:
         values = defaultdict(list)

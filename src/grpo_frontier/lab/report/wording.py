@@ -79,8 +79,9 @@ def absences(analysis: Analysis) -> list[str]:
     answered = {measure.name for pick in analysis.picks for measure in pick.measures}
     missing = []
     if TIME not in answered:
-        why = "the runs shared a device" if TIME in analysis.measures else "it takes two steps"
-        missing.append(f"No setting is named the fastest: step time is not known, as {why}.")
+        doubt = _time_doubts(section.feasible) if TIME in analysis.measures else None
+        why = f"cannot be judged {doubt}" if doubt else "is not known, as it takes two steps"
+        missing.append(f"No setting is named the fastest: step time {why}.")
     if not answered & {ENTROPY_ERROR, GRADIENT_ERROR}:
         missing.append("No setting is named the most accurate: no error was probed (probe.every).")
     return missing
@@ -174,12 +175,25 @@ def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     parts += [f"no consistent difference in {listed(scattered, 'or')}"] if scattered else []
     parts += [f"no difference in {listed(level, 'or')}"] if level else []
     for effect in open_:
-        why = "on one seed" if effect.measure.noise is None else "on a shared device"
+        sides = (side for pair in contrast.pairs for side in pair)
+        why = "on one seed" if effect.measure.noise is None else _time_doubts(sides)
         parts.append(f"{effect.measure.title} cannot be judged {why}")
     base = knobs.name({contrast.key: contrast.base})
-    evidence = f"Against {base}, in {count(len(contrast.pairs), 'pair')}: {'; '.join(parts)}."
+    evidence = f"Against {base}, in {_pairs(contrast)}: {'; '.join(parts)}."
     subject = knobs.name({contrast.key: contrast.value})
     return Finding(subject, f"{verdict}.", evidence, bool(gains) and not in_vain)
+
+
+def _pairs(contrast: Contrast) -> str:
+    """Pairs with one run in common all show that run's luck."""
+    pairs = contrast.pairs
+    shared = any(len(set(side)) == len(side[0].runs) == 1 for side in zip(*pairs, strict=True))
+    return count(len(pairs), "pair") + " that share one run" * (shared and len(pairs) > 1)
+
+
+def _time_doubts(settings: Iterable[Setting]) -> str | None:
+    doubts = [setting.time_doubt for setting in settings if setting.time_doubt]
+    return listed(doubts, "or") if doubts else None
 
 
 def _goods(effects: Sequence[Effect]) -> str:

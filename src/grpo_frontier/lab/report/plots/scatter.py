@@ -113,7 +113,7 @@ def _labels(
     picked = [s for s in dict.fromkeys(pick.setting for pick in analysis.picks) if s in settings]
     ranked = list(dict.fromkeys([*picked, *front, *settings]))
     longest = max(len(setting.label) for setting in settings)
-    star = {s: "*" * s.trial.shared_device for s in settings}
+    star = {s: "*" * bool(s.time_doubt) for s in settings}
     if name_all and (
         len(settings) <= 6 or (len(settings) <= _MOST_NAMED and longest <= _SHORT_LABEL)
     ):
