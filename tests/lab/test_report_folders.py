@@ -12,8 +12,9 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_frontier.lab.config import Composer, literal
+from grpo_frontier.lab.config import Composer
 from grpo_frontier.lab.labels import RunLabel, name_from
+from grpo_frontier.lab.overrides import literal
 from grpo_frontier.lab.report import mlflow_views, plots
 from grpo_frontier.lab.sweep.record import SweepRecord
 from grpo_frontier.lab.tracking.store import open_store

@@ -7,7 +7,6 @@ import json
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,8 +17,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -28,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.overrides import KEYS, is_plain, literal, parse
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.fields import build, suggest
 
@@ -38,17 +37,6 @@ def config_root() -> Path:
     """The folder that holds `conf/` and `sweeps/`: the installed package, or the checkout."""
     package = Path(grpo_frontier.__file__).resolve().parent
     return package if (package / "conf").is_dir() else package.parents[1]
-
-
-def _key_types(cls: Any, prefix: str = "") -> dict[str, Any]:
-    types: dict[str, Any] = {}
-    for item in fields(cls):
-        key = prefix + item.name
-        types |= _key_types(item.type, f"{key}.") if is_dataclass(item.type) else {key: item.type}
-    return types
-
-
-KEYS = _key_types(RunSpec)
 
 
 class Composer:
@@ -174,36 +162,6 @@ class Composer:
         if close:
             return f"Did you mean {' or '.join(close)}?"
         return "To see every key, run with --cfg job."
-
-
-@functools.cache
-def parse(text: str) -> Override:
-    try:
-        return OverridesParser.create().parse_overrides([text])[0]
-    except HydraException as error:
-        cause = str(error).splitlines()[0]
-        raise BadInput(
-            f"Cannot read the override {text} ({cause}). Write key=value, and quote a value that "
-            "has spaces or punctuation twice, as in \"key='a value'\"."
-        ) from None
-
-
-def is_plain(text: str) -> bool:
-    """Whether an override sets one of the run's keys, rather than a group or one of Hydra's."""
-    override = parse(text)
-    return override.key_or_group in KEYS and not override.is_delete() and not override.package
-
-
-def literal(value: Any) -> str:
-    """A value as the right-hand side of an override that gives it back."""
-    if isinstance(value, list):
-        return f"[{','.join(literal(item) for item in value)}]"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    bare = value.replace("/", "").replace(".", "").replace("-", "").isidentifier()
-    if bare and value.isascii() and parse(f"key={value}").value() == value:
-        return value
-    return QuotedString(value.replace("${", "\\${"), Quote.single).with_quotes()
 
 
 def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:

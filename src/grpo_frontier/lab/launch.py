@@ -14,8 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab import terminal
-from grpo_frontier.lab.config import Composer, parse, plain_data
+from grpo_frontier.lab.config import Composer, plain_data
 from grpo_frontier.lab.inputs import fingerprints
+from grpo_frontier.lab.overrides import parse
 from grpo_frontier.lab.resume import Resumption
 from grpo_frontier.lab.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder

@@ -7,9 +7,9 @@ from datetime import datetime
 from pathlib import Path
 
 from grpo_frontier.lab import interrupt, terminal
-from grpo_frontier.lab.config import literal
 from grpo_frontier.lab.inputs import changed_files
 from grpo_frontier.lab.labels import RunLabel, name_from, slug
+from grpo_frontier.lab.overrides import literal
 from grpo_frontier.lab.process import POLL_S, Worker
 from grpo_frontier.lab.progress import Board, RunProgress
 from grpo_frontier.lab.resume import Resumption, has_checkpoint

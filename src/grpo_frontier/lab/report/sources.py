@@ -10,8 +10,8 @@ from typing import cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab import devices
-from grpo_frontier.lab.config import literal
 from grpo_frontier.lab.labels import RunLabel
+from grpo_frontier.lab.overrides import literal
 from grpo_frontier.lab.sweep.record import SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.lab.sweep.settings import Constraint
 from grpo_frontier.records import RunFolder, RunResult, Status

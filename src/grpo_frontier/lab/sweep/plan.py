@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import BASE_CONFIG, Composer, parse
+from grpo_frontier.lab.config import BASE_CONFIG, Composer
 from grpo_frontier.lab.inputs import changed_files, fingerprints, identity, short_hash
 from grpo_frontier.lab.labels import slug
+from grpo_frontier.lab.overrides import parse
 from grpo_frontier.lab.sweep.levers import Lever, budget_limits, usable_levers, worst_case
 from grpo_frontier.lab.sweep.record import SweepRecord
 from grpo_frontier.lab.sweep.settings import Constraint, SweepSettings
