@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -68,6 +69,18 @@ def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, verdict, 
     assert verdicts(analysis) == {"entropy=topk": verdict}
     assert beaten(analysis) == ({"entropy=topk": "entropy=exact"} if dominated else {})
     assert ("entropy=topk" in picked(analysis).values()) is not dominated
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"),
+    [((8.0, 6.1, 5.6), "saved nothing here."), ((8.0, 5.3, 6.4), "saved time.")],
+)
+def test_a_saving_over_three_seeds_must_stand_out_from_their_scatter(tmp_path, seconds, verdict):
+    """The means are 22% apart in both cases. By hand, t is 3.8 and 33 against a limit of 4.3."""
+    for seed, (exact, topk) in enumerate(zip((10.0, 7.1, 8.3), seconds, strict=True)):
+        record(tmp_path, {"seed": seed}, seconds=exact)
+        record(tmp_path, TOPK | {"seed": seed}, seconds=topk)
+    assert verdicts(analyse(tmp_path)) == {"entropy=topk": verdict}
 
 
 def test_a_quieter_machine_can_claim_a_smaller_saving(tmp_path):
@@ -212,6 +225,18 @@ def test_reward_is_compared_seed_by_seed(tmp_path, gains, verdict, best):
     assert verdicts(analysis) == {"entropy=topk": verdict}
     assert picked(analysis)["highest reward"] == best
     assert analysis.section.settings[1].command == "grpo-frontier run entropy.name=topk"
+
+
+def test_a_sweeps_best_mean_reward_is_not_recommended_when_the_seeds_call_it_a_tie(tmp_path):
+    for seed, (exact, topk) in enumerate([(0.78, 0.86), (0.84, 0.83), (0.78, 0.81)]):
+        record(tmp_path, {"seed": seed}, summary={REWARD: exact, ERROR: 0})
+        record(tmp_path, TOPK | {"seed": seed}, summary={REWARD: topk, ERROR: 0.06})
+    runs = [
+        replace(run, best_in=REWARD) if run.spec.entropy.name == "topk" else run
+        for run in sources.read([tmp_path]).runs
+    ]
+    analysis = Analysis.of(sections(runs)[0], {REWARD: "maximize"}, Noise())
+    assert picked(analysis)["highest reward"] == "entropy=exact"
 
 
 def test_a_lead_in_reward_on_one_seed_is_called_luck_and_still_protects_its_setting(tmp_path):

@@ -16,6 +16,7 @@ MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR, REWARD = "gradient/error", "entropy/error_mean", "reward/eval_after"
 ROUNDING = 1e-4  # below it, an error is that of float32 and not of the method
 _ERROR_NOISE = 0.10  # a probe sees a sample of the tokens
+_ENOUGH_SEEDS = 3  # on two, a t-test would miss even a halving
 
 
 class Verdict(Enum):
@@ -85,9 +86,17 @@ class Measure:
             one, other = self.of(setting), self.of(base)
             gap, noise = one - other, self.noise * min(abs(one), abs(other)) + self.floor
             real = abs(gap) > noise and abs(gap) > noise * self.leeway(setting, base)
+            real = real and not (self.is_cost and self._seeds_disagree(setting, base))
         if not real:
             return Verdict.SAME
         return Verdict.BETTER if self.sign * gap < 0 else Verdict.WORSE
+
+    def _seeds_disagree(self, setting: Setting, base: Setting) -> bool:
+        """Several seeds show the noise as it was, which may be more than was assumed."""
+        if min(len(setting.seeds), len(base.seeds)) < _ENOUGH_SEEDS:
+            return False
+        gaps = self.gaps(setting, base)
+        return len(gaps) >= _ENOUGH_SEEDS and not differ(gaps, [0.0] * len(gaps))
 
     def in_noise_units(self, setting: Setting) -> float:
         """The cost on a scale where 1 is about the least difference that counts."""

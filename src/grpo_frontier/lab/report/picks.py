@@ -90,7 +90,9 @@ def _pick(
     for aim in aims:
         equals = _level_with_the_best(equals, aim)
     # A sweep with one objective has already printed its answer, and the report agrees with it.
-    left = [s for s in equals if any(run.best_in == aims[0].name for run in s.runs)] or equals
+    # Where seeds judge the figure, that answer was that the equals do not differ.
+    printed = [s for s in equals if any(run.best_in == aims[0].name for run in s.runs)]
+    left = printed if printed and aims[0].noise is not None else equals
     left = [setting for setting in left if setting not in beaten] or left
     for measure in sorted(measures, key=lambda item: item.name not in _ERRORS):
         if measure.noise is not None:
