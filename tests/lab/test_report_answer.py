@@ -101,6 +101,14 @@ def test_a_saving_that_needs_another_setting_says_which(tmp_path):
     assert findings["entropy.k=64"].verdict == "saved nothing here."
 
 
+def test_a_condition_stands_beside_the_one_cost_that_it_holds_for(tmp_path):
+    for estimator, seconds in (("exact", 7), ("topk", 5)):
+        record(tmp_path, {"entropy.name": estimator})
+        record(tmp_path, {"entropy.name": estimator, "head.name": "full"}, 2500, seconds)
+    verdict = verdicts(analyse(tmp_path))["head=full"]
+    assert verdict == "saved nothing here, and cost time (only with entropy=exact) and memory."
+
+
 def test_one_lucky_timing_among_many_pairs_is_no_saving(tmp_path):
     for tokens in (128, 256, 512, 1024):
         shared = {"train.micro_batch_tokens": tokens}
@@ -305,6 +313,13 @@ def test_a_run_that_could_not_learn_gets_a_command_that_can(tmp_path):
     record(tmp_path, {"train.steps": 3})
     commands = [setting.training_command for setting in analyse(tmp_path).section.settings]
     assert commands == ["grpo-frontier run entropy.name=topk", None]
+
+
+def test_the_command_that_trains_starts_from_the_real_weights(tmp_path):
+    record(tmp_path, {"model.init": "random", "task.name": "synthetic", "head.name": "full"})
+    (setting,) = analyse(tmp_path).section.settings
+    assert "model.init=random" in setting.command
+    assert setting.training_command == "grpo-frontier run head.name=full"
 
 
 def test_in_a_grid_a_key_matters_by_what_it_changed(tmp_path):

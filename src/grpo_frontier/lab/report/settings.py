@@ -19,7 +19,7 @@ from grpo_frontier.spec import RunSpec
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
-_FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe.")
+_FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe.", "model.init=")
 
 
 @dataclass(frozen=True, eq=False)

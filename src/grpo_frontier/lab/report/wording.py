@@ -197,7 +197,9 @@ def _time_doubts(settings: Iterable[Setting]) -> str | None:
 
 
 def _goods(effects: Sequence[Effect]) -> str:
-    return listed(effect.measure.good + _condition(effect, " (only with {})") for effect in effects)
+    """A condition at the end of the list would seem to hold for all of it."""
+    ordered = sorted(effects, key=lambda effect: not effect.only_with)
+    return listed(effect.measure.good + _condition(effect, " (only with {})") for effect in ordered)
 
 
 def _condition(effect: Effect, form: str) -> str:
