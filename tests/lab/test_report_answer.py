@@ -167,6 +167,12 @@ def test_a_time_from_a_shared_device_decides_nothing(tmp_path):
     assert verdicts(analysis) == {"entropy=topk": "saved no memory here."}
 
 
+def test_a_value_whose_time_is_unknown_is_charged_only_for_what_is_known(tmp_path):
+    record(tmp_path, mib=2000, seconds=5)
+    record(tmp_path, TOPK, mib=2200, seconds=2, effective={"shared_device": True})
+    assert verdicts(analyse(tmp_path)) == {"entropy=topk": "cost memory."}
+
+
 def graphs(name, captured):
     summary = {"cuda_graph/planned": 4, "cuda_graph/captured": captured}
     return {"changes": {"cuda_graph.name": name}, "summary": summary}

@@ -158,13 +158,16 @@ def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     claims = [f"saved {_goods(saved)}"] if saved else []
     claims += [f"improved {_goods(improved)}"] if improved else []
     if not gains:
-        unsure = [effect.measure.good for effect in open_ if effect.measure.is_cost]
-        sure = [e.measure.good for e in effects if e.measure.is_cost and e not in open_]
-        claims = [f"saved no {listed(sure, 'or')}" if unsure and sure else "saved nothing"]
-        claims[0] += " here"
+        costs = [effect for effect in effects if effect.measure.is_cost]
+        if not any(effect in open_ for effect in costs):
+            claims = ["saved nothing here"]
+        elif even := [e.measure.good for e in costs if e not in (*open_, *losses)]:
+            claims = [f"saved no {listed(even, 'or')} here"]
     verdict = " and ".join(claims)
     if losses:
-        verdict += f", {'but' if gains else 'and'} cost {_goods(losses)}"
+        joint = f", {'but' if gains else 'and'} " if claims else ""
+        verdict += f"{joint}cost {_goods(losses)}"
+    verdict = verdict or "cannot be judged here"
     with_it = [
         s for s in analysis.section.feasible if s.knobs.get(contrast.key, ...) == contrast.value
     ]
