@@ -192,7 +192,9 @@ def test_fit_refuses_a_budget_that_only_typical_batches_meet_and_its_command_tra
     rows.append(f'{{"question": "{"long " * 700}", "answer": "1"}}')
     (real_lab.path / "rows.jsonl").write_text("\n".join(rows))
     task = ("task=file", "task.path=rows.jsonl", "task.max_prompt_tokens=4000", "task.eval_size=0")
-    common = (*TINY, *task, "algo.entropy_coef=0.01", "train.micro_batch_tokens=9000")
+    # Four longest prompts in one micro-batch take a fifth more than a typical batch.
+    batch = ("train.prompts=4", "train.micro_batch_tokens=16000")
+    common = (*TINY, *task, *batch, "algo.entropy_coef=0.01")
     assert real_lab.run(*common).code == 0
     typical_gib = results(real_lab)[0].summary["memory/peak_mib"] / 1024
 
