@@ -5,10 +5,10 @@ import math
 
 import torch
 
-from grpo_frontier.ops import backend, rows, triton_rows
-from grpo_frontier.ops.chunk import Recipe
 from grpo_frontier.ops.entropy import Estimator
-from grpo_frontier.ops.fused import one_pass_loss
+from grpo_frontier.ops.head import backend, rows, triton_rows
+from grpo_frontier.ops.head.chunk import Recipe
+from grpo_frontier.ops.head.fused import one_pass_loss
 from grpo_frontier.ops.link import Link
 from tests.tensors import head_inputs, reference_logits, reference_stats, relative
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from grpo_frontier.ops import backend, head_loss, quantiles
+from grpo_frontier.ops import head_loss, quantiles
+from grpo_frontier.ops.head import backend
 from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model, save_tiny
 from tests.runs import curve, run, stored
 from tests.sampling import (

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from grpo_frontier.ops import head_loss, products, token_stats
-from grpo_frontier.ops.rows import top_columns
+from grpo_frontier.ops import head_loss, token_stats
+from grpo_frontier.ops.head import products
+from grpo_frontier.ops.head.rows import top_columns
 from tests.tensors import head_inputs, reference_logits, reference_stats, relative, tensor_peak
 
 EXACT = ["fused", "full", "chunked"]
@@ -93,7 +94,7 @@ def test_sparse_gradient_error_falls_to_nothing_as_k_grows():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head", ["fused", "sparse"])
 def test_half_inputs_get_float32_statistics_and_sums(head, dtype, monkeypatch):
-    monkeypatch.setattr("grpo_frontier.ops.products._TILE_ELEMENTS", 16 * 128)
+    monkeypatch.setattr("grpo_frontier.ops.head.products._TILE_ELEMENTS", 16 * 128)
     hidden, weight, _, targets = head_inputs(tokens=300, dtype=dtype)
     loss = weighted(300)
     options = {"head": head, "head_k": 699, "chunk_tokens": 2}

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo_frontier.ops import backend, rows
+from grpo_frontier.ops.head import backend, rows
 
 triton = pytest.importorskip("triton")
-triton_rows = pytest.importorskip("grpo_frontier.ops.triton_rows")
+triton_rows = pytest.importorskip("grpo_frontier.ops.head.triton_rows")
 
 
 def test_kernels_match_float64_in_the_interpreter():

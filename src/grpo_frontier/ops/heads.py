@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grpo_frontier.ops import backend
-from grpo_frontier.ops.chunk import Recipe
 from grpo_frontier.ops.entropy import Estimator, TokenStats, entropy_of
-from grpo_frontier.ops.fused import Recomputed, TokenLoss, one_pass_loss, summed
+from grpo_frontier.ops.head import backend
+from grpo_frontier.ops.head.chunk import Recipe
+from grpo_frontier.ops.head.fused import Recomputed, TokenLoss, one_pass_loss, summed
 from grpo_frontier.ops.link import Link, wide
 
 __all__ = ["HeadOptions", "TokenLoss", "head_loss", "logit_stats", "token_stats"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.ops import backend
+from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker import checkpoint, machine
 from grpo_frontier.worker.engines import Engine, make_engine

@@ -11,10 +11,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from grpo_frontier.ops import rows as torch_rows
 from grpo_frontier.ops.entropy import Estimator, entropy_of
+from grpo_frontier.ops.head import rows as torch_rows
+from grpo_frontier.ops.head.products import Gradients, project
 from grpo_frontier.ops.link import Link, wide
-from grpo_frontier.ops.products import Gradients, project
 
 _FP16_TOP = 1024.0  # float16 gradients are scaled so that the largest is about this
 

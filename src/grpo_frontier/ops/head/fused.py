@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from grpo_frontier.ops.chunk import Chunk, Recipe, live_rows
 from grpo_frontier.ops.entropy import TokenStats
-from grpo_frontier.ops.products import Gradients
+from grpo_frontier.ops.head.chunk import Chunk, Recipe, live_rows
+from grpo_frontier.ops.head.products import Gradients
 
 # (logp [n], entropy [n] or None, rows [n]) -> the loss of each token [n]
 TokenLoss = Callable[[Tensor, Any, Tensor], Tensor]

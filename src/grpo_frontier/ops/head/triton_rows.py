@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_frontier.ops.entropy import LOG_FLOOR
+from grpo_frontier.ops.head.rows import RowStats
 from grpo_frontier.ops.link import Link
-from grpo_frontier.ops.rows import RowStats
 
 BLOCK = 8192
 WARPS = 16

@@ -8,10 +8,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from grpo_frontier.ops import rows
-from grpo_frontier.ops.chunk import Recipe
 from grpo_frontier.ops.entropy import Estimator
-from grpo_frontier.ops.fused import one_pass_loss
+from grpo_frontier.ops.head import rows
+from grpo_frontier.ops.head.chunk import Recipe
+from grpo_frontier.ops.head.fused import one_pass_loss
 from grpo_frontier.ops.link import Link, wide
 
 
@@ -38,7 +38,7 @@ def passes_for(weight: Tensor) -> ModuleType:
 def checked_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The Triton passes if they build and agree with torch's on this device; else torch's."""
     try:
-        from grpo_frontier.ops import triton_rows
+        from grpo_frontier.ops.head import triton_rows
 
         with torch.inference_mode(False), torch.enable_grad():
             _compare(triton_rows, device, dtype)
