@@ -24,7 +24,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import measure, print_table, report
 from grpo_frontier.ops import head_loss
-from grpo_frontier.worker import machine, meters
+from grpo_frontier.worker.measure import meters
+from grpo_frontier.worker.runtime import machine
 
 SEQUENCE = 128  # Liger wants sequences, and gives each one advantage
 

@@ -15,14 +15,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.harness import report
 from benchmarks.trl_peer import trl_config
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.loading import load_policy
-from grpo_frontier.worker.machine import MIB, resident_peak_mib
-from grpo_frontier.worker.meters import clock
+from grpo_frontier.worker.measure.meters import clock
+from grpo_frontier.worker.model.loading import load_policy
+from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.source import open_source
+from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
+from grpo_frontier.worker.runtime.world import join_world
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Completion
-from grpo_frontier.worker.world import join_world
 
 
 def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:

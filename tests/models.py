@@ -5,12 +5,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.batches import Rollouts
-from grpo_frontier.worker.journal import Journal
-from grpo_frontier.worker.shapes import byte_tokenizer
+from grpo_frontier.worker.build import assemble
+from grpo_frontier.worker.model.shapes import byte_tokenizer
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
-from grpo_frontier.worker.trainer import assemble
-from grpo_frontier.worker.world import World
+from grpo_frontier.worker.types import Rollouts
 
 END = 256
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker import __main__ as worker
-from grpo_frontier.worker import checkpoint
+from grpo_frontier.worker.engines import checkpoint
 from tests.models import quick_spec
 
 # A server that has imported the libraries once forks each worker: a second a run, and not six.

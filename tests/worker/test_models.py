@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.worker import attention, shortcuts
-from grpo_frontier.worker.loading import save_model
+from grpo_frontier.worker.model import attention
+from grpo_frontier.worker.model import capabilities as shortcuts
+from grpo_frontier.worker.model.loading import save_model
 from tests.models import (
     accumulate,
     fixed_rollouts,

@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from grpo_frontier.records import RunFolder, RunResult
-from grpo_frontier.worker import checkpoint, meters, update
+from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.plain import PlainEngine
+from grpo_frontier.worker.measure import meters
+from grpo_frontier.worker.update import passes as update
 from tests.models import plain_model, quick_spec, save_tiny
 from tests.runs import curve, finish, run, start, stored, wait_for
 

@@ -8,8 +8,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import CudaGraphSpec, RolloutSpec
-from grpo_frontier.worker.rollout.choice import choose
-from grpo_frontier.worker.rollout.sizes import Shape, plan_shapes, spaced
+from grpo_frontier.worker.rollout.samplers.native.buckets import Shape, plan_shapes, spaced
+from grpo_frontier.worker.rollout.samplers.sampling import choose
 from tests.models import END, accumulate, make_trainer, plain_logps, plain_model, save_tiny
 from tests.sampling import (
     GRAPHS,

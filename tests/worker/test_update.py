@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.figures import policy_figures
-from grpo_frontier.worker.prefix_tree import PrefixTree
-from grpo_frontier.worker.update import learning_rate, saved_on_host
+from grpo_frontier.worker.measure.step_metrics import policy_figures
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.update.passes import learning_rate, saved_on_host
 from tests.models import (
     accumulate,
     fixed_rollouts,

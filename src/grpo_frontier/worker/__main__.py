@@ -7,9 +7,9 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import FORMAT, RunFolder
-from grpo_frontier.worker.guard import Guard
-from grpo_frontier.worker.machine import tune_allocator
-from grpo_frontier.worker.ranks import Ranks
+from grpo_frontier.worker.runtime.guard import Guard
+from grpo_frontier.worker.runtime.machine import tune_allocator
+from grpo_frontier.worker.runtime.ranks import Ranks
 
 
 def main() -> None:

@@ -22,11 +22,11 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS
-from grpo_frontier.worker.source import open_source
+from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.tasks import Completion, Prompt, load_task
+from grpo_frontier.worker.tasks.data.examples import reference_of
+from grpo_frontier.worker.tasks.data.readers.record import shown
 from grpo_frontier.worker.tasks.dataset import DatasetTask
-from grpo_frontier.worker.tasks.examples import reference_of
-from grpo_frontier.worker.tasks.readers.record import shown
 
 _SHOWN_PROMPTS = 3
 _SCORED_ROWS = 10_000  # a reward may call a judge, and cost money

@@ -7,17 +7,17 @@ from dataclasses import asdict
 from grpo_frontier.errors import Diverged
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker import checkpoint
-from grpo_frontier.worker.batches import Rollouts
-from grpo_frontier.worker.figures import policy_figures, reward_figures
-from grpo_frontier.worker.guard import Guard
-from grpo_frontier.worker.journal import Journal
-from grpo_frontier.worker.loading import save_model
-from grpo_frontier.worker.meters import Meters
-from grpo_frontier.worker.probe import probe
-from grpo_frontier.worker.trainer import assemble
-from grpo_frontier.worker.update import Plan, learning_rate
-from grpo_frontier.worker.world import World, join_world
+from grpo_frontier.worker.build import assemble
+from grpo_frontier.worker.engines import checkpoint
+from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.measure.probe import probe
+from grpo_frontier.worker.measure.step_metrics import policy_figures, reward_figures
+from grpo_frontier.worker.model.loading import save_model
+from grpo_frontier.worker.runtime.guard import Guard
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World, join_world
+from grpo_frontier.worker.types import Rollouts
+from grpo_frontier.worker.update.passes import Plan, learning_rate
 
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:

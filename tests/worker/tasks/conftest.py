@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.shapes import byte_tokenizer
+from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.tasks import load_task
-from grpo_frontier.worker.tasks.examples import reference_of
-from grpo_frontier.worker.tasks.sources import source_examples
+from grpo_frontier.worker.tasks.data.examples import reference_of
+from grpo_frontier.worker.tasks.data.sources import source_examples
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.shapes import byte_tokenizer
+from grpo_frontier.worker.model.shapes import byte_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}[/]{% endfor %}"

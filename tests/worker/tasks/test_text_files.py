@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.readers import json_rows
-from grpo_frontier.worker.tasks.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS
+from grpo_frontier.worker.tasks.data.readers import json_rows
+from grpo_frontier.worker.tasks.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS
 
 WORDS = [*"a,;|\t\n'\"\\{]", "café ", "Zoë’s ", " 5 € ", "NA", "null", "question", '""', "1,5"]
 WIDE_WORDS = [*WORDS, "Привет", "算", "😀", "\u2028", "\x85", "\x0c"]

@@ -6,8 +6,8 @@ from pathlib import Path
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.engines.plain import PlainEngine
 from grpo_frontier.worker.engines.types import Engine
-from grpo_frontier.worker.policy import Policy
-from grpo_frontier.worker.world import World
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.runtime.world import World
 
 __all__ = ["Engine", "make_engine"]
 

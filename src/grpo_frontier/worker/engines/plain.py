@@ -12,10 +12,10 @@ from torch.optim.adamw import adamw
 
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.batches import MicroBatch
-from grpo_frontier.worker.engines.moments import DiskMoments, MemoryMoments
 from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey, adam_betas
-from grpo_frontier.worker.policy import Policy
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.optim.storage import DiskMoments, MemoryMoments
+from grpo_frontier.worker.types import MicroBatch
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.batches import MicroBatch
+from grpo_frontier.worker.types import MicroBatch
 
 ADAM_EPSILON = 1e-8
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.batches import MicroBatch
 from grpo_frontier.worker.engines import deepspeed_setup
 from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey, adam_betas
-from grpo_frontier.worker.policy import Policy
-from grpo_frontier.worker.world import World
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.types import MicroBatch
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 

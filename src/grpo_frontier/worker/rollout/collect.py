@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.batches import Rollouts
-from grpo_frontier.worker.policy import Policy
-from grpo_frontier.worker.rollout.drafts import Draft, Sampler, Stopping
-from grpo_frontier.worker.rollout.eager import EagerSampler
-from grpo_frontier.worker.rollout.static import StaticSampler
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.rollout.samplers.native.sampler import StaticSampler
+from grpo_frontier.worker.rollout.samplers.requests import Draft, Sampler, Stopping
+from grpo_frontier.worker.rollout.samplers.transformers_generate import EagerSampler
+from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks.types import Prompt, Scores, Task
-from grpo_frontier.worker.world import World
+from grpo_frontier.worker.types import Rollouts
 
 
 class Collector:

@@ -4,7 +4,7 @@ import itertools
 import random
 
 from grpo_frontier.spec import TaskSpec
-from grpo_frontier.worker.tasks.examples import Example, Examples, as_chat
+from grpo_frontier.worker.tasks.data.examples import Example, Examples, as_chat
 
 _LARGEST = 20
 _RESERVED = 64  # never trained on, so that a smaller task.eval_size changes no training prompt

@@ -10,10 +10,10 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.tasks.encoding import PromptEncoder
-from grpo_frontier.worker.tasks.examples import Example, Examples, text_of
+from grpo_frontier.worker.tasks.data.examples import Example, Examples, text_of
+from grpo_frontier.worker.tasks.data.store import PromptStore
+from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
-from grpo_frontier.worker.tasks.store import PromptStore
 from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
 
 _CHUNK_CHARACTERS = 1 << 16  # encoded at once

@@ -4,10 +4,10 @@ from typing import Any
 
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.tasks.arithmetic import arithmetic_examples
+from grpo_frontier.worker.tasks.data.sources import source_examples
+from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.dataset import DatasetTask
-from grpo_frontier.worker.tasks.encoding import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
-from grpo_frontier.worker.tasks.sources import source_examples
 from grpo_frontier.worker.tasks.synthetic import SyntheticTask
 from grpo_frontier.worker.tasks.types import Task
 

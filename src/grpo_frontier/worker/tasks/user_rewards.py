@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import suggest
-from grpo_frontier.worker.tasks.readers.record import first_line
+from grpo_frontier.worker.tasks.data.readers.record import first_line
 
 
 def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""What a run measures: memory, time, numerical error and each step's metrics."""

@@ -1,0 +1,101 @@
+"""Peak memory and time, phase by phase."""
+
+import contextlib
+import ctypes
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
+
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def reset_peaks(device: torch.device) -> bool:
+    """Start the peaks afresh. False where the system cannot do so for resident memory."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def release_memory(device: torch.device) -> None:
+    """Give freed memory back, so that one phase's leftovers are not counted in the next."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
+
+
+def clock(device: torch.device) -> float:
+    """The time, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+class Meters:
+    def __init__(self, device: torch.device, announce: Callable[[str], None]) -> None:
+        self._device, self._announce = device, announce
+        self._current: str | None = None  # the metered phase in progress
+        self._started = False
+        self._resets = True  # whether each phase's resident peak is its own
+        self._recent: dict[str, float] = {}  # since `take`
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Meter and time a phase. The first one also covers the process's start."""
+        self._announce(name)
+        start = clock(self._device)
+        if self._started:
+            release_memory(self._device)
+            self._resets = reset_peaks(self._device)
+        self._current, self._started = name, True
+        try:
+            yield
+            self._seconds[name] += clock(self._device) - start
+        finally:
+            self.read()
+            self._current = None
+
+    @contextlib.contextmanager
+    def unmetered(self, name: str) -> Iterator[None]:
+        """Work that belongs to the measuring, not to the run."""
+        self._announce(name)
+        release_memory(self._device)
+        yield
+        release_memory(self._device)  # or the next phase would pay for it
+
+    def read(self) -> dict[str, float]:
+        """The peaks since `take`, with the phase in progress so far."""
+        if (phase := self._current) is None:
+            return self._recent
+        host = peak = resident_peak_mib()
+        readings = {"memory/host_peak_mib": host}
+        if self._device.type == "cuda":
+            peak = torch.cuda.max_memory_reserved(self._device) / MIB
+            readings["memory/allocated_peak_mib"] = (
+                torch.cuda.max_memory_allocated(self._device) / MIB
+            )
+        readings["memory/peak_mib"] = peak
+        if self._resets or self._device.type == "cuda":
+            readings[f"memory/{phase}_peak_mib"] = peak
+        higher = {name: max(mib, self._recent.get(name, 0.0)) for name, mib in readings.items()}
+        self._recent = self._recent | higher
+        return self._recent
+
+    def take(self) -> dict[str, float]:
+        """Peaks and times since the last call."""
+        figures = self._recent | {f"time/{name}_s": s for name, s in self._seconds.items()}
+        figures["time/step_s"] = sum(self._seconds.values())
+        self._recent = {}
+        self._seconds.clear()
+        return figures

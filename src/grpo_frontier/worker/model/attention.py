@@ -1,0 +1,159 @@
+"""Attention over a packed row of tokens, plugged in through transformers' attention interface.
+
+The model runs on one row [1, T] with explicit positions. Each call carries a `Layout`, which knows
+what each token may attend to: its ancestors in a prefix tree here, or a KV cache in the sampler.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+
+IMPLEMENTATION = "grpo_frontier"
+
+# Short branches share a masked call up to this many tokens; a longer one gets a call of its own.
+_BLOCK_TOKENS = 192
+
+# Arguments that do not change what attention computes. Any other one that is set is refused.
+_HARMLESS = {"position_ids", "cache_position", "return_dict", "logits_to_keep", "is_causal"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One layer's request."""
+
+    query: Tensor  # [1, heads, T, d]
+    key: Tensor  # [1, kv heads, T, d]
+    value: Tensor
+    scale: float | None
+    window: int | None  # a token sees itself and the window − 1 before it
+    mask_rule: Callable[..., Tensor] | None  # the rule that the model would build its mask from
+
+
+class Layout(Protocol):
+    def __call__(self, call: Call) -> Tensor:
+        """The attention output, [1, heads, T, d]."""
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
+    """`mask` is additive, or None for causal attention among tokens that see nothing else."""
+    repeats = query.shape[1] // key.shape[1]
+    if query.is_cuda and repeats > 1:  # CUDA's lean kernel for masks lacks grouped queries
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
+
+
+def additive(visible: Tensor, distance: Tensor, call: Call) -> Tensor:
+    """A mask from what is visible and how far back it lies."""
+    if call.window:
+        visible = visible & (distance < call.window)
+    return call.query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+
+
+def tree_mask(queries: Tensor, keys: Tensor, ends: Tensor, positions: Tensor, call: Call) -> Tensor:
+    """The mask between two lists of nodes."""
+    visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+    return additive(visible, positions[queries, None] - positions[keys], call)
+
+
+@dataclass
+class _Block:
+    """Consecutive nodes. Their ancestors outside the block are all ancestors of the first."""
+
+    start: int
+    size: int
+    above: Tensor
+    is_chain: bool = True
+    masks: dict[int | None, Any] = field(default_factory=dict)  # by window; shared by the layers
+
+
+class TreeLayout:
+    """Each token attends to its ancestors, at a cost that follows the branches' own lengths."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._ends = torch.tensor(tree.ends, device=device)
+        self._positions = torch.tensor(tree.positions, dtype=torch.int32, device=device)
+        self._blocks: list[_Block] = []
+        for path, shared in tree.branches:
+            size = len(path) - shared
+            if self._blocks and self._blocks[-1].size + size <= _BLOCK_TOKENS:
+                self._blocks[-1].size += size
+                self._blocks[-1].is_chain = False
+            else:
+                above = torch.tensor(path[:shared], dtype=torch.long, device=device)
+                self._blocks.append(_Block(path[shared], size, above))
+
+    def __call__(self, call: Call) -> Tensor:
+        sizes = [block.size for block in self._blocks]
+        above = torch.cat([block.above for block in self._blocks])
+        depths = [len(block.above) for block in self._blocks]
+
+        def with_ancestors(states: Tensor) -> list[Tensor]:
+            # One gather and one split: slicing per block would cost a whole gradient per block.
+            pairs = zip(
+                states.index_select(2, above).split(depths, 2), states.split(sizes, 2), strict=True
+            )
+            return [torch.cat(pair, 2) if pair[0].numel() else pair[1] for pair in pairs]
+
+        queries = call.query.split(sizes, 2)
+        pieces = zip(
+            self._blocks, queries, *map(with_ancestors, (call.key, call.value)), strict=True
+        )
+        outputs = [
+            attend(query, key, value, self._mask(block, call), call.scale).transpose(1, 2)
+            for block, query, key, value in pieces
+        ]
+        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
+
+    def _mask(self, block: _Block, call: Call) -> Any:
+        length = len(block.above) + block.size
+        if block.is_chain and length <= (call.window or length):
+            if length == block.size:
+                return None
+            if call.query.is_cuda:
+                from torch.nn.attention.bias import causal_lower_right
+
+                return causal_lower_right(block.size, length)
+        if call.window not in block.masks:
+            own = torch.arange(block.start, block.start + block.size, device=self._ends.device)
+            keys = torch.cat([block.above, own])
+            block.masks[call.window] = tree_mask(own, keys, self._ends, self._positions, call)
+        return block.masks[call.window]
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    for name, given in rest.items():
+        if name not in _HARMLESS and (isinstance(given, Tensor) or given):
+            raise ValueError(f"its attention takes {name}")
+    if isinstance(attention_mask, Tensor):
+        raise ValueError("it builds attention masks of its own")
+    output = layout(Call(query, key, value, scaling, sliding_window, attention_mask))
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _pass_the_rule(*, mask_function: Callable[..., Tensor], **_: Any) -> Callable[..., Tensor]:
+    return mask_function
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _pass_the_rule)

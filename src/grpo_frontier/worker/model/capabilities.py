@@ -1,0 +1,172 @@
+"""Which shortcuts a model allows, found by running it beside its own plain forward pass.
+
+Nothing here knows an architecture by name.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.ops.link import Link
+from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, Layout, TreeLayout
+from grpo_frontier.worker.model.policy import backbone, call_model, head_weights
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+
+
+@torch.no_grad()
+def check_causal(model: Any, name: str, longest: int) -> None:
+    """Refuse a model in which a token's logits depend on what comes after it."""
+    ids = _some_ids(model, 6)[None]
+    logits = call_model(model, ids).logits[0, :3]
+    if not logits.isfinite().all():
+        raise BadInput(f"{name} gives logits that are not finite. Check its weights and dtype.")
+    changed = torch.cat([ids[:, :3], ids[:, 3:].flip(1)], 1)
+    if not _same(call_model(model, changed).logits[0, :3], logits):
+        raise BadInput(f"{name} is not causal: later tokens change earlier logits. Use a decoder.")
+
+    near = torch.arange(6, device=ids.device).clamp(max=longest - 1)[None]
+    far = near.where(near < 3, longest - 1)
+    try:
+        pair = [call_model(model, ids, position_ids=at).logits[0, :3] for at in (far, near)]
+    except TypeError:  # it takes no positions
+        return
+    if not _same(*pair):
+        raise BadInput(
+            f"At {longest} tokens, {name} rescales all its positions, so a token's log-prob would "
+            "depend on its batch. Lower rollout.max_new_tokens or task.max_prompt_tokens."
+        )
+
+
+@torch.no_grad()
+def find_link(model: Any) -> Link | None:
+    """How the logits follow from the head; None unless by a bias, a scale and a soft cap."""
+    ids = _some_ids(model, 6)[None]
+    try:
+        link = _fit_link(model, ids[:, :1])
+        hidden = call_model(backbone(model), ids)[0]
+        ours = link(F.linear(hidden, *head_weights(model)))
+    except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    return link if _close(ours, call_model(model, ids).logits, model.dtype) else None
+
+
+def _fit_link(model: Any, ids: Tensor) -> Link:
+    """Put known values in place of the head's output, and see what the model makes of them."""
+
+    def response(value: float) -> Tensor:
+        def constant(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            return torch.full_like(output, value, dtype=torch.float32)
+
+        with model.get_output_embeddings().register_forward_hook(constant):
+            return call_model(model, ids).logits.flatten()
+
+    small, huge = 2.0**-12, 2.0**40
+    scale, top = float(response(small)[0]) / small, float(response(huge)[0])
+    link = Link(float(f"{scale:.7g}"), None if top > scale * huge / 2 else top)
+    for value in (-24.0, 3.0):
+        expected = link(torch.tensor(value, device=ids.device))
+        if not torch.allclose(response(value).float(), expected, rtol=1e-5):
+            raise ArithmeticError("the logits are not a scaled and capped head")
+    return link
+
+
+def enable_packing(model: Any, longest: int) -> str | None:
+    """Switch the model to packed rows. If that would change its answers, leave it and say why."""
+    ids = _some_ids(model, 14).tolist()
+    sequences = [ids[:7], ids[:3] + ids[7:11], ids[11:]]
+    with torch.no_grad():
+        rows = (torch.tensor([sequence], device=model.device) for sequence in sequences)
+        expected = torch.cat([call_model(model, row).logits[0] for row in rows])
+    original = model.config._attn_implementation
+    try:
+        model.set_attn_implementation(IMPLEMENTATION)
+        _check_packed(model, PrefixTree.of(sequences), expected, longest)
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        if is_out_of_memory(e):
+            raise
+        model.set_attn_implementation(original)
+        return (str(e).strip() or type(e).__name__).splitlines()[0]
+    return None
+
+
+def _check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) -> None:
+    ids, positions = (torch.tensor([x], device=model.device) for x in (tree.tokens, tree.positions))
+    inner = TreeLayout(tree, model.device)
+    calls: list[Call] = []
+
+    def watched(call: Call) -> Tensor:
+        calls.append(call)
+        return inner(call)
+
+    def run(at: Tensor, layout: Layout) -> Tensor:
+        return call_model(model, ids, position_ids=at, layout=layout).logits[0]
+
+    with torch.enable_grad(), _embeddings_as_leaves(model) as embeddings:
+        logits = run(positions, watched)
+    if not calls:
+        raise ValueError("it does not use transformers' attention interface")
+    for call in calls:
+        _check_rule(call, len(tree.tokens), longest)
+    # A gradient of exactly zero shows, in any precision, that no layer leaks between sequences.
+    last = max(tree.paths)
+    (reach,) = torch.autograd.grad(logits[last].square().sum(), embeddings[:1])
+    if reach[0, [node for node in range(len(tree.tokens)) if node not in last]].any():
+        raise ValueError("some of its layers mix tokens outside attention")
+    with torch.no_grad():
+        if torch.equal(run(positions, inner), run(positions // 2, inner)):
+            raise ValueError("it takes no explicit positions")
+    if not _close(logits.detach()[[n for path in tree.paths for n in path]], expected, model.dtype):
+        raise ValueError("its logits differ on a packed row")
+
+
+def _check_rule(call: Call, tokens: int, longest: int) -> None:
+    """The model's own mask must be causal within the declared window, at the run's full length."""
+    if call.query.shape[2] != tokens or call.key.shape[2] != tokens or call.mask_rule is None:
+        raise ValueError("its attention is not over the tokens alone")
+    keys = torch.arange(longest, device=call.query.device)
+    queries = torch.linspace(0, longest - 1, 16, device=keys.device).long()[:, None]
+    zero = keys.new_zeros(())
+    ours = (keys <= queries) & (queries - keys < (call.window or longest))
+    if (call.mask_rule(zero, zero, queries, keys) != ours).any():
+        raise ValueError("its attention mask is neither causal nor a sliding window")
+
+
+@contextmanager
+def _embeddings_as_leaves(model: Any) -> Iterator[list[Tensor]]:
+    leaves: list[Tensor] = []
+
+    def swap(module: Any, inputs: Any, output: Tensor) -> Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(swap):
+        yield leaves
+
+
+def _some_ids(model: Any, count: int) -> Tensor:
+    """Different ordinary tokens, from the middle of the vocabulary."""
+    vocab = model.get_input_embeddings().weight.shape[0]
+    return (torch.arange(count, device=model.device) * 3 + vocab // 4) % vocab
+
+
+def _error(got: Tensor, expected: Tensor) -> float:
+    if got.shape != expected.shape:
+        return torch.inf
+    return float((got.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
+
+
+def _close(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Equal but for the rounding of a different order of operations."""
+    return _error(got, expected) < (1e-4 if dtype == torch.float32 else 0.1)
+
+
+def _same(got: Tensor, expected: Tensor) -> bool:
+    """Equal after the same operations on the same shapes; only experts' batches may differ."""
+    return _error(got, expected) < max(1e-5, 4 * torch.finfo(got.dtype).eps)

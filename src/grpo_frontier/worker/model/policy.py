@@ -1,0 +1,155 @@
+"""The model as the trainer sees it: a backbone that gives features, and a head that scores them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from grpo_frontier.ops import TokenStats, head_loss, token_stats
+from grpo_frontier.ops.entropy import Estimator
+from grpo_frontier.ops.heads import HeadOptions, logit_stats
+from grpo_frontier.ops.link import Link
+from grpo_frontier.ops.objective import Objective
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.model.attention import Layout, TreeLayout
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.types import MicroBatch
+
+# Where an engine sums a weight's gradient in float32, if the head may add to that directly.
+GradientSum = Callable[[Tensor], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The run's head and estimator. With no weight, the features are the model's own logits."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    link: Link
+    options: HeadOptions
+
+    def without_entropy(self) -> "Head":
+        return replace(self, options={**self.options, "entropy": "none"})
+
+    def stats(self, features: Tensor, targets: Tensor) -> TokenStats:
+        if self.weight is None:
+            estimator = Estimator(self.options["entropy"], self.options["k"], features.shape[1])
+            return logit_stats(features, targets, self.link, estimator)
+        return token_stats(features, self.weight, targets, **self._keywords())
+
+    def loss(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        objective: Objective,
+        sum_of: GradientSum | None = None,
+    ) -> tuple[Tensor, TokenStats]:
+        if self.weight is not None and objective.is_per_token:
+            direct = sum_of and self.options["head"] in ("fused", "sparse")
+            total = sum_of(self.weight) if sum_of and direct else None
+            return head_loss(
+                features, self.weight, targets, objective, weight_grad=total, **self._keywords()
+            )
+        stats = self.stats(features, targets)
+        rows = torch.arange(len(targets), device=targets.device)
+        return objective(stats.logp, stats.entropy, rows).sum(), stats.detach()
+
+    def _keywords(self) -> HeadOptions:
+        return {
+            **self.options,
+            "bias": self.bias,
+            "logit_scale": self.link.scale,
+            "softcap": self.link.softcap,
+            "temperature": self.link.temperature,
+        }
+
+
+class Policy(nn.Module):
+    """One forward runs backbone and head: under ZeRO-3, the head's weight exists only inside it.
+
+    `link` is what the model does to its head's output, or None if the head cannot be split off.
+    `packed` says whether the model runs on prefix trees, or on plain padded rows.
+    """
+
+    def __init__(self, model: Any, spec: RunSpec, link: Link | None, packed: bool) -> None:
+        super().__init__()
+        self.model, self.packed, self.splits = model, packed, link is not None
+        self.device: torch.device = model.device
+        self._link = replace(link or Link(), temperature=spec.rollout.temperature)
+        self._options = HeadOptions(
+            head=spec.head.name,
+            entropy=spec.entropy.name,
+            k=spec.entropy.k,
+            chunk_tokens=spec.head.chunk_tokens or None,
+            head_k=spec.head.k,
+        )
+
+    def forward(
+        self, batch: MicroBatch, objective: Objective, sum_of: GradientSum | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The loss, and the detached log-probs and entropies."""
+        features, targets = self.features(batch)
+        loss, stats = self.head().loss(
+            features, targets, objective[batch.tokens].to(self.device), sum_of
+        )
+        return loss, stats.logp, stats.entropy
+
+    def head(self) -> Head:
+        if not self.splits:
+            return Head(None, None, self._link, self._options)
+        return Head(*head_weights(self.model), self._link, self._options)
+
+    def features(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """The head's input for each completion token [N, H], and those tokens [N]."""
+        if self.packed:
+            tree = PrefixTree.of(batch.inputs)
+            layout, paths = TreeLayout(tree, self.device), tree.paths
+            features = self.run_row(self._ids(tree.tokens), self._ids(tree.positions), layout)
+        else:
+            # Padding goes on the right, where no real token of a causal model can see it.
+            width = max(map(len, batch.inputs))
+            ids = self._ids([row + row[-1:] * (width - len(row)) for row in batch.inputs])
+            features = self._run(ids).flatten(0, 1)
+            paths = [list(range(i * width, i * width + len(r))) for i, r in enumerate(batch.inputs)]
+        pairs = zip(paths, batch.targets, strict=True)
+        rows = self._ids([node for path, targets in pairs for node in path[-len(targets) :]])
+        return features.index_select(0, rows), self._ids([t for row in batch.targets for t in row])
+
+    def run_row(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """Features [T, H] of one packed row."""
+        return self._run(ids[None], position_ids=positions[None], layout=layout)[0]
+
+    def logits(self, features: Tensor) -> Tensor:
+        """At the run's temperature, in float32."""
+        return self._link(self.model.get_output_embeddings()(features) if self.splits else features)
+
+    def _run(self, ids: Tensor, **more: Any) -> Tensor:
+        output = call_model(backbone(self.model) if self.splits else self.model, ids, **more)
+        return output[0] if self.splits else output.logits
+
+    def _ids(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+
+def backbone(model: Any) -> Any:
+    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
+    return next(inner, model) if model.base_model is model else model.base_model
+
+
+def call_model(module: Any, ids: Tensor, **more: Any) -> Any:
+    # Given no mask, transformers would look for packed sequences in the positions: a host sync.
+    return module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **more)
+
+
+def head_weights(model: Any) -> tuple[Tensor, Tensor | None]:
+    head = model.get_output_embeddings()
+    if not hasattr(head, "lora_A"):
+        return head.weight, getattr(head, "bias", None)
+    weight = head.base_layer.weight
+    for name in () if head.disable_adapters else head.active_adapters:
+        down, up = head.lora_A[name].weight, head.lora_B[name].weight
+        weight = torch.addmm(weight, up, down, alpha=head.scaling[name])
+    return weight, head.base_layer.bias

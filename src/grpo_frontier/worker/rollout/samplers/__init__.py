@@ -1,0 +1,1 @@
+"""Samplers turn requests into completions."""

@@ -1,0 +1,1 @@
+"""The native sampler: shared prefixes, a static KV cache and CUDA graphs."""

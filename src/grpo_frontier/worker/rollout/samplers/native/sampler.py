@@ -1,0 +1,176 @@
+"""The tuned sampler: a fixed number of slots, which waiting groups take as they come free.
+
+Drafts share a slot for as long as they have the same tokens. The host looks at results only
+between steps, to split and retire rows and to admit prompts.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from grpo_frontier.spec import CudaGraphSpec, RunSpec
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.rollout.samplers.native.buckets import Shape, plan_shapes
+from grpo_frontier.worker.rollout.samplers.native.graphs import (
+    CannotGraph,
+    Capture,
+    CudaCapture,
+    Graphs,
+)
+from grpo_frontier.worker.rollout.samplers.native.step import Step
+from grpo_frontier.worker.rollout.samplers.requests import Draft
+
+
+class StaticSampler:
+    def __init__(
+        self,
+        policy: Policy,
+        spec: RunSpec,
+        slots: int,
+        longest_prompt: int,
+        notice: Callable[[str], None],
+    ) -> None:
+        self._policy, self._spec, self._slots, self._notice = policy, spec, slots, notice
+        self._shapes = plan_shapes(spec.cuda_graph, slots)
+        mixed = any(shape.prompts for shape in self._shapes)
+        self._step_tokens = (spec.cuda_graph if mixed else CudaGraphSpec).max_tokens
+        self._longest_prompt = longest_prompt
+        self._keep = (
+            bool(self._shapes) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
+        )
+        self._step: Step | None = None
+        self._graphs: Graphs | None = None
+        self._addresses: list[int] = []
+        self._counts: Counter[str] = Counter()
+        self._captures: dict[str, float] = {"cuda_graph/captured": 0}
+        on_cuda = policy.device.type == "cuda"
+        self.new_capture: Callable[[], Capture] | None = CudaCapture if on_cuda else None
+
+    @property
+    def effective(self) -> dict[str, Any]:
+        return {
+            "rollout.sampler": "static",
+            "rollout.max_sequences": self._slots,
+            "rollout.keep_cache": self._keep,
+            "cuda_graph.planned": " ".join(map(str, self._shapes)),
+            "cuda_graph.captured": self._captures["cuda_graph/captured"],
+        }
+
+    @torch.inference_mode()
+    def complete(self, groups: Sequence[list[Draft]]) -> None:
+        waiting = deque(groups)
+        running: list[list[Draft]] = []  # by slot
+        step = self._prepare()
+        while waiting or running:
+            admitted = self._admit(waiting, running)
+            tree = PrefixTree.of([group[0].prompt for group in admitted])
+            step.load(running, admitted, tree)
+            exact = Shape(len(running) + len(tree.tokens), len(admitted), len(running))
+            self._run(step, exact, tree, max((row[0].length for row in running), default=0))
+
+            for slot, path in enumerate(tree.paths, len(running)):
+                step.cache.fill(slot, self._on_device(path) + exact.decodes)
+            running += admitted
+            for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
+                for draft, draw in zip(row, draws, strict=False):
+                    draft.add(*draw)
+            running = self._regroup(step, running)
+
+    def release(self) -> None:
+        if not self._keep:
+            self._step = self._graphs = None
+
+    def take_figures(self) -> dict[str, float]:
+        counts, self._counts = self._counts, Counter()
+        figures = {"cuda_graph/planned": len(self._shapes), **self._captures}
+        self._captures.pop("cuda_graph/capture_s", None)
+        if counts["tokens"]:
+            figures["rollout/padding_share"] = counts["padding"] / counts["tokens"]
+        if self._shapes:
+            figures |= {f"cuda_graph/steps/{shape}": counts[str(shape)] for shape in self._shapes}
+            figures["cuda_graph/eager_fallbacks"] = counts["exact"]
+        if self._captures["cuda_graph/captured"]:
+            figures["cuda_graph/replays"] = counts["replays"]
+        return figures
+
+    def _prepare(self) -> Step:
+        if self._step is None:
+            length = self._longest_prompt + self._spec.rollout.max_new_tokens
+            tokens = max(self._step_tokens, self._slots + self._longest_prompt)
+            self._step = Step(self._policy, self._spec, self._slots, length, tokens)
+        # An optimizer updates weights in place, but ZeRO-3 gathers them somewhere new each time.
+        addresses = [weight.data_ptr() for weight in self._policy.parameters()]
+        if self._shapes and self.new_capture and (not self._graphs or addresses != self._addresses):
+            self._graphs, self._addresses = None, addresses  # free the old pool first
+            try:
+                self._graphs = graphs = Graphs(self._step, self._shapes, self.new_capture())
+            except CannotGraph as reason:
+                self._give_up_graphs(reason)
+            else:
+                self._captures = {
+                    "cuda_graph/captured": len(graphs),
+                    "cuda_graph/capture_s": graphs.seconds,
+                }
+                if graphs.pool_mib is not None:
+                    self._captures["cuda_graph/pool_mib"] = graphs.pool_mib
+        return self._step
+
+    def _admit(self, waiting: deque[list[Draft]], running: list[list[Draft]]) -> list[list[Draft]]:
+        """Whole groups, while each draft could have a slot and the step stays small."""
+        admitted: list[list[Draft]] = []
+        drafts, tokens = sum(map(len, running)), len(running)
+        while waiting:
+            drafts, tokens = drafts + len(waiting[0]), tokens + waiting[0][0].length
+            if drafts > self._slots or (admitted and tokens > self._step_tokens):
+                break
+            admitted.append(waiting.popleft())
+        return admitted
+
+    def _regroup(self, step: Step, running: list[list[Draft]]) -> list[list[Draft]]:
+        """Drop what is done, split rows whose drafts now differ, and close the slots' gaps."""
+        rows: dict[tuple[int, int], list[Draft]] = {}
+        for slot, row in enumerate(running):
+            for draft in row:
+                if not draft.done:
+                    rows.setdefault((slot, draft.ids[-1]), []).append(draft)
+        placed: dict[int, list[Draft]] = {}
+        moving = []
+        for (slot, _), row in rows.items():
+            if slot < len(rows) and slot not in placed:
+                placed[slot] = row
+            else:
+                moving.append((slot, row))
+        if moving:
+            sources, moved = zip(*moving, strict=True)
+            targets = [slot for slot in range(len(rows)) if slot not in placed]
+            length = max(row[0].length for row in moved) - 1
+            step.cache.copy(self._on_device(sources), self._on_device(targets), length)
+            placed.update(zip(targets, moved, strict=True))
+        return [placed[slot] for slot in range(len(rows))]
+
+    def _on_device(self, numbers: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(numbers, device=self._policy.device)
+
+    def _run(self, step: Step, exact: Shape, tree: PrefixTree, span: int) -> None:
+        shape = next((shape for shape in self._shapes if shape.holds(exact)), None)
+        self._counts.update(
+            tokens=(shape or exact).tokens, padding=(shape or exact).tokens - exact.tokens
+        )
+        self._counts[str(shape or "exact")] += 1
+        if shape is None:
+            return step.run_exact(exact, tree, span)
+        if self._graphs:
+            try:
+                self._graphs.replay(shape)
+                return self._counts.update(replays=1)
+            except CannotGraph as reason:
+                self._give_up_graphs(reason)
+        return step.run_padded(shape)
+
+    def _give_up_graphs(self, reason: CannotGraph) -> None:
+        self._graphs = self.new_capture = None
+        self._captures = {"cuda_graph/captured": 0}
+        self._notice(f"No CUDA graphs are used, because {reason}. The same sizes run eagerly.")

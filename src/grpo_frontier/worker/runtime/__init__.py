@@ -1,0 +1,1 @@
+"""The process around a run: its ranks, its budgets, its record and its scratch files."""

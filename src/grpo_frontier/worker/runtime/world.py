@@ -1,0 +1,68 @@
+"""The processes of a data-parallel run, and the one collective that the trainer needs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.runtime.ranks import STORE_VARIABLE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part, which may be empty. The parts join up again in rank order."""
+        return items[
+            len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size
+        ]
+
+    def gather(self, items: Sequence[T]) -> list[T]:
+        """Every process's items, in rank order, for every process."""
+        if self.size == 1:
+            return list(items)
+        parts: list[Any] = [None] * self.size
+        dist.all_gather_object(parts, list(items))
+        return [item for part in parts for item in part]
+
+
+def join_world(spec: RunSpec) -> World:
+    """Take this process's device, and meet the others if the run needs a process group."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = _choose_device(spec, int(os.environ.get("LOCAL_RANK", 0)))
+    if size > 1 or spec.offload.zero_stage:
+        options: dict[str, Any] = {"rank": rank, "world_size": size}
+        if size == 1 or STORE_VARIABLE in os.environ:
+            # On one machine nothing needs to listen beyond loopback, as a TCP store would.
+            loopback = "lo" if sys.platform == "linux" else "lo0"
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+            path = os.environ.get(STORE_VARIABLE)
+            options["store"] = dist.FileStore(path, size) if path else dist.HashStore()
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
+    return World(device, rank, size)
+
+
+def _choose_device(spec: RunSpec, local_rank: int) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if spec.device == "cpu" or (spec.device == "auto" and not gpus):
+        return torch.device("cpu")
+    if not gpus:
+        raise BadInput("device=cuda, but torch finds no GPU here. Use device=cpu or device=auto.")
+    if local_rank >= gpus:
+        raise BadInput(f"Each process needs a GPU, and there are {gpus}. Lower train.processes.")
+    torch.cuda.set_device(local_rank)
+    if spec.budget.device_gib:
+        total = torch.cuda.get_device_properties(local_rank).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, spec.budget.device_gib * 2**30 / total))
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,1 @@
+"""Reading rows, finding their prompts and answers, and tokenizing them."""

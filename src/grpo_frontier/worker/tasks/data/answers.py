@@ -1,0 +1,119 @@
+"""A row's answer as the built-in rewards should read it, however a spreadsheet spelled it."""
+
+import math
+import re
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.rewards.answers import gives_one_number
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.data.examples import BadRow
+from grpo_frontier.worker.tasks.data.readers.record import Record, shown
+
+_SPACES = " \u00a0\u2009\u202f'’"
+_NUMERAL = re.compile(
+    rf"([-−+]?[$€£¥₹]?\s?)(\d[\d.,{_SPACES}]{{0,40}}(?<=\d))([eE][-+]?\d+|\s?[%$€£¥₹]|)"
+)
+_VALID = {
+    mark: re.compile(rf"(?:[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d+)(?:[{sign}]\d+)?")
+    for mark, sign, group in (("point", ".", ","), ("comma", ",", "."))
+}
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#{4,})")
+_FIX = "Set task.decimal_mark=point or task.decimal_mark=comma."
+
+
+class References:
+    """Reads the answers of one source, in order: earlier ones show its decimal mark."""
+
+    def __init__(self, spec: TaskSpec) -> None:
+        self._spec = spec
+        self._shown: dict[str, str] = {}  # decimal mark -> the first answer that proves it
+        self._assumed: str | None = None  # the first answer like 1,234 that was read with a point
+        self._semicolons = False
+        # With another judge in the list, `number` may pass over the rows it cannot read.
+        others = [name for name in spec.rewards if name in ("math", "exact") or ":" in name]
+        self._numbers_only = "number" in spec.rewards and not others
+
+    def read(self, value: Any, record: Record) -> str | list[str]:
+        """Text, or a list of texts of which any is right."""
+        if isinstance(value, list) and value:
+            return [self._one(item, record) for item in value]
+        return self._one(value, record)
+
+    def finish(self) -> None:
+        if self._assumed and self._semicolons and "point" not in self._shown:
+            raise BadInput(
+                f"{self._assumed} could hold decimals or thousands, since tables with semicolons "
+                f"often have decimal commas. {_FIX}"
+            )
+
+    def _one(self, value: Any, record: Record) -> str:
+        where = record.where
+        if isinstance(value, dict | bytes) or (isinstance(value, list) and value):
+            raise BadRow(f"{where}: the answer must be text or a number, not {shown(value)}")
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise BadRow(f"{where}: the answer is {value}")
+            value = int(value) if value.is_integer() else value
+        text = "" if value is None or value == [] else str(value).strip()
+        if not text:
+            raise BadRow(f"{where}: the answer is empty")
+        if _SPREADSHEET_ERROR.fullmatch(text):
+            raise BadRow(f"{where}: the answer is a spreadsheet's error, {text}")
+        if text.isdecimal():
+            return text
+        if isinstance(value, str) and self._reads_numerals(record):
+            text = self._with_point(text, record)
+        if self._numbers_only and not gives_one_number(text):
+            raise BadRow(
+                f"{where}: the answer {shown(text)} is not one number, which the reward `number` "
+                "needs (task.rewards=[math] compares expressions, and [exact] text)"
+            )
+        return text
+
+    def _reads_numerals(self, record: Record) -> bool:
+        """To `math`, 1,2 is a pair unless something says otherwise. To `exact` it is text."""
+        rewards, mark = self._spec.rewards, self._spec.decimal_mark
+        return "number" in rewards or ("math" in rewards and (record.semicolons or mark != "auto"))
+
+    def _with_point(self, text: str, record: Record) -> str:
+        if not (numeral := _NUMERAL.fullmatch(text)):
+            return text
+        before, digits, after = numeral.groups()
+        readings = {
+            mark: re.sub(r"[^\d.]", "", digits if mark == "point" else _swap_marks(digits))
+            for mark, pattern in _VALID.items()
+            if pattern.fullmatch(digits)
+        }
+        mark = self._spec.decimal_mark
+        if mark == "auto" and readings:
+            self._semicolons = record.semicolons
+            mark = self._infer(readings, f"{record.where}: the answer {shown(text)}")
+        if mark == "comma" and readings and mark not in readings:
+            raise BadRow(f"{record.where}: {shown(text)} does not fit task.decimal_mark=comma")
+        return f"{before}{readings[mark]}{after}" if mark in readings else text
+
+    def _infer(self, readings: dict[str, str], answer: str) -> str:
+        if len(set(readings.values())) > 1:
+            if "comma" in self._shown:
+                return "comma"
+            self._assumed = self._assumed or answer
+        if len(readings) > 1:
+            return "point"
+        (mark,) = readings
+        self._shown.setdefault(mark, answer)
+        if "comma" in self._shown and "point" in self._shown:
+            raise BadInput(
+                f"{self._shown['comma']} has a decimal comma, but {self._shown['point']} has a "
+                f"decimal point. Write all answers one way. {_FIX}"
+            )
+        if "comma" in self._shown and self._assumed:
+            raise BadInput(
+                f"{self._assumed} could hold decimals or thousands, since {answer} has a decimal "
+                f"comma. {_FIX}"
+            )
+        return mark
+
+
+def _swap_marks(digits: str) -> str:
+    return digits.translate(str.maketrans(",.", ".,"))

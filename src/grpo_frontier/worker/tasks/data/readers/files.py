@@ -1,0 +1,51 @@
+"""Choosing a file's reader, by its first bytes and then by its name."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.data.readers.arrow import read_parquet
+from grpo_frontier.worker.tasks.data.readers.json_rows import read_json
+from grpo_frontier.worker.tasks.data.readers.record import Record
+from grpo_frontier.worker.tasks.data.readers.table import read_table
+from grpo_frontier.worker.tasks.data.readers.text import open_bytes, open_text
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel 97-2003 workbook",
+    b"%PDF": "a PDF",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
+}
+
+
+def read_file(name: str, spec: TaskSpec, split: str, notices: list[str]) -> Iterator[Record]:
+    """The rows of a JSONL, JSON, CSV, TSV or Parquet file. Text may be gzipped."""
+    path = Path(os.path.expanduser(name))
+    try:
+        with open_bytes(path) as file:
+            start = file.read(32)
+        for magic, kind in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise BadInput(f"{name} is {kind}. Give a JSONL, JSON, CSV, TSV or Parquet file.")
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        if start.startswith(b"PAR1") or suffix == ".parquet":
+            yield from read_parquet(path, name)
+            return
+        with open_text(path, name, spec.encoding, notices) as text:
+            first = text.read(4096).lstrip("\ufeff \t\n")
+            text.seek(0)
+            looks_json = first.startswith(("{", "[")) and suffix not in (".csv", ".tsv")
+            if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
+                yield from read_json(text, name, spec, split, suffix == ".json")
+            else:
+                yield from read_table(text, name, spec, notices, suffix)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadInput(f"Cannot read {name}: {cause}. Check the file, or copy it again.") from None

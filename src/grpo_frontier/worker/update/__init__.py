@@ -1,0 +1,1 @@
+"""From a step's rollouts to a gradient."""
