@@ -19,7 +19,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import measure, print_table, run_worker
-from grpo_frontier.lab.config import Composer
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.runtime.machine import tune_allocator
 

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from grpo_frontier.lab.config import Composer, config_root
+from grpo_frontier.lab.config.composer import Composer, config_root
 from grpo_frontier.spec import RunSpec, flatten
 
 PAGE = Path(__file__).with_name("configuration.md")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from docs import configuration
-from grpo_frontier.lab.config import Composer, config_root
+from grpo_frontier.lab.config.composer import Composer, config_root
 from tests.models import gradient_of, plain_model, save_tiny
 from tests.tensors import relative
 

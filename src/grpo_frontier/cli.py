@@ -9,7 +9,8 @@ from pathlib import Path
 
 from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import gate, interrupt, terminal
+from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.lab.results import gate
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.fields import suggest
 
@@ -84,8 +85,8 @@ def _overview(words: list[str]) -> int:
 
 
 def _run(words: list[str]) -> int:
-    from grpo_frontier.lab import launch
-    from grpo_frontier.lab.config import Composer
+    from grpo_frontier.lab.config.composer import Composer
+    from grpo_frontier.lab.runs import launch
 
     parser = _parser(
         "run", "Train with GRPO in a fresh process, and measure memory, time and error."
@@ -105,8 +106,8 @@ def _run(words: list[str]) -> int:
 
 
 def _preview(words: list[str]) -> int:
-    from grpo_frontier.lab import launch
-    from grpo_frontier.lab.config import Composer
+    from grpo_frontier.lab.config.composer import Composer
+    from grpo_frontier.lab.runs import launch
 
     parser = _parser("preview", "Show prompts as the model will see them, and what answers earn.")
     _add_config_options(parser)
@@ -228,7 +229,7 @@ def _add_output_dir(
 
 
 def _run_examples() -> str:
-    from grpo_frontier.lab.config import config_root
+    from grpo_frontier.lab.config.composer import config_root
 
     conf = config_root() / "conf"
     groups = [

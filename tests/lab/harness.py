@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from grpo_frontier.cli import main
-from grpo_frontier.lab.sweep.record import SweepRecord
+from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder
 

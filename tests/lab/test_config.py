@@ -2,8 +2,8 @@ import pytest
 from hydra.types import RunMode
 
 from grpo_frontier import __version__
-from grpo_frontier.lab.config import Composer, config_root, plain_data
-from grpo_frontier.lab.overrides import KEYS, literal
+from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
+from grpo_frontier.lab.config.overrides import KEYS, literal
 from grpo_frontier.spec import RunSpec
 from tests.lab.harness import finished
 

@@ -1,6 +1,6 @@
 """`-cn fit` over the scripted worker, whose memory in each phase is known."""
 
-from grpo_frontier.lab.config import Composer
+from grpo_frontier.lab.config.composer import Composer
 from tests.lab.harness import printed_commands
 
 FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")

@@ -12,11 +12,12 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_frontier.lab.config import Composer
-from grpo_frontier.lab.labels import RunLabel, name_from
-from grpo_frontier.lab.overrides import literal
-from grpo_frontier.lab.report import mlflow_views, plots
-from grpo_frontier.lab.sweep.record import SweepRecord
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.report import plots
+from grpo_frontier.lab.results.labels import RunLabel, name_from
+from grpo_frontier.lab.results.sweep import SweepRecord
+from grpo_frontier.lab.tracking import views as mlflow_views
 from grpo_frontier.lab.tracking.store import open_store
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
@@ -263,7 +264,7 @@ def test_bad_input_gets_one_line_that_names_the_cause(desk, words, cause):
 
 def test_starting_a_sweep_imports_nothing_that_draws():
     code = (
-        "import sys, grpo_frontier.cli, grpo_frontier.lab.launch, grpo_frontier.lab.sweep.driver;"
+        "import sys, grpo_frontier.cli, grpo_frontier.lab.runs.launch, grpo_frontier.lab.sweep.driver;"
         "print([name for name in ('matplotlib', 'jinja2') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

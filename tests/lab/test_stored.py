@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo_frontier.lab.config import Composer
-from grpo_frontier.lab.labels import RunLabel
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
 from tests.runs import stored

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from grpo_frontier.lab.config import Composer
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
 from tests.models import plain_model, quick_spec, save_tiny

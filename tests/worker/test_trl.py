@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 from trl import GRPOTrainer
 
 from benchmarks.trl_peer import trl_config
-from grpo_frontier.lab.config import Composer
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.spec import flatten
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from tests.models import (

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, REWARD, ROUNDING
 from grpo_frontier.lab.report.settings import UNCAPTURED, Section
 from grpo_frontier.lab.report.wording import count, listed
-from grpo_frontier.lab.sweep.record import SweepRecord
-from grpo_frontier.lab.terminal import clean
+from grpo_frontier.lab.results.sweep import SweepRecord
 
 _WORK = ("model.name", "task", "train.prompts", "train.group_size", "rollout.max_new_tokens")
 _MOST_NOTICES = 5

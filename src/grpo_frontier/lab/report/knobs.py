@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo_frontier.lab.labels import name_from
-from grpo_frontier.lab.terminal import clean
+from grpo_frontier.lab.console.terminal import clean
+from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.spec import RunSpec, flatten
 
 Value = str | int | float | bool | None

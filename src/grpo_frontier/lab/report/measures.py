@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from grpo_frontier.lab.console.terminal import clean, figure
 from grpo_frontier.lab.report.knobs import Value
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting
-from grpo_frontier.lab.sweep.frontier import differ, interval
-from grpo_frontier.lab.terminal import clean, figure
+from grpo_frontier.lab.results.frontier import differ, interval
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR, REWARD = "gradient/error", "entropy/error_mean", "reward/eval_after"

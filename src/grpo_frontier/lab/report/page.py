@@ -11,13 +11,13 @@ from typing import Any
 import jinja2
 
 from grpo_frontier import __version__
+from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import caveats, table, wording
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import MEMORY
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.plots.sheet import Plot
 from grpo_frontier.lab.report.sources import Sources
-from grpo_frontier.lab.terminal import clean
 
 _ASSETS = files("grpo_frontier.lab.report") / "assets"
 _PIECE = re.compile(r"[^._]*[._]|[^._]+")  # a key may be broken over lines after each

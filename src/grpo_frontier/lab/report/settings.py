@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.knobs import Knobs
 from grpo_frontier.lab.report.sources import Run
-from grpo_frontier.lab.sweep.frontier import by_hardware, judged
-from grpo_frontier.lab.sweep.record import MEASURED, Trial
-from grpo_frontier.lab.terminal import clean
+from grpo_frontier.lab.results.frontier import by_hardware, judged
+from grpo_frontier.lab.results.sweep import MEASURED, Trial
 from grpo_frontier.spec import RunSpec
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"

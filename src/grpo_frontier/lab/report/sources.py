@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import cast
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import devices
-from grpo_frontier.lab.labels import RunLabel
-from grpo_frontier.lab.overrides import literal
-from grpo_frontier.lab.sweep.record import SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.lab.sweep.settings import Constraint
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.spec import BudgetSpec, RunSpec, flatten

@@ -5,13 +5,13 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import Measure
 from grpo_frontier.lab.report.settings import Section, Setting
 from grpo_frontier.lab.report.wording import capital, listed
-from grpo_frontier.lab.single import ending
-from grpo_frontier.lab.terminal import clean
+from grpo_frontier.lab.runs.single import ending
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _UNFINISHED = {"running": "is still running.", "pruned": "was pruned, as its reward lagged."}

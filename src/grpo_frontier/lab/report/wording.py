@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.contrasts import Contrast, Effect
 from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, MEMORY, TIME, Verdict
 from grpo_frontier.lab.report.picks import Pick
 from grpo_frontier.lab.report.settings import Setting
-from grpo_frontier.lab.terminal import clean
 
 _NOT_CHOSEN = {"ok": "failed a constraint", "oom": "did not fit"}
 

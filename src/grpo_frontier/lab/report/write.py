@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import terminal
-from grpo_frontier.lab.inputs import short_hash
-from grpo_frontier.lab.labels import slug
+from grpo_frontier.lab.config.inputs import short_hash
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.report import page, plots, sources, table, wording
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import sections
-from grpo_frontier.lab.sweep.record import SWEEP_FILE
+from grpo_frontier.lab.results.labels import slug
+from grpo_frontier.lab.results.sweep import SWEEP_FILE
 
 PAGE_FILE = "report.html"
 _OUR_FIGURE = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")

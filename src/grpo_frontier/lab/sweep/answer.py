@@ -3,14 +3,14 @@
 from collections import Counter
 from pathlib import Path
 
-from grpo_frontier.lab import terminal
-from grpo_frontier.lab.single import ending
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.terminal import figure, say
+from grpo_frontier.lab.results.frontier import by_hardware, differ, interval
+from grpo_frontier.lab.results.sweep import SweepRecord, Trial
+from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.fit import tightest_phase
-from grpo_frontier.lab.sweep.frontier import by_hardware, differ, interval
+from grpo_frontier.lab.sweep.fit.strategy import tightest_phase
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.lab.sweep.record import SweepRecord, Trial
-from grpo_frontier.lab.terminal import figure, say
 from grpo_frontier.lab.tracking.live import ui_command
 
 _USUAL_FIGURES = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")

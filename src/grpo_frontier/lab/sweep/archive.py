@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import devices
-from grpo_frontier.lab.labels import RunLabel, slug
-from grpo_frontier.lab.sweep.record import MEASURED, SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.results.labels import RunLabel, slug
+from grpo_frontier.lab.results.sweep import MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, without_defaults
 

@@ -10,16 +10,16 @@ from omegaconf import DictConfig
 from optuna.pruners import MedianPruner
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import interrupt, terminal
-from grpo_frontier.lab.config import Composer, plain_data
-from grpo_frontier.lab.process import POLL_S
-from grpo_frontier.lab.progress import Board
+from grpo_frontier.lab.config.composer import Composer, plain_data
+from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.lab.console.progress import Board
+from grpo_frontier.lab.results.frontier import with_frontier
+from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.runs.process import POLL_S
 from grpo_frontier.lab.sweep import answer
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.frontier import with_frontier
 from grpo_frontier.lab.sweep.launchers import Placement
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.lab.sweep.record import Trial
 from grpo_frontier.lab.sweep.running import Bench, RunningTrial
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings

@@ -16,9 +16,9 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from grpo_frontier.lab import devices
-from grpo_frontier.lab.overrides import literal
-from grpo_frontier.lab.process import POLL_S, Worker
+from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records import RunFolder, RunResult, write_json

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import BASE_CONFIG, Composer
-from grpo_frontier.lab.inputs import changed_files, fingerprints, identity, short_hash
-from grpo_frontier.lab.labels import slug
-from grpo_frontier.lab.overrides import parse
-from grpo_frontier.lab.sweep.levers import Lever, budget_limits, usable_levers, worst_case
-from grpo_frontier.lab.sweep.record import SweepRecord
+from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
+from grpo_frontier.lab.config.inputs import changed_files, fingerprints, identity, short_hash
+from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.results.labels import slug
+from grpo_frontier.lab.results.sweep import SweepRecord
+from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
 from grpo_frontier.lab.sweep.settings import Constraint, SweepSettings
 from grpo_frontier.lab.sweep.space import Dimension, Point, as_overrides, split
 from grpo_frontier.redact import redact

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 from optuna.exceptions import UpdateFinishedTrialError
 
-from grpo_frontier.lab.labels import RunLabel
-from grpo_frontier.lab.process import Worker
-from grpo_frontier.lab.progress import Board, RunProgress
+from grpo_frontier.lab.console.progress import Board, RunProgress
+from grpo_frontier.lab.results.frontier import excesses, judged
+from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.frontier import excesses, judged
+from grpo_frontier.lab.sweep.fit.levers import as_probed
 from grpo_frontier.lab.sweep.launchers import Job, Placement
-from grpo_frontier.lab.sweep.levers import as_probed
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.lab.sweep.record import Trial
 from grpo_frontier.lab.sweep.search import Claim
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker

@@ -16,11 +16,11 @@ from optuna.samplers import (
 )
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.inputs import short_hash
-from grpo_frontier.lab.labels import name_from
-from grpo_frontier.lab.sweep import fit
+from grpo_frontier.lab.config.inputs import short_hash
+from grpo_frontier.lab.results.labels import name_from
+from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.sweep.fit import strategy as fit
 from grpo_frontier.lab.sweep.plan import LARGEST_GRID, Plan
-from grpo_frontier.lab.sweep.record import Trial
 from grpo_frontier.lab.sweep.space import Dimension, Point, Value, as_overrides
 from grpo_frontier.lab.sweep.study import Study
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.overrides import literal
+from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.spec.fields import build, flatten, setting
 
 

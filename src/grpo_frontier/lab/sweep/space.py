@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.overrides import KEYS, parse
+from grpo_frontier.lab.config.overrides import KEYS, parse
 from grpo_frontier.redact import redact
 
 Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all

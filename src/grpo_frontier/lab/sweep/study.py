@@ -15,9 +15,9 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.labels import FORMAT
+from grpo_frontier.lab.results.labels import FORMAT
+from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
-from grpo_frontier.lab.sweep.record import Trial
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.redact import redact

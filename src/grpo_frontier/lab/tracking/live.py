@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import terminal
-from grpo_frontier.lab.interrupt import Interrupt
-from grpo_frontier.lab.sweep.record import SWEEP_FILE
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.interrupt import Interrupt
+from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.tracking.store import open_store, tracking_uri
 from grpo_frontier.spec import RunSpec
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 
-from grpo_frontier.lab.labels import RunLabel
-from grpo_frontier.lab.sweep.record import SWEEP_FILE, SweepRecord
+from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
 from grpo_frontier.lab.tracking.names import curve_name, metric_name, text_value
 from grpo_frontier.lab.tracking.store import Store
 from grpo_frontier.records import Event, RunFolder, RunResult

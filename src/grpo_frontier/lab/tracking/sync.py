@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import devices, terminal
-from grpo_frontier.lab.sweep.record import SWEEP_FILE
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.tracking.live import brief, ui_command
 from grpo_frontier.lab.tracking.store import open_store, tracking_uri
 

@@ -13,12 +13,12 @@ from typing import IO
 import psutil
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import terminal
-from grpo_frontier.lab.interrupt import Interrupt
-from grpo_frontier.lab.report import mlflow_views
-from grpo_frontier.lab.report.mlflow_views import SweepPages
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.interrupt import Interrupt
+from grpo_frontier.lab.tracking import views as mlflow_views
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
+from grpo_frontier.lab.tracking.views import SweepPages
 
 _HOST = "127.0.0.1"
 _PORTS = range(5000, 5050)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.plots import errors, frontiers, graphs, mattered, phases, rewards
+from grpo_frontier.lab.report.plots import errors, frontiers, graphs, phases, rewards
+from grpo_frontier.lab.report.plots import importance as mattered
 from grpo_frontier.lab.report.plots.sheet import Plot, Sheet, house_style
 
 _PLOTS: dict[str, Callable[[Analysis], Sheet | None]] = {

@@ -15,7 +15,7 @@ from grpo_frontier.lab.report.plots.sheet import (
     of_so_many,
 )
 from grpo_frontier.lab.report.settings import Setting
-from grpo_frontier.lab.sweep.fit import tightest_phase
+from grpo_frontier.lab.sweep.fit.strategy import tightest_phase
 
 _PHASES = ("load", "rollout", "reference", "update", "optimizer", "save")
 _MOST_ROWS = 20

@@ -27,7 +27,7 @@ from grpo_frontier.lab.report.plots.sheet import (
 )
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital
-from grpo_frontier.lab.sweep.frontier import with_frontier
+from grpo_frontier.lab.results.frontier import with_frontier
 
 _MOST_NAMED, _MOST_NUMBERED = 18, 30
 _SHORT_LABEL = 42  # characters

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from grpo_frontier.lab import interrupt, terminal
-from grpo_frontier.lab.inputs import changed_files
-from grpo_frontier.lab.labels import RunLabel, name_from, slug
-from grpo_frontier.lab.overrides import literal
-from grpo_frontier.lab.process import POLL_S, Worker
-from grpo_frontier.lab.progress import Board, RunProgress
-from grpo_frontier.lab.resume import Resumption, has_checkpoint
-from grpo_frontier.lab.terminal import figure, say
+from grpo_frontier.lab.config.inputs import changed_files
+from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.lab.console.progress import Board, RunProgress
+from grpo_frontier.lab.console.terminal import figure, say
+from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
+from grpo_frontier.lab.runs.process import POLL_S, Worker
+from grpo_frontier.lab.runs.resume import Resumption, has_checkpoint
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.settings import Constraint
 from grpo_frontier.records import RunResult
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.inputs import fingerprints, identity, short_hash
+from grpo_frontier.lab.config.inputs import fingerprints, identity, short_hash
 from grpo_frontier.records import RunFolder, write_json
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec

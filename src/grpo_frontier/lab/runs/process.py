@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from grpo_frontier.lab import devices
+from grpo_frontier.lab.results import devices
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.redact import redact
 

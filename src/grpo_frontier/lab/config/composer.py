@@ -26,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.overrides import KEYS, is_plain, literal, parse
+from grpo_frontier.lab.config.overrides import KEYS, is_plain, literal, parse
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.fields import build, suggest
 

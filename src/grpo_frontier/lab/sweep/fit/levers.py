@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.overrides import literal, parse
+from grpo_frontier.lab.config.overrides import literal, parse
 from grpo_frontier.lab.sweep.settings import Constraint
 from grpo_frontier.lab.sweep.space import Dimension, Value, choice
 from grpo_frontier.records import RunFolder

@@ -6,7 +6,7 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from grpo_frontier.lab import terminal
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.records import Event, RunFolder
 
 _LINE_EVERY_S = 10

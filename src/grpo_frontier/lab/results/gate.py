@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import terminal
-from grpo_frontier.lab.terminal import figure, say
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.terminal import figure, say
 from grpo_frontier.records import RunResult
 from grpo_frontier.spec import flatten
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import devices
-from grpo_frontier.lab.config import Composer
-from grpo_frontier.lab.inputs import fingerprints
-from grpo_frontier.lab.overrides import is_plain, literal, parse
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.inputs import fingerprints
+from grpo_frontier.lab.config.overrides import is_plain, literal, parse
+from grpo_frontier.lab.results import devices
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator, Sequence
 
 import psutil
 
-from grpo_frontier.lab.sweep.levers import Lever
-from grpo_frontier.lab.sweep.record import Trial
+from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.sweep.fit.levers import Lever
 from grpo_frontier.lab.sweep.space import Point, Value
 from grpo_frontier.spec import BudgetSpec
 

@@ -13,12 +13,12 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab import terminal
-from grpo_frontier.lab.config import Composer, plain_data
-from grpo_frontier.lab.inputs import fingerprints
-from grpo_frontier.lab.overrides import parse
-from grpo_frontier.lab.resume import Resumption
-from grpo_frontier.lab.single import run_new, run_resumed
+from grpo_frontier.lab.config.composer import Composer, plain_data
+from grpo_frontier.lab.config.inputs import fingerprints
+from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.runs.resume import Resumption
+from grpo_frontier.lab.runs.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import MASK, redact
 from grpo_frontier.spec import RunSpec

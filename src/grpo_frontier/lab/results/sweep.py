@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.labels import FORMAT, read_record
+from grpo_frontier.lab.results.labels import FORMAT, read_record
 from grpo_frontier.records import write_json
 
 SWEEP_FILE = "sweep.json"

@@ -1,0 +1,1 @@
+"""What runs and sweeps leave behind, and how their results compare."""

@@ -1,0 +1,1 @@
+"""`-cn fit`: the fastest settings that fit a memory budget."""
