@@ -5,35 +5,25 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.metrics import METRICS, Summary
+from grpo_frontier.metrics import OVER_THE_RUN as OVER_THE_RUN
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
 
 FORMAT = 1
 _NO_END = "The worker stopped without a result."
+_WARM_MEDIANS = [name for name, metric in METRICS.items() if metric.summary is Summary.WARM_MEDIAN]
 
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted"]
 EventKind = Literal[
     "start", "resume", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
 ]
-
-# Per-step figures that also describe a whole run.
-OVER_THE_RUN: dict[str, Callable[[list[float]], float]] = {
-    "update/largest_micro_batch": max,
-    "rollout/tokens_per_s": statistics.median,
-    "rollout/padding_share": statistics.fmean,
-    "cuda_graph/planned": max,
-    "cuda_graph/captured": max,
-    "cuda_graph/pool_mib": max,
-    "cuda_graph/capture_s": sum,
-    "cuda_graph/replays": sum,
-    "cuda_graph/eager_fallbacks": sum,
-}
 
 
 @dataclass(frozen=True)
@@ -194,8 +184,9 @@ def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) ->
             case "end":
                 end = end or event.info  # the first rank to fail names the cause
     timed = [step.metrics for step in _steps(events).values() if step.warm]
-    if seconds := [metrics["time/step_s"] for metrics in timed if "time/step_s" in metrics]:
-        summary["time/step_s"] = statistics.median(seconds)
+    for name in _WARM_MEDIANS:
+        if values := [metrics[name] for metrics in timed if name in metrics]:
+            summary[name] = statistics.median(values)
     end = end or unrecorded_end
     return RunResult(
         status=end["status"],

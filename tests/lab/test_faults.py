@@ -9,8 +9,8 @@ from dataclasses import asdict
 import pytest
 from optuna.trial import TrialState
 
-from grpo_frontier.lab.results.devices import are_apart
 from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.runs.devices import are_apart
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.records import RunResult

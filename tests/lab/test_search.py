@@ -9,12 +9,12 @@ from optuna.trial import TrialState
 from scipy import stats
 
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
+from grpo_frontier.lab.config.space import split
 from grpo_frontier.lab.results.frontier import differ, interval, judged, with_frontier
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
-from grpo_frontier.lab.sweep.space import split
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.records import RunFolder, RunResult
 from tests.lab.harness import printed_commands

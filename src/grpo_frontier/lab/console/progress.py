@@ -60,7 +60,7 @@ class RunProgress:
         for event in events:
             if "memory/peak_mib" in event.metrics:
                 self._peak = max(self._peak, event.metrics["memory/peak_mib"])
-                self._figures["peak"] = terminal.figure("_mib", self._peak)
+                self._figures["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
             if event.kind == "notice":
                 self._board.note_once(event.info["message"])
             elif event.kind == "phase":

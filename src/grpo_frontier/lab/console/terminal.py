@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from grpo_frontier.metrics import describe
 from grpo_frontier.redact import redact
 
 console = Console(markup=False, emoji=False, highlight=False)
@@ -55,14 +56,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: in
         Console(width=_UNWRAPPED).print(grid)
 
 
-def figure(name: str, value: float | None) -> str:
-    """A summary figure with the unit that its name implies."""
+def format_metric(name: str, value: float | None) -> str:
+    """A value of that metric, followed by its unit if that is MiB or seconds."""
     if value is None:
         return "-"
-    if name.endswith("_mib"):
-        return f"{value:,.0f} MiB"
-    digits = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return f"{digits} s" if name.endswith("_s") and not name.endswith("per_s") else digits
+    unit = describe(name).unit
+    digits = f"{value:,.0f}" if unit == "MiB" or abs(value) >= 1000 else f"{value:.3g}"
+    return f"{digits} {unit}" if unit in ("MiB", "s") else digits
 
 
 def command(subcommand: str, *arguments: str) -> str:

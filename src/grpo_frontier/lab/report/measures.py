@@ -3,10 +3,11 @@
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from grpo_frontier.lab.console.terminal import clean, figure
+from grpo_frontier import metrics
+from grpo_frontier.lab.console.terminal import clean, format_metric
 from grpo_frontier.lab.report.knobs import Value
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting
@@ -14,8 +15,7 @@ from grpo_frontier.lab.results.frontier import differ, interval
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR, REWARD = "gradient/error", "entropy/error_mean", "reward/eval_after"
-ROUNDING = 1e-4  # below it, an error is that of float32 and not of the method
-_ERROR_NOISE = 0.10  # a probe sees a sample of the tokens
+ROUNDING = metrics.ERROR.floor
 _ENOUGH_SEEDS = 3  # on two, a t-test would miss even a halving
 
 
@@ -51,7 +51,7 @@ class Measure:
 
     def show(self, value: float) -> str:
         is_nil = self.floor and abs(value) < self.floor
-        text = f"< {self.floor:g}" if is_nil else figure(self.name, value)
+        text = f"< {self.floor:g}" if is_nil else format_metric(self.name, value)
         return text + " nats" * (self.unit == "nats")
 
     def change(self, setting: Setting, base: Setting) -> float:
@@ -72,7 +72,9 @@ class Measure:
         return interval(values) if len(values) > 1 else None
 
     def is_timed_unfairly(self, setting: Setting) -> bool:
-        return self.name.endswith("_s") and setting.time_doubt is not None
+        return (
+            metrics.describe(self.name).quantity is metrics.TIME and setting.time_doubt is not None
+        )
 
     def verdict(self, setting: Setting, base: Setting) -> Verdict:
         if self.is_timed_unfairly(setting) or self.is_timed_unfairly(base):
@@ -119,17 +121,16 @@ class Measure:
 
 def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:
     """The usual figures and the sweep's own objectives, where some setting has them."""
-    memory = "peak GPU memory" if section.on_gpu else "peak memory"
-    usual = [
-        Measure(MEMORY, memory, "memory", noise.memory, unit="MiB"),
-        Measure(HOST, "peak host memory", "host memory", noise.memory, unit="MiB"),
-        Measure(TIME, "step time", "time", noise.time, unit="s"),
-        Measure(GRADIENT_ERROR, "gradient error", "accuracy", _ERROR_NOISE, ROUNDING),
-        Measure(ENTROPY_ERROR, "entropy error", "accuracy", _ERROR_NOISE, ROUNDING, unit="nats"),
-        Measure(REWARD, "held-out reward", "reward", None, sign=-1),
-    ]
-    known = {measure.name for measure in usual}
-    own = [_own(name, aim, noise) for name, aim in objectives.items() if name not in known]
+    titles = {
+        MEMORY: ("peak GPU memory" if section.on_gpu else "peak memory", "memory"),
+        HOST: ("peak host memory", "host memory"),
+        TIME: ("step time", "time"),
+        GRADIENT_ERROR: ("gradient error", "accuracy"),
+        ENTROPY_ERROR: ("entropy error", "accuracy"),
+        REWARD: ("held-out reward", "reward"),
+    }
+    usual = [_measure(name, *words, noise) for name, words in titles.items()]
+    own = [_own(name, aim, noise) for name, aim in objectives.items() if name not in titles]
     # The synthetic task's rewards are random numbers.
     without = {HOST} if not section.on_gpu else set()
     if all(setting.spec.task.name == "synthetic" for setting in section.settings):
@@ -141,9 +142,14 @@ def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -
     ]
 
 
+def _measure(name: str, title: str, good: str, noise: Noise) -> Measure:
+    row = metrics.describe(name)
+    sign = -1 if row.better == "higher" else 1
+    return Measure(name, title, good, noise.of(row.quantity), row.quantity.floor, sign, row.unit)
+
+
 def _own(name: str, direction: str, noise: Noise) -> Measure:
-    sign, title = (1 if direction == "minimize" else -1), clean(name)
-    if "/error" in name:
-        return Measure(name, title, "accuracy", _ERROR_NOISE, ROUNDING, sign)
-    share = noise.memory if name.endswith("_mib") else noise.time if name.endswith("_s") else None
-    return Measure(name, title, title, share, sign=sign)
+    """A sweep may aim in either direction."""
+    good = "accuracy" if metrics.describe(name).quantity is metrics.ERROR else clean(name)
+    measure = _measure(name, clean(name), good, noise)
+    return replace(measure, sign=1 if direction == "minimize" else -1)

@@ -3,14 +3,18 @@
 from dataclasses import dataclass, fields
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.metrics import MEMORY, TIME, Quantity
 
 
 @dataclass(frozen=True)
 class Noise:
     """The share by which two runs of one setting may differ."""
 
-    memory: float = 0.02
-    time: float = 0.10
+    memory: float = MEMORY.noise or 0
+    time: float = TIME.noise or 0
+
+    def of(self, quantity: Quantity) -> float | None:
+        return {MEMORY: self.memory, TIME: self.time}.get(quantity, quantity.noise)
 
     def __post_init__(self) -> None:
         for item in fields(self):

@@ -10,10 +10,11 @@ from typing import cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import literal
-from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
-from grpo_frontier.lab.sweep.settings import Constraint
+from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.spec import BudgetSpec, RunSpec, flatten
 
@@ -137,7 +138,7 @@ def _run(path: Path) -> Run:
     folder = RunFolder(path)
     if folder.result_file.exists():
         result = RunResult.read(path)
-    elif folder.spec_file.exists() and devices.is_being_run(path):
+    elif folder.spec_file.exists() and is_being_run(path):
         result = folder.result(cast(Status, "running"), "")
     else:
         result = folder.result("interrupted", "The run was cut short, and recorded no end.")
@@ -179,7 +180,7 @@ def _numbers(figures: dict[str, float]) -> dict[str, float]:
 
 
 def _is_never_zero(name: str) -> bool:
-    return name.endswith("peak_mib") or name == "time/step_s"
+    return describe(name).summary in (Summary.PEAK, Summary.WARM_MEDIAN)
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep.settings import Constraint
+from grpo_frontier.metrics import PHASES
 from grpo_frontier.records import RunResult
 
 T = TypeVar("T")
@@ -54,6 +55,13 @@ def excesses(trial: Trial, constraints: Sequence[Constraint]) -> dict[str, float
         str(item): item.excess(summary[item.figure]) if item.figure in summary else 1.0
         for item in constraints
     }
+
+
+def tightest_phase(trial: Trial) -> str | None:
+    """The phase that ran out of memory, or else the one with the highest peak."""
+    if trial.status == "oom":
+        return trial.phase
+    return max(PHASES.values(), key=lambda phase: trial.summary.get(phase.peak, 0)).name
 
 
 def with_frontier(trials: Sequence[Trial], objectives: Mapping[str, str]) -> list[Trial]:

@@ -7,7 +7,8 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.console.terminal import figure, say
+from grpo_frontier.lab.console.terminal import format_metric, say
+from grpo_frontier.metrics import MEMORY, METRICS, PHASES, REWARD, TIME
 from grpo_frontier.records import RunResult
 from grpo_frontier.spec import flatten
 
@@ -17,16 +18,7 @@ MEANINGS = {
     "error": "share by which entropy and gradient error may grow",
     "reward": "amount by which held-out reward may fall",
 }
-_FIGURES = {
-    "memory/peak_mib": "memory",
-    "memory/host_peak_mib": "memory",
-    "time/step_s": "time",
-    "entropy/error_mean": "error",
-    "gradient/error": "error",
-    "reward/eval_after": "reward",
-}
-_ROUNDING = 1e-4  # an exact method's error is float32 noise, which can double and mean nothing
-_WHOLE_RUN_PEAKS = ("host", "allocated")
+_GATED = {name: metric for name, metric in METRICS.items() if metric.gated}
 
 
 @dataclass(frozen=True)
@@ -65,26 +57,24 @@ def compare(baseline: RunResult, run: RunResult, tolerances: Tolerances) -> list
         )
     shared = any(result.effective.get("shared_device") for result in (baseline, run))
     checks = []
-    for name, kind in _FIGURES.items():
+    for name, metric in _GATED.items():
         if name not in baseline.summary:
             continue
         before, after = baseline.summary[name], run.summary.get(name)
-        tolerance = getattr(tolerances, kind)
-        if kind == "reward":
-            limit = before - tolerance
-        else:
-            limit = before * (1 + tolerance) + (_ROUNDING if kind == "error" else 0)
-        if tolerance == float("inf") or (kind == "time" and shared):
+        quantity, sign = metric.quantity, 1 if metric.better == "lower" else -1
+        tolerance = getattr(tolerances, quantity.name)
+        # A reward has no natural zero, so its tolerance is an amount and not a share.
+        allowed = tolerance if quantity is REWARD else before * tolerance + quantity.floor
+        limit = before + sign * allowed
+        if tolerance == float("inf") or (quantity is TIME and shared):
             verdict = "skipped"
         elif after is None:
             verdict = "NOT MEASURED"
         else:
-            verdict = (
-                "REGRESSED" if (after < limit if kind == "reward" else after > limit) else "ok"
-            )
+            verdict = "REGRESSED" if sign * after > sign * limit else "ok"
         checks.append(Check(name, before, after, limit, verdict))
     if not checks:
-        raise BadInput(f"The baseline holds none of {', '.join(_FIGURES)}.")
+        raise BadInput(f"The baseline holds none of {', '.join(_GATED)}.")
     return checks
 
 
@@ -97,7 +87,7 @@ def check(baseline_path: Path, run_path: Path, tolerances: Tolerances) -> int:
     say()
     if any(result.effective.get("shared_device") for result in (baseline, run)):
         say("Time is not checked: one of the runs shared its device with another.")
-    if any(item.failed and item.figure.startswith("memory/") for item in checks):
+    if any(item.failed and _GATED[item.figure].quantity is MEMORY for item in checks):
         say(_grown_phases(baseline, run, tolerances.memory))
     sections = {
         "Settings that differ": (_settings(baseline), _settings(run)),
@@ -133,22 +123,21 @@ def _read(path: Path) -> RunResult:
 def _row(item: Check) -> list[str]:
     if item.run is None:
         change = "-"
-    elif _FIGURES[item.figure] in ("memory", "time") and item.baseline:
+    elif _GATED[item.figure].quantity in (MEMORY, TIME) and item.baseline:
         change = f"{item.run / item.baseline - 1:+.1%}"
     else:
         change = f"{item.run - item.baseline:+.3g}"
-    before, after = figure(item.figure, item.baseline), figure(item.figure, item.run)
-    limit = "-" if item.verdict == "skipped" else figure(item.figure, item.limit)
+    before, after = format_metric(item.figure, item.baseline), format_metric(item.figure, item.run)
+    limit = "-" if item.verdict == "skipped" else format_metric(item.figure, item.limit)
     return [item.figure, item.verdict, before, after, change, limit]
 
 
 def _grown_phases(baseline: RunResult, run: RunResult, tolerance: float) -> str:
     growth = {}
-    for name, before in baseline.summary.items():
-        phase = name.removeprefix("memory/").removesuffix("_peak_mib")
-        is_phase = name == f"memory/{phase}_peak_mib" and phase not in _WHOLE_RUN_PEAKS
-        if is_phase and run.summary.get(name, 0) > before * (1 + tolerance):
-            growth[phase] = run.summary[name] - before
+    for phase in PHASES.values():
+        before, after = baseline.summary.get(phase.peak), run.summary.get(phase.peak, 0)
+        if before is not None and after > before * (1 + tolerance):
+            growth[phase.name] = after - before
     if not growth:
         return "No phase that both runs have grew by more than the tolerance."
     ranked = sorted(growth.items(), key=lambda item: -item[1])

@@ -9,7 +9,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.results.liveness import WORKER_MODULE
+from grpo_frontier.lab.runs import devices
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.redact import redact
 
@@ -29,7 +30,7 @@ class Worker:
         }
         # In its own session, the terminal's Ctrl-C misses it and one signal reaches all its ranks.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", devices.WORKER_MODULE, str(folder.spec_file.absolute())],
+            [sys.executable, "-m", WORKER_MODULE, str(folder.spec_file.absolute())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

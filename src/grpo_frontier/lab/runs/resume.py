@@ -10,7 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import is_plain, literal, parse
-from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 
@@ -38,7 +38,7 @@ class Resumption:
         stored = folder.read_spec()
         changes = _changes(stored, composer, overrides)
         spec = stored.with_values(changes | {"resume": str(path)})
-        if devices.is_being_run(path):
+        if is_being_run(path):
             raise BadInput(f"The run in {path} is still going. Stop it before you resume it.")
         if not has_checkpoint(folder):
             raise BadInput(

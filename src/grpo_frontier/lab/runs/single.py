@@ -10,7 +10,7 @@ from grpo_frontier.lab.config.inputs import changed_files
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
-from grpo_frontier.lab.console.terminal import figure, say
+from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption, has_checkpoint
@@ -116,7 +116,7 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
 
 
 def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
-    shown = {name: figure(name, value) for name, value in result.summary.items()}
+    shown = {name: format_metric(name, value) for name, value in result.summary.items()}
     facts = {}
     if "reward/eval_before" in shown:
         after = f", {shown['reward/eval_after']} after" if "reward/eval_after" in shown else ""

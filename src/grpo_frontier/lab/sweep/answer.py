@@ -4,12 +4,11 @@ from collections import Counter
 from pathlib import Path
 
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.console.terminal import figure, say
-from grpo_frontier.lab.results.frontier import by_hardware, differ, interval
+from grpo_frontier.lab.console.terminal import format_metric, say
+from grpo_frontier.lab.results.frontier import by_hardware, differ, interval, tightest_phase
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.fit.strategy import tightest_phase
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.tracking.live import ui_command
 
@@ -38,7 +37,7 @@ def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, re
     position = f"[{done}/{total}]" if total else f"[{done}]"
     if trial.status == "ok":
         names = [name for name in _columns(record) if name in trial.summary]
-        outcome = ", ".join(f"{name} {figure(name, trial.summary[name])}" for name in names)
+        outcome = ", ".join(f"{name} {format_metric(name, trial.summary[name])}" for name in names)
         outcome += f"; fails on {', '.join(trial.broken)}" * bool(trial.broken)
     else:
         outcome = _failure(trial)
@@ -115,7 +114,7 @@ def _cell(trial: Trial, name: str) -> str:
         return "-"
     values = trial.by_seed.get(name, [])
     spread = f" ± {interval(values):.2g}" if len(values) > 1 else ""
-    return figure(name, trial.summary.get(name)) + spread
+    return format_metric(name, trial.summary.get(name)) + spread
 
 
 def _failure(trial: Trial) -> str:
@@ -149,7 +148,7 @@ def _frontier_answer(record: SweepRecord, frontier: list[Trial]) -> None:
 def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
     if frontier:
         best = frontier[0]
-        step = figure("time/step_s", best.summary.get("time/step_s"))
+        step = format_metric("time/step_s", best.summary.get("time/step_s"))
         say(f"The fastest setting that fits takes {step} a step in the worst case.", "bold green")
         _against_budgets(record, best)
         say(f"\n  {terminal.command('run', *best.overrides)}\n")
@@ -176,7 +175,7 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
 def _against_budgets(record: SweepRecord, trial: Trial) -> None:
     budgets = {key: gib for key in _BUDGETS if (gib := record.budget.get(key))}
     if not budgets:
-        shown = figure("_mib", trial.summary.get("memory/peak_mib"))
+        shown = format_metric("memory/peak_mib", trial.summary.get("memory/peak_mib"))
         say(f"  It peaks at {shown}. No budget.device_gib or budget.host_gib was set.")
     for key, gib in budgets.items():
         peak, limit = trial.summary[_BUDGETS[key]], gib * 1024

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.results import devices
 from grpo_frontier.lab.results.labels import RunLabel, slug
+from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.lab.results.sweep import MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, without_defaults
@@ -65,7 +65,7 @@ class Archive:
         for name in lost.runs:
             folder = RunFolder(self.path / name)
             deadline = time.monotonic() + _ORPHAN_EXIT_S
-            while devices.is_being_run(folder.path) and time.monotonic() < deadline:
+            while is_being_run(folder.path) and time.monotonic() < deadline:
                 time.sleep(0.2)
             if folder.spec_file.exists():  # else it ran on a machine with its own output_dir
                 if not folder.result_file.exists():

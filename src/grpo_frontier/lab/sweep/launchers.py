@@ -17,7 +17,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from grpo_frontier.lab.config.overrides import literal
-from grpo_frontier.lab.results import devices
+from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief

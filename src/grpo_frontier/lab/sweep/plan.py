@@ -13,11 +13,13 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints, identity, short_hash
 from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.space import Dimension, Point, as_overrides, split
+from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
-from grpo_frontier.lab.sweep.settings import Constraint, SweepSettings
-from grpo_frontier.lab.sweep.space import Dimension, Point, as_overrides, split
+from grpo_frontier.lab.sweep.settings import SweepSettings
+from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec, without_defaults
 
@@ -68,8 +70,8 @@ class Plan:
     def prunes(self) -> bool:
         """A lagging reward curve says something only about an objective that is a reward."""
         aims = self.settings.maximize
-        only_reward = len(self.settings.objectives) == len(aims) == 1 and "reward/" in aims[0]
-        return self.settings.prune and only_reward
+        has_one_aim = len(self.settings.objectives) == len(aims) == 1
+        return self.settings.prune and has_one_aim and describe(aims[0]).quantity is REWARD
 
     def runs(self, point: Point) -> list[list[str]]:
         """The overrides of each run that measures a point."""

@@ -17,11 +17,11 @@ from optuna.samplers import (
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import short_hash
+from grpo_frontier.lab.config.space import Dimension, Point, Value, as_overrides
 from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep.fit import strategy as fit
+from grpo_frontier.lab.sweep.fit.strategy import next_trial
 from grpo_frontier.lab.sweep.plan import LARGEST_GRID, Plan
-from grpo_frontier.lab.sweep.space import Dimension, Point, Value, as_overrides
 from grpo_frontier.lab.sweep.study import Study
 
 _DEFAULT_TRIALS = 20
@@ -94,7 +94,7 @@ class Search:
             return next((point for key, point in plan.grid.items() if key not in settled), None)
         if plan.settings.sampler == "fit":
             budget = plan.spec({}).budget
-            return fit.next_probe(plan.levers, budget, lambda point: settled.get(plan.key(point)))
+            return next_trial(plan.levers, budget, lambda point: settled.get(plan.key(point)))
         owed = (trial for trial in current(trials) if self._is_owed(trial))
         return next((t.point for t in owed if plan.key_if_valid(t.point) == t.key), None)
 

@@ -5,14 +5,10 @@ import json
 import re
 from typing import Any
 
-from grpo_frontier.records import OVER_THE_RUN
+from grpo_frontier.metrics import describe
 
 _LONGEST_NAME = 240
 _LONGEST_VALUE = 500
-# These are measured at each step and for the whole run. MLflow's tables show a metric's last
-# value, so the whole-run figure keeps the name and the curve gets another.
-_ALSO_IN_SUMMARY = ("memory/", "time/", "entropy/", "gradient/", "cuda_graph/", *OVER_THE_RUN)
-_ONLY_BY_STEP = ("entropy/mean",)
 
 
 def metric_name(name: str) -> str:
@@ -24,8 +20,7 @@ def metric_name(name: str) -> str:
 
 
 def curve_name(name: str) -> str:
-    taken = name.startswith(_ALSO_IN_SUMMARY) and name not in _ONLY_BY_STEP
-    return metric_name(f"{name}_by_step" if taken else name)
+    return metric_name(name + describe(name).curve_suffix)
 
 
 def text_value(value: Any) -> str:

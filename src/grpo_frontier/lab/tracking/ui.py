@@ -15,7 +15,7 @@ import psutil
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
-from grpo_frontier.lab.tracking import views as mlflow_views
+from grpo_frontier.lab.tracking import views
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
 from grpo_frontier.lab.tracking.views import SweepPages
@@ -64,9 +64,9 @@ def serve(output_dir: Path, port: int | None) -> int:
 
 def _pages(store: Store) -> tuple[str, SweepPages | None]:
     try:
-        return mlflow_views.save(store)
+        return views.save(store)
     except Exception:  # a store that may only be read, say; the plain page still shows the runs
-        return mlflow_views.runs_page(store), None
+        return views.runs_page(store), None
 
 
 def _offer(sweep: SweepPages | None, root: str) -> None:

@@ -4,7 +4,8 @@ import math
 from collections import deque
 from typing import Any
 
-from grpo_frontier.records import OVER_THE_RUN, EventKind, RunFolder, append_lines
+from grpo_frontier.metrics import OVER_THE_RUN
+from grpo_frontier.records import EventKind, RunFolder, append_lines
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.measure import step_metrics as figures
 from grpo_frontier.worker.types import Rollouts

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.plots import errors, frontiers, graphs, phases, rewards
-from grpo_frontier.lab.report.plots import importance as mattered
+from grpo_frontier.lab.report.plots import errors, frontiers, graphs, importance, phases, rewards
 from grpo_frontier.lab.report.plots.sheet import Plot, Sheet, house_style
 
 _PLOTS: dict[str, Callable[[Analysis], Sheet | None]] = {
@@ -18,7 +17,7 @@ _PLOTS: dict[str, Callable[[Analysis], Sheet | None]] = {
     "reward": rewards.curves,
     "reward-paired": rewards.paired_differences,
     "graphs": graphs.sizes_and_padding,
-    "mattered": mattered.which_mattered,
+    "mattered": importance.which_mattered,
 }
 NAMES = tuple(_PLOTS)
 

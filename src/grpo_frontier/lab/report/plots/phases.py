@@ -15,9 +15,9 @@ from grpo_frontier.lab.report.plots.sheet import (
     of_so_many,
 )
 from grpo_frontier.lab.report.settings import Setting
-from grpo_frontier.lab.sweep.fit.strategy import tightest_phase
+from grpo_frontier.lab.results.frontier import tightest_phase
+from grpo_frontier.metrics import PHASES
 
-_PHASES = ("load", "rollout", "reference", "update", "optimizer", "save")
 _MOST_ROWS = 20
 _FILL = 0.92  # of a column, for the longest bar
 
@@ -28,7 +28,7 @@ def peaks_by_phase(analysis: Analysis) -> Sheet | None:
     settings = analysis.foremost(known, _MOST_ROWS)
     if not settings:
         return None
-    phases = [phase for phase in _PHASES if any(phase in _peaks(s) for s in settings)]
+    phases = [phase for phase in PHASES if any(phase in _peaks(s) for s in settings)]
     highest = max(max(_peaks(setting).values()) for setting in settings)
     budgets = [mib for mib in section.budgets_mib(MEMORY) if mib < 2 * highest][:1]
     scale = _FILL / max([highest, *budgets])
@@ -65,4 +65,4 @@ def peaks_by_phase(analysis: Analysis) -> Sheet | None:
 
 def _peaks(setting: Setting) -> dict[str, float]:
     summary = setting.trial.summary
-    return {p: summary[name] for p in _PHASES if (name := f"memory/{p}_peak_mib") in summary}
+    return {name: summary[phase.peak] for name, phase in PHASES.items() if phase.peak in summary}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import literal, parse
-from grpo_frontier.lab.sweep.settings import Constraint
-from grpo_frontier.lab.sweep.space import Dimension, Value, choice
+from grpo_frontier.lab.config.space import Dimension, Value, choice
+from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, TaskSpec, flatten
 

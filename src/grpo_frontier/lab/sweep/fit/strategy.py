@@ -1,19 +1,19 @@
-"""For `fit`: which levers to try next, given how the earlier probes ended."""
+"""For `fit`: which levers to try next, given how the earlier trials ended."""
 
 from collections.abc import Callable, Generator, Sequence
 
 import psutil
 
+from grpo_frontier.lab.config.space import Point, Value
+from grpo_frontier.lab.results.frontier import tightest_phase
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.fit.levers import Lever
-from grpo_frontier.lab.sweep.space import Point, Value
 from grpo_frontier.spec import BudgetSpec
 
-_PHASES = ("load", "rollout", "reference", "update", "optimizer", "save")
 _WORTH_IT = 0.97  # a step this much shorter justifies trying a still larger micro-batch
 
 
-def next_probe(
+def next_trial(
     levers: Sequence[Lever], budget: BudgetSpec, outcome: Callable[[Point], Trial | None]
 ) -> Point | None:
     """The first point that the reasoning needs and that has no outcome yet.
@@ -30,13 +30,6 @@ def next_probe(
         except StopIteration:
             return None
     return point
-
-
-def tightest_phase(trial: Trial) -> str | None:
-    if trial.status == "oom":
-        return trial.phase
-    peaks = {phase: trial.summary.get(f"memory/{phase}_peak_mib", 0) for phase in _PHASES}
-    return max(peaks, key=lambda phase: peaks[phase])
 
 
 def _reason(levers: Sequence[Lever], budget: BudgetSpec) -> Generator[Point, Trial, None]:

@@ -1,14 +1,14 @@
-"""This machine's GPUs and workers, seen without importing torch."""
+"""This machine's GPUs and who uses them, seen without importing torch."""
 
 import os
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-WORKER_MODULE = "grpo_frontier.worker"
+from grpo_frontier.lab.results.liveness import workers
 
 
 def gpus() -> list[str]:
@@ -23,14 +23,9 @@ def gpus() -> list[str]:
     return listing.stdout.split()
 
 
-def is_being_run(folder: Path) -> bool:
-    """Whether a worker on this machine is writing to the run folder."""
-    return any(other == folder.resolve() for other, _ in _workers())
-
-
 def shares_device(folder: Path, environment: Mapping[str, str]) -> bool:
     """Whether another run's worker is at work here, and not confined to other GPUs."""
-    for other, process in _workers():
+    for other, process in workers():
         if other != folder.resolve():
             with suppress(psutil.Error):
                 if not are_apart(environment, process.environ()):
@@ -42,14 +37,6 @@ def are_apart(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     """Whether two processes' environments confine them to different GPUs."""
     mine, theirs = _confined_to(one), _confined_to(other)
     return bool(mine and theirs and not mine & theirs)
-
-
-def _workers() -> Iterator[tuple[Path, psutil.Process]]:
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            words = process.cmdline()
-            if words[-3:-1] == ["-m", WORKER_MODULE]:
-                yield Path(process.cwd(), words[-1]).resolve().parent, process
 
 
 def _confined_to(environment: Mapping[str, str]) -> set[str]:
