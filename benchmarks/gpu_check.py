@@ -33,7 +33,7 @@ GRID = {
 }
 HEADS = ("fused", "full")
 GRAPHS = ("none", "linear", "exponential")
-FIGURES = (
+METRICS = (
     "memory/peak_mib",
     "time/step_s",
     "rollout/tokens_per_s",
@@ -53,12 +53,12 @@ def run_grid(changes: dict[str, object], output: Path) -> bool:
                 status = "captured no graph"
             if head == "fused" and result.effective["head.kernel"] != "triton":
                 status = "did not use the kernel"
-        figures = [
-            f"{result.summary[name]:,.1f}" if name in result.summary else "" for name in FIGURES
+        metrics = [
+            f"{result.summary[name]:,.1f}" if name in result.summary else "" for name in METRICS
         ]
-        rows.append([head, graph, status, *figures])
+        rows.append([head, graph, status, *metrics])
         print(head, graph, status, result.message or "", *result.notices, flush=True)
-    print_table(["head", "graphs", "status", *FIGURES], rows)
+    print_table(["head", "graphs", "status", *METRICS], rows)
     return all(row[2] == "ok" for row in rows)
 
 

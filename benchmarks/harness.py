@@ -37,8 +37,8 @@ def run_worker(spec: RunSpec, path: Path) -> RunFolder:
     return folder
 
 
-def report(**figures: Any) -> None:
-    print(f"\n{_MARK}{json.dumps(figures)}", flush=True)
+def report(**metrics: Any) -> None:
+    print(f"\n{_MARK}{json.dumps(metrics)}", flush=True)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -2,7 +2,7 @@
 
     python benchmarks/sweeper.py [--trials 200]
 
-The worker is the tests' scripted one, logging as much as a real run: 20 steps of 50 figures.
+The worker is the tests' scripted one, logging as much as a real run: 20 steps of 50 metrics.
 """
 
 import argparse

@@ -27,7 +27,7 @@ train:
   weight_decay: 0.0                # decoupled, on every trained parameter
   max_grad_norm: 1.0               # clip the gradient to this norm; 0 does not clip
   activation_checkpointing: false  # recompute each layer in the backward pass
-  share_prefixes: true             # compute shared tokens once; false takes the plain route
+  share_prefixes: true             # compute shared tokens once; false takes the transformers fallback
   processes: 1                     # data-parallel processes on this machine, one per GPU
   checkpoint_every: 0              # steps between checkpoints to resume from; 0 writes none
   save_model: true                 # save the trained model in the run folder

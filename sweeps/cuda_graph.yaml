@@ -11,7 +11,7 @@ train:
   lr: 0.0            # the weights stay put, so every run samples from the same model
   save_model: false
 rollout:
-  max_sequences: 16  # fewer than the batch, so that some steps admit waiting prompts
+  max_sequences: 16  # fewer than the batch, so that some steps prefill waiting prompts
 probe:
   every: 0
 

@@ -19,7 +19,7 @@ Measure what each GRPO setting costs in memory, time and accuracy.
 
 commands:
   run      train and measure: one run, a grid (-m) or a ready sweep (-cn)
-  report   write one page that says which setting to run, with figures and a table
+  report   write one page that says which setting to run, with plots and a table
   ui       open the runs in MLflow
   preview  show a task's prompts and rewards, without loading the model's weights
   gate     compare a run with a baseline, and fail on a regression
@@ -121,7 +121,7 @@ def _report(words: list[str]) -> int:
     parser = _parser(
         "report",
         "Write one HTML page that names the leanest, the fastest and the most accurate setting,\n"
-        "with its figures as PNGs and its table as CSV. A sweep writes its own as it ends.",
+        "with its plots as PNGs and its table as CSV. A sweep writes its own as it ends.",
     )
     parser.add_argument(
         "folders",

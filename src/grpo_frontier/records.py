@@ -36,7 +36,7 @@ class Event:
     phase       info: phase, which lasts until the next one
     peaks       metrics: memory peaks so far
     step        step (from 1) and its metrics
-    summary     metrics: whole-run figures
+    summary     metrics: whole-run metrics
     notice      info: message, for the user
     checkpoint  step: a checkpoint is complete
     end         info: status, and on failure phase, message, bad_input
@@ -101,7 +101,7 @@ class RunFolder:
         metrics: Mapping[str, float] | None = None,
         **info: Any,
     ) -> None:
-        """Append an event. A figure that is not finite was not measured, and is left out."""
+        """Append an event. A metric that is not finite was not measured, and is left out."""
         finite = {name: value for name, value in (metrics or {}).items() if math.isfinite(value)}
         append_lines(self.events_file, [asdict(Event(kind, step, finite, info))])
 

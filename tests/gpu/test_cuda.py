@@ -78,10 +78,10 @@ def test_real_graphs_give_generates_greedy_output(setting, tmp_path):
     changes = CUDA | UNEVEN | GRAPHS[setting] | {"model.name": name, "rollout.top_k": 1}
     trainer = make_trainer(tmp_path, changes)
     assert_greedy_equals_generate(trainer, plain_model(name).cuda())
-    figures = sample(trainer)[1]
-    assert figures["cuda_graph/captured"] == figures["cuda_graph/planned"]
+    metrics = sample(trainer)[1]
+    assert metrics["cuda_graph/captured"] == metrics["cuda_graph/planned"]
     assert (
-        setting == "none" or min(figures["cuda_graph/replays"], figures["cuda_graph/pool_mib"]) > 0
+        setting == "none" or min(metrics["cuda_graph/replays"], metrics["cuda_graph/pool_mib"]) > 0
     )
 
 
@@ -95,10 +95,10 @@ def test_real_graphs_sample_from_the_updated_weights(keep, tmp_path):
     accumulate(graphed, fixed_rollouts())
     graphed.engine.step(0.05)
     eager.policy.load_state_dict(graphed.policy.state_dict())
-    after, figures = sample(graphed)
+    after, metrics = sample(graphed)
     assert [completion.ids for completion in after.completions] == ids_of(eager) != before
-    assert figures["cuda_graph/replays"] > 0
-    assert ("cuda_graph/capture_s" in figures) != keep
+    assert metrics["cuda_graph/replays"] > 0
+    assert ("cuda_graph/capture_s" in metrics) != keep
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ def test_when_nothing_fits_it_says_how_near_the_leanest_came(lab):
     assert printed_commands(done.out) == []
 
 
-def test_a_model_too_large_to_load_is_not_probed_lever_by_lever(lab):
+def test_a_model_too_large_to_load_is_not_tried_lever_by_lever(lab):
     done = lab.run(*FIT, "budget.host_gib=0.5")
     assert [trial.status for trial in lab.sweep().trials] == [
         "oom",
@@ -66,7 +66,7 @@ def test_optimizer_state_that_does_not_fit_at_load_is_offloaded_and_nothing_else
     assert [trial.point for trial in lab.sweep().trials if trial.frontier] == [{"offload": "disk"}]
 
 
-def test_the_command_allows_no_larger_micro_batch_than_the_probe_filled(lab):
+def test_the_command_allows_no_larger_micro_batch_than_the_trial_filled(lab):
     # One full-length sequence leaves room in a micro-batch, which shorter ones would take up.
     done = lab.run(
         *FIT, "budget.host_gib=16", "train.micro_batch_tokens=384", SCRIPTED_LARGEST="231"

@@ -21,8 +21,8 @@ BASELINE = RunResult(
 
 @pytest.fixture
 def gate(lab):
-    def call(figures, *options, baseline=BASELINE, **fields):
-        summary = {name: value for name, value in (SUMMARY | figures).items() if value is not None}
+    def call(metrics, *options, baseline=BASELINE, **fields):
+        summary = {name: value for name, value in (SUMMARY | metrics).items() if value is not None}
         write_json(lab.path / "baseline.json", asdict(baseline))
         write_json(lab.path / "result.json", asdict(replace(BASELINE, summary=summary, **fields)))
         return lab.call("gate", "baseline.json", ".", *options)
@@ -42,11 +42,11 @@ def gate(lab):
         ("reward/eval_after", 1.0, None),
     ],
 )
-def test_each_figure_may_improve_freely_and_worsen_only_within_its_tolerance(
+def test_each_metric_may_improve_freely_and_worsen_only_within_its_tolerance(
     gate, name, passes, fails
 ):
     assert gate({name: passes}).code == 0
-    done = gate({name: fails})  # None: a figure that is no longer measured cannot pass
+    done = gate({name: fails})  # None: a metric that is no longer measured cannot pass
     assert done.code == 1
     assert f"Regression in {name}." in done.out
 

@@ -162,7 +162,7 @@ def test_the_gate_catches_a_real_memory_regression(big_then_small):
 
 
 @pytest.mark.slow
-def test_order_in_a_sweep_changes_no_figure(big_then_small, real_lab):
+def test_order_in_a_sweep_changes_no_metric(big_then_small, real_lab):
     real_lab.run("-m", *LONG, f"train.micro_batch_tokens={SMALL},{BIG}")
     for one, other in zip(results(big_then_small), reversed(results(real_lab)), strict=True):
         peak = "memory/peak_mib"

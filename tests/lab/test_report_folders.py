@@ -264,7 +264,8 @@ def test_bad_input_gets_one_line_that_names_the_cause(desk, words, cause):
 
 def test_starting_a_sweep_imports_nothing_that_draws():
     code = (
-        "import sys, grpo_frontier.cli, grpo_frontier.lab.runs.launch, grpo_frontier.lab.sweep.driver;"
+        "import sys, grpo_frontier.cli, grpo_frontier.lab.runs.launch;"
+        "import grpo_frontier.lab.sweep.driver;"
         "print([name for name in ('matplotlib', 'jinja2') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -66,14 +66,14 @@ def test_an_awkward_reward_and_a_long_prompt_are_logged_and_kept_whole(lab):
     assert json.loads(Path(kept).read_text())["task"]["system_prompt"] == prompt
 
 
-def test_tables_show_the_whole_runs_figure_and_not_the_last_steps(lab):
-    steps = [{"time/step_s": seconds, "odd/figure": seconds} for seconds in (9, 1, 2, 7)]
+def test_tables_show_the_whole_runs_metric_and_not_the_last_steps(lab):
+    steps = [{"time/step_s": seconds, "odd/metric": seconds} for seconds in (9, 1, 2, 7)]
     folder = bare_folder(lab.path / "run", steps, end=None)
-    folder.emit("summary", metrics={"odd/figure": 4.75})
+    folder.emit("summary", metrics={"odd/metric": 4.75})
     folder.emit("end", status="ok")
     lab.call("sync", "run")
     (run,) = lab.mlflow_runs()
-    assert (run.data.metrics["time/step_s"], run.data.metrics["odd/figure"]) == (2, 4.75)
+    assert (run.data.metrics["time/step_s"], run.data.metrics["odd/metric"]) == (2, 4.75)
     assert history(lab, run, "time/step_s_by_step") == [(1, 9), (2, 1), (3, 2), (4, 7)]
 
 

@@ -38,12 +38,14 @@ def through(route, hidden, weight, targets, loss, **options):
 def test_exact_heads_match_float64_in_value_and_gradient(head, entropy, route):
     *leaves, targets = head_inputs()
     hidden, weight, bias = leaves
-    for link in LINKS:
+    for transform in LINKS:
         for bonus in (0.0, 0.3):
             loss = weighted(len(targets), bonus)
-            options = {"head": head, "entropy": entropy, "k": 9, "chunk_tokens": 7, **link}
+            options = {"head": head, "entropy": entropy, "k": 9, "chunk_tokens": 7, **transform}
             got, stats = through(route, hidden, weight, targets, loss, bias=bias, **options)
-            logp, expected = reference_stats(reference_logits(*leaves, **link), targets, entropy, 9)
+            logp, expected = reference_stats(
+                reference_logits(*leaves, **transform), targets, entropy, 9
+            )
             total = loss(logp, expected, slice(None)).sum()
             torch.testing.assert_close(stats.logp.double(), logp, atol=2e-5, rtol=0)
             torch.testing.assert_close(stats.entropy.double(), expected, atol=2e-5, rtol=0)
@@ -59,13 +61,13 @@ def test_exact_heads_match_float64_in_value_and_gradient(head, entropy, route):
 def test_sparse_has_exact_values_and_the_gradient_of_the_kept_logits(entropy, k, route):
     *leaves, targets = head_inputs()
     hidden, weight, bias = leaves
-    for link in LINKS:
+    for transform in LINKS:
         loss = weighted(len(targets))
-        options = {"entropy": entropy, "k": k, "head_k": 12, "chunk_tokens": 7, **link}
+        options = {"entropy": entropy, "k": k, "head_k": 12, "chunk_tokens": 7, **transform}
         got, stats = through(
             route, hidden, weight, targets, loss, head="sparse", bias=bias, **options
         )
-        logits = reference_logits(*leaves, **link)
+        logits = reference_logits(*leaves, **transform)
         exact = reference_stats(logits, targets, entropy, k)
         kept = torch.zeros_like(logits, dtype=torch.bool).scatter(1, logits.topk(12).indices, True)
         kept[torch.arange(len(targets)), targets] = True

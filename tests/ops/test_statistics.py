@@ -1,4 +1,4 @@
-"""Quantiles, advantages, the entropy mask and the sampler-against-trainer figures."""
+"""Quantiles, advantages, the entropy mask and the sampler-against-trainer metrics."""
 
 import math
 
@@ -107,7 +107,7 @@ def test_mismatch_follows_its_definitions(level, mode):
 
     gap = torch.tensor(np.concatenate(rows))
     got = mismatch(gap - 3, torch.full_like(gap, -3), torch.tensor(lengths), level=level, mode=mode)
-    assert got.figures == pytest.approx(expected, rel=1e-5)
+    assert got.metrics == pytest.approx(expected, rel=1e-5)
     np.testing.assert_allclose(
         got.weights, applied if level == "token" else applied.repeat(lengths), rtol=1e-5
     )
@@ -115,7 +115,7 @@ def test_mismatch_follows_its_definitions(level, mode):
 
 def test_percentiles_are_exact_at_256_sequences_of_128k_tokens():
     gap = torch.randn(2**25, generator=torch.Generator().manual_seed(0)).mul_(0.1)
-    figures = mismatch(gap, torch.zeros(()), torch.full((256,), 2**17)).figures
+    metrics = mismatch(gap, torch.zeros(()), torch.full((256,), 2**17)).metrics
     expected = np.quantile(gap.exp_().numpy(), [0.25, 0.5, 0.75, 0.95, 0.99]).astype(np.float32)
-    assert [figures[f"p{p}"] for p in (25, 50, 75, 95, 99)] == expected.tolist()
-    assert figures["mean"] == pytest.approx(math.exp(0.005), rel=1e-4)
+    assert [metrics[f"p{p}"] for p in (25, 50, 75, 95, 99)] == expected.tolist()
+    assert metrics["mean"] == pytest.approx(math.exp(0.005), rel=1e-4)

@@ -1,4 +1,4 @@
-"""Every architecture gets its own forward pass's answer, by a shortcut or by the plain route."""
+"""Each model family gives its own forward pass's answers, natively or by the fallback."""
 
 import json
 
@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.worker.model import attention
-from grpo_frontier.worker.model import capabilities as shortcuts
+from grpo_frontier.worker.model import attention, capabilities
 from grpo_frontier.worker.model.loading import save_model
 from tests.models import (
     accumulate,
@@ -239,10 +238,10 @@ def test_a_mistyped_lora_target_is_refused_with_the_real_ones(tmp_path):
         make_trainer(tmp_path, {"lora.rank": 2, "lora.targets": ["q_proj", "k_prj"]})
 
 
-@pytest.mark.parametrize("check", ["_fit_link", "_check_packed"])
+@pytest.mark.parametrize("check", ["_fit_transform", "_check_packed"])
 def test_running_out_of_memory_in_a_check_is_not_held_against_the_model(
     check, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(shortcuts, check, lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(capabilities, check, lambda *_: torch.empty(2**50))
     with pytest.raises(RuntimeError, match="allocate memory"):
         make_trainer(tmp_path)

@@ -83,7 +83,7 @@ def test_a_run_learns_and_leaves_a_whole_record(tmp_path):
     assert plain_model(folder.model_dir).config.vocab_size == 512
 
 
-def test_probes_change_no_weight_and_unmeasured_figures_are_absent(tmp_path):
+def test_probes_change_no_weight_and_unmeasured_metrics_are_absent(tmp_path):
     changes = {"train.checkpoint_every": 2, "head.name": "sparse", "head.k": 8}
     probed, unprobed = (run(tmp_path / str(n), changes | {"probe.every": n}) for n in (1, 0))
     assert np.array_equal(stored(probed, "weight"), stored(unprobed, "weight"))

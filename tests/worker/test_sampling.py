@@ -8,7 +8,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import CudaGraphSpec, RolloutSpec
-from grpo_frontier.worker.rollout.samplers.native.buckets import Shape, plan_shapes, spaced
+from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets, spaced
 from grpo_frontier.worker.rollout.samplers.sampling import choose
 from tests.models import END, accumulate, make_trainer, plain_logps, plain_model, save_tiny
 from tests.sampling import (
@@ -45,7 +45,7 @@ def test_sizes_follow_megatrons_rules():
     assert spaced("exponential", 1, 4) == spaced("linear", 1, 4) == [1]
 
     def plan(name, **more):
-        return [tuple(vars(s).values()) for s in plan_shapes(CudaGraphSpec(name, 2, **more), 4)]
+        return [tuple(vars(s).values()) for s in plan_buckets(CudaGraphSpec(name, 2, **more), 4)]
 
     assert plan("none") == []
     assert plan("linear", max_tokens=8, mixed_prefill_count=3) == [
@@ -63,7 +63,7 @@ def test_sizes_follow_megatrons_rules():
         (8, 4, 0),
     ]
     assert plan("linear", sizes=[3, 9], mixed_prefill_count=0) == [(3, 0, 3), (4, 0, 4)]
-    assert not Shape(8, 2, 2).holds(Shape(6, 1, 3))
+    assert not Bucket(8, 2, 2).holds(Bucket(6, 1, 3))
 
 
 @pytest.mark.parametrize("setting", [*GRAPHS, "plain"])
@@ -88,10 +88,10 @@ def test_samples_do_not_depend_on_sizes_slots_or_route(trainer_for):
 @pytest.mark.parametrize("settings", [{"rollout.temperature": 0.5}, {"rollout.top_p": 0.8}])
 def test_sampler_and_trainer_agree_and_truncation_is_reported(settings, share, trainer_for):
     trainer = trainer_for(settings | {"train.share_prefixes": share})
-    rollouts, figures = sample(trainer)
-    gap = trainer.updater.mismatch(rollouts, accumulate(trainer, rollouts)[0].stats.logp).figures
+    rollouts, metrics = sample(trainer)
+    gap = trainer.updater.mismatch(rollouts, accumulate(trainer, rollouts)[0].stats.logp).metrics
     assert (gap["min"], gap["max"]) == pytest.approx((1, 1), abs=1e-4)
-    assert figures["rollout/kept_mass"] == pytest.approx(settings.get("rollout.top_p", 1), abs=0.02)
+    assert metrics["rollout/kept_mass"] == pytest.approx(settings.get("rollout.top_p", 1), abs=0.02)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.7), (6, 0.8), (99, 1.0)])
@@ -148,7 +148,7 @@ def test_each_shared_token_is_computed_once_and_finished_rows_leave(trainer_for)
     trainer, seen = trainer_for({"rollout.top_k": 3}), []  # so that some completions start alike
     embeddings = trainer.policy.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
-    rollouts, figures = sample(trainer)
+    rollouts, metrics = sample(trainer)
     prefixes = {tuple(p.ids[: i + 1]) for p in PROMPTS for i in range(len(p.ids))}
     extended = {
         (row // 3, *c.ids[:i])
@@ -156,22 +156,22 @@ def test_each_shared_token_is_computed_once_and_finished_rows_leave(trainer_for)
         for i in range(1, len(c.ids))
     }
     assert sum(seen) == len(prefixes) + len(extended) < len(prefixes) + (rollouts.lengths - 1).sum()
-    assert figures["rollout/padding_share"] == 0
+    assert metrics["rollout/padding_share"] == 0
 
 
-def test_figures_count_steps_and_padding_and_claim_no_graph_on_a_cpu(tmp_path):
+def test_metrics_count_steps_and_padding_and_claim_no_graph_on_a_cpu(tmp_path):
     graphs = {
         "cuda_graph.name": "linear",
         "cuda_graph.sizes": [4, 12],
         "cuda_graph.mixed_prefill_count": 0,
     }
     trainer = make_trainer(tmp_path, graphs)
-    _, figures = trainer.collector.collect(trainer.task.batch(1, 2), 4, "")
+    _, metrics = trainer.collector.collect(trainer.task.batch(1, 2), 4, "")
     # Two prompts of 24 tokens run eagerly, then 8 rows take 7 steps in the size that holds 12.
-    assert (figures["cuda_graph/steps/d4"], figures["cuda_graph/steps/d12"]) == (0, 7)
-    assert (figures["cuda_graph/eager_fallbacks"], figures["cuda_graph/captured"]) == (1, 0)
-    assert figures["rollout/padding_share"] == 7 * 4 / (48 + 7 * 12)
-    assert not {"cuda_graph/replays", "cuda_graph/pool_mib", "cuda_graph/capture_s"} & set(figures)
+    assert (metrics["cuda_graph/steps/d4"], metrics["cuda_graph/steps/d12"]) == (0, 7)
+    assert (metrics["cuda_graph/eager_fallbacks"], metrics["cuda_graph/captured"]) == (1, 0)
+    assert metrics["rollout/padding_share"] == 7 * 4 / (48 + 7 * 12)
+    assert not {"cuda_graph/replays", "cuda_graph/pool_mib", "cuda_graph/capture_s"} & set(metrics)
 
 
 def test_a_cap_bounds_memory_whatever_the_batch_and_the_cache_is_kept_only_if_asked(tmp_path):
@@ -242,10 +242,10 @@ def test_frozen_traces_give_eagers_tokens_before_and_after_an_update(dtype, trai
     for trainer in (eager, frozen):
         accumulate(trainer, rollouts)
         trainer.engine.step(0.05)
-    after, figures = sample(frozen)
+    after, metrics = sample(frozen)
     assert [c.ids for c in after.completions] == ids_of(eager) != before
-    assert figures["cuda_graph/replays"] > 20
-    assert figures["cuda_graph/captured"] == captured == len(tracer.graphs) == 4
+    assert metrics["cuda_graph/replays"] > 20
+    assert metrics["cuda_graph/captured"] == captured == len(tracer.graphs) == 4
     assert tracer.addresses() == addresses
 
 
@@ -263,9 +263,9 @@ def test_graphs_are_captured_again_when_the_weights_move(trainer_for):
 def test_a_graph_that_replays_wrongly_is_dropped_with_a_notice(trainer_for, tmp_path):
     expected, trainer = ids_of(trainer_for()), trainer_for(GRAPHS["linear"])
     trainer.collector.sampler.new_capture = lambda: lambda run: lambda: None
-    rollouts, figures = sample(trainer)
+    rollouts, metrics = sample(trainer)
     assert [completion.ids for completion in rollouts.completions] == expected
-    assert figures["cuda_graph/captured"] == 0
+    assert metrics["cuda_graph/captured"] == 0
     assert "differed from the eager step" in RunFolder(tmp_path).result().notices[-1]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.measure.step_metrics import policy_figures
+from grpo_frontier.worker.measure.step_metrics import policy_metrics
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.update.passes import learning_rate, saved_on_host
 from tests.models import (
@@ -53,7 +53,7 @@ def test_the_default_update_is_the_textbook_policy_gradient(llama, tmp_path):
         outcome, gradient = accumulate(trainer, rollouts)
         assert trainer.policy.packed == share
         assert relative(gradient, gradient_of(model)) < 1e-5
-        # The flat group and the unscored sequence get no backward pass, yet stay in the figures.
+        # The flat group and the unscored sequence get no backward pass, yet stay in the metrics.
         assert outcome.trained.tolist() == [True] * 4 + [False] * 4 + [True, False, True, True]
         logp, entropy = map(torch.cat, zip(*scored, strict=True))
         assert (
@@ -96,7 +96,7 @@ def test_dropout_is_off_so_kl_is_0_before_the_first_update(llama, tmp_path):
         with trainer.reference() as reference:
             ref_logp = trainer.updater.reference_logp(reference, rollouts)
         plan = trainer.updater.plan(rollouts, ref_logp, None)
-        return policy_figures(plan, trainer.updater.accumulate(rollouts, plan))["kl"]
+        return policy_metrics(plan, trainer.updater.accumulate(rollouts, plan))["kl"]
 
     assert kl() < 1e-10
     trainer.engine.step(1e-2)

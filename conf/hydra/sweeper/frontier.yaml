@@ -5,9 +5,9 @@ params: {}       # the space: a key or a group, and a,b or choice(), range(), in
 sampler: grid    # grid, random, tpe, nsga2, or fit, which chooses its own memory levers
 sampler_seed: 0  # of the sampler's draws
 n_trials: null   # distinct settings to measure; null is the whole grid, or 20 for a sampler
-minimize: []     # summary figures, such as [memory/peak_mib, time/step_s]
-maximize: []     # summary figures, such as [reward/eval_after]
-constraints: []  # limits on summary figures, such as ["entropy/error_mean <= 0.05"]
+minimize: []     # summary metrics, such as [memory/peak_mib, time/step_s]
+maximize: []     # summary metrics, such as [reward/eval_after]
+constraints: []  # limits on summary metrics, such as ["entropy/error_mean <= 0.05"]
 seeds: []        # run each setting with each of these seeds and average; [] runs it once
 prune: true      # when the only objective is to maximize a reward, stop runs whose reward lags
 headroom: 0.03   # sampler=fit: the share of each memory budget that must stay free

@@ -10,7 +10,7 @@ def group_advantages(rewards: Tensor, scale: str = "group") -> Tensor:
     """(r − group mean) / (sample deviation + 1e-4), for rewards [prompts, group size].
 
     `scale` takes the deviation over the `group`, over the `batch`, or divides by nothing (`none`).
-    A reward that is not finite is missing: it is left out of both figures and gets advantage 0.
+    A reward that is not finite is missing: it is left out of both metrics and gets advantage 0.
     """
     if rewards.shape[1] < 2:
         raise ValueError("A group needs at least two completions to compare.")

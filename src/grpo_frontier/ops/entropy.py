@@ -18,7 +18,7 @@ _ROUNDING = 5e-5
 
 @dataclass(frozen=True)
 class TokenStats:
-    """Per-token figures in nats, each of shape [N] and at least float32."""
+    """Per-token statistics in nats, each of shape [N] and at least float32."""
 
     logp: Tensor
     entropy: Tensor | None = None  # None for entropy="none"

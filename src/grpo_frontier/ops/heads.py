@@ -12,7 +12,7 @@ from grpo_frontier.ops.entropy import Estimator, TokenStats, entropy_of
 from grpo_frontier.ops.head import backend
 from grpo_frontier.ops.head.chunk import Recipe
 from grpo_frontier.ops.head.fused import Recomputed, TokenLoss, one_pass_loss, summed
-from grpo_frontier.ops.link import Link, wide
+from grpo_frontier.ops.logit_transform import LogitTransform, wide
 
 __all__ = ["HeadOptions", "TokenLoss", "head_loss", "logit_stats", "token_stats"]
 
@@ -75,8 +75,10 @@ def head_loss(
         return one_pass_loss(call.recipe, *call.inputs, token_loss, weight_grad)
 
 
-def logit_stats(raw: Tensor, targets: Tensor, link: Link, estimator: Estimator) -> TokenStats:
-    """The same figures from a head's outputs [N, V], under ordinary autograd."""
+def logit_stats(
+    raw: Tensor, targets: Tensor, link: LogitTransform, estimator: Estimator
+) -> TokenStats:
+    """The same under ordinary autograd, from outputs [N, V] that `link` turns into logits."""
     logp = link(raw).log_softmax(-1)
     top = logp.topk(estimator.top).values
     if estimator.name == "topk_tail":
@@ -107,10 +109,10 @@ class _Call:
             return TokenStats(*Recomputed.apply(self.recipe, *self.inputs))
         hidden, weight, bias, targets = self.inputs
         size = max(1, len(hidden)) if self.head == "full" else self.recipe.chunk_tokens
-        link, estimator = self.recipe.link, self.recipe.estimator
+        transform, estimator = self.recipe.transform, self.recipe.estimator
         pieces = zip(hidden.split(size), targets.split(size), strict=True)
         return TokenStats.cat(
-            [logit_stats(F.linear(h, weight, bias), t, link, estimator) for h, t in pieces]
+            [logit_stats(F.linear(h, weight, bias), t, transform, estimator) for h, t in pieces]
         )
 
 
@@ -139,7 +141,7 @@ def _prepare(
     _check(hidden, weight, bias, targets)
 
     recipe = Recipe(
-        Link(logit_scale, softcap, temperature),
+        LogitTransform(logit_scale, softcap, temperature),
         Estimator(entropy, k, len(weight)),
         chunk_tokens or backend.chunk_tokens_for(weight),
         sparse_k=head_k if head == "sparse" and head_k < len(weight) else 0,

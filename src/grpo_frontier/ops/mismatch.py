@@ -15,7 +15,12 @@ _PERCENTILES = (25, 50, 75, 95, 99)
 @dataclass(frozen=True)
 class Mismatch:
     weights: Tensor  # per token, after truncation or masking and the veto
-    figures: dict[str, float]
+    metrics: dict[str, float]
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The released name of `metrics`."""
+        return self.metrics
 
 
 def mismatch(
@@ -28,10 +33,10 @@ def mismatch(
     threshold: float = 2.0,
     veto: float = 1e-4,
 ) -> Mismatch:
-    """Weights and figures from the log-probs of all tokens, sequence after sequence, unpadded.
+    """Weights and metrics from the log-probs of all tokens, sequence after sequence, unpadded.
 
     With d = trainer − sampler, a weight is eᵈ (`token`), exp(Σd) (`sequence`) or exp(mean d)
-    (`geometric`). The figures describe those raw weights, one per token or one per sequence;
+    (`geometric`). The metrics describe those raw weights, one per token or one per sequence;
     `ess` alone describes them as applied.
     """
     gap = (trainer_logp - sampler_logp).detach().float()
@@ -50,7 +55,7 @@ def mismatch(
     applied = raw.masked_fill(over, {"truncate": threshold, "mask": 0.0}[mode])
     applied.masked_fill_(dropped, 0)
 
-    figures = {
+    metrics = {
         "mean": raw.mean(),
         "std": raw.std(correction=0),
         "min": raw.min(),
@@ -64,6 +69,6 @@ def mismatch(
         "chi2": (2 * gap).expm1_().mean(),
     }
     spread = quantiles(raw, [percent / 100 for percent in _PERCENTILES])
-    figures |= {f"p{percent}": value for percent, value in zip(_PERCENTILES, spread, strict=True)}
+    metrics |= {f"p{percent}": value for percent, value in zip(_PERCENTILES, spread, strict=True)}
     weights = applied if level == "token" else applied.repeat_interleave(lengths)
-    return Mismatch(weights, {name: float(value) for name, value in figures.items()})
+    return Mismatch(weights, {name: float(value) for name, value in metrics.items()})

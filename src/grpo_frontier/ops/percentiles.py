@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from grpo_frontier.ops.link import wide
+from grpo_frontier.ops.logit_transform import wide
 
 _DIGIT_BITS = 11
 _SMALL = 2**12  # values few enough to sort

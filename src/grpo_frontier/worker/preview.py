@@ -58,7 +58,7 @@ def preview(spec: RunSpec, tokenizer: Any) -> Iterator[str]:
         yield from _prompt_lines(prompt, where, tokenizer)
         if own := _own_answer(prompt, tokenizer):
             parts = task.score([prompt], [own]).parts
-            earned = ", ".join(f"{name} {_figure(value)}" for name, (value,) in parts.items())
+            earned = ", ".join(f"{name} {_score_text(value)}" for name, (value,) in parts.items())
             yield f"--- its answer {_ending(own.text)} earns: {earned}"
     yield ""
     yield from _own_answer_lines(task, spec, tokenizer)
@@ -111,7 +111,7 @@ def _own_answer_lines(task: DatasetTask, spec: RunSpec, tokenizer: Any) -> Itera
     if not places:
         first, _ = next(task.rows())
         parts = task.score([first], [Completion([], [], "", truncated=False)]).parts
-        empty = ", ".join(f"{name} {_figure(value)}" for name, (value,) in parts.items())
+        empty = ", ".join(f"{name} {_score_text(value)}" for name, (value,) in parts.items())
         yield f"These rows have no answers. On the first, an empty completion earns: {empty}"
         return
 
@@ -123,7 +123,7 @@ def _own_answer_lines(task: DatasetTask, spec: RunSpec, tokenizer: Any) -> Itera
             given = (value for value in values if value is not None)
             best = 1.0 if name in ANSWER_REWARDS else max(given, default=0.0)
             low = [(v, at) for v, at in zip(values, places, strict=True) if v is None or v < best]
-            yield from (f"    {_figure(value)} for {at}" for value, at in low[:5])
+            yield from (f"    {_score_text(value)} for {at}" for value, at in low[:5])
             if len(low) > 5:
                 yield f"    and {len(low) - 5:,} more under {best:g}"
     if len(earned) > 1 or spec.task.reward_weights:
@@ -145,7 +145,7 @@ def _spread(values: Sequence[float | None]) -> str:
     return f"mean {statistics.fmean(given):.4g}, min {min(given):g}, max {max(given):g}{missing}"
 
 
-def _figure(value: float | None) -> str:
+def _score_text(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
 
 

@@ -11,7 +11,7 @@ from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.measure.probe import probe
-from grpo_frontier.worker.measure.step_metrics import policy_figures, reward_figures
+from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics
 from grpo_frontier.worker.model.loading import save_model
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
@@ -49,8 +49,8 @@ class Run:
             self.evaluate("reward/eval_before", step=0)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
-            figures = self.step(step)
-            self.journal.step(step, figures | self.measure())
+            metrics = self.step(step)
+            self.journal.step(step, metrics | self.measure())
             if train.checkpoint_every and (
                 step % train.checkpoint_every == 0 or step == train.steps
             ):
@@ -68,7 +68,7 @@ class Run:
 
         with phase("rollout"), engine.whole_weights():
             prompts = trainer.task.batch(step, train.prompts)
-            rollouts, figures = trainer.collector.collect(prompts, train.group_size, f"step {step}")
+            rollouts, metrics = trainer.collector.collect(prompts, train.group_size, f"step {step}")
         self.journal.samples(step, "train", rollouts)
 
         ref_logp = old_logp = None
@@ -81,13 +81,13 @@ class Run:
             with phase("update"):
                 plan = updater.plan(rollouts, ref_logp, old_logp)
             if old_logp is None:
-                figures |= self.probe(step, rollouts, plan)
+                metrics |= self.probe(step, rollouts, plan)
             with phase("update"):
                 outcome = updater.accumulate(rollouts, plan)
                 if old_logp is None:
                     old_logp = outcome.stats.logp
-                    gap = updater.mismatch(rollouts, old_logp).figures
-                    figures |= policy_figures(plan, outcome) | {
+                    gap = updater.mismatch(rollouts, old_logp).metrics
+                    metrics |= policy_metrics(plan, outcome) | {
                         f"rollout_is/{k}": v for k, v in gap.items()
                     }
             with phase("optimizer"):
@@ -102,8 +102,8 @@ class Run:
                 {"loss": outcome.loss, "grad_norm": norm, "update/clipped_share": clipped}
             )
 
-        figures |= {name: statistics.fmean(u[name] for u in updates) for name in updates[0]}
-        return figures | reward_figures(rollouts) | {"lr": lr}
+        metrics |= {name: statistics.fmean(u[name] for u in updates) for name in updates[0]}
+        return metrics | reward_metrics(rollouts) | {"lr": lr}
 
     def probe(self, step: int, rollouts: Rollouts, plan: Plan) -> dict[str, float]:
         if not self.spec.probe.every or (step - 1) % self.spec.probe.every:
@@ -111,8 +111,8 @@ class Run:
         with self.meters.unmetered("probe"), self.trainer.engine.whole_weights():
             found = probe(self.trainer.policy, self.spec, rollouts, plan.objective, step)
         self.trainer.findings.extend(found)
-        self.journal.emit("summary", metrics=self.trainer.findings.figures())
-        return found.figures()
+        self.journal.emit("summary", metrics=self.trainer.findings.metrics())
+        return found.metrics()
 
     def evaluate(self, name: str, step: int) -> None:
         """One completion per held-out prompt, with the same random draws before and after."""
@@ -121,13 +121,13 @@ class Run:
                 rollouts, _ = self.trainer.collector.collect(held_out, 1, "held out")
             self.journal.samples(step, "held_out", rollouts)
             self.journal.emit(
-                "summary", metrics={name: reward_figures(rollouts).get("reward/mean", math.nan)}
+                "summary", metrics={name: reward_metrics(rollouts).get("reward/mean", math.nan)}
             )
 
     def measure(self) -> dict[str, float]:
         """The worst process's peaks and times since the last call."""
         taken = self.world.gather([self.meters.take()])
-        worst = {name: max(figures[name] for figures in taken) for name in taken[0]}
+        worst = {name: max(metrics[name] for metrics in taken) for name in taken[0]}
         if peaks := {name: mib for name, mib in worst.items() if name.startswith("memory/")}:
             self.journal.emit("peaks", metrics=peaks)
         return worst

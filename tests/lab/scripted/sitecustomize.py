@@ -1,4 +1,4 @@
-"""A worker whose figures are a known function of its spec, and that starts in 0.1 s and not 6.
+"""A worker whose metrics are a known function of its spec, and that starts in 0.1 s and not 6.
 
 With this folder on PYTHONPATH, it takes the place of `python -m grpo_frontier.worker`. Searches
 need hundreds of runs and a known right answer; everything on the lab's side stays real.
@@ -84,9 +84,9 @@ def work(folder):
             folder.emit("peaks", metrics=dict.fromkeys(names, min(peak, budget)))
             if peak > budget:
                 return {"status": "oom", "phase": phase, "message": "Over budget."}
-        figures = {"reward/mean": reward(spec, step), "time/step_s": step_seconds(spec)}
-        figures |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
-        folder.emit("step", step, figures)
+        metrics = {"reward/mean": reward(spec, step), "time/step_s": step_seconds(spec)}
+        metrics |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
+        folder.emit("step", step, metrics)
         if spec.train.checkpoint_every:
             folder.checkpoints_dir.mkdir(exist_ok=True)
             folder.emit("checkpoint", step)

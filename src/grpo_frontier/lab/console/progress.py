@@ -50,7 +50,7 @@ class RunProgress:
         _, self._offset = folder.read_events()
         self._bar = board.bars.add_task(terminal.clean(title), total=steps, state="starting")
         self._next_line_at = 0.0 if lines and not terminal.console.is_terminal else float("inf")
-        self._figures: dict[str, str] = {}
+        self._metrics: dict[str, str] = {}
         self._phase = "starting"
         self._peak = 0.0
 
@@ -60,7 +60,7 @@ class RunProgress:
         for event in events:
             if "memory/peak_mib" in event.metrics:
                 self._peak = max(self._peak, event.metrics["memory/peak_mib"])
-                self._figures["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
+                self._metrics["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
             if event.kind == "notice":
                 self._board.note_once(event.info["message"])
             elif event.kind == "phase":
@@ -78,7 +78,7 @@ class RunProgress:
 
     def _show_step(self, event: Event) -> None:
         if "reward/mean" in event.metrics:
-            self._figures["reward"] = f"{event.metrics['reward/mean']:.2f}"
+            self._metrics["reward"] = f"{event.metrics['reward/mean']:.2f}"
         self._board.bars.update(self._bar, completed=event.step)
         is_last = event.step == self._steps and self._next_line_at < float("inf")
         if is_last or time.monotonic() >= self._next_line_at:
@@ -86,5 +86,5 @@ class RunProgress:
             terminal.say(f"step {event.step}/{self._steps}  {self._state()}".rstrip())
 
     def _state(self) -> str:
-        names = [name for name in ("reward", "peak") if name in self._figures]
-        return "".join(f"{name} {self._figures[name]}  " for name in names)[:-1]
+        names = [name for name in ("reward", "peak") if name in self._metrics]
+        return "".join(f"{name} {self._metrics[name]}  " for name in names)[:-1]

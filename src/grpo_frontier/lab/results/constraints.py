@@ -10,7 +10,7 @@ from grpo_frontier.errors import BadInput
 
 @dataclass(frozen=True)
 class Constraint:
-    figure: str
+    metric: str
     sign: str
     bound: float
 
@@ -25,7 +25,7 @@ class Constraint:
         except ValueError:
             pass
         raise BadInput(
-            f"Cannot read the constraint '{text}'. Write a figure, <= or >=, and a number, "
+            f"Cannot read the constraint '{text}'. Write a metric, <= or >=, and a number, "
             "as in 'entropy/error_mean <= 0.05'."
         )
 
@@ -35,4 +35,4 @@ class Constraint:
         return over / (abs(self.bound) or 1)
 
     def __str__(self) -> str:
-        return f"{self.figure} {self.sign} {self.bound:.10g}"
+        return f"{self.metric} {self.sign} {self.bound:.10g}"

@@ -1,4 +1,4 @@
-"""Judging trials: a setting's figures over its seeds, and which settings no other beats."""
+"""Judging trials: a setting's metrics over its seeds, and which settings no other beats."""
 
 import operator
 import statistics
@@ -25,15 +25,15 @@ def judged(
     counted = results if last.status == "ok" else [last]
     names = [name for name in last.summary if all(name in item.summary for item in counted)]
     values = {name: [result.summary[name] for result in counted] for name in names}
-    summary = {name: statistics.fmean(figures) for name, figures in values.items()}
+    summary = {name: statistics.fmean(metrics) for name, metrics in values.items()}
     broken = []
     if last.status == "ok":
-        needed = dict.fromkeys([*objectives, *(constraint.figure for constraint in constraints)])
+        needed = dict.fromkeys([*objectives, *(constraint.metric for constraint in constraints)])
         broken = [f"{name} not measured" for name in needed if name not in summary]
         broken += [
             str(constraint)
             for constraint in constraints
-            if constraint.figure in summary and constraint.excess(summary[constraint.figure]) > 0
+            if constraint.metric in summary and constraint.excess(summary[constraint.metric]) > 0
         ]
     return replace(
         trial,
@@ -52,7 +52,7 @@ def excesses(trial: Trial, constraints: Sequence[Constraint]) -> dict[str, float
     """By how much each constraint is broken. One that could not be checked counts as broken."""
     summary = trial.summary if trial.status == "ok" else {}
     return {
-        str(item): item.excess(summary[item.figure]) if item.figure in summary else 1.0
+        str(item): item.excess(summary[item.metric]) if item.metric in summary else 1.0
         for item in constraints
     }
 

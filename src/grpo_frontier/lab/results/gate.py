@@ -31,7 +31,7 @@ class Tolerances:
 
 @dataclass(frozen=True)
 class Check:
-    figure: str
+    metric: str
     baseline: float
     run: float | None
     limit: float
@@ -43,7 +43,7 @@ class Check:
 
 
 def compare(baseline: RunResult, run: RunResult, tolerances: Tolerances) -> list[Check]:
-    """A check for each gated figure of the baseline. Raises `BadInput` if they do not compare."""
+    """A check for each gated metric of the baseline. Raises `BadInput` if they do not compare."""
     for name, tolerance in asdict(tolerances).items():
         if not tolerance >= 0:
             raise BadInput(f"--{name} {tolerance} must be 0 or more.")
@@ -82,12 +82,12 @@ def check(baseline_path: Path, run_path: Path, tolerances: Tolerances) -> int:
     """Print the comparison and return the exit code."""
     baseline, run = _read(baseline_path), _read(run_path)
     checks = compare(baseline, run, tolerances)
-    header = ["figure", "verdict", "baseline", "run", "change", "limit"]
+    header = ["metric", "verdict", "baseline", "run", "change", "limit"]
     terminal.table(header, [_row(item) for item in checks], text_columns=2)
     say()
     if any(result.effective.get("shared_device") for result in (baseline, run)):
         say("Time is not checked: one of the runs shared its device with another.")
-    if any(item.failed and _GATED[item.figure].quantity is MEMORY for item in checks):
+    if any(item.failed and _GATED[item.metric].quantity is MEMORY for item in checks):
         say(_grown_phases(baseline, run, tolerances.memory))
     sections = {
         "Settings that differ": (_settings(baseline), _settings(run)),
@@ -98,7 +98,7 @@ def check(baseline_path: Path, run_path: Path, tolerances: Tolerances) -> int:
         if differences := _differences(*pair):
             say("\n  ".join([f"{title}:", *differences]))
 
-    failed = [item.figure for item in checks if item.failed]
+    failed = [item.metric for item in checks if item.failed]
     if run.status != "ok":
         where = f" in the {run.phase} phase" if run.phase else ""
         say(f"Regression: the run ended as {run.status}{where}. {run.message or ''}", "bold red")
@@ -123,13 +123,13 @@ def _read(path: Path) -> RunResult:
 def _row(item: Check) -> list[str]:
     if item.run is None:
         change = "-"
-    elif _GATED[item.figure].quantity in (MEMORY, TIME) and item.baseline:
+    elif _GATED[item.metric].quantity in (MEMORY, TIME) and item.baseline:
         change = f"{item.run / item.baseline - 1:+.1%}"
     else:
         change = f"{item.run - item.baseline:+.3g}"
-    before, after = format_metric(item.figure, item.baseline), format_metric(item.figure, item.run)
-    limit = "-" if item.verdict == "skipped" else format_metric(item.figure, item.limit)
-    return [item.figure, item.verdict, before, after, change, limit]
+    before, after = format_metric(item.metric, item.baseline), format_metric(item.metric, item.run)
+    limit = "-" if item.verdict == "skipped" else format_metric(item.metric, item.limit)
+    return [item.metric, item.verdict, before, after, change, limit]
 
 
 def _grown_phases(baseline: RunResult, run: RunResult, tolerance: float) -> str:

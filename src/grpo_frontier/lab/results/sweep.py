@@ -25,7 +25,7 @@ class Trial:
     runs: dict[str, str] = field(default_factory=dict)  # folder in the sweep's: its run.json id
     summary: dict[str, float] = field(default_factory=dict)  # the mean over seeds
     by_seed: dict[str, list[float]] = field(default_factory=dict)  # of each objective
-    broken: list[str] = field(default_factory=list)  # constraints not met, figures not measured
+    broken: list[str] = field(default_factory=list)  # constraints not met, metrics not measured
     phase: str | None = None
     message: str | None = None
     hardware: dict[str, Any] = field(default_factory=dict)

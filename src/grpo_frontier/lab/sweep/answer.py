@@ -12,7 +12,7 @@ from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.tracking.live import ui_command
 
-_USUAL_FIGURES = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
+_USUAL_METRICS = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
 _LONGEST_TABLE = 30  # beyond it a search shows only its frontier
 _BUDGETS = {"host_gib": "memory/host_peak_mib", "device_gib": "memory/peak_mib"}
 
@@ -24,7 +24,7 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
         terminal.note("This is a new sweep. It takes over only runs that it would repeat exactly.")
     if plan.skipped:
         terminal.note(f"{len(plan.skipped)} invalid combinations are left out. {plan.skipped[0]}")
-    what = f"{total} setting{'s' * (total != 1)}" if total else "worst-case probes"
+    what = f"{total} setting{'s' * (total != 1)}" if total else "worst-case trials"
     seeds = f" × {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else ""
     say(f"Sweeping {what}{seeds} in {archive.path}")
     if repeats := plan.grid and int(plan.size) - len(plan.grid) - len(plan.skipped):
@@ -81,7 +81,7 @@ def show(
 
 def _columns(record: SweepRecord) -> list[str]:
     constrained = [text.rsplit(" ", 2)[0] for text in record.constraints]
-    names = [*record.objectives, *constrained, *_USUAL_FIGURES[: 2 if record.objectives else None]]
+    names = [*record.objectives, *constrained, *_USUAL_METRICS[: 2 if record.objectives else None]]
     return [name for name in dict.fromkeys(names) if any(name in t.summary for t in record.trials)]
 
 
@@ -99,7 +99,7 @@ def _tables(record: SweepRecord, trials: list[Trial]) -> None:
     if any(trial.shared_device for trial in trials):
         say("* It shared its device with another run, so its times are not comparable.")
     if len(record.seeds) > 1:
-        say(f"Figures are means over {len(record.seeds)} seeds; ± is a 95% interval.")
+        say(f"Metrics are means over {len(record.seeds)} seeds; ± is a 95% interval.")
 
 
 def _status(trial: Trial) -> str:
@@ -110,7 +110,7 @@ def _status(trial: Trial) -> str:
 
 
 def _cell(trial: Trial, name: str) -> str:
-    if trial.status != "ok":  # the figures of a run that stopped early would mislead
+    if trial.status != "ok":  # the metrics of a run that stopped early would mislead
         return "-"
     values = trial.by_seed.get(name, [])
     spread = f" ± {interval(values):.2g}" if len(values) > 1 else ""
@@ -156,7 +156,7 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
     finished = [trial for trial in record.trials if trial.status == "ok"]
     stopped = [trial for trial in record.trials if trial.status == "oom"]
     if not finished and not stopped:
-        say("No probe finished, and not for lack of memory.", "bold red")
+        say("No trial finished, and not for lack of memory.", "bold red")
         return
     say("Nothing fits.", "bold red")
     if finished:
@@ -165,7 +165,7 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
         _against_budgets(record, leanest)
         say(f"  It fails on {', '.join(leanest.broken)}, which keeps hydra.sweeper.headroom free.")
     else:
-        say(f"The last probe, {stopped[-1].name}, {_failure(stopped[-1])}")
+        say(f"The last trial, {stopped[-1].name}, {_failure(stopped[-1])}")
     say(
         "What is left changes the training: lora=r16, model.dtype=bfloat16, a smaller model, "
         "or a lower rollout.max_new_tokens or task.max_prompt_tokens."

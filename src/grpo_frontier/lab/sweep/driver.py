@@ -144,16 +144,16 @@ class _Sweep:
         done = sum(other.status != "running" for other in settled)
         answer.announce(trial, done, self._search.total, self._bench.archive.record, reused)
         if trial.status == "ok":
-            self._refuse_mistyped_figures(trial)
+            self._refuse_mistyped_metrics(trial)
 
-    def _refuse_mistyped_figures(self, trial: Trial) -> None:
-        """Only a finished run says which figures there are."""
+    def _refuse_mistyped_metrics(self, trial: Trial) -> None:
+        """Only a finished run says which metrics there are."""
         plan = self._bench.plan
-        for name in (*plan.settings.objectives, *(item.figure for item in plan.constraints)):
+        for name in (*plan.settings.objectives, *(item.metric for item in plan.constraints)):
             if any(name in other.summary for other in self._bench.archive.record.trials):
                 continue
             if close := difflib.get_close_matches(name, trial.summary, n=1, cutoff=0.88):
-                raise BadInput(f"Runs report no figure named {name}. Did you mean {close[0]}?")
+                raise BadInput(f"Runs report no metric named {name}. Did you mean {close[0]}?")
             self._bench.board.note_once(
                 f"A run did not measure {name}, so it cannot be on the frontier. "
                 f"It measured: {', '.join(sorted(trial.summary))}."

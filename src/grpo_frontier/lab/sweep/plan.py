@@ -35,7 +35,7 @@ class Plan:
     dimensions: list[Dimension]
     seeds: list[int]
     constraints: list[Constraint]
-    probe: list[str] = field(default_factory=list)  # makes a fit's runs the worst case
+    worst_case: list[str] = field(default_factory=list)  # overrides for the trials of a fit
     levers: Sequence[Lever] = ()
     grid: dict[str, Point] = field(default_factory=dict)  # the distinct points, by key
     skipped: list[str] = field(default_factory=list)  # why a search's grid leaves a point out
@@ -75,7 +75,7 @@ class Plan:
 
     def runs(self, point: Point) -> list[list[str]]:
         """The overrides of each run that measures a point."""
-        overrides = [*self.fixed, *self.probe, *as_overrides(point)]
+        overrides = [*self.fixed, *self.worst_case, *as_overrides(point)]
         return [[*overrides, f"seed={seed}"] for seed in self.seeds] or [overrides]
 
     def spec(self, point: Point) -> RunSpec:
@@ -112,7 +112,7 @@ class Plan:
 
     def command(self, point: Point) -> list[str]:
         """Overrides that run a point on its own."""
-        if self.probe:  # a fit lifts the budget only to measure by how much it is missed
+        if self.worst_case:  # a fit lifts the budget only to measure by how much it is missed
             point = {key: value for key, value in point.items() if not key.startswith("budget.")}
         return self.composer.on_base([*self.fixed, *as_overrides(point)])
 
@@ -230,14 +230,14 @@ class Plan:
             key = self.dimensions[0].key
             raise BadInput(f"fit chooses what to vary by itself. Give {key} one value.")
         spec = self.composer.spec(self.fixed)
-        data, probe = fingerprints(spec), worst_case(spec)
+        data, longest = fingerprints(spec), worst_case(spec)
         pinned = {parse(text).key_or_group for text in self.fixed}
-        usable = usable_levers(self.composer.spec([*self.fixed, *probe]), pinned)
+        usable = usable_levers(self.composer.spec([*self.fixed, *longest]), pinned)
         return replace(
             self,
             dimensions=[lever.dimension() for lever in usable],
             constraints=[*self.constraints, *budget_limits(spec, self.settings.headroom)],
-            probe=probe,
+            worst_case=longest,
             levers=usable,
             data=data,
         )

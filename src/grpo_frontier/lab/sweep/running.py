@@ -14,7 +14,7 @@ from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.fit.levers import as_probed
+from grpo_frontier.lab.sweep.fit.levers import as_tried
 from grpo_frontier.lab.sweep.launchers import Job, Placement
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Claim
@@ -109,7 +109,7 @@ class RunningTrial:
         progress.close()
         self._bench.placement.release(worker.folder)
         self._bench.tracker.finish(worker.folder.path)
-        if self._bench.plan.probe:  # written only for the memory that writing them takes
+        if self._bench.plan.worst_case:  # written only for the memory that writing them takes
             shutil.rmtree(worker.folder.model_dir, ignore_errors=True)
             shutil.rmtree(worker.folder.checkpoints_dir, ignore_errors=True)
 
@@ -131,8 +131,8 @@ class RunningTrial:
         plan, trial = self._bench.plan, self._trial
         if self._results:
             trial = judged(trial, self._results, plan.settings.objectives, plan.constraints)
-        if plan.probe and trial.status == "ok":
-            command = as_probed(trial.overrides, plan.spec(trial.point), trial.summary)
+        if plan.worst_case and trial.status == "ok":
+            command = as_tried(trial.overrides, plan.spec(trial.point), trial.summary)
             trial = replace(trial, overrides=command)
         cut_short = trial.status in ("running", "interrupted") or (
             trial.status == "ok" and self._to_run

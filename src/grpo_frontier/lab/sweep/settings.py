@@ -50,7 +50,7 @@ class SweepSettings:
     def _check(self) -> None:
         if len(self.objectives) < len(self.minimize) + len(self.maximize):
             raise BadInput(
-                "hydra.sweeper.minimize and .maximize name a figure twice. Name it once."
+                "hydra.sweeper.minimize and .maximize name a metric twice. Name it once."
             )
         if len(set(self.seeds)) < len(self.seeds):
             raise BadInput(f"hydra.sweeper.seeds={self.seeds} repeats a seed. Name each once.")

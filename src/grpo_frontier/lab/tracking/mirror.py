@@ -97,7 +97,7 @@ class Mirror:
         ended = int(1000 * (events[-1].time if events else folder.spec_file.stat().st_mtime))
         metrics = []
         for name, value in (result.summary | {"steps": result.steps}).items():
-            key = metric_name(name)  # should a curve have this name, the figure goes after its end
+            key = metric_name(name)  # should a curve have this name, the metric goes after its end
             metrics.append(Metric(key, value, ended, followed.last_steps.get(key, -1) + 1))
         tags: dict[str, str] = {"status": result.status}
         for name, text in (("failed_phase", result.phase), ("message", result.message)):

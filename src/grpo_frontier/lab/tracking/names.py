@@ -1,4 +1,4 @@
-"""A run's figures and settings under names and sizes that MLflow accepts."""
+"""A run's metrics and settings under names and sizes that MLflow accepts."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Saved views for MLflow's UI, which by itself shows a sweep as one row, no figure and no chart.
+"""Saved views for MLflow's UI, which by itself shows a sweep as one row, no metric and no chart.
 
 A saved view is a tag of the experiment. Its form is that of the UI's own state, which MLflow does
 not document; tests/lab/test_browser.py checks it against the installed version.
@@ -20,7 +20,7 @@ _TAG, _OURS = "mlflow.sharedViewState.", "grpo-frontier-"
 _WORKFLOW = "workflowType=machine_learning"  # without it, the UI is laid out for traces
 _MOST_SWEEPS = 10  # the UI limits how many views an experiment has, and users need some
 _MEMORY, _TIME = "memory/peak_mib", "time/step_s"
-_FIGURES = (_MEMORY, _TIME, "entropy/error_mean", "reward/eval_after")
+_METRICS = (_MEMORY, _TIME, "entropy/error_mean", "reward/eval_after")
 _NAME_COLUMN = "attributes.`Run Name`"
 _CURVES = ("reward/mean", "entropy/mean")
 
@@ -43,7 +43,7 @@ def save(store: Store) -> tuple[str, SweepPages | None]:
     client, experiment = store.client, store.experiment_id
     is_sweep = "params.`sweep.sampler` != ''"
     parents = client.search_runs([experiment], is_sweep, max_results=_MOST_SWEEPS)
-    views = {f"{_OURS}runs": _view("All runs", 0, _table("", _FIGURES, "sweep"))}
+    views = {f"{_OURS}runs": _view("All runs", 0, _table("", _METRICS, "sweep"))}
     for parent in parents:
         name, started = parent.info.run_name, parent.info.start_time
         views[f"{_OURS}{name}"] = _view(f"Sweep {name}", started, _sweep_state(parent))
@@ -70,8 +70,8 @@ def _view(title: str, created_ms: int, state: dict[str, Any]) -> str:
     return json.dumps({"name": title, "createdAt": created_ms, "state": json.dumps(state)})
 
 
-def _table(search: str, figures: Sequence[str], tag: str) -> dict[str, Any]:
-    columns = [*(f"metrics.`{name}`" for name in figures), "tags.`status`", f"tags.`{tag}`"]
+def _table(search: str, metrics: Sequence[str], tag: str) -> dict[str, Any]:
+    columns = [*(f"metrics.`{name}`" for name in metrics), "tags.`status`", f"tags.`{tag}`"]
     return {
         "searchFilter": search,
         # Sorted by start_time, runs are folded under their parent. Under this alias they are not.
@@ -84,15 +84,15 @@ def _table(search: str, figures: Sequence[str], tag: str) -> dict[str, Any]:
 
 def _sweep_state(parent: "Run") -> dict[str, Any]:
     objectives = json.loads(parent.data.params["sweep.objectives"])
-    figures = list(dict.fromkeys([*map(metric_name, objectives), *_FIGURES]))
+    metrics = list(dict.fromkeys([*map(metric_name, objectives), *_METRICS]))
     axes = {"xaxis": {"key": _MEMORY, "type": "METRIC"}, "yaxis": {"key": _TIME, "type": "METRIC"}}
     charts: list[dict[str, Any]] = [
         {"type": "SCATTER", **axes},
-        *({"type": "BAR", "metricKey": name, "displayName": name} for name in figures),
+        *({"type": "BAR", "metricKey": name, "displayName": name} for name in metrics),
         *({"type": "LINE", "metricKey": name, "displayName": name} for name in _CURVES),
     ]
     shared = {"metricSectionId": "sweep", "runsCountToCompare": 100, "xAxisKey": "step"}
-    return _table(f"tags.sweep = '{parent.info.run_name}'", figures, "frontier") | {
+    return _table(f"tags.sweep = '{parent.info.run_name}'", metrics, "frontier") | {
         "runsHiddenMode": "SHOW_ALL",
         "isAccordionReordered": True,  # or the sections are sorted by name, and this one is lost
         "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "columns": 2}],

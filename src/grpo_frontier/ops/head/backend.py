@@ -12,7 +12,7 @@ from grpo_frontier.ops.entropy import Estimator
 from grpo_frontier.ops.head import rows
 from grpo_frontier.ops.head.chunk import Recipe
 from grpo_frontier.ops.head.fused import one_pass_loss
-from grpo_frontier.ops.link import Link, wide
+from grpo_frontier.ops.logit_transform import LogitTransform, wide
 
 
 def chunk_tokens_for(weight: Tensor) -> int:
@@ -74,8 +74,8 @@ def _compare(candidate: ModuleType, device: torch.device, dtype: torch.dtype) ->
         return [stats.logp, stats.entropy, *torch.autograd.grad(loss, (hidden, weight))]
 
     rounding = max(1e-4, 2 * torch.finfo(dtype).eps)
-    for link, bonus in ((Link(), 0.0), (Link(2.0, 5.0, 0.7), 0.5)):
-        recipe = Recipe(link, Estimator("exact", 0, vocab), chunk_tokens=4)
+    for transform, bonus in ((LogitTransform(), 0.0), (LogitTransform(2.0, 5.0, 0.7), 0.5)):
+        recipe = Recipe(transform, Estimator("exact", 0, vocab), chunk_tokens=4)
         pairs = zip(
             outcome(replace(recipe, passes=candidate), bonus), outcome(recipe, bonus), strict=True
         )

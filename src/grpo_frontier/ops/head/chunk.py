@@ -14,14 +14,14 @@ from torch import Tensor
 from grpo_frontier.ops.entropy import Estimator, entropy_of
 from grpo_frontier.ops.head import rows as torch_rows
 from grpo_frontier.ops.head.products import Gradients, project
-from grpo_frontier.ops.link import Link, wide
+from grpo_frontier.ops.logit_transform import LogitTransform, wide
 
 _FP16_TOP = 1024.0  # float16 gradients are scaled so that the largest is about this
 
 
 @dataclass(frozen=True)
 class Recipe:
-    link: Link
+    transform: LogitTransform
     estimator: Estimator
     chunk_tokens: int
     sparse_k: int = 0  # 0 sends gradient through every logit
@@ -51,7 +51,7 @@ class Chunk:
         top = torch_rows.top_columns(self._buffer, max(estimator.top, recipe.sparse_k))
         self._columns = torch.cat([top, targets[rows, None]], 1)  # the target comes last
         self._raw = self._buffer.gather(1, self._columns).to(wide(weight.dtype))
-        self._row_stats = recipe.passes.statistics(self._buffer, recipe.link, estimator.exact)
+        self._row_stats = recipe.passes.statistics(self._buffer, recipe.transform, estimator.exact)
 
         self._leaves = [
             tensor.detach().requires_grad_()
@@ -59,9 +59,9 @@ class Chunk:
         ]
         raw, log_sum, entropy = self._leaves
         with torch.enable_grad():
-            logp = recipe.link(raw) - self._row_stats.shift[:, None] - log_sum[:, None]
+            logp = recipe.transform(raw) - self._row_stats.shift[:, None] - log_sum[:, None]
             self._stats = estimator(logp[:, -1], entropy if estimator.exact else None, logp[:, :-1])
-        # Copies, so that the figures do not keep [n, k] tensors alive as views of them.
+        # Copies, so that the statistics do not keep [n, k] tensors alive as views of them.
         self.stats = self._stats.cat([self._stats.detach()])
 
     def backward(self, upstream: tuple[Tensor | None, ...], into: Gradients) -> None:
@@ -77,7 +77,7 @@ class Chunk:
     def _backward_dense(
         self, upstream: tuple[Tensor | None, ...], live: Tensor, count: int, into: Gradients
     ) -> None:
-        link = self._recipe.link
+        transform = self._recipe.transform
         d_raw, d_log_sum, d_entropy = _pull(self._stats.columns(), upstream, self._leaves)
         d_raw = torch.zeros_like(self._raw) if d_raw is None else d_raw
         d_log_sum = torch.zeros_like(self._raw[:, 0]) if d_log_sum is None else d_log_sum
@@ -101,34 +101,34 @@ class Chunk:
         direct = d_raw + torch.cat(
             [twice * d_raw[:, -1:], (twice * d_raw[:, :-1]).sum(1, keepdim=True)], 1
         )
-        picked = torch_rows.dense_gradient(raw, link, stats, d_log_sum, d_entropy)
-        self._recipe.passes.gradient_(buffer, link, stats, d_log_sum, d_entropy)
+        picked = torch_rows.dense_gradient(raw, transform, stats, d_log_sum, d_entropy)
+        self._recipe.passes.gradient_(buffer, transform, stats, d_log_sum, d_entropy)
         buffer.scatter_(1, columns, (picked + direct).to(buffer.dtype))
         into.add_dense(self._rows[kept], buffer, 1 / gain)
 
     def _backward_sparse(
         self, upstream: tuple[Tensor | None, ...], live: Tensor, into: Gradients
     ) -> None:
-        """The gradient that the figures would have if the kept logits were the whole vocabulary."""
+        """The gradient that the statistics would have if the kept logits were the whole vocabulary."""
         k, estimator = self._recipe.sparse_k, self._recipe.estimator
         columns, raw = (torch.cat([t[:, :k], t[:, -1:]], 1) for t in (self._columns, self._raw))
         twice = torch.zeros_like(columns, dtype=torch.bool)
         twice[:, :-1] = columns[:, :-1] == columns[:, -1:]
         with torch.enable_grad():
-            z = self._recipe.link(raw.requires_grad_())
+            z = self._recipe.transform(raw.requires_grad_())
             logp = z.masked_fill(twice, -torch.inf).log_softmax(1)
             if estimator.name == "topk" and estimator.top:
                 entropy = entropy_of(z[:, : min(k, estimator.top)].log_softmax(1))
             else:
                 entropy = entropy_of(logp)
-            figures = (logp[:, -1], entropy, entropy, entropy)
-        (d_raw,) = _pull(figures, upstream, [raw])
+            statistics = (logp[:, -1], entropy, entropy, entropy)
+        (d_raw,) = _pull(statistics, upstream, [raw])
         assert d_raw is not None
         into.add_sparse(self._rows[live], columns[live], d_raw[live])
 
 
 def live_rows(upstream: tuple[Tensor | None, ...]) -> Tensor | None:
-    """Which rows receive any gradient; None if no figure was used."""
+    """Which rows receive any gradient; None if no statistic was used."""
     given = [gradient != 0 for gradient in upstream if gradient is not None]
     return torch.stack(given).any(0) if given else None
 

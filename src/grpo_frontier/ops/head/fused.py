@@ -44,9 +44,9 @@ def one_pass_loss(
         with torch.no_grad():
             chunk = Chunk(recipe, buffer, (hidden, weight, bias, targets), rows)
         parts.append(chunk.stats)
-        figures = chunk.stats.detach()
-        leaves = [t.requires_grad_(any(needed)) for t in figures.columns()[:2] if t is not None]
-        losses.append(summed(token_loss, figures.logp, figures.entropy, rows))
+        statistics = chunk.stats.detach()
+        leaves = [t.requires_grad_(any(needed)) for t in statistics.columns()[:2] if t is not None]
+        losses.append(summed(token_loss, statistics.logp, statistics.entropy, rows))
         if any(needed) and losses[-1].requires_grad:
             # This small graph is kept, so that tensors which token_loss closes over learn too.
             upstream = torch.autograd.grad(losses[-1], leaves, retain_graph=True, allow_unused=True)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grpo_frontier.ops.link import wide
+from grpo_frontier.ops.logit_transform import wide
 
 _TILE_ELEMENTS = 2**21
 # Columns of logits to a product on a CPU. MKL is faster on these than on the whole vocabulary, and

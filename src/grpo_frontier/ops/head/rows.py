@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_frontier.ops.entropy import LOG_FLOOR
-from grpo_frontier.ops.link import Link
+from grpo_frontier.ops.logit_transform import LogitTransform
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ def block_rows(buffer: Tensor) -> int:
     return max(2, round(elements / buffer.shape[1]))
 
 
-def statistics(buffer: Tensor, link: Link, with_entropy: bool) -> RowStats:
+def statistics(buffer: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStats:
     """Reduce raw outputs [n, V] of a wide type, leaving exp(z − shift) in their place."""
     shift, total, weighted = buffer.new_zeros(3, len(buffer))
     step = block_rows(buffer)
     scratch = torch.empty_like(buffer[:step])
     for start in range(0, len(buffer), step):
         rows = slice(start, start + step)
-        z = link.apply_(buffer[rows])
+        z = transform.apply_(buffer[rows])
         torch.amax(z, 1, out=shift[rows])
         shifted = torch.sub(z, shift[rows, None], out=scratch[: len(z)]).clamp_(min=LOG_FLOOR)
         torch.sum(torch.exp(shifted, out=z), 1, out=total[rows])
@@ -46,11 +46,15 @@ def statistics(buffer: Tensor, link: Link, with_entropy: bool) -> RowStats:
 
 
 def gradient_(
-    buffer: Tensor, link: Link, stats: RowStats, d_log_sum: Tensor, d_entropy: Tensor | None
+    buffer: Tensor,
+    transform: LogitTransform,
+    stats: RowStats,
+    d_log_sum: Tensor,
+    d_entropy: Tensor | None,
 ) -> None:
     """Turn what `statistics` left into the raw outputs' gradient, by `dense_gradient`'s formula."""
-    if d_entropy is None and not link.softcap:
-        buffer.mul_((d_log_sum * link.inner * (-stats.log_sum).exp())[:, None])
+    if d_entropy is None and not transform.softcap:
+        buffer.mul_((d_log_sum * transform.inner * (-stats.log_sum).exp())[:, None])
         return
     d_entropy = torch.zeros_like(d_log_sum) if d_entropy is None else d_entropy
     per_exp = (-stats.log_sum).exp()
@@ -60,20 +64,24 @@ def gradient_(
     for start in range(0, len(buffer), step):
         rows = slice(start, start + step)
         shifted = buffer[rows].log()
-        slope = link.slope(shifted + stats.shift[rows, None] if link.softcap else shifted)
+        slope = transform.slope(shifted + stats.shift[rows, None] if transform.softcap else shifted)
         buffer[rows].mul_(shifted.mul_(per_shifted[rows, None]).add_(base[rows, None]).mul_(slope))
 
 
 def dense_gradient(
-    raw: Tensor, link: Link, stats: RowStats, d_log_sum: Tensor, d_entropy: Tensor | None
+    raw: Tensor,
+    transform: LogitTransform,
+    stats: RowStats,
+    d_log_sum: Tensor,
+    d_entropy: Tensor | None,
 ) -> Tensor:
     """p · (d_log_sum − d_entropy · (ln p + H)) · dz/draw, for some columns [n, m] of each row."""
-    z = link(raw)
+    z = transform(raw)
     logp = (z - stats.shift[:, None]).clamp(min=LOG_FLOOR) - stats.log_sum[:, None]
     factor = d_log_sum[:, None]
     if d_entropy is not None:
         factor = factor - d_entropy[:, None] * (logp + stats.entropy[:, None])
-    return logp.exp() * factor * link.slope(z)
+    return logp.exp() * factor * transform.slope(z)
 
 
 def top_columns(buffer: Tensor, k: int) -> Tensor:

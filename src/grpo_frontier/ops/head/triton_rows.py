@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpo_frontier.ops.entropy import LOG_FLOOR
 from grpo_frontier.ops.head.rows import RowStats
-from grpo_frontier.ops.link import Link
+from grpo_frontier.ops.logit_transform import LogitTransform
 
 BLOCK = 8192
 WARPS = 16
@@ -102,17 +102,21 @@ def gradient_kernel(
     tl.store(places, gradient.to(buffer.dtype.element_ty), mask=inside)
 
 
-def statistics(buffer: Tensor, link: Link, with_entropy: bool) -> RowStats:
+def statistics(buffer: Tensor, transform: LogitTransform, with_entropy: bool) -> RowStats:
     shift, log_sum, entropy = (buffer.new_zeros(len(buffer), dtype=torch.float32) for _ in range(3))
     with torch.cuda.device_of(buffer):
         statistics_kernel[(len(buffer),)](
-            buffer, shift, log_sum, entropy, **_settings(buffer, link, with_entropy)
+            buffer, shift, log_sum, entropy, **_settings(buffer, transform, with_entropy)
         )
     return RowStats(shift, log_sum, entropy)
 
 
 def gradient_(
-    buffer: Tensor, link: Link, stats: RowStats, d_log_sum: Tensor, d_entropy: Tensor | None
+    buffer: Tensor,
+    transform: LogitTransform,
+    stats: RowStats,
+    d_log_sum: Tensor,
+    d_entropy: Tensor | None,
 ) -> None:
     with torch.cuda.device_of(buffer):
         gradient_kernel[(len(buffer), triton.cdiv(buffer.shape[1], BLOCK))](
@@ -122,17 +126,17 @@ def gradient_(
             stats.entropy,
             d_log_sum.contiguous(),
             (d_log_sum if d_entropy is None else d_entropy).contiguous(),
-            **_settings(buffer, link, d_entropy is not None),
+            **_settings(buffer, transform, d_entropy is not None),
         )
 
 
-def _settings(buffer: Tensor, link: Link, entropy: bool) -> dict[str, float]:
+def _settings(buffer: Tensor, transform: LogitTransform, entropy: bool) -> dict[str, float]:
     return {
-        "inner": float(link.inner),
-        "outer": float(link.outer),
+        "inner": float(transform.inner),
+        "outer": float(transform.outer),
         "VOCAB": buffer.shape[1],
         "FLOOR": LOG_FLOOR,
-        "CAPPED": bool(link.softcap),
+        "CAPPED": bool(transform.softcap),
         "ENTROPY": entropy,
         "BLOCK": BLOCK,
         "num_warps": WARPS,

@@ -94,8 +94,8 @@ class Meters:
 
     def take(self) -> dict[str, float]:
         """Peaks and times since the last call."""
-        figures = self._recent | {f"time/{name}_s": s for name, s in self._seconds.items()}
-        figures["time/step_s"] = sum(self._seconds.values())
+        metrics = self._recent | {f"time/{name}_s": s for name, s in self._seconds.items()}
+        metrics["time/step_s"] = sum(self._seconds.values())
         self._recent = {}
         self._seconds.clear()
-        return figures
+        return metrics

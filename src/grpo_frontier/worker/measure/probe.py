@@ -30,7 +30,7 @@ class Findings:
         for name, values in vars(other).items():
             getattr(self, name).extend(values)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         sizes = [abs(error) for error in self.errors]
         averaged = {
             "entropy/error_mean": sizes,
@@ -39,12 +39,12 @@ class Findings:
             "entropy/mask_mismatch": self.mask_mismatches,
             "gradient/error": self.gradient_errors,
         }
-        figures = {name: statistics.fmean(values) for name, values in averaged.items() if values}
+        metrics = {name: statistics.fmean(values) for name, values in averaged.items() if values}
         if sizes:
             spread = quantiles(torch.tensor(sizes), [0.5, 0.95, 0.99, 1.0]).tolist()
             names = (f"entropy/error_{name}" for name in ("p50", "p95", "p99", "max"))
-            figures |= dict(zip(names, spread, strict=True))
-        return figures
+            metrics |= dict(zip(names, spread, strict=True))
+        return metrics
 
 
 def probe(
@@ -117,7 +117,7 @@ def _exact(
     entropies, masses = [], []
     for rows in torch.arange(len(raw), device=raw.device).split(8):
         leaf = raw[rows].requires_grad_()
-        logp = head.link(leaf).log_softmax(1)
+        logp = head.transform(leaf).log_softmax(1)
         entropy = -(logp.exp() * logp.nan_to_num(neginf=0.0)).sum(1)
         loss = objective(logp.gather(1, targets[rows, None])[:, 0], entropy, rows).sum()
         raw[rows] = torch.autograd.grad(loss, leaf)[0]

@@ -1,4 +1,4 @@
-"""The figures of a step, and advice when they show that nothing can be learned."""
+"""The metrics of a step, and advice when they show that nothing can be learned."""
 
 import math
 import statistics
@@ -13,9 +13,9 @@ from grpo_frontier.worker.update.passes import Outcome, Plan
 PATIENCE = 3  # steps in a row before advice is given: one flat batch is only chance
 
 
-def reward_figures(rollouts: Rollouts) -> dict[str, float]:
+def reward_metrics(rollouts: Rollouts) -> dict[str, float]:
     rewards = rollouts.rewards[rollouts.rewards.isfinite()].tolist()
-    figures = {
+    metrics = {
         "reward/missing_share": 1 - len(rewards) / rollouts.rewards.numel(),
         "reward/flat_group_share": float(flat_groups(rollouts.rewards).float().mean()),
         "completion/length_mean": float(rollouts.lengths.float().mean()),
@@ -24,36 +24,36 @@ def reward_figures(rollouts: Rollouts) -> dict[str, float]:
         "completion/truncated_share": float(rollouts.truncated.float().mean()),
     }
     if rewards:
-        figures |= {
+        metrics |= {
             "reward/mean": statistics.fmean(rewards),
             "reward/std": statistics.pstdev(rewards),
         }
     for name, values in rollouts.scores.parts.items():
         if known := [value for value in values if value is not None and math.isfinite(value)]:
-            figures[f"reward/by_function/{name}"] = statistics.fmean(known)
-    return figures
+            metrics[f"reward/by_function/{name}"] = statistics.fmean(known)
+    return metrics
 
 
-def policy_figures(plan: Plan, outcome: Outcome) -> dict[str, float]:
+def policy_metrics(plan: Plan, outcome: Outcome) -> dict[str, float]:
     """Of the policy that was sampled from, over all completion tokens."""
-    figures = {
+    metrics = {
         "update/skipped_share": float((~outcome.trained).float().mean()),
         "update/largest_micro_batch": outcome.largest_micro_batch,
     }
     if outcome.stats.entropy is not None:
-        figures["entropy/mean"] = float(outcome.stats.entropy.mean())
+        metrics["entropy/mean"] = float(outcome.stats.entropy.mean())
     if plan.objective.ref_logp is not None:
-        figures["kl"] = float(k3(plan.objective.ref_logp - outcome.stats.logp).mean())
-    return figures
+        metrics["kl"] = float(k3(plan.objective.ref_logp - outcome.stats.logp).mean())
+    return metrics
 
 
 def advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
-    """What to change, given the last steps' figures."""
+    """What to change, given the last steps' metrics."""
     if len(recent) < min(PATIENCE, spec.train.steps):
         return None
 
     def always(name: str, value: float | None) -> bool:
-        return all(figures.get(name) == value for figures in recent)
+        return all(metrics.get(name) == value for metrics in recent)
 
     all_flat = always("reward/flat_group_share", 1)
     if always("completion/truncated_share", 1):

@@ -1,4 +1,4 @@
-"""Which shortcuts a model allows, found by running it beside its own plain forward pass.
+"""What a model is capable of, found by running it beside its own plain forward pass.
 
 Nothing here knows an architecture by name.
 """
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
-from grpo_frontier.ops.link import Link
+from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, Layout, TreeLayout
 from grpo_frontier.worker.model.policy import backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
@@ -43,21 +43,21 @@ def check_causal(model: Any, name: str, longest: int) -> None:
 
 
 @torch.no_grad()
-def find_link(model: Any) -> Link | None:
+def find_transform(model: Any) -> LogitTransform | None:
     """How the logits follow from the head; None unless by a bias, a scale and a soft cap."""
     ids = _some_ids(model, 6)[None]
     try:
-        link = _fit_link(model, ids[:, :1])
+        transform = _fit_transform(model, ids[:, :1])
         hidden = call_model(backbone(model), ids)[0]
-        ours = link(F.linear(hidden, *head_weights(model)))
+        ours = transform(F.linear(hidden, *head_weights(model)))
     except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
         return None
-    return link if _close(ours, call_model(model, ids).logits, model.dtype) else None
+    return transform if _close(ours, call_model(model, ids).logits, model.dtype) else None
 
 
-def _fit_link(model: Any, ids: Tensor) -> Link:
+def _fit_transform(model: Any, ids: Tensor) -> LogitTransform:
     """Put known values in place of the head's output, and see what the model makes of them."""
 
     def response(value: float) -> Tensor:
@@ -69,12 +69,12 @@ def _fit_link(model: Any, ids: Tensor) -> Link:
 
     small, huge = 2.0**-12, 2.0**40
     scale, top = float(response(small)[0]) / small, float(response(huge)[0])
-    link = Link(float(f"{scale:.7g}"), None if top > scale * huge / 2 else top)
+    transform = LogitTransform(float(f"{scale:.7g}"), None if top > scale * huge / 2 else top)
     for value in (-24.0, 3.0):
-        expected = link(torch.tensor(value, device=ids.device))
+        expected = transform(torch.tensor(value, device=ids.device))
         if not torch.allclose(response(value).float(), expected, rtol=1e-5):
             raise ArithmeticError("the logits are not a scaled and capped head")
-    return link
+    return transform
 
 
 def enable_packing(model: Any, longest: int) -> str | None:

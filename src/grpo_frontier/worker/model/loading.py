@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import LoraSpec, RunSpec
-from grpo_frontier.worker.model import capabilities as shortcuts
-from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.model import capabilities, shapes
 from grpo_frontier.worker.model.narrow import use_narrow_linears
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure
@@ -39,21 +38,21 @@ def load_policy(
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
-    shortcuts.check_causal(model, spec.model.name, longest)
-    link = shortcuts.find_link(model)
-    if link is None and spec.head.name != "full":
+    capabilities.check_causal(model, spec.model.name, longest)
+    transform = capabilities.find_transform(model)
+    if transform is None and spec.head.name != "full":
         raise BadInput(
             f"head={spec.head.name} cannot reproduce the logits of {spec.model.name}, whose head "
             "is more than a linear layer with a scale and a soft cap. Use head=full."
         )
     packed = spec.train.share_prefixes
-    if packed and (reason := shortcuts.enable_packing(model, longest)):
+    if packed and (reason := capabilities.enable_packing(model, longest)):
         packed = False
         notice(
-            f"This model takes the plain route, because {reason}: prompts are computed for every "
-            "completion, and sampling is eager, without a static cache or CUDA graphs."
+            f"This model takes the transformers fallback, because {reason}: prompts are computed "
+            "for every completion, and sampling is eager, without a static cache or CUDA graphs."
         )
-    return Policy(model, spec, link, packed)
+    return Policy(model, spec, transform, packed)
 
 
 def checkpoint_activations(model: nn.Module) -> None:

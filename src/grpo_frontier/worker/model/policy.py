@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from grpo_frontier.ops import TokenStats, head_loss, token_stats
 from grpo_frontier.ops.entropy import Estimator
 from grpo_frontier.ops.heads import HeadOptions, logit_stats
-from grpo_frontier.ops.link import Link
+from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.attention import Layout, TreeLayout
@@ -28,7 +28,7 @@ class Head:
 
     weight: Tensor | None
     bias: Tensor | None
-    link: Link
+    transform: LogitTransform
     options: HeadOptions
 
     def without_entropy(self) -> "Head":
@@ -37,7 +37,7 @@ class Head:
     def stats(self, features: Tensor, targets: Tensor) -> TokenStats:
         if self.weight is None:
             estimator = Estimator(self.options["entropy"], self.options["k"], features.shape[1])
-            return logit_stats(features, targets, self.link, estimator)
+            return logit_stats(features, targets, self.transform, estimator)
         return token_stats(features, self.weight, targets, **self._keywords())
 
     def loss(
@@ -61,24 +61,28 @@ class Head:
         return {
             **self.options,
             "bias": self.bias,
-            "logit_scale": self.link.scale,
-            "softcap": self.link.softcap,
-            "temperature": self.link.temperature,
+            "logit_scale": self.transform.scale,
+            "softcap": self.transform.softcap,
+            "temperature": self.transform.temperature,
         }
 
 
 class Policy(nn.Module):
     """One forward runs backbone and head: under ZeRO-3, the head's weight exists only inside it.
 
-    `link` is what the model does to its head's output, or None if the head cannot be split off.
+    `transform` is what the model does to its head's output, or None if the head is not separable.
     `packed` says whether the model runs on prefix trees, or on plain padded rows.
     """
 
-    def __init__(self, model: Any, spec: RunSpec, link: Link | None, packed: bool) -> None:
+    def __init__(
+        self, model: Any, spec: RunSpec, transform: LogitTransform | None, packed: bool
+    ) -> None:
         super().__init__()
-        self.model, self.packed, self.splits = model, packed, link is not None
+        self.model, self.packed, self.splits = model, packed, transform is not None
         self.device: torch.device = model.device
-        self._link = replace(link or Link(), temperature=spec.rollout.temperature)
+        self._transform = replace(
+            transform or LogitTransform(), temperature=spec.rollout.temperature
+        )
         self._options = HeadOptions(
             head=spec.head.name,
             entropy=spec.entropy.name,
@@ -99,8 +103,8 @@ class Policy(nn.Module):
 
     def head(self) -> Head:
         if not self.splits:
-            return Head(None, None, self._link, self._options)
-        return Head(*head_weights(self.model), self._link, self._options)
+            return Head(None, None, self._transform, self._options)
+        return Head(*head_weights(self.model), self._transform, self._options)
 
     def features(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """The head's input for each completion token [N, H], and those tokens [N]."""
@@ -124,7 +128,9 @@ class Policy(nn.Module):
 
     def logits(self, features: Tensor) -> Tensor:
         """At the run's temperature, in float32."""
-        return self._link(self.model.get_output_embeddings()(features) if self.splits else features)
+        return self._transform(
+            self.model.get_output_embeddings()(features) if self.splits else features
+        )
 
     def _run(self, ids: Tensor, **more: Any) -> Tensor:
         output = call_model(backbone(self.model) if self.splits else self.model, ids, **more)

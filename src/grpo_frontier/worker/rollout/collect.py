@@ -58,7 +58,7 @@ class Collector:
         report = (
             completions,
             scores,
-            self.sampler.take_figures(),
+            self.sampler.take_metrics(),
             seconds,
             sum(d.kept_mass for d in drafts),
         )
@@ -71,10 +71,10 @@ class Collector:
             group_size,
         )
         tokens = int(rollouts.lengths.sum())
-        figures = {name: max(c.get(name, 0) for c in counted) for each in counted for name in each}
-        figures["rollout/tokens_per_s"] = tokens / max(times)
-        figures["rollout/kept_mass"] = sum(masses) / tokens
-        return rollouts, figures
+        metrics = {name: max(c.get(name, 0) for c in counted) for each in counted for name in each}
+        metrics["rollout/tokens_per_s"] = tokens / max(times)
+        metrics["rollout/kept_mass"] = sum(masses) / tokens
+        return rollouts, metrics
 
 
 def _joined(shares: Sequence[Scores]) -> Scores:

@@ -7,7 +7,7 @@ from typing import Any
 from grpo_frontier.metrics import OVER_THE_RUN
 from grpo_frontier.records import EventKind, RunFolder, append_lines
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.measure import step_metrics as figures
+from grpo_frontier.worker.measure import step_metrics
 from grpo_frontier.worker.types import Rollouts
 
 _SAMPLES = 8  # completions kept from each step and each evaluation
@@ -16,7 +16,7 @@ _SAMPLES = 8  # completions kept from each step and each evaluation
 class Journal:
     def __init__(self, spec: RunSpec, folder: RunFolder, writes: bool) -> None:
         self._spec, self.folder, self.writes = spec, folder, writes
-        self._recent: deque[dict[str, float]] = deque(maxlen=figures.PATIENCE)
+        self._recent: deque[dict[str, float]] = deque(maxlen=step_metrics.PATIENCE)
         self._advised: set[str] = set()
 
     def emit(self, kind: EventKind, step: int | None = None, **content: Any) -> None:
@@ -29,7 +29,7 @@ class Journal:
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self.emit("step", step, metrics=metrics)
         self._recent.append(metrics)
-        message = figures.advice(self._spec, self._recent)
+        message = step_metrics.advice(self._spec, self._recent)
         if message and (opening := message[:20]) not in self._advised:
             self._advised.add(opening)
             self.notice(message)

@@ -46,7 +46,7 @@ def tune_allocator() -> None:
 
 
 def describe_hardware(device: "torch.device") -> dict[str, Any]:
-    """Equal for two runs whose figures can be compared."""
+    """Equal for two runs whose metrics can be compared."""
     import torch
 
     cpu = platform.processor() or platform.machine()

@@ -90,7 +90,7 @@ class Updater:
         trained = torch.zeros_like(rollouts.truncated)
         trained[rollouts.sequence_of_token[objective.live()]] = True
         parts: list[_Part] = []
-        # Sequences without a gradient get no backward pass, but every figure still covers them.
+        # Sequences without a gradient get no backward pass, but every metric still covers them.
         if objective.old_logp is None and plan.scored is None and not trained.all():
             with self.engine.whole_weights():
                 parts = self._score(self.policy, rollouts, (~trained).nonzero()[:, 0].tolist())

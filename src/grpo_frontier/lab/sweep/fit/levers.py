@@ -1,4 +1,4 @@
-"""For `fit`: the settings that trade time for memory with the same gradient, and the probe."""
+"""For `fit`: settings that trade time for memory at the same gradient, and the worst case."""
 
 import subprocess
 import sys
@@ -16,7 +16,7 @@ from grpo_frontier.spec import RunSpec, TaskSpec, flatten
 
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
-_PROBE_STEPS = 3
+_TRIAL_STEPS = 3
 _GPU_ONLY = (("offload", "optimizer"), ("offload", "params"), ("offload.activations", True))
 _PLACEMENT_KEYS = {"offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam"}
 _ALWAYS = ("load", "rollout", "reference", "update", "optimizer")
@@ -81,8 +81,8 @@ def budget_limits(spec: RunSpec, headroom: float) -> list[Constraint]:
         "memory/host_peak_mib": spec.budget.host_gib,
     }
     return [
-        Constraint(figure, "<=", round(gib * 1024 * (1 - headroom), 1))
-        for figure, gib in budgets.items()
+        Constraint(metric, "<=", round(gib * 1024 * (1 - headroom), 1))
+        for metric, gib in budgets.items()
         if gib
     ]
 
@@ -95,15 +95,15 @@ def worst_case(spec: RunSpec) -> list[str]:
         eval_size=min(spec.task.eval_size, spec.train.prompts * spec.train.group_size),
     )
     changes = flatten(asdict(task), "task.") | {
-        "train.steps": _PROBE_STEPS,
-        "train.checkpoint_every": _PROBE_STEPS if spec.train.checkpoint_every else 0,
+        "train.steps": _TRIAL_STEPS,
+        "train.checkpoint_every": _TRIAL_STEPS if spec.train.checkpoint_every else 0,
         "budget.minutes": None,
     }
     before = flatten(spec.to_dict())
     return [f"{key}={literal(value)}" for key, value in changes.items() if value != before[key]]
 
 
-def as_probed(command: list[str], spec: RunSpec, summary: Mapping[str, float]) -> list[str]:
+def as_tried(command: list[str], spec: RunSpec, summary: Mapping[str, float]) -> list[str]:
     """Full-length sequences can leave room in a micro-batch that shorter ones would fill."""
     key, limit = "train.micro_batch_tokens", spec.train.micro_batch_tokens
     largest = int(summary.get("update/largest_micro_batch", limit))

@@ -14,7 +14,7 @@ NOISE_BITS = 24  # as many as a float32 holds
 
 
 class Stopping:
-    """One stop set, for the sampler, the loss and the truncation figure."""
+    """One stop set, for the sampler, the loss and the truncation metric."""
 
     def __init__(self, spec: RolloutSpec, tokenizer: Any, model: Any, fixed_length: bool) -> None:
         self.tokenizer, self.max_new_tokens = tokenizer, spec.max_new_tokens
@@ -80,7 +80,7 @@ class Sampler(Protocol):
     def release(self) -> None:
         """Free what is not to be kept through the update."""
 
-    def take_figures(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         """What it did since the last call."""
 
     @property

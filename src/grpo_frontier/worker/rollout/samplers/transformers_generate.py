@@ -1,4 +1,4 @@
-"""The plain route: the model's own `generate` and cache, with our choice of tokens and stops."""
+"""The transformers fallback: the model's own `generate` and cache, with our draws and stops."""
 
 import itertools
 from collections.abc import Sequence
@@ -33,10 +33,10 @@ class EagerSampler:
     def release(self) -> None:
         """Its cache lasts only as long as each batch."""
 
-    def take_figures(self) -> dict[str, float]:
-        figures = {"rollout/padding_share": self._idle_rows / self._rows} if self._rows else {}
+    def take_metrics(self) -> dict[str, float]:
+        metrics = {"rollout/padding_share": self._idle_rows / self._rows} if self._rows else {}
         self._rows = self._idle_rows = 0
-        return figures | {"cuda_graph/captured": 0}
+        return metrics | {"cuda_graph/captured": 0}
 
     @torch.no_grad()
     def _generate(self, drafts: list[Draft]) -> None:

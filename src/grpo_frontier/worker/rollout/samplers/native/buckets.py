@@ -1,4 +1,4 @@
-"""The shapes that sampling steps are padded to, by Megatron-LM's rules for CUDA graphs."""
+"""The buckets that sampling steps are padded to, by Megatron-LM's rules for CUDA graphs."""
 
 from dataclasses import dataclass
 
@@ -6,19 +6,21 @@ from grpo_frontier.spec import CudaGraphSpec
 
 
 @dataclass(frozen=True, order=True)
-class Shape:
-    """A step of `tokens` tokens that admits `prompts` prompts and extends `decodes` sequences."""
+class Bucket:
+    """A step of `tokens` tokens that prefills `prefills` prompts and decodes `decodes` rows."""
 
     tokens: int
-    prompts: int
+    prefills: int
     decodes: int
 
-    def holds(self, step: "Shape") -> bool:
+    def holds(self, step: "Bucket") -> bool:
         fits = step.tokens <= self.tokens and step.decodes <= self.decodes
-        return fits and step.prompts <= self.prompts and bool(step.prompts) == bool(self.prompts)
+        return (
+            fits and step.prefills <= self.prefills and bool(step.prefills) == bool(self.prefills)
+        )
 
     def __str__(self) -> str:
-        return f"t{self.tokens}_p{self.prompts}" if self.prompts else f"d{self.tokens}"
+        return f"t{self.tokens}_p{self.prefills}" if self.prefills else f"d{self.tokens}"
 
 
 def spaced(distribution: str, ceiling: int, count: int) -> list[int]:
@@ -34,20 +36,20 @@ def spaced(distribution: str, ceiling: int, count: int) -> list[int]:
     return sizes
 
 
-def plan_shapes(spec: CudaGraphSpec, slots: int) -> list[Shape]:
+def plan_buckets(spec: CudaGraphSpec, slots: int) -> list[Bucket]:
     """Smallest first, for a sampler that runs at most `slots` sequences at once."""
     if spec.name == "none":
         return []
     ceiling = min(spec.max_requests or slots, slots)
     decodes = [min(size, slots) for size in spec.sizes] or spaced(spec.name, ceiling, spec.count)
-    shapes = {Shape(size, 0, size) for size in decodes}
+    buckets = {Bucket(size, 0, size) for size in decodes}
     if spec.mixed_prefill_count:
         doubling = [2**i for i in range(slots.bit_length())] + [slots]
         counts = [min(spec.mixed_prefill_count, slots)] if spec.name == "linear" else doubling
-        shapes |= {
-            Shape(tokens, prompts, min(tokens, slots) - prompts)
+        buckets |= {
+            Bucket(tokens, prompts, min(tokens, slots) - prompts)
             for tokens in spaced(spec.name, spec.max_tokens, spec.count)
             for prompts in counts
             if prompts <= tokens
         }
-    return sorted(shapes)
+    return sorted(buckets)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from grpo_frontier.worker.rollout.samplers.native.buckets import Shape
+from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
 from grpo_frontier.worker.rollout.samplers.native.step import Step
 
 # Records what a function does to the device, and returns a function that does the same again.
@@ -56,30 +56,32 @@ class CudaCapture:
 
 
 class Graphs:
-    """One graph per shape. They stay valid while the step's memory and the weights do not move."""
+    """One graph per bucket. They stay valid while the step's memory and the weights do not move."""
 
-    def __init__(self, step: Step, shapes: Sequence[Shape], capture: Capture) -> None:
+    def __init__(self, step: Step, buckets: Sequence[Bucket], capture: Capture) -> None:
         start = time.perf_counter()
         self._step = step
         # Largest first, so that the smaller ones fit in the pool that it leaves.
-        self._replays = {shape: capture(partial(step.run_padded, shape)) for shape in shapes[::-1]}
-        self._checked: set[Shape] = set()
+        self._replays = {
+            bucket: capture(partial(step.run_padded, bucket)) for bucket in buckets[::-1]
+        }
+        self._checked: set[Bucket] = set()
         self.seconds = time.perf_counter() - start
         self.pool_mib = capture.pool_mib() if isinstance(capture, CudaCapture) else None
 
     def __len__(self) -> int:
         return len(self._replays)
 
-    def replay(self, shape: Shape) -> None:
-        if shape in self._checked:
-            self._replays[shape]()
+    def replay(self, bucket: Bucket) -> None:
+        if bucket in self._checked:
+            self._replays[bucket]()
             return
         # A step can be repeated: it writes the same values to the same places.
         self._step.outputs.zero_()
-        self._step.run_padded(shape)
+        self._step.run_padded(bucket)
         expected = self._step.outputs.clone()
         self._step.outputs.zero_()
-        self._replays[shape]()
+        self._replays[bucket]()
         if not torch.allclose(self._step.outputs, expected, rtol=0, atol=1e-3, equal_nan=True):
-            raise CannotGraph(f"the first replay of graph {shape} differed from the eager step")
-        self._checked.add(shape)
+            raise CannotGraph(f"the first replay of graph {bucket} differed from the eager step")
+        self._checked.add(bucket)

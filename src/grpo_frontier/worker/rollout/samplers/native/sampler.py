@@ -13,7 +13,7 @@ import torch
 from grpo_frontier.spec import CudaGraphSpec, RunSpec
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.rollout.samplers.native.buckets import Shape, plan_shapes
+from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets
 from grpo_frontier.worker.rollout.samplers.native.graphs import (
     CannotGraph,
     Capture,
@@ -34,12 +34,12 @@ class StaticSampler:
         notice: Callable[[str], None],
     ) -> None:
         self._policy, self._spec, self._slots, self._notice = policy, spec, slots, notice
-        self._shapes = plan_shapes(spec.cuda_graph, slots)
-        mixed = any(shape.prompts for shape in self._shapes)
+        self._buckets = plan_buckets(spec.cuda_graph, slots)
+        mixed = any(bucket.prefills for bucket in self._buckets)
         self._step_tokens = (spec.cuda_graph if mixed else CudaGraphSpec).max_tokens
         self._longest_prompt = longest_prompt
         self._keep = (
-            bool(self._shapes) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
+            bool(self._buckets) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
         )
         self._step: Step | None = None
         self._graphs: Graphs | None = None
@@ -55,7 +55,7 @@ class StaticSampler:
             "rollout.sampler": "static",
             "rollout.max_sequences": self._slots,
             "rollout.keep_cache": self._keep,
-            "cuda_graph.planned": " ".join(map(str, self._shapes)),
+            "cuda_graph.planned": " ".join(map(str, self._buckets)),
             "cuda_graph.captured": self._captures["cuda_graph/captured"],
         }
 
@@ -68,7 +68,7 @@ class StaticSampler:
             admitted = self._admit(waiting, running)
             tree = PrefixTree.of([group[0].prompt for group in admitted])
             step.load(running, admitted, tree)
-            exact = Shape(len(running) + len(tree.tokens), len(admitted), len(running))
+            exact = Bucket(len(running) + len(tree.tokens), len(admitted), len(running))
             self._run(step, exact, tree, max((row[0].length for row in running), default=0))
 
             for slot, path in enumerate(tree.paths, len(running)):
@@ -83,18 +83,20 @@ class StaticSampler:
         if not self._keep:
             self._step = self._graphs = None
 
-    def take_figures(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         counts, self._counts = self._counts, Counter()
-        figures = {"cuda_graph/planned": len(self._shapes), **self._captures}
+        metrics = {"cuda_graph/planned": len(self._buckets), **self._captures}
         self._captures.pop("cuda_graph/capture_s", None)
         if counts["tokens"]:
-            figures["rollout/padding_share"] = counts["padding"] / counts["tokens"]
-        if self._shapes:
-            figures |= {f"cuda_graph/steps/{shape}": counts[str(shape)] for shape in self._shapes}
-            figures["cuda_graph/eager_fallbacks"] = counts["exact"]
+            metrics["rollout/padding_share"] = counts["padding"] / counts["tokens"]
+        if self._buckets:
+            metrics |= {
+                f"cuda_graph/steps/{bucket}": counts[str(bucket)] for bucket in self._buckets
+            }
+            metrics["cuda_graph/eager_fallbacks"] = counts["exact"]
         if self._captures["cuda_graph/captured"]:
-            figures["cuda_graph/replays"] = counts["replays"]
-        return figures
+            metrics["cuda_graph/replays"] = counts["replays"]
+        return metrics
 
     def _prepare(self) -> Step:
         if self._step is None:
@@ -103,10 +105,14 @@ class StaticSampler:
             self._step = Step(self._policy, self._spec, self._slots, length, tokens)
         # An optimizer updates weights in place, but ZeRO-3 gathers them somewhere new each time.
         addresses = [weight.data_ptr() for weight in self._policy.parameters()]
-        if self._shapes and self.new_capture and (not self._graphs or addresses != self._addresses):
+        if (
+            self._buckets
+            and self.new_capture
+            and (not self._graphs or addresses != self._addresses)
+        ):
             self._graphs, self._addresses = None, addresses  # free the old pool first
             try:
-                self._graphs = graphs = Graphs(self._step, self._shapes, self.new_capture())
+                self._graphs = graphs = Graphs(self._step, self._buckets, self.new_capture())
             except CannotGraph as reason:
                 self._give_up_graphs(reason)
             else:
@@ -154,21 +160,21 @@ class StaticSampler:
     def _on_device(self, numbers: Sequence[int]) -> torch.Tensor:
         return torch.tensor(numbers, device=self._policy.device)
 
-    def _run(self, step: Step, exact: Shape, tree: PrefixTree, span: int) -> None:
-        shape = next((shape for shape in self._shapes if shape.holds(exact)), None)
+    def _run(self, step: Step, exact: Bucket, tree: PrefixTree, span: int) -> None:
+        bucket = next((bucket for bucket in self._buckets if bucket.holds(exact)), None)
         self._counts.update(
-            tokens=(shape or exact).tokens, padding=(shape or exact).tokens - exact.tokens
+            tokens=(bucket or exact).tokens, padding=(bucket or exact).tokens - exact.tokens
         )
-        self._counts[str(shape or "exact")] += 1
-        if shape is None:
+        self._counts[str(bucket or "exact")] += 1
+        if bucket is None:
             return step.run_exact(exact, tree, span)
         if self._graphs:
             try:
-                self._graphs.replay(shape)
+                self._graphs.replay(bucket)
                 return self._counts.update(replays=1)
             except CannotGraph as reason:
                 self._give_up_graphs(reason)
-        return step.run_padded(shape)
+        return step.run_padded(bucket)
 
     def _give_up_graphs(self, reason: CannotGraph) -> None:
         self._graphs = self.new_capture = None

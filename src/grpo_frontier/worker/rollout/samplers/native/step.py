@@ -6,7 +6,7 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.attention import TreeLayout
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.rollout.samplers.native.buckets import Shape
+from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
 from grpo_frontier.worker.rollout.samplers.native.cache import KVCache, MaskedTree, StepLayout
 from grpo_frontier.worker.rollout.samplers.requests import Draft
 from grpo_frontier.worker.rollout.samplers.sampling import choose
@@ -47,25 +47,25 @@ class Step:
         staged[5:, : len(noise)] = torch.tensor(noise).T
         self.inputs.copy_(staged)
 
-    def run_padded(self, shape: Shape) -> None:
+    def run_padded(self, bucket: Bucket) -> None:
         """Reads nothing but the buffers, the cache and the weights, so it can be captured."""
-        _, positions, ends, extends = self.inputs[:4, : shape.tokens]
-        layout = StepLayout(self.cache, positions[: shape.decodes], self._length)
-        if shape.prompts:
+        _, positions, ends, extends = self.inputs[:4, : bucket.tokens]
+        layout = StepLayout(self.cache, positions[: bucket.decodes], self._length)
+        if bucket.prefills:
             layout.prompts = MaskedTree(ends, positions)
-            layout.extends = extends[: shape.decodes] > 0
-        self._run(layout, shape)
+            layout.extends = extends[: bucket.decodes] > 0
+        self._run(layout, bucket)
 
-    def run_exact(self, shape: Shape, tree: PrefixTree, span: int) -> None:
-        layout = StepLayout(self.cache, self.inputs[1, : shape.decodes], span)
-        if shape.prompts:
+    def run_exact(self, bucket: Bucket, tree: PrefixTree, span: int) -> None:
+        layout = StepLayout(self.cache, self.inputs[1, : bucket.decodes], span)
+        if bucket.prefills:
             layout.prompts = TreeLayout(tree, self._policy.device)
-            layout.prompts_from = shape.decodes
-        self._run(layout, shape)
+            layout.prompts_from = bucket.decodes
+        self._run(layout, bucket)
 
-    def _run(self, layout: StepLayout, shape: Shape) -> None:
-        rows = shape.decodes + shape.prompts
-        ids, positions = self.inputs[:2, : shape.tokens]
+    def _run(self, layout: StepLayout, bucket: Bucket) -> None:
+        rows = bucket.decodes + bucket.prefills
+        ids, positions = self.inputs[:2, : bucket.tokens]
         features = self._policy.run_row(ids, positions, layout)
         logits = self._policy.logits(features.index_select(0, self.inputs[4, :rows]))
         self.outputs[:rows] = choose(logits, self.inputs[5:, :rows].T.contiguous(), self._spec)
