@@ -1,7 +1,7 @@
 """Saved views for MLflow's UI, which by itself shows a sweep as one row, no metric and no chart.
 
 A saved view is a tag of the experiment. Its form is that of the UI's own state, which MLflow does
-not document; tests/lab/test_browser.py checks it against the installed version.
+not document; tests/lab/report/test_browser.py checks it against the installed version.
 """
 
 import json

@@ -109,7 +109,7 @@ class Chunk:
     def _backward_sparse(
         self, upstream: tuple[Tensor | None, ...], live: Tensor, into: Gradients
     ) -> None:
-        """The gradient that the statistics would have if the kept logits were the whole vocabulary."""
+        """The statistics' gradient if the kept logits were the whole vocabulary."""
         k, estimator = self._recipe.sparse_k, self._recipe.estimator
         columns, raw = (torch.cat([t[:, :k], t[:, -1:]], 1) for t in (self._columns, self._raw))
         twice = torch.zeros_like(columns, dtype=torch.bool)

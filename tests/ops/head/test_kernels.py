@@ -16,7 +16,7 @@ def test_kernels_match_float64_in_the_interpreter():
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernel_checks"],
         env=os.environ | {"TRITON_INTERPRET": "1"},
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
     )

@@ -14,8 +14,8 @@ from grpo_frontier.lab.report import plots
 from grpo_frontier.lab.report.plots import frontiers, graphs, rewards
 from grpo_frontier.lab.report.plots.sheet import house_style
 from tests.lab.harness import Lab
-from tests.lab.test_report_answer import ERROR, OOM, REWARD, TOPK, analyse
-from tests.lab.test_report_folders import GPU, csv_rows, page_text, record
+from tests.lab.report.test_answer import ERROR, OOM, REWARD, TOPK, analyse
+from tests.lab.report.test_folders import GPU, csv_rows, page_text, record
 
 HOSTILE = [
     "</td><script>document.title='taken'</script><img src=x onerror=alert(1)>",

@@ -10,7 +10,7 @@ from grpo_frontier.lab.report import caveats, sources, wording
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import sections
-from tests.lab.test_report_folders import GPU, record
+from tests.lab.report.test_folders import GPU, record
 
 MEMORY, ERROR, REWARD = "memory/peak_mib", "entropy/error_mean", "reward/eval_after"
 TOPK = {"entropy.name": "topk"}

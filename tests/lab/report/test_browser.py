@@ -16,7 +16,7 @@ import pytest
 
 from grpo_frontier.records import RunResult
 from tests.lab.harness import free_port, wait_for
-from tests.lab.test_report_page import HOSTILE, hostile_runs, report
+from tests.lab.report.test_page import HOSTILE, hostile_runs, report
 
 pytestmark = pytest.mark.slow
 
