@@ -14,15 +14,16 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import report
 from benchmarks.trl_peer import trl_config
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.measure.meters import clock
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.rollout.collect import Collector
+from grpo_frontier.worker.rollout.samplers import Stopping, make_sampler
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
 from grpo_frontier.worker.runtime.world import join_world
 from grpo_frontier.worker.tasks import load_task
-from grpo_frontier.worker.tasks.types import Completion
+from grpo_frontier.worker.types import Completion
 
 
 def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
@@ -33,8 +34,7 @@ def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
         return report(problem=f"missing: {error.name}")
     device, tokenizer = join_world(spec).device, open_source(spec.model).tokenizer
     task = load_task(spec, tokenizer)
-    steps = range(1, spec.train.steps + 1)
-    asked = [prompt for step in steps for prompt in task.batch(step, spec.train.prompts)]
+    asked = task.prompts(0, spec.train.steps * spec.train.prompts)
     record: dict[str, list[float]] = {"seconds": [], "rewards": [], "lengths": []}
 
     def reward(completions: Any, completion_ids: Any, index: list[int], **_: Any) -> Any:
@@ -76,14 +76,16 @@ def run_sampling(spec: RunSpec) -> None:
     world, source = join_world(spec), open_source(spec.model)
     tokenizer, size = source.tokenizer, spec.train.group_size
     task = load_task(spec, tokenizer)
-    longest = task.longest_prompt + spec.rollout.max_new_tokens
+    longest = sizing.cache_length(spec.rollout, task.longest_prompt)
     policy = load_policy(spec, source, world.device, longest, print)
-    collector = Collector(spec, policy, tokenizer, task, world, print)
+    stopping = Stopping(spec.rollout, tokenizer, policy.model, task.fixed_length)
+    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, print)
+    collector = Collector(spec, sampler, task, world)
     plain = AutoModelForCausalLM.from_pretrained(spec.model.name, dtype=policy.model.dtype)
     plain.to(world.device)
     speeds: dict[str, list[float]] = {"ours": [], "generate": []}
     for step in range(1, spec.train.steps + 1):
-        prompts = task.batch(step, spec.train.prompts)
+        prompts = task.prompts((step - 1) * spec.train.prompts, spec.train.prompts)
         speeds["ours"].append(
             collector.collect(prompts, size, str(step))[1]["rollout/tokens_per_s"]
         )

@@ -1,16 +1,19 @@
 """Tiny models made on the spot, and trainers around them."""
 
+from types import SimpleNamespace
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from grpo_frontier.ops import TokenStats
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
-from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
-from grpo_frontier.worker.types import Rollouts
+from grpo_frontier.worker.types import Completion, Prompt, Rollouts, Scores
+from grpo_frontier.worker.update.batching import Batch
 
 END = 256
 
@@ -68,7 +71,7 @@ def make_trainer(folder, changes=None):
     spec = quick_spec(changes)
     run = RunFolder(folder)
     run.write_spec(spec)
-    return assemble(spec, World(torch.device(spec.device)), Journal(spec, run, writes=True))
+    return assemble(spec, World(torch.device(spec.device)), Journal(run, writes=True))
 
 
 def fixed_rollouts(rewards=(1, 0, 0.5, 0, 1, 1, 1, 1, 0, None, 2, 0.3), group_size=4):
@@ -106,10 +109,18 @@ def gradient_of(model):
     )
 
 
+def batch_of(trainer, rollouts, ref_logp=None, old_logp=None):
+    """As a step's first update gets it, or with `old_logp` as a later one does."""
+    if old_logp is None:
+        return trainer.updater.with_old_logp(rollouts, ref_logp)
+    return Batch(rollouts, ref_logp, TokenStats(old_logp, None), on_policy=False)
+
+
 def accumulate(trainer, rollouts, ref_logp=None, old_logp=None):
-    """The outcome and the raw gradient of one update."""
+    """What one update gives (its outcome, `batch` and `objective`), and its raw gradient."""
     trainer.policy.zero_grad()
-    outcome = trainer.updater.accumulate(
-        rollouts, trainer.updater.plan(rollouts, ref_logp, old_logp)
-    )
-    return outcome, gradient_of(trainer.policy.model)
+    batch = batch_of(trainer, rollouts, ref_logp, old_logp)
+    objective = trainer.updater.weigh(batch)
+    outcome = trainer.updater.backward(batch, objective)
+    update = SimpleNamespace(**vars(outcome), batch=batch, objective=objective)
+    return update, gradient_of(trainer.policy.model)

@@ -1,20 +1,22 @@
 """Real runs of the worker, each in a process of its own."""
 
+import json
 import multiprocessing
 import os
 import sys
 import time
+from functools import partial
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker import __main__ as worker
-from grpo_frontier.worker.engines import checkpoint
+from grpo_frontier.worker.runtime.ranks import STORE_VARIABLE
 from tests.models import quick_spec
 
-# A server that has imported the libraries once forks each worker: a second a run, and not six.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["tests.runs", "transformers.models.llama.modeling_llama"])
+_PROCESSES.set_forkserver_preload(["tests.preload"])
 
 
 def _work(spec_file, prepare):
@@ -32,6 +34,21 @@ def start(path, changes=None, prepare=None):
     process = _PROCESSES.Process(target=_work, args=(folder.spec_file, prepare))
     process.start()
     return folder, process
+
+
+def as_rank(rank, store, size=2):
+    """For `prepare`: be one rank of several that a launcher started."""
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
+    os.environ.update(place | {STORE_VARIABLE: str(store)})
+
+
+def run_two_ranks(path, changes):
+    """As `run` with train.processes=2, but the second rank too is forked and need not import."""
+    changes = changes | {"train.processes": 2}
+    started = [start(path, changes, partial(as_rank, rank, path / ".store")) for rank in range(2)]
+    codes, result = [finish(process) for _, process in started], started[0][0].result()
+    assert (result.status, codes) == ("ok", [0, 0]), result.message
+    return started[0][0]
 
 
 def finish(process, seconds=600):
@@ -57,10 +74,16 @@ def wait_for(condition, seconds=180):
         time.sleep(0.02)
 
 
-def stored(folder, key):
-    """The last checkpoint's weights or moments, as one vector."""
-    path, _ = checkpoint.latest(folder.checkpoints_dir)
-    return np.fromfile(path / f"{key}.f32", dtype="<f4")
+def stored(folder, name):
+    """The last checkpoint's weights or optimizer state as one vector, read as the manual says."""
+    (path,) = folder.checkpoints_dir.glob("step-*")
+    state = json.loads((path / "state.json").read_text())
+    if state["format"] == 1:
+        return np.fromfile(path / f"{name}.f32", dtype="<f4")
+    tensors = {k: v for shard in state["shards"] for k, v in load_file(path / shard).items()}
+    return np.concatenate(
+        [tensors[k].ravel() for k in state["tensors"] if k.startswith(f"{name}/")]
+    )
 
 
 def curve(folder, name):

@@ -2,7 +2,7 @@
 
 import torch
 
-from grpo_frontier.worker.tasks.types import Prompt
+from grpo_frontier.worker.types import Prompt
 from tests.models import END, save_tiny
 
 ENDS = [*range(100, 125), END]

@@ -58,7 +58,7 @@ def first_moments(trainer):
     """After one update, a multiple of the gradient that the engine summed in float32."""
     accumulate(trainer, fixed_rollouts())
     trainer.engine.step(lr=0.0)
-    moments = (trainer.engine.get_state(p, "exp_avg") for p in trainer.policy.parameters())
+    moments = (trainer.engine.get_state(p, "exp_avg") for p in trainer.engine.layout)
     return torch.cat([moment.flatten().cpu() for moment in moments])
 
 

@@ -1,9 +1,16 @@
-"""What earlier versions stored still opens. Never regenerate tests/stored/: add a folder to it."""
+"""What earlier versions stored still opens. Never regenerate tests/stored/: add a folder to it.
+
+format-1         a LoRA run with its checkpoint, and a finished grid
+format-1-run     a run with a checkpoint of all weights, its model, and a baseline for `gate`
+format-1-search  a user's sweep file, and its search and MLflow store, killed in the third trial
+format-2         a LoRA run with a checkpoint in safetensors
+"""
 
 import csv
 import json
 import shutil
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -14,33 +21,36 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
-from tests.runs import stored
+from tests.runs import run, stored
 from tests.tensors import relative
 
-STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
-pytestmark = pytest.mark.parametrize("version", STORED, ids=lambda path: path.name)
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def unpack(version, lab):
-    shutil.copytree(version, lab.outputs, dirs_exist_ok=True)
-    for dump in lab.outputs.glob("sweeps/*/study.sql"):
-        with closing(sqlite3.connect(dump.with_suffix(".db"))) as study:
-            study.executescript(dump.read_text())
+    """Into the lab's folder, with each database made from its dump."""
+    source = STORED / version
+    target = lab.path if (source / "outputs").exists() else lab.outputs
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    for dump in lab.outputs.rglob("*.sql"):
+        dump.with_suffix(".db").unlink(missing_ok=True)
+        with closing(sqlite3.connect(dump.with_suffix(".db"))) as database:
+            database.executescript(dump.read_text().replace("@FOLDER@", str(lab.path)))
 
 
-def test_stored_events_and_overrides_give_the_stored_result_and_settings(version):
-    files = list(version.rglob("result.json"))
-    assert len(files) == 3
+def test_stored_events_and_overrides_give_the_stored_result_and_settings():
+    files, composer = list(STORED.rglob("result.json")), Composer.open()
+    assert len(files) == 8
     for file in files:
         folder, was = RunFolder(file.parent), json.loads(file.read_text())
         assert folder.result().summary == RunResult.read(file).summary == was["summary"]
         # A run's identity leaves out default values, so a default must never change.
-        again = Composer.open().spec(RunLabel.read(folder).overrides)
+        again = composer.spec(RunLabel.read(folder).overrides)
         assert flatten(was["spec"]).items() <= flatten(again.to_dict()).items()
 
 
-def test_stored_runs_are_mirrored_reported_and_gated(version, lab):
-    unpack(version, lab)
+def test_stored_runs_are_mirrored_reported_and_gated(lab):
+    unpack("format-1", lab)
     peaks = sorted(RunResult.read(run.path).summary["memory/peak_mib"] for run in lab.folders())
     assert lab.call("sync").code == 0
     mirrored = [run.data.metrics for run in lab.mlflow_runs() if run.data.metrics]
@@ -53,8 +63,18 @@ def test_stored_runs_are_mirrored_reported_and_gated(version, lab):
     assert (lab.call("gate", topk, exact).code, lab.call("gate", exact, topk).code) == (0, 1)
 
 
-def test_a_stored_sweep_is_found_by_its_command_and_repeats_no_run(version, lab):
-    unpack(version, lab)
+def test_a_stored_baseline_passes_its_run_and_fails_a_larger_one(lab):
+    unpack("format-1-run", lab)
+    (folder,) = lab.folders()
+    assert lab.call("gate", "baseline.json", folder.path).code == 0
+    folder.emit("peaks", metrics={"memory/peak_mib": 9000})
+    folder.conclude()
+    done = lab.call("gate", "baseline.json", folder.path)
+    assert (done.code, "Regression in memory/peak_mib." in done.out) == (1, True)
+
+
+def test_a_stored_sweep_is_found_by_its_command_and_repeats_no_run(lab):
+    unpack("format-1", lab)
     was = lab.sweep()
     sweep = ("-m", *was.overrides, "hydra.sweeper.minimize=[entropy/error_mean]")
     assert lab.run(*sweep, "entropy=exact,topk").code == 0
@@ -63,14 +83,40 @@ def test_a_stored_sweep_is_found_by_its_command_and_repeats_no_run(version, lab)
     assert (len(lab.sweep().trials), len(lab.starts())) == (3, 1)
 
 
-def test_a_stored_checkpoint_resumes_to_the_weights_of_an_unbroken_run(version, real_lab):
-    unpack(version, real_lab)
-    resumed = RunFolder(real_lab.outputs / "runs/lora")
-    before = stored(resumed, "weight")
-    overrides = [text for text in RunLabel.read(resumed).overrides if "train.steps" not in text]
-    assert real_lab.run("resume=outputs/runs/lora", "train.steps=3").code == 0
-    assert real_lab.run(*overrides, "train.steps=3").code == 0
-    unbroken = real_lab.folders()[0]
-    assert unbroken.path != resumed.path
-    moved = (torch.tensor(stored(run, "weight") - before) for run in (resumed, unbroken))
+def test_a_half_finished_search_goes_on_in_the_same_study_and_mlflow_runs(lab):
+    unpack("format-1-search", lab)
+    was, mirrored = lab.sweep(), {run.info.run_id: run for run in lab.mlflow_runs()}
+    assert (was.status, [trial.status for trial in was.trials]) == ("running", ["ok", "ok"])
+    done = lab.run("-cn", "mine.yaml")
+    assert (done.code, "2 already done" in done.out, len(lab.starts())) == (0, True, 2)
+
+    now = lab.sweep()
+    assert (now.name, [trial.status for trial in now.trials]) == (was.name, ["ok"] * 4)
+    assert [trial.summary for trial in now.trials[:2]] == [trial.summary for trial in was.trials]
+    assert now.trials[2].point == {"entropy": "topk", "entropy.k": 176}  # the one that was killed
+    runs = {run.info.run_id: run for run in lab.mlflow_runs()}
+    assert Counter(run.info.status for run in runs.values()) == {"FINISHED": 5, "KILLED": 1}
+    assert mirrored.keys() <= runs.keys()
+
+
+def test_mlflow_gets_the_metric_names_that_it_got(lab, make_lab):
+    unpack("format-1-search", lab)
+    fresh = make_lab()
+    assert fresh.call("sync", lab.outputs).code == 0
+    was, now = (
+        {r.info.run_name: r.data.metrics for r in one.mlflow_runs() if r.info.status == "FINISHED"}
+        for one in (lab, fresh)
+    )
+    assert len(was) == 2
+    assert now == was
+
+
+@pytest.mark.parametrize("version", ["format-1", "format-1-run", "format-2"])
+def test_a_stored_checkpoint_resumes_to_the_weights_of_an_unbroken_run(version, tmp_path):
+    (source,) = (STORED / version).glob("**/runs/*")
+    folder = RunFolder(shutil.copytree(source, tmp_path / "resumed"))
+    before, settings = stored(folder, "weight"), flatten(folder.read_spec().to_dict())
+    unbroken = run(tmp_path / "unbroken", settings | {"train.steps": 3})
+    run(folder.path, settings | {"train.steps": 3, "resume": str(folder.path)})
+    moved = (torch.tensor(stored(one, "weight") - before) for one in (folder, unbroken))
     assert relative(*moved) < 1e-2  # the first two steps were rounded by another machine

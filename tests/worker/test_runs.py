@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.plain import PlainEngine
 from grpo_frontier.worker.measure import meters
-from grpo_frontier.worker.update import passes as update
+from grpo_frontier.worker.update.passes import Updater
 from tests.models import plain_model, quick_spec, save_tiny
 from tests.runs import curve, finish, run, start, stored, wait_for
 
@@ -169,7 +170,11 @@ def test_a_run_that_cannot_learn_says_why_once(body, changes, advice, tmp_path):
 
 
 def allocate_too_much():
-    update.Updater.accumulate = lambda *_: torch.ones(2**50)
+    Updater.backward = lambda *_: torch.ones(2**50)
+
+
+def hang_in_the_optimizer():
+    PlainEngine.step = lambda *_: time.sleep(600)
 
 
 def grow_in_the_optimizer():
@@ -180,7 +185,7 @@ def grow_in_the_optimizer():
 @pytest.mark.parametrize(
     ("changes", "prepare", "status", "phase", "message"),
     [
-        ({"train.lr": 1e30, "train.steps": 9}, None, "diverged", None, "Lower train.lr"),
+        ({"train.lr": 1e30, "train.steps": 9}, None, "diverged", "rollout", "Lower train.lr"),
         ({}, allocate_too_much, "oom", "update", "allocate"),
         ({"budget.host_gib": 1}, grow_in_the_optimizer, "oom", "optimizer", "budget.host_gib=1"),
         (
@@ -190,7 +195,7 @@ def grow_in_the_optimizer():
             "optimizer",
             "budget.device_gib=1",
         ),
-        ({"budget.minutes": 0.01, "train.steps": 10**6}, None, "timeout", None, "budget.minutes"),
+        ({"budget.minutes": 0.03}, hang_in_the_optimizer, "timeout", "optimizer", "budget.minutes"),
         ({"model.name": "./absent"}, None, "crashed", "load", "is not a folder"),
         ({"resume": "here"}, None, "crashed", "load", "no checkpoint"),
     ],
@@ -198,7 +203,7 @@ def grow_in_the_optimizer():
 def test_failures_get_a_true_status(changes, prepare, status, phase, message, tmp_path):
     folder, process = start(tmp_path, changes, prepare)
     code, result = finish(process), RunResult.read(folder.path)
-    assert (result.status, result.phase) == (status, phase or result.phase)
+    assert (result.status, result.phase) == (status, phase)
     assert message in result.message
     assert (code, result.bad_input) == ((2, True) if status == "crashed" else (1, False))
 
@@ -226,7 +231,7 @@ def die_in_the_second_checkpoint():
 
 def limit_file_size():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
 
 def test_a_kill_or_a_full_disk_during_a_checkpoint_loses_nothing_older(tmp_path):
@@ -260,8 +265,10 @@ def test_resuming_notices_changed_data_and_a_damaged_checkpoint(tmp_path):
     changes |= {"resume": str(folder.path), "train.steps": 3}
     data.write_text(data.read_text().replace("3?", "4?"))
     assert "has changed" in run(folder.path, changes, status="crashed").result().message
-    (folder.checkpoints_dir / "step-2" / "exp_avg.f32").write_bytes(b"short")
-    assert "exp_avg.f32 should have" in run(folder.path, changes, status="crashed").result().message
+    shard = min(folder.checkpoints_dir.glob("step-2/*.safetensors"))
+    shard.write_bytes(bytes(shard.stat().st_size))
+    message = run(folder.path, changes, status="crashed").result().message
+    assert f"{shard.name} does not match its checksum" in message
 
 
 def test_the_worker_needs_none_of_the_labs_libraries_and_overwrites_no_run(tmp_path):

@@ -137,8 +137,6 @@ class OffloadSpec(Group):
 
     def inert(self) -> set[str]:
         keys = {"name", "disk_dir"}
-        if not self.zero_stage:
-            keys |= {"reduce_bucket_mib", "gather_bucket_mib"}
         if not self.moments_to_disk:
             keys.add("disk_buffer_mib")
         if not (self.optimizer_to_cpu or self.params_to_cpu or self.activations or self.reference):

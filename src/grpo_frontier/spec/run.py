@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import groups
+from grpo_frontier.spec import groups, sizing
 from grpo_frontier.spec.fields import build, flatten, setting
 from grpo_frontier.spec.task import TaskSpec
 
@@ -61,6 +61,8 @@ class RunSpec:
         if not self.algo.beta or self.lora.rank:
             unused = replace(self.offload, reference=False).inert() | {"reference"}
             idle |= {f"offload.{key}" for key in unused}
+        if not sizing.zero_stage(self.offload, self.train):
+            idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
         flat = flatten(self.to_dict()) | {"entropy.name": self.entropy.estimator}
         if self.cuda_graph.name == "exponential" and self.cuda_graph.mixed_prefill_count:
             flat["cuda_graph.mixed_prefill_count"] = 1  # its grid only asks whether this is 0

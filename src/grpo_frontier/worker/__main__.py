@@ -7,6 +7,7 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import FORMAT, RunFolder
+from grpo_frontier.spec import sizing
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.machine import tune_allocator
 from grpo_frontier.worker.runtime.ranks import Ranks
@@ -34,7 +35,7 @@ def main() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if not spec.offload.zero_stage and spec.train.processes == 1:
+    if not sizing.zero_stage(spec.offload, spec.train):
         # Saving a model would import it just because it is installed, at a cost of 130 MiB.
         sys.modules["deepspeed"] = None  # type: ignore[assignment]
     guard = Guard(folder, spec.budget, ranks)

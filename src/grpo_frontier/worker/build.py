@@ -1,25 +1,29 @@
 """The parts of a run, put together. Whatever can be refused without weights is refused first."""
 
 import gc
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.ops.head import backend
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import Engine, checkpoint, make_engine
+from grpo_frontier.worker.engines.checkpoint import Progress
 from grpo_frontier.worker.measure.probe import Findings
-from grpo_frontier.worker.model.loading import checkpoint_activations, load_policy
+from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.reference import Reference, make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source
+from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.rollout.collect import Collector
+from grpo_frontier.worker.rollout.samplers import Stopping, make_sampler
 from grpo_frontier.worker.runtime import machine
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
+from grpo_frontier.worker.update.activations import checkpoint_activations
 from grpo_frontier.worker.update.passes import Updater
 
 
@@ -35,31 +39,38 @@ class Trainer:
     findings: Findings  # of the probes so far
     steps_done: int  # before this process started
 
+    def progress(self, step: int) -> Progress:
+        """For a checkpoint after that step."""
+        updates, data_hash = self.engine.optimizer.updates, self.task.facts.get("task.data_hash")
+        return Progress(step, updates, self.collector.cursor, data_hash, asdict(self.findings))
+
 
 def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
-    path, saved = checkpoint.latest(journal.folder.checkpoints_dir) if spec.resume else (None, None)
+    saved = checkpoint.latest(journal.folder.checkpoints_dir, spec.train) if spec.resume else None
     source = open_source(spec.model)
     task = load_task(spec, source.tokenizer)
-    if saved:
-        _check_resumable(spec, task, saved)
+    data_hash = task.facts.get("task.data_hash")
+    progress = saved.progress if saved else Progress(0, 0, 0, data_hash, {})
+    _check_resumable(spec, data_hash, progress)
     for message in task.notices:
         journal.notice(message)
 
-    longest = task.longest_prompt + spec.rollout.max_new_tokens
+    longest = sizing.cache_length(spec.rollout, task.longest_prompt)
     policy = load_policy(spec, source, world.device, longest, journal.notice)
     effective = _effective(spec, policy, world, journal) | dict(task.facts)
     scratch = Path(spec.offload.disk_dir or journal.folder.path).expanduser()
     reference, place = make_reference(policy, spec, scratch, lambda: engine.whole_weights())
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
-    engine: Engine = make_engine(policy, spec, world, scratch, journal.notice)
-    if path and saved:
-        checkpoint.restore(path, saved, policy, engine)
-    collector = Collector(spec, policy, source.tokenizer, task, world, journal.notice)
-    effective |= {"reference": place, "rollout.end_ids": sorted(collector.stopping.end_ids)}
-    journal.emit("setup", effective=effective | engine.effective | collector.sampler.effective)
+    engine: Engine = make_engine(policy, make_optimizer(spec), spec, world, scratch, journal.notice)
+    if saved:
+        checkpoint.restore(saved, engine)
+    stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
+    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
+    effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
+    journal.emit("setup", effective=effective | engine.effective | sampler.effective)
 
     gc.collect()
     gc.freeze()  # the libraries' objects would otherwise be walked, mid-step, by full collections
@@ -69,15 +80,15 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         policy,
         reference,
         engine,
-        collector,
+        Collector(spec, sampler, task, world, progress.cursor),
         Updater(spec, policy, engine, world),
-        Findings(**saved.findings) if saved else Findings(),
-        saved.step if saved else 0,
+        Findings(**progress.findings),
+        progress.step,
     )
 
 
-def _check_resumable(spec: RunSpec, task: Task, saved: checkpoint.Checkpoint) -> None:
-    if saved.data_hash != task.facts.get("task.data_hash"):
+def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:
+    if saved.data_hash != data_hash:
         raise BadInput(
             f"The data of this run ({spec.task.path or spec.task.name}) has changed since its "
             "checkpoint, so it would not see the same prompts. Restore it, or start a new run."
@@ -87,7 +98,7 @@ def _check_resumable(spec: RunSpec, task: Task, saved: checkpoint.Checkpoint) ->
 
 
 def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) -> dict[str, Any]:
-    on_cuda, weight = world.device.type == "cuda", policy.head().weight
+    on_cuda, head = world.device.type == "cuda", policy.head()
     effective: dict[str, Any] = {
         "device": world.device.type,
         "memory.measure": "reserved by the CUDA allocator" if on_cuda else "resident",
@@ -98,13 +109,11 @@ def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) ->
         "entropy.name": spec.entropy.estimator,
         "offload.activations": spec.offload.activations and on_cuda,
     }
-    if weight is not None:
+    if (weight := head.weight) is not None:
         if spec.entropy.k >= len(weight) and spec.entropy.name != "none":
             effective["entropy.name"] = "exact"
         if spec.head.name != "full":
-            effective["head.chunk_tokens"] = spec.head.chunk_tokens or backend.chunk_tokens_for(
-                weight
-            )
+            effective["head.chunk_tokens"] = head.options["chunk_tokens"]
         if spec.head.name in ("fused", "sparse"):
             effective["head.kernel"] = (
                 "torch" if backend.passes_for(weight) is backend.rows else "triton"

@@ -23,10 +23,11 @@ from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS
 from grpo_frontier.worker.model.source import open_source
-from grpo_frontier.worker.tasks import Completion, Prompt, load_task
+from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.data.examples import reference_of
 from grpo_frontier.worker.tasks.data.readers.record import shown
 from grpo_frontier.worker.tasks.dataset import DatasetTask
+from grpo_frontier.worker.types import Completion, Prompt
 
 _SHOWN_PROMPTS = 3
 _SCORED_ROWS = 10_000  # a reward may call a judge, and cost money
@@ -42,8 +43,8 @@ def preview(spec: RunSpec, tokenizer: Any) -> Iterator[str]:
     if not isinstance(task, DatasetTask):
         yield f"Rows: made for each step; {len(task.held_out):,} held out"
         yield f"Prompt tokens: exactly {task.longest_prompt:,}"
-        for number, prompt in enumerate(task.batch(1, _SHOWN_PROMPTS), 1):
-            yield from _prompt_lines(prompt, f"step 1, prompt {number}", tokenizer)
+        for number, prompt in enumerate(task.prompts(0, _SHOWN_PROMPTS), 1):
+            yield from _prompt_lines(prompt, f"prompt {number}", tokenizer)
         yield "\nRewards are seeded random numbers: these rows have no answers."
         return
 

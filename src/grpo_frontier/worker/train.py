@@ -1,28 +1,31 @@
 """The train loop: sample, score, weigh, update, measure."""
 
 import math
-import statistics
-from dataclasses import asdict
+
+from torch import Tensor
 
 from grpo_frontier.errors import Diverged
+from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.engines import checkpoint
+from grpo_frontier.worker.measure.advice import Advisor
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.measure.probe import probe
-from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics
-from grpo_frontier.worker.model.loading import save_model
+from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
+from grpo_frontier.worker.model.saving import save_model
+from grpo_frontier.worker.optim.schedule import learning_rate
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.types import Rollouts
-from grpo_frontier.worker.update.passes import Plan, learning_rate
+from grpo_frontier.worker.update.batching import Batch, mini_batches
 
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
     world = join_world(spec)
-    journal = Journal(spec, folder, writes=world.rank == 0)
+    journal = Journal(folder, writes=world.rank == 0)
 
     def enter(phase: str) -> None:
         guard.check_memory()  # the last phase's peak, before it is forgotten
@@ -43,14 +46,16 @@ class Run:
 
     def run(self) -> None:
         train, done = self.spec.train, self.trainer.steps_done
+        advisor = Advisor(self.spec, self.journal.notice)
         if done:
             self.journal.emit("resume", done)
         else:
             self.evaluate("reward/eval_before", step=0)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
-            metrics = self.step(step)
-            self.journal.step(step, metrics | self.measure())
+            metrics = self.step(step) | self.measure()
+            self.journal.emit("step", step, metrics=metrics)
+            advisor.watch(metrics)
             if train.checkpoint_every and (
                 step % train.checkpoint_every == 0 or step == train.steps
             ):
@@ -63,55 +68,44 @@ class Run:
         self.measure()
 
     def step(self, step: int) -> dict[str, float]:
-        train, trainer, phase = self.spec.train, self.trainer, self.meters.phase
-        engine, updater = trainer.engine, trainer.updater
+        engine, updater, phase = self.trainer.engine, self.trainer.updater, self.meters.phase
+        lr = learning_rate(self.spec.train, step)
 
         with phase("rollout"), engine.whole_weights():
-            prompts = trainer.task.batch(step, train.prompts)
-            rollouts, metrics = trainer.collector.collect(prompts, train.group_size, f"step {step}")
+            rollouts, metrics = self.trainer.collector.next_batch(step)
         self.journal.samples(step, "train", rollouts)
+        ref_logp = self.reference_logp(rollouts)
+        with phase("update"):
+            batch = updater.with_old_logp(rollouts, ref_logp)
+        metrics |= self.probe(step, batch)
 
-        ref_logp = old_logp = None
-        if trainer.reference:
-            with phase("reference"), trainer.reference() as reference:
-                ref_logp = updater.reference_logp(reference, rollouts)
-
-        lr, updates = learning_rate(train, step), []
-        for _ in range(train.updates_per_batch):
+        outcomes, norms = [], []
+        for mini_batch in mini_batches(batch, self.spec.train):
             with phase("update"):
-                plan = updater.plan(rollouts, ref_logp, old_logp)
-            if old_logp is None:
-                metrics |= self.probe(step, rollouts, plan)
-            with phase("update"):
-                outcome = updater.accumulate(rollouts, plan)
-                if old_logp is None:
-                    old_logp = outcome.stats.logp
-                    gap = updater.mismatch(rollouts, old_logp).metrics
-                    metrics |= policy_metrics(plan, outcome) | {
-                        f"rollout_is/{k}": v for k, v in gap.items()
-                    }
+                objective = updater.weigh(mini_batch)
+                outcomes.append(updater.backward(mini_batch, objective))
             with phase("optimizer"):
-                norm = engine.step(lr)
-            if not math.isfinite(norm):
-                raise Diverged(
-                    f"The gradient at step {step} is not finite, and was not applied. "
-                    "Lower train.lr."
-                )
-            clipped = float(plan.objective.is_clipped(outcome.stats.logp).float().mean())
-            updates.append(
-                {"loss": outcome.loss, "grad_norm": norm, "update/clipped_share": clipped}
-            )
+                norms.append(engine.step(lr))
+            _require_finite(norms[-1], step)
 
-        metrics |= {name: statistics.fmean(u[name] for u in updates) for name in updates[0]}
-        return metrics | reward_metrics(rollouts) | {"lr": lr}
+        metrics |= reward_metrics(rollouts) | policy_metrics(self.spec, batch)
+        return metrics | update_metrics(outcomes, norms) | {"lr": lr}
 
-    def probe(self, step: int, rollouts: Rollouts, plan: Plan) -> dict[str, float]:
+    def reference_logp(self, rollouts: Rollouts) -> Tensor | None:
+        if self.trainer.reference is None:
+            return None
+        with self.meters.phase("reference"), self.trainer.reference() as reference:
+            return self.trainer.updater.reference_logp(reference, rollouts)
+
+    def probe(self, step: int, batch: Batch) -> dict[str, float]:
         if not self.spec.probe.every or (step - 1) % self.spec.probe.every:
             return {}
-        with self.meters.unmetered("probe"), self.trainer.engine.whole_weights():
-            found = probe(self.trainer.policy, self.spec, rollouts, plan.objective, step)
-        self.trainer.findings.extend(found)
-        self.journal.emit("summary", metrics=self.trainer.findings.metrics())
+        trainer = self.trainer
+        with self.meters.unmetered("probe"), trainer.engine.whole_weights():
+            objective = trainer.updater.weigh(batch)
+            found = probe(trainer.policy, self.spec, batch.rollouts, objective, step)
+        trainer.findings.extend(found)
+        self.journal.emit("summary", metrics=trainer.findings.metrics())
         return found.metrics()
 
     def evaluate(self, name: str, step: int) -> None:
@@ -128,19 +122,16 @@ class Run:
         """The worst process's peaks and times since the last call."""
         taken = self.world.gather([self.meters.take()])
         worst = {name: max(metrics[name] for metrics in taken) for name in taken[0]}
-        if peaks := {name: mib for name, mib in worst.items() if name.startswith("memory/")}:
+        if peaks := {
+            name: x for name, x in worst.items() if describe(name).summary is Summary.PEAK
+        }:
             self.journal.emit("peaks", metrics=peaks)
         return worst
 
     def save_checkpoint(self, step: int) -> None:
-        trainer, folder = self.trainer, self.journal.folder.checkpoints_dir
-        updates, data_hash = (
-            step * self.spec.train.updates_per_batch,
-            trainer.task.facts.get("task.data_hash"),
-        )
-        state = checkpoint.Checkpoint(step, updates, data_hash, asdict(trainer.findings))
+        folder, progress = self.journal.folder.checkpoints_dir, self.trainer.progress(step)
         with self.meters.phase("save"):
-            checkpoint.save(folder, state, trainer.policy, trainer.engine, self.journal.writes)
+            checkpoint.save(folder, progress, self.trainer.engine, self.journal.writes)
         self.journal.emit("checkpoint", step)
 
     def save_model(self) -> None:
@@ -152,3 +143,10 @@ class Run:
                     self.spec,
                     self.journal.folder.model_dir,
                 )
+
+
+def _require_finite(norm: float, step: int) -> None:
+    if not math.isfinite(norm):
+        raise Diverged(
+            f"The gradient at step {step} is not finite, and was not applied. Lower train.lr."
+        )

@@ -1,40 +1,89 @@
-"""A step's rollouts, and their division into micro-batches."""
+"""What the parts of a run hand to each other."""
 
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from grpo_frontier.worker.model.prefix_tree import common_prefix
-from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    inputs: list[list[int]]  # each prompt and its completion, less the last token
-    targets: list[list[int]]  # the completions, predicted from the last tokens of the inputs
-    tokens: Tensor  # where those targets lie among all the step's completion tokens
+class Prompt:
+    ids: list[int]  # exactly what the model sees
+    content: str | list[dict[str, Any]]  # text or chat messages, as reward functions get it
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns
 
-    def size(self, packed: bool) -> int:
-        """The tokens that the model or the head gets, whichever are more."""
-        computed = len(self.inputs) * max(map(len, self.inputs))
-        if packed:
-            pairs = itertools.pairwise([[], *sorted(self.inputs)])
-            computed = sum(len(row) - common_prefix(before, row) for before, row in pairs)
-        return max(computed, len(self.tokens))
+
+@dataclass(frozen=True)
+class Completion:
+    ids: list[int]  # with the end token, if one was sampled
+    logps: list[float]  # of each id, as the sampler computed it
+    text: str
+    truncated: bool  # ran into rollout.max_new_tokens
+    # False at ids that the policy did not sample. They are attended to, and left out of the loss
+    # and the metrics. None means that it sampled them all.
+    loss_mask: list[bool] | None = None
+    kept_mass: float = 0.0  # what top-k and top-p left to sample from, summed over its tokens
+
+    def sampled(self, per_id: Iterable[T]) -> list[T]:
+        """Of one value for each id, those that the loss mask keeps."""
+        if self.loss_mask is None:
+            return list(per_id)
+        return [value for value, kept in zip(per_id, self.loss_mask, strict=True) if kept]
+
+
+@dataclass(frozen=True)
+class Scores:
+    total: list[float | None]  # the weighted sum; None where no reward function gave a number
+    parts: dict[str, list[float | None]]  # by reward function
+
+    def select(self, rows: Sequence[int]) -> Self:
+        parts = {name: [values[row] for row in rows] for name, values in self.parts.items()}
+        return type(self)([self.total[row] for row in rows], parts)
+
+    @classmethod
+    def concat(cls, pieces: Sequence[Self]) -> Self:
+        names = dict.fromkeys(name for piece in pieces for name in piece.parts)
+        parts = {
+            name: [x for piece in pieces for x in piece.parts.get(name, [None] * len(piece.total))]
+            for name in names
+        }
+        return cls([reward for piece in pieces for reward in piece.total], parts)
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Sequences, group after group. Per-token tensors are unpadded, in that order, on the CPU."""
+    """Scored sequences, group after group.
+
+    A per-token tensor has an entry for each sampled token, in that order, unpadded, on the CPU.
+    """
 
     prompts: list[Prompt]  # one for each sequence
     completions: list[Completion]
     scores: Scores
     group_size: int
+
+    def select(self, groups: Iterable[int]) -> Self:
+        """These groups, in the order given. An advantage needs its whole group."""
+        size = self.group_size
+        rows = [row for group in groups for row in range(group * size, (group + 1) * size)]
+        prompts, completions = [self.prompts[i] for i in rows], [self.completions[i] for i in rows]
+        return type(self)(prompts, completions, self.scores.select(rows), size)
+
+    @classmethod
+    def concat(cls, pieces: Sequence[Self]) -> Self:
+        (group_size,) = {piece.group_size for piece in pieces}
+        return cls(
+            [prompt for piece in pieces for prompt in piece.prompts],
+            [completion for piece in pieces for completion in piece.completions],
+            Scores.concat([piece.scores for piece in pieces]),
+            group_size,
+        )
 
     @cached_property
     def rewards(self) -> Tensor:
@@ -44,53 +93,33 @@ class Rollouts:
 
     @cached_property
     def lengths(self) -> Tensor:
-        return torch.tensor([len(completion.ids) for completion in self.completions])
+        """The sampled tokens of each sequence."""
+        return torch.tensor([len(c.sampled(c.ids)) for c in self.completions], dtype=torch.long)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each sequence begins in a per-token tensor, and then where the last one ends."""
+        return [0, *itertools.accumulate(self.lengths.tolist())]
 
     @cached_property
     def truncated(self) -> Tensor:
-        return torch.tensor([completion.truncated for completion in self.completions])
+        return torch.tensor([c.truncated for c in self.completions], dtype=torch.bool)
 
     @cached_property
     def sampler_logp(self) -> Tensor:
-        return torch.cat([torch.tensor(completion.logps) for completion in self.completions])
+        return torch.tensor([logp for c in self.completions for logp in c.sampled(c.logps)])
 
     @cached_property
     def sequence_of_token(self) -> Tensor:
         return torch.repeat_interleave(self.lengths)
 
-    def micro_batch(self, sequences: list[int]) -> MicroBatch:
-        return MicroBatch(
-            [self._inputs[i] for i in sequences],
-            [self.completions[i].ids for i in sequences],
-            torch.cat([torch.arange(self._starts[i], self._starts[i + 1]) for i in sequences]),
-        )
 
-    def micro_batches(
-        self, sequences: Iterable[int], budget: int, packed: bool
-    ) -> list[MicroBatch]:
-        """Neither model nor head gets more than `budget` tokens, but for a lone sequence."""
-        inputs = self._inputs
-        # Sorted, sequences lie beside those that they share most with, or need least padding for.
-        order = sorted(sequences, key=lambda i: inputs[i] if packed else [len(inputs[i])])
-        groups: list[list[int]] = []
-        computed = scored = 0
-        for i in order:
-            length, completion = len(inputs[i]), len(self.completions[i].ids)
-            if groups and packed:
-                computed += length - common_prefix(inputs[groups[-1][-1]], inputs[i])
-            elif groups:
-                computed = length * (len(groups[-1]) + 1)
-            scored += completion
-            if not groups or max(computed, scored) > budget:
-                groups.append([])
-                computed, scored = length, completion
-            groups[-1].append(i)
-        return [self.micro_batch(group) for group in groups]
+@dataclass(frozen=True)
+class MicroBatch:
+    """The sequences of one forward pass."""
 
-    @cached_property
-    def _inputs(self) -> list[list[int]]:
-        return [p.ids + c.ids[:-1] for p, c in zip(self.prompts, self.completions, strict=True)]
-
-    @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *itertools.accumulate(self.lengths.tolist())]
+    inputs: list[list[int]]  # each prompt and completion, up to its last sampled token
+    places: list[list[int]]  # in each of the inputs, the tokens that a sampled one follows
+    targets: list[int]  # those sampled tokens
+    tokens: Tensor  # where the targets lie in a per-token tensor of their rollouts
+    size: int  # the tokens that the model or the head gets, whichever are more

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.model import attention, capabilities
-from grpo_frontier.worker.model.loading import save_model
+from grpo_frontier.worker.model.saving import save_model
 from tests.models import (
     accumulate,
     fixed_rollouts,
@@ -61,12 +61,14 @@ def assert_same_as_plain(trainer, model):
     rollouts = fixed_rollouts()
     outcome, gradient = accumulate(trainer, rollouts)
     logp, entropy = map(torch.cat, zip(*plain_logps(model, rollouts), strict=True))
-    (-trainer.updater.plan(rollouts, None, None).objective.advantage * logp).sum().backward()
-    torch.testing.assert_close(outcome.stats.logp.double(), logp.detach(), atol=1e-4, rtol=0)
-    torch.testing.assert_close(outcome.stats.entropy.double(), entropy.detach(), atol=1e-4, rtol=0)
+    (-outcome.objective.advantage * logp).sum().backward()
+    torch.testing.assert_close(outcome.batch.old.logp.double(), logp.detach(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        outcome.batch.old.entropy.double(), entropy.detach(), atol=1e-4, rtol=0
+    )
     assert relative(gradient, gradient_of(model)) < 1e-4
 
-    sampled, _ = trainer.collector.collect(trainer.task.batch(1, 3), 4, "")
+    sampled, _ = trainer.collector.collect(trainer.task.prompts(0, 3), 4, "")
     expected = torch.cat([logp for logp, _ in plain_logps(model, sampled)])
     torch.testing.assert_close(sampled.sampler_logp.double(), expected.detach(), atol=1e-4, rtol=0)
 
@@ -79,7 +81,7 @@ def test_each_family_matches_its_own_forward_pass(family, tmp_path, monkeypatch)
     trainer = make_trainer(tmp_path, {"model.name": name, "train.activation_checkpointing": True})
     notices = RunFolder(tmp_path).result().notices
     assert trainer.policy.packed == packed, notices
-    assert any("plain route" in notice for notice in notices) != packed
+    assert any("transformers fallback" in notice for notice in notices) != packed
     assert_same_as_plain(trainer, plain_model(name))
 
 

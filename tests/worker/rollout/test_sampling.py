@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import CudaGraphSpec, RolloutSpec
+from grpo_frontier.spec import CudaGraphSpec, RolloutIsSpec, RolloutSpec
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets, spaced
 from grpo_frontier.worker.rollout.samplers.sampling import choose
+from grpo_frontier.worker.update.weights import sampler_mismatch
 from tests.models import END, accumulate, make_trainer, plain_logps, plain_model, save_tiny
 from tests.sampling import (
     GRAPHS,
@@ -89,7 +90,7 @@ def test_samples_do_not_depend_on_sizes_slots_or_route(trainer_for):
 def test_sampler_and_trainer_agree_and_truncation_is_reported(settings, share, trainer_for):
     trainer = trainer_for(settings | {"train.share_prefixes": share})
     rollouts, metrics = sample(trainer)
-    gap = trainer.updater.mismatch(rollouts, accumulate(trainer, rollouts)[0].stats.logp).metrics
+    gap = sampler_mismatch(RolloutIsSpec(), accumulate(trainer, rollouts)[0].batch).metrics
     assert (gap["min"], gap["max"]) == pytest.approx((1, 1), abs=1e-4)
     assert metrics["rollout/kept_mass"] == pytest.approx(settings.get("rollout.top_p", 1), abs=0.02)
 
@@ -166,7 +167,7 @@ def test_metrics_count_steps_and_padding_and_claim_no_graph_on_a_cpu(tmp_path):
         "cuda_graph.mixed_prefill_count": 0,
     }
     trainer = make_trainer(tmp_path, graphs)
-    _, metrics = trainer.collector.collect(trainer.task.batch(1, 2), 4, "")
+    _, metrics = trainer.collector.collect(trainer.task.prompts(0, 2), 4, "")
     # Two prompts of 24 tokens run eagerly, then 8 rows take 7 steps in the size that holds 12.
     assert (metrics["cuda_graph/steps/d4"], metrics["cuda_graph/steps/d12"]) == (0, 7)
     assert (metrics["cuda_graph/eager_fallbacks"], metrics["cuda_graph/captured"]) == (1, 0)
@@ -182,7 +183,7 @@ def test_a_cap_bounds_memory_whatever_the_batch_and_the_cache_is_kept_only_if_as
             "rollout.keep_cache": keep,
         }
         trainer = make_trainer(tmp_path, changes)
-        batch = trainer.task.batch(1, prompts)
+        batch = trainer.task.prompts(0, prompts)
         trainer.collector.collect(batch, 4, "")
         return tensor_peak(lambda: trainer.collector.collect(batch, 4, ""))
 

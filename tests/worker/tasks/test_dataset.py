@@ -22,7 +22,7 @@ def test_a_made_split_never_overlaps_and_accounts_for_every_row(load):
         wanted = rng.randint(0, 20)
         task = load(rows(numbers), eval_size=wanted)
         held_out = texts(task.held_out)
-        trained = texts(task.batch(1, task.facts["task.train_rows"]))
+        trained = texts(task.prompts(0, task.facts["task.train_rows"]))
         assert len(set(held_out)) == len(held_out) == min(wanted, len(set(numbers)) // 2)
         assert sorted(trained) == sorted(f"q{n}" for n in numbers if f"q{n}" not in held_out)
         repeats = len(numbers) - len(trained) - len(held_out)
@@ -49,7 +49,7 @@ def test_training_rows_that_repeat_given_held_out_prompts_are_left_out(load, wri
     held_out = write("prompt,answer\nq1 ,1\nq7,7\nq8,8\n", "test.csv")
     task = load(rows([1, 2, 3, 1]), eval_path=held_out, eval_size=2)
     assert texts(task.held_out) == ["q1 ", "q7"]
-    assert set(texts(task.batch(1, 8))) == {"q2", "q3"}
+    assert set(texts(task.prompts(0, 8))) == {"q2", "q3"}
     assert "first 2 distinct prompts of 3" in task.notices[0]
     assert "Left out 2 training rows" in task.notices[1]
     with pytest.raises(BadInput, match="Every training prompt is also a held-out prompt"):
@@ -60,7 +60,7 @@ def test_over_long_prompts_are_counted_and_the_fix_keeps_them_all(load):
     data = [{"prompt": "x" * length, "answer": 1} for length in (4, 5, 6, 9)]
     task = load(data, max_prompt_tokens=5)
     assert (task.longest_prompt, task.facts["task.too_long_rows"]) == (5, 2)
-    assert set(texts(task.batch(1, 8))) == {"xxxx", "xxxxx"}
+    assert set(texts(task.prompts(0, 8))) == {"xxxx", "xxxxx"}
     for part in ("2 of 4", "data.jsonl, line 3", "task.max_prompt_tokens=9"):
         assert part in task.notices[0]
     assert not load(data, max_prompt_tokens=9).notices
@@ -81,7 +81,7 @@ def test_rows_are_not_held_in_memory(load, write):
         name = write("prompt,answer,notes\n" + f"q,1,{'x' * 2000}\n" * count, "a.csv")
         tracemalloc.start()
         try:
-            assert load(path=name).batch(1, 1)[0].columns["notes"] == "x" * 2000
+            assert load(path=name).prompts(0, 1)[0].columns["notes"] == "x" * 2000
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks import Completion
+from grpo_frontier.worker.types import Completion
 
 
 def operands(prompt):
@@ -20,7 +20,7 @@ def said(text, truncated=False):
 def test_a_held_out_sum_is_never_trained_on_in_either_order(load, eval_size):
     task = load(eval_size=eval_size)
     held_out = {tuple(sorted(operands(prompt))) for prompt in task.held_out}
-    trained = {tuple(sorted(operands(prompt))) for prompt in task.batch(1, 500)}
+    trained = {tuple(sorted(operands(prompt))) for prompt in task.prompts(0, 500)}
     assert len(held_out) == eval_size
     assert len(trained) == 231 - max(eval_size, 64)
     assert not held_out & trained
@@ -30,15 +30,15 @@ def test_a_held_out_sum_is_never_trained_on_in_either_order(load, eval_size):
 def test_the_seed_changes_the_order_of_sums_but_not_the_held_out_ones(load):
     one, other = load(run={"seed": 1}), load(run={"seed": 2})
     assert one.held_out == other.held_out
-    assert one.batch(1, 8) != other.batch(1, 8)
+    assert one.prompts(0, 8) != other.prompts(0, 8)
 
 
 def test_skipping_evaluation_changes_no_training_prompt(load):
-    assert load(eval_size=0).batch(3, 8) == load().batch(3, 8)
+    assert load(eval_size=0).prompts(16, 8) == load().prompts(16, 8)
 
 
 def test_only_a_finished_completion_that_ends_in_the_sum_earns_a_reward(load):
-    (prompt,) = load().batch(1, 1)
+    (prompt,) = load().prompts(0, 1)
     a, b = operands(prompt)
     right = f"{a} + {b} = {a + b}"
     completions = [said(right), said(right, truncated=True), said(f"{right}, or 99"), said("")]
@@ -46,11 +46,12 @@ def test_only_a_finished_completion_that_ends_in_the_sum_earns_a_reward(load):
     assert load(require_finished=False).score([prompt] * 4, completions).total == [1, 1, 0, 0]
 
 
-def test_a_batch_depends_only_on_its_step_and_each_epoch_holds_every_row_once(load):
+def test_prompts_depend_only_on_the_cursor_and_each_epoch_holds_every_row_once(load):
     rows = [{"question": f"q{i}", "answer": i} for i in range(10)]
     task = load(rows)
-    in_order = [task.batch(step, 4) for step in range(1, 11)]
-    assert [load(rows).batch(step, 4) for step in range(10, 0, -1)] == in_order[::-1]
+    in_order = [task.prompts(cursor, 4) for cursor in range(0, 40, 4)]
+    assert [load(rows).prompts(cursor, 4) for cursor in range(36, -1, -4)] == in_order[::-1]
+    assert task.prompts(3, 6) == in_order[0][3:] + in_order[1] + in_order[2][:1]
     answers = [prompt.columns["answer"] for batch in in_order for prompt in batch]
     epochs = [tuple(answers[start : start + 10]) for start in range(0, 40, 10)]
     assert all(sorted(epoch) == list(range(10)) for epoch in epochs)
@@ -58,20 +59,20 @@ def test_a_batch_depends_only_on_its_step_and_each_epoch_holds_every_row_once(lo
 
 
 def test_synthetic_prompts_have_the_full_length_and_share_no_prefix(load, bytes_tokenizer):
-    task = load(name="synthetic", max_prompt_tokens=9, eval_size=0)
-    batch = task.batch(2, 200)
+    task = load(name="synthetic", max_prompt_tokens=9, eval_size=0, run={"train": {"prompts": 200}})
+    batch = task.prompts(200, 200)
     assert task.fixed_length
     assert not task.held_out
     assert {len(prompt.ids) for prompt in batch} == {task.longest_prompt} == {9}
     assert max(Counter(prompt.ids[0] for prompt in batch).values()) == 1
     assert all(bytes_tokenizer.eos_token_id not in prompt.ids for prompt in batch)
-    assert batch != task.batch(3, 200)
+    assert batch != task.prompts(400, 200)
 
 
 def test_synthetic_rewards_depend_only_on_seed_step_prompt_and_place(load):
     def rewards(step, groups, text, **run):
         task = load(name="synthetic", eval_size=0, run={"train": {"group_size": 3}, **run})
-        prompts = [task.batch(step, 4)[group] for group in groups for _ in range(3)]
+        prompts = [task.prompts(4 * (step - 1), 4)[group] for group in groups for _ in range(3)]
         return task.score(prompts, [said(text)] * len(prompts)).total
 
     whole = rewards(1, range(4), "a")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks import Completion
+from grpo_frontier.worker.types import Completion
 
 ROW = {"question": "2+2?", "answer": 4, "Skill Level": "easy"}
 COMPLETIONS = [Completion([1, 2], [0, 0], "4", False), Completion([3] * 16, [0] * 16, "5", True)]
@@ -15,7 +15,7 @@ def score(load, write):
     def score(source, rewards=("my.py:f",), row=ROW, **keys):
         write(source, "my.py")
         task = load([row], rewards=list(rewards), **keys)
-        return task.score(task.batch(1, 2), COMPLETIONS)
+        return task.score(task.prompts(0, 2), COMPLETIONS)
 
     return score
 
@@ -77,7 +77,7 @@ def test_the_usual_ways_to_write_a_function_work(score, source):
 def test_trls_own_reward_runs_unchanged(load):
     task = load([ROW], rewards=["trl.rewards:think_format_reward"])
     said = [Completion([], [], text, False) for text in ("<think>a</think>4", "4")]
-    assert task.score(task.batch(1, 2), said).parts == {"think_format_reward": [1, 0]}
+    assert task.score(task.prompts(0, 2), said).parts == {"think_format_reward": [1, 0]}
 
 
 def test_modules_beside_the_file_or_in_the_working_folder_are_found(score, write):

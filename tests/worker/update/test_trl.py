@@ -109,6 +109,5 @@ def test_loss_and_gradient_match_trl(algo, extras, tmp_path):
             assert outcome.loss == pytest.approx(loss, abs=1e-5)
             # The sparse head leaves out the one least likely token, by design.
             assert relative(gradient, expected) < (1e-3 if head == "sparse" else 1e-5)
-            old_logp = outcome.stats.logp if old_logp is None else old_logp
-        objective = trainer.updater.plan(rollouts, ref_logp, old_logp).objective
-        assert objective.is_clipped(outcome.stats.logp).any()
+            old_logp = outcome.batch.old.logp if old_logp is None else old_logp
+        assert outcome.clipped_share > 0

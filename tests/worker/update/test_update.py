@@ -9,7 +9,9 @@ import torch
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.measure.step_metrics import policy_metrics
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.update.passes import learning_rate, saved_on_host
+from grpo_frontier.worker.optim.schedule import learning_rate
+from grpo_frontier.worker.update.activations import saved_on_host
+from grpo_frontier.worker.update.batching import micro_batches
 from tests.models import (
     accumulate,
     fixed_rollouts,
@@ -57,7 +59,10 @@ def test_the_default_update_is_the_textbook_policy_gradient(llama, tmp_path):
         assert outcome.trained.tolist() == [True] * 4 + [False] * 4 + [True, False, True, True]
         logp, entropy = map(torch.cat, zip(*scored, strict=True))
         assert (
-            max(relative(outcome.stats.logp, logp), relative(outcome.stats.entropy, entropy)) < 1e-5
+            max(
+                relative(outcome.batch.old.logp, logp), relative(outcome.batch.old.entropy, entropy)
+            )
+            < 1e-5
         )
 
 
@@ -75,7 +80,7 @@ def test_no_memory_setting_changes_the_gradient(algo, entropy, tmp_path):
         "head.k": 20,
     }
     noise = torch.randn(2, int(rollouts.lengths.sum()), generator=torch.Generator().manual_seed(0))
-    logp = accumulate(make_trainer(tmp_path, changes), rollouts)[0].stats.logp
+    logp = accumulate(make_trainer(tmp_path, changes), rollouts)[0].batch.old.logp
     expected = {}
     for head, tokens in itertools.product(["full", "chunked", "fused", "sparse"], [1000, 24, 1]):
         levers = {
@@ -95,8 +100,8 @@ def test_dropout_is_off_so_kl_is_0_before_the_first_update(llama, tmp_path):
     def kl():
         with trainer.reference() as reference:
             ref_logp = trainer.updater.reference_logp(reference, rollouts)
-        plan = trainer.updater.plan(rollouts, ref_logp, None)
-        return policy_metrics(plan, trainer.updater.accumulate(rollouts, plan))["kl"]
+        batch = accumulate(trainer, rollouts, ref_logp)[0].batch
+        return policy_metrics(trainer.updater.spec, batch)["kl"]
 
     assert kl() < 1e-10
     trainer.engine.step(1e-2)
@@ -121,8 +126,8 @@ def test_flat_rewards_give_a_gradient_only_with_an_entropy_bonus(tmp_path):
     assert not outcome.trained.any()
     outcome, gradient = accumulate(make_trainer(tmp_path, {"algo.entropy_coef": 0.1}), rollouts)
     assert gradient.norm() > 1e-3
-    assert outcome.loss == pytest.approx(-0.1 * float(outcome.stats.entropy.mean()), rel=1e-5)
-    assert not outcome.stats.entropy.requires_grad
+    assert outcome.loss == pytest.approx(-0.1 * float(outcome.batch.old.entropy.mean()), rel=1e-5)
+    assert not outcome.batch.old.entropy.requires_grad
 
 
 @pytest.mark.parametrize("ratio", ["token", "sequence"])
@@ -140,7 +145,7 @@ def test_entropy_that_is_only_logged_changes_no_bit_of_the_gradient(head, ratio,
 @pytest.mark.parametrize("gap", [200.0, -200.0])
 def test_a_huge_log_prob_gap_gives_a_finite_gradient(algo, gap, tmp_path):
     trainer, rollouts = make_trainer(tmp_path, ALGOS[algo] | {"algo.beta": 0.1}), fixed_rollouts()
-    other = accumulate(trainer, rollouts)[0].stats.logp.clone()
+    other = accumulate(trainer, rollouts)[0].batch.old.logp.clone()
     other[::7] += gap
     accumulate(trainer, rollouts, other, other)
     assert 0 < trainer.engine.step(1e-3) < math.inf
@@ -154,7 +159,9 @@ def test_importance_weights_scale_the_gradient_and_the_veto_drops_sequences(leve
     def corrected(gap, **more):
         shifted = fixed_rollouts()
         for completion, logp in zip(
-            shifted.completions, outcome.stats.logp.split(rollouts.lengths.tolist()), strict=True
+            shifted.completions,
+            outcome.batch.old.logp.split(rollouts.lengths.tolist()),
+            strict=True,
         ):
             completion.logps[:] = (
                 logp - (gap / len(logp) if level == "sequence" else gap)
@@ -184,11 +191,11 @@ def test_the_engine_is_adamw_with_clipping_even_when_nothing_is_trained(disk, tm
         norm = torch.nn.utils.clip_grad_norm_(theirs, 0.05)
         optimizer.step()
         assert trainer.engine.step(1e-2) == pytest.approx(float(norm), rel=1e-5)
-        for mine, other in zip(ours, theirs, strict=True):
+        for name, mine, other in zip(trainer.engine.layout, ours, theirs, strict=True):
             assert relative(mine, other) < 1e-6
             assert (
                 relative(
-                    trainer.engine.get_state(mine, "exp_avg"), optimizer.state[other]["exp_avg"]
+                    trainer.engine.get_state(name, "exp_avg"), optimizer.state[other]["exp_avg"]
                 )
                 < 1e-5
             )
@@ -210,7 +217,7 @@ def test_small_bfloat16_updates_add_up_instead_of_being_rounded_away(tmp_path):
         accumulate(trainer, fixed_rollouts())
         trainer.engine.step(1e-6)
     assert weight.dtype == torch.bfloat16
-    moved = (trainer.engine.get_state(weight, "weight") - 1).abs()
+    moved = (trainer.engine.get_state("model.model.norm.weight", "weight") - 1).abs()
     assert float(moved.median()) == pytest.approx(3e-6, rel=0.1)
     for _ in range(8):
         accumulate(trainer, fixed_rollouts())
@@ -223,7 +230,7 @@ def test_checkpointing_and_small_micro_batches_each_hold_less(tmp_path):
 
     def peak(changes):
         trainer = make_trainer(tmp_path, {"model.name": name, "head.chunk_tokens": 8} | changes)
-        rollouts, _ = trainer.collector.collect(trainer.task.batch(1, 3), 4, "")
+        rollouts, _ = trainer.collector.collect(trainer.task.prompts(0, 3), 4, "")
         return tensor_peak(lambda: accumulate(trainer, rollouts))
 
     whole = peak({})
@@ -260,15 +267,15 @@ def test_prefix_trees_hold_each_prefix_once_and_micro_batches_keep_their_budget(
 
     rollouts = fixed_rollouts()
     for budget, packed in itertools.product(range(1, 70, 3), [True, False]):
-        batches = rollouts.micro_batches(range(12), budget, packed)
+        batches = micro_batches(rollouts, range(12), budget, packed)
         assert sorted(torch.cat([b.tokens for b in batches]).tolist()) == list(
             range(rollouts.lengths.sum())
         )
         for batch in batches:
             padded = len(batch.inputs) * max(map(len, batch.inputs))
             computed = len(PrefixTree.of(batch.inputs).tokens) if packed else padded
-            assert batch.size(packed) == max(computed, len(batch.tokens))
-            assert len(batch.inputs) == 1 or batch.size(packed) <= budget
+            assert batch.size == max(computed, len(batch.tokens))
+            assert len(batch.inputs) == 1 or batch.size <= budget
 
 
 def test_schedules_warm_up_and_decay():

@@ -16,9 +16,9 @@ from grpo_frontier.ops.logit_transform import LogitTransform, wide
 
 
 def chunk_tokens_for(weight: Tensor) -> int:
-    """Each chunk reads the weight three times, so it is as large as stays cheap to hold.
+    """The default for other trainers. A run passes its own size, from `spec.sizing`.
 
-    A CPU's products reach their speed at a few hundred rows, a GPU's at a thousand or more.
+    `ops` may import only torch, so a test holds the two rules equal.
     """
     if weight.is_cuda:
         mib, most, multiple, size = 320, 4096, 128, weight.element_size()

@@ -1,83 +1,106 @@
-"""Checkpoints, in one layout whatever the engine and the number of processes.
+"""Checkpoints, in one layout whatever the engine, the optimizer and the number of processes.
 
-`checkpoints/step-N/` holds `state.json` and three files of raw little-endian float32, each with
-the trained parameters in the order listed there. Prompts and random draws follow from the seed
-and the step, and the reference from the starting model, so none of them is stored.
+`checkpoints/step-N/` holds `state.json`, safetensors shards, and the SHA-256 of each of them in
+`SHA256SUMS`. Random draws follow from the seed and the step, and the reference from the starting
+model, so neither is stored.
 """
 
+import hashlib
 import json
-import math
 import os
 import shutil
-import typing
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import nn
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.engines.types import Engine, StateKey
-from grpo_frontier.worker.runtime.scratch import read_tensor, write_tensor
+from grpo_frontier.spec import TrainSpec
+from grpo_frontier.worker.engines import checkpoint_format_1 as format_1
+from grpo_frontier.worker.engines.types import WEIGHT, Engine
+from grpo_frontier.worker.optim.types import Layout
 
-FORMAT = 1
-KEYS: tuple[StateKey, ...] = typing.get_args(StateKey)
+FORMAT = 2
+_STATE, _SUMS = "state.json", "SHA256SUMS"
+_SHARD_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run had come."""
+
+    step: int
+    updates: int  # optimizer steps
+    cursor: int  # training prompts drawn
+    data_hash: str | None
+    findings: dict[str, list[float]]  # of the probes
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    step: int
-    updates: int
-    data_hash: str | None
-    findings: dict[str, list[float]]
-    parameters: dict[str, list[int]] = field(default_factory=dict)  # name: shape
-    format: int = FORMAT
+    path: Path
+    format: int
+    progress: Progress
+    tensors: dict[str, tuple[list[int], str]]  # each "name/parameter": its shape and dtype
+    shards: list[str]
 
 
-def latest(folder: Path) -> tuple[Path, Checkpoint]:
+def latest(folder: Path, train: TrainSpec) -> Checkpoint:
+    """The last checkpoint in `folder`, once each of its files is known to be whole."""
     found = sorted(folder.glob("step-*"), key=lambda path: (len(path.name), path.name))
     if not found:
         raise BadInput(
             f"{folder.parent} has no checkpoint to resume from. "
             "Start the run again, with train.checkpoint_every set."
         )
-    path = found[-1]
     try:
-        data = json.loads((path / "state.json").read_bytes())
-        if data["format"] != FORMAT:
-            raise ValueError(f"it has format {data['format']}, so upgrade grpo-frontier")
-        state = Checkpoint(**data)
-        size = 4 * sum(math.prod(shape) for shape in state.parameters.values())
-        for key in KEYS:
-            if (path / f"{key}.f32").stat().st_size != size:
-                raise ValueError(f"{key}.f32 should have {size} bytes")
+        return _open(found[-1], train)
+    except BadInput:
+        raise
     except (OSError, KeyError, TypeError, ValueError) as error:
-        raise BadInput(f"Cannot read the checkpoint {path}: {error}.") from error
-    return path, state
+        raise BadInput(
+            f"Cannot read the checkpoint {found[-1]}: {error}. "
+            "Restore it from a copy, or start a new run."
+        ) from error
 
 
-def save(folder: Path, state: Checkpoint, policy: nn.Module, engine: Engine, writes: bool) -> None:
+def restore(saved: Checkpoint, engine: Engine) -> None:
+    """Holds one tensor at a time."""
+    wanted = _described(engine.layout)
+    for key in sorted(wanted.keys() | saved.tensors.keys()):
+        if wanted.get(key) != saved.tensors.get(key):
+            raise BadInput(
+                f"{saved.path} was written for a model with other parameters, or for another "
+                f"optimizer: they differ in {key}. Restore that model."
+            )
+    engine.set_updates(saved.progress.updates)
+    for key, value in _read(saved):
+        name, _, parameter = key.partition("/")
+        engine.set_state(parameter, name, value)
+        del value  # or it would be held while the next is read
+
+
+def save(folder: Path, progress: Progress, engine: Engine, writes: bool) -> None:
     """Every process calls this, and one `writes`. Older checkpoints go once this one is whole."""
-    trained = _trained(policy)
+    shards = _plan_shards(engine.layout)
     if not writes:
-        for key in KEYS:
-            for parameter in trained.values():
-                engine.get_state(parameter, key)
+        for shard in shards.values():
+            for parameter, name in shard:
+                engine.get_state(parameter, name)  # under ZeRO, each process holds a part of it
         return
-    partial, final = folder / ".partial", folder / f"step-{state.step}"
+    partial, final = folder / ".partial", folder / f"step-{progress.step}"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        for key in KEYS:
-            with (partial / f"{key}.f32").open("wb") as file:
-                offset = 0
-                for parameter in trained.values():
-                    write_tensor(file, values := engine.get_state(parameter, key), offset)
-                    offset += values.nbytes
-        described = asdict(state) | {"parameters": _shapes(trained)}
-        (partial / "state.json").write_text(json.dumps(described))
+        for file, shard in shards.items():
+            _write_shard(partial / file, shard, engine)
+        contents = {"tensors": _described(engine.layout), "shards": list(shards)}
+        (partial / _STATE).write_text(json.dumps({"format": FORMAT} | asdict(progress) | contents))
+        sums = (f"{_digest(partial / file)}  {file}\n" for file in (_STATE, *shards))
+        (partial / _SUMS).write_text("".join(sums))
         _flush(*partial.iterdir(), partial)
         partial.rename(final)
         _flush(folder)
@@ -87,27 +110,72 @@ def save(folder: Path, state: Checkpoint, policy: nn.Module, engine: Engine, wri
         shutil.rmtree(older)
 
 
-def restore(path: Path, state: Checkpoint, policy: nn.Module, engine: Engine) -> None:
-    trained = _trained(policy)
-    if _shapes(trained) != state.parameters:
-        raise BadInput(f"{path} was written for a model with other parameters. Restore that model.")
-    engine.set_updates(state.updates)
-    with ExitStack() as stack:
-        for key in KEYS:
-            file, offset = stack.enter_context((path / f"{key}.f32").open("rb")), 0
-            for name, shape in state.parameters.items():
-                values = read_tensor(file, torch.empty(shape), offset)
-                engine.set_state(trained[name], key, values)
-                offset += values.nbytes
+def _open(path: Path, train: TrainSpec) -> Checkpoint:
+    state = json.loads((path / _STATE).read_bytes())
+    if state["format"] == 1:
+        state = format_1.migrated(path, state, train)
+    elif state["format"] == FORMAT:
+        lines = (line.partition("  ") for line in (path / _SUMS).read_text().splitlines())
+        sums = {file: digest for digest, _, file in lines}
+        for file in (_STATE, *state["shards"]):
+            if _digest(path / file) != sums.get(file):
+                raise ValueError(f"{file} does not match its checksum in {_SUMS}")
+    else:
+        raise BadInput(
+            f"{path} has format {state['format']}, and this version reads formats 1 and {FORMAT}. "
+            "Upgrade grpo-frontier."
+        )
+    tensors = {key: (shape, dtype) for key, (shape, dtype) in state.pop("tensors").items()}
+    version, shards = state.pop("format"), state.pop("shards")
+    return Checkpoint(path, version, Progress(**state), tensors, shards)
 
 
-def _trained(policy: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in policy.named_parameters() if p.requires_grad}
+def _read(saved: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    if saved.format == 1:
+        yield from format_1.read(saved.path, saved.tensors)
+        return
+    for file in saved.shards:
+        # Mapped into memory, the pages that have been read would count in the resident peak.
+        with safe_open(saved.path / file, "pt", backend="pread") as shard:
+            for key in shard.keys():  # noqa: SIM118 (it is no mapping)
+                yield key, shard.get_tensor(key)
 
 
-def _shapes(trained: dict[str, Any]) -> dict[str, list[int]]:
-    # Between uses, a ZeRO-3 parameter is empty and keeps its shape aside.
-    return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in trained.items()}
+def _plan_shards(layout: Layout) -> dict[str, list[tuple[str, str]]]:
+    """Each file's tensors, by parameter and name.
+
+    A shard may have to be gathered in memory. It holds one tensor, or at most half as many bytes
+    as the gradient, which does not exist while a checkpoint is written.
+    """
+    limit = min(_SHARD_BYTES, sum(types[WEIGHT].nbytes for types in layout.values()) // 2)
+    shards: list[list[tuple[str, str]]] = []
+    room = 0
+    for parameter, types in layout.items():
+        for name, kind in types.items():
+            if not shards or kind.nbytes > room:
+                shards.append([])
+                room = limit
+            shards[-1].append((parameter, name))
+            room -= kind.nbytes
+    return {f"{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
+
+
+def _write_shard(file: Path, shard: list[tuple[str, str]], engine: Engine) -> None:
+    tensors = {f"{name}/{p}": engine.get_state(p, name).cpu() for p, name in shard}
+    save_file(tensors, file)
+
+
+def _described(layout: Layout) -> dict[str, tuple[list[int], str]]:
+    return {
+        f"{name}/{parameter}": (list(kind.shape), str(kind.dtype).removeprefix("torch."))
+        for parameter, types in layout.items()
+        for name, kind in types.items()
+    }
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _flush(*paths: Path) -> None:

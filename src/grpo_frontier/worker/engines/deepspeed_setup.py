@@ -31,7 +31,18 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def build_cpu_adam(notice: Callable[[str], None]) -> None:
+def as_cpu_adam(adamw: torch.optim.Optimizer, notice: Callable[[str], None]) -> Any:
+    """DeepSpeed's faster stand-in for torch's AdamW on the host."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    if not isinstance(adamw, torch.optim.AdamW):
+        raise BadInput(f"offload.cpu_adam replaces AdamW only, and not {type(adamw).__name__}.")
+    _build_cpu_adam(notice)
+    settings = {name: adamw.defaults[name] for name in ("betas", "eps", "weight_decay")}
+    return DeepSpeedCPUAdam(adamw.param_groups[0]["params"], adamw_mode=True, **settings)
+
+
+def _build_cpu_adam(notice: Callable[[str], None]) -> None:
     import deepspeed
     from deepspeed.ops.op_builder import CPUAdamBuilder
     from torch.utils.cpp_extension import _get_build_directory

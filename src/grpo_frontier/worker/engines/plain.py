@@ -1,6 +1,5 @@
-"""One process and torch's fused AdamW, with the moments in memory or on disk."""
+"""One process, with the optimizer's state in memory or on disk."""
 
-import itertools
 import math
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -8,38 +7,39 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey, adam_betas
+from grpo_frontier.worker.engines.types import WEIGHT, layout_of, trained_parameters
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.optim.storage import DiskMoments, MemoryMoments
+from grpo_frontier.worker.optim.storage import DiskStorage, MemoryStorage
+from grpo_frontier.worker.optim.types import Gradients, Layout, Optimizer, Storage
 from grpo_frontier.worker.types import MicroBatch
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class PlainEngine:
     lockstep = False
 
-    def __init__(self, policy: Policy, spec: RunSpec, scratch: Path) -> None:
-        self._policy, self._train, self._updates = policy, spec.train, 0
-        trained = [p for p in policy.parameters() if p.requires_grad]
-        for parameter in trained:
+    def __init__(self, policy: Policy, optimizer: Optimizer, spec: RunSpec, scratch: Path) -> None:
+        self._policy, self._max_norm, self.optimizer = policy, spec.train.max_grad_norm, optimizer
+        self._trained = trained_parameters(policy)
+        self.layout = layout_of(self._trained, optimizer)
+        self._masters: dict[Tensor, Tensor] = {}
+        for parameter in self._trained.values():
             parameter.data = parameter.data.contiguous()
-        self._masters = {p: p if p.dtype == torch.float32 else p.detach().float() for p in trained}
-        for parameter, master in self._masters.items():
-            if master is not parameter:
+            self._masters[parameter] = parameter
+            if parameter.dtype != torch.float32:
+                self._masters[parameter] = parameter.detach().float()
                 parameter.register_post_accumulate_grad_hook(self._widen_gradient)
-        *starts, size = itertools.accumulate((p.numel() for p in trained), initial=0)
-        self._starts = dict(zip(trained, starts, strict=True))
-        on_disk = spec.offload.moments_to_disk
-        self._moments = (
-            DiskMoments(size, policy.device, scratch, spec.offload.disk_buffer_mib)
-            if on_disk
-            else MemoryMoments(size, policy.device)
-        )
+
+        on_disk, buffer_mib = spec.offload.moments_to_disk, spec.offload.disk_buffer_mib
+
+        def place(state: Layout) -> Storage:
+            if on_disk:
+                return DiskStorage(state, policy.device, scratch, buffer_mib, optimizer.elementwise)
+            return MemoryStorage(state, policy.device)
+
+        optimizer.attach({name: self._masters[p] for name, p in self._trained.items()}, place)
         self.effective: dict[str, Any] = {"engine": "plain", "offload.moments_to_disk": on_disk}
 
         # Tied to the head, the embeddings' few rows of gradient can go straight into the head's.
@@ -58,74 +58,39 @@ class PlainEngine:
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        # A gradient that was skipped is zero, and Adam's momentum still moves the weight.
-        gradients = [
-            torch.zeros_like(m).view(-1) if m.grad is None else m.grad.reshape(-1)
-            for m in self._masters.values()
-        ]
-        for master in self._masters.values():
-            master.grad = None
-        norm = _norm(gradients)
+        gradients = {}
+        for name, parameter in self._trained.items():
+            master = self._masters[parameter]
+            # A gradient that was skipped is zero, and momentum still moves the weight.
+            total = torch.zeros_like(master) if master.grad is None else master.grad.contiguous()
+            gradients[name], master.grad = total, None
+        norm = _norm([gradient.view(-1) for gradient in gradients.values()])
         if math.isfinite(norm):
-            limit = self._train.max_grad_norm
-            self._update(gradients, lr, max(1.0, (norm + 1e-6) / limit) if limit else 1.0)
+            divisor = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
+            self.optimizer.step(Gradients(gradients, divisor), lr)
+            for weight, master in self._masters.items():
+                if master is not weight:
+                    weight.copy_(master)
         return norm
 
     def whole_weights(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def get_state(self, parameter: nn.Parameter, key: StateKey) -> Tensor:
-        if key == "weight":
-            return self._masters[parameter].detach()
-        flat = self._moments.read(_MOMENTS.index(key), self._starts[parameter], parameter.numel())
-        return flat.view(parameter.shape)
+    def get_state(self, parameter: str, name: str) -> Tensor:
+        if name == WEIGHT:
+            return self._masters[self._trained[parameter]].detach()
+        return self.optimizer.storage.read(parameter, name)
 
     @torch.no_grad()
-    def set_state(self, parameter: nn.Parameter, key: StateKey, value: Tensor) -> None:
-        if key == "weight":
-            parameter.copy_(self._masters[parameter].copy_(value))
+    def set_state(self, parameter: str, name: str, value: Tensor) -> None:
+        if name == WEIGHT:
+            weight = self._trained[parameter]
+            weight.copy_(self._masters[weight].copy_(value))
         else:
-            self._moments.write(_MOMENTS.index(key), self._starts[parameter], value.view(-1))
+            self.optimizer.storage.write(parameter, name, value)
 
     def set_updates(self, count: int) -> None:
-        self._updates = count
-
-    def _update(self, gradients: list[Tensor], lr: float, divisor: float) -> None:
-        device, (beta1, beta2) = self._policy.device, adam_betas(self._train)
-        weights = [master.view(-1) for master in self._masters.values()]
-        for offset, moments in self._moments.windows():
-            pieces = []
-            for start, weight, gradient in zip(
-                self._starts.values(), weights, gradients, strict=True
-            ):
-                low, high = max(start, offset), min(start + len(weight), offset + moments.shape[1])
-                if low < high:
-                    own = slice(low - start, high - start)
-                    pieces.append(
-                        (weight[own], gradient[own], *moments[:, low - offset : high - offset])
-                    )
-            params, grads, firsts, seconds = map(list, zip(*pieces, strict=True))
-            adamw(
-                params,
-                grads,
-                firsts,
-                seconds,
-                [],
-                list(torch.full((len(pieces),), float(self._updates), device=device)),
-                fused=True,
-                grad_scale=torch.tensor(divisor, device=device) if divisor > 1 else None,
-                amsgrad=False,
-                beta1=beta1,
-                beta2=beta2,
-                lr=lr,
-                weight_decay=self._train.weight_decay,
-                eps=ADAM_EPSILON,
-                maximize=False,
-            )
-        self._updates += 1
-        for parameter, master in self._masters.items():
-            if master is not parameter:
-                parameter.copy_(master)
+        self.optimizer.updates = count
 
     def _sum_of(self, parameter: Any) -> Tensor | None:
         if (master := self._masters.get(parameter)) is None:

@@ -1,36 +1,29 @@
 """What the trainer needs from an engine."""
 
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
-from grpo_frontier.spec import TrainSpec
+from grpo_frontier.worker.optim import Optimizer, TensorType
+from grpo_frontier.worker.optim.types import Layout
 from grpo_frontier.worker.types import MicroBatch
 
-ADAM_EPSILON = 1e-8
-
-
-def adam_betas(train: TrainSpec) -> tuple[float, float]:
-    """Rounded to float32, as DeepSpeedCPUAdam takes them: that moves 1 − 0.999 by 1e-5."""
-    first, second = torch.tensor([train.adam_beta1, train.adam_beta2], dtype=torch.float32).tolist()
-    return first, second
-
-
-# A trained parameter's float32 master weight and its two Adam moments.
-StateKey = Literal["weight", "exp_avg", "exp_avg_sq"]
+WEIGHT = "weight"  # among the names of a parameter's state: its master weight
 
 
 class Engine(Protocol):
-    """AdamW on float32 master weights, with gradients summed in float32.
+    """Keeps float32 master weights and gradient sums, and places the optimizer's state.
 
     Every process makes the same calls in the same order, and each sees whole tensors.
     """
 
     lockstep: bool  # each process must `accumulate` equally often, and at least once, per `step`
     effective: dict[str, Any]
+    optimizer: Optimizer
+    layout: Layout  # all that `get_state` gives: each trained parameter's weight and state
 
     def accumulate(
         self, batch: MicroBatch, objective: Objective
@@ -43,9 +36,22 @@ class Engine(Protocol):
     def whole_weights(self) -> AbstractContextManager[object]:
         """Inside, the policy runs without gradient, whatever the other processes do."""
 
-    def get_state(self, parameter: nn.Parameter, key: StateKey) -> Tensor: ...
+    def get_state(self, parameter: str, name: str) -> Tensor: ...
 
-    def set_state(self, parameter: nn.Parameter, key: StateKey, value: Tensor) -> None: ...
+    def set_state(self, parameter: str, name: str, value: Tensor) -> None: ...
 
     def set_updates(self, count: int) -> None:
         """Say how many steps lie behind the state that is about to be set."""
+
+
+def trained_parameters(policy: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in policy.named_parameters() if p.requires_grad}
+
+
+def layout_of(trained: dict[str, nn.Parameter], optimizer: Optimizer) -> Layout:
+    """Call it before ZeRO-3 has emptied the parameters."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}
+    return {
+        name: {WEIGHT: TensorType(shape, torch.float32), **optimizer.state_for(shape)}
+        for name, shape in shapes.items()
+    }

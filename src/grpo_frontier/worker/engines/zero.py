@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import deepspeed_setup
-from grpo_frontier.worker.engines.types import ADAM_EPSILON, StateKey, adam_betas
+from grpo_frontier.worker.engines.types import WEIGHT, layout_of, trained_parameters
 from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import MicroBatch
 
@@ -24,33 +25,31 @@ class ZeroEngine:
     lockstep = True
 
     def __init__(
-        self, policy: Policy, spec: RunSpec, world: World, notice: Callable[[str], None]
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        spec: RunSpec,
+        world: World,
+        notice: Callable[[str], None],
     ) -> None:
-        self._policy, self._world = policy, world
+        self._policy, self._world, self.optimizer = policy, world, optimizer
         self._deepspeed = deepspeed = deepspeed_setup.import_deepspeed(world.device)
-        # Stage 0 has no float32 gradient sums for bfloat16, and sharding costs nothing here.
-        self._stage = spec.offload.zero_stage or 2
-        trained = [p for p in policy.parameters() if p.requires_grad]
-        settings: dict[str, Any] = {
-            "betas": adam_betas(spec.train),
-            "eps": ADAM_EPSILON,
-            "weight_decay": spec.train.weight_decay,
-        }
+        self._stage = sizing.zero_stage(spec.offload, spec.train)
+        self._trained = trained_parameters(policy)
+        self.layout = layout_of(self._trained, optimizer)
+        self._sharded = optimizer.for_deepspeed(list(self._trained.values()))
         if spec.offload.cpu_adam:
-            deepspeed_setup.build_cpu_adam(notice)
-            self._adam = deepspeed.ops.adam.DeepSpeedCPUAdam(trained, adamw_mode=True, **settings)
-        else:
-            self._adam = torch.optim.AdamW(trained, fused=True, **settings)
+            self._sharded = deepspeed_setup.as_cpu_adam(self._sharded, notice)
         self._own_hooks = self._hooks()
         self._engine, *_ = deepspeed.initialize(
             model=policy,
-            optimizer=self._adam,
+            optimizer=self._sharded,
             config=deepspeed_setup.deepspeed_config(spec, self._stage, world.device),
         )
         on_cuda = world.device.type == "cuda"
         self.effective: dict[str, Any] = {
             "engine": "deepspeed",
-            "optimizer": type(self._adam).__name__,
+            "optimizer": type(self._sharded).__name__,
             "offload.zero_stage": self._stage,
             "offload.frees_device_memory": on_cuda and spec.offload.optimizer_to_cpu,
         }
@@ -68,14 +67,13 @@ class ZeroEngine:
         return output
 
     def step(self, lr: float) -> float:
-        for group in self._adam.param_groups:
+        for group in self._sharded.param_groups:
             group["lr"] = lr
         self._engine.step()
-        return (
-            float(self._engine.get_global_grad_norm())
-            if self._engine.was_step_applied()
-            else math.inf
-        )
+        if not self._engine.was_step_applied():
+            return math.inf
+        self.optimizer.updates += 1
+        return float(self._engine.get_global_grad_norm())
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
@@ -92,27 +90,29 @@ class ZeroEngine:
             finally:
                 self._set_hooks(zero_hooks)
 
-    def get_state(self, parameter: nn.Parameter, key: StateKey) -> Tensor:
-        utils = self._deepspeed.utils
-        if key == "weight":
-            return utils.safe_get_full_fp32_param(parameter)
-        return utils.safe_get_full_optimizer_state(parameter, key)
+    def get_state(self, parameter: str, name: str) -> Tensor:
+        utils, weight = self._deepspeed.utils, self._trained[parameter]
+        if name == WEIGHT:
+            return utils.safe_get_full_fp32_param(weight)
+        return utils.safe_get_full_optimizer_state(weight, name)
 
-    def set_state(self, parameter: Any, key: StateKey, value: Tensor) -> None:
-        utils, value = self._deepspeed.utils, value.to(self._world.device)
-        if key != "weight":
-            utils.safe_set_full_optimizer_state(parameter, value, key)
+    def set_state(self, parameter: str, name: str, value: Tensor) -> None:
+        utils, weight = self._deepspeed.utils, self._trained[parameter]
+        value = value.to(self._world.device)
+        if name != WEIGHT:
+            utils.safe_set_full_optimizer_state(weight, value, name)
             return
-        utils.safe_set_full_fp32_param(parameter, value)
-        with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-            parameter.data.copy_(value)
+        utils.safe_set_full_fp32_param(weight, value)
+        with self._deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.copy_(value)
 
     def set_updates(self, count: int) -> None:
         # The optimizer makes its state at its first step, so take one that changes nothing.
-        idle = MicroBatch([[0]], [[0]], torch.zeros(1, dtype=torch.long))
+        idle = MicroBatch([[0]], [[0]], [0], torch.zeros(1, dtype=torch.long), size=1)
         self.accumulate(idle, Objective(torch.zeros(1), torch.zeros(1)))
         self.step(lr=0.0)
-        for state in self._adam.state.values():
+        self.optimizer.updates = count
+        for state in self._sharded.state.values():
             state["step"] = state["step"] * 0 + count  # a tensor for torch, a number for DeepSpeed
 
     def _hooks(self) -> list[tuple[nn.Module, str, Any]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from grpo_frontier.metrics import PHASES
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -87,14 +88,14 @@ class Meters:
             )
         readings["memory/peak_mib"] = peak
         if self._resets or self._device.type == "cuda":
-            readings[f"memory/{phase}_peak_mib"] = peak
+            readings[PHASES[phase].peak] = peak
         higher = {name: max(mib, self._recent.get(name, 0.0)) for name, mib in readings.items()}
         self._recent = self._recent | higher
         return self._recent
 
     def take(self) -> dict[str, float]:
         """Peaks and times since the last call."""
-        metrics = self._recent | {f"time/{name}_s": s for name, s in self._seconds.items()}
+        metrics = self._recent | {PHASES[name].time: s for name, s in self._seconds.items()}
         metrics["time/step_s"] = sum(self._seconds.values())
         self._recent = {}
         self._seconds.clear()

@@ -12,6 +12,7 @@ from grpo_frontier.ops.objective import Objective, high_entropy_mask
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.types import Rollouts
+from grpo_frontier.worker.update.batching import micro_batches
 
 _ROWS = 64  # tokens, and
 _COLUMNS = 2048  # rows of the weight, in float64 at a time
@@ -94,11 +95,12 @@ def _sample(
     stream = random.Random(f"{spec.seed}/probe/{step}")
     order = stream.sample(range(len(rollouts.lengths)), len(rollouts.lengths))
     count = int((rollouts.lengths[order].cumsum(0) < spec.probe.tokens).sum()) + 1
-    pool = [token for i in order[:count] for token in rollouts.micro_batch([i]).tokens.tolist()]
+    starts = rollouts.starts
+    pool = [token for i in order[:count] for token in range(starts[i], starts[i + 1])]
     wanted = torch.tensor(stream.sample(pool, min(len(pool), spec.probe.tokens)))
     parts = []
-    for batch in rollouts.micro_batches(
-        order[:count], spec.train.micro_batch_tokens, policy.packed
+    for batch in micro_batches(
+        rollouts, order[:count], spec.train.micro_batch_tokens, policy.packed
     ):
         chosen = torch.isin(batch.tokens, wanted)
         parts.append([whole[chosen] for whole in (*policy.features(batch), batch.tokens)])

@@ -1,4 +1,4 @@
-"""The metrics of a step, and advice when they show that nothing can be learned."""
+"""The metrics that follow from a step's rollouts and updates."""
 
 import math
 import statistics
@@ -8,9 +8,9 @@ from grpo_frontier.ops.advantages import flat_groups
 from grpo_frontier.ops.objective import k3
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.types import Rollouts
-from grpo_frontier.worker.update.passes import Outcome, Plan
-
-PATIENCE = 3  # steps in a row before advice is given: one flat batch is only chance
+from grpo_frontier.worker.update.batching import Batch
+from grpo_frontier.worker.update.passes import Outcome
+from grpo_frontier.worker.update.weights import sampler_mismatch
 
 
 def reward_metrics(rollouts: Rollouts) -> dict[str, float]:
@@ -34,44 +34,23 @@ def reward_metrics(rollouts: Rollouts) -> dict[str, float]:
     return metrics
 
 
-def policy_metrics(plan: Plan, outcome: Outcome) -> dict[str, float]:
-    """Of the policy that was sampled from, over all completion tokens."""
-    metrics = {
-        "update/skipped_share": float((~outcome.trained).float().mean()),
-        "update/largest_micro_batch": outcome.largest_micro_batch,
-    }
-    if outcome.stats.entropy is not None:
-        metrics["entropy/mean"] = float(outcome.stats.entropy.mean())
-    if plan.objective.ref_logp is not None:
-        metrics["kl"] = float(k3(plan.objective.ref_logp - outcome.stats.logp).mean())
+def policy_metrics(spec: RunSpec, batch: Batch) -> dict[str, float]:
+    """Of the policy that was sampled from, once the first update has filled in its log-probs."""
+    mismatch = sampler_mismatch(spec.rollout_is, batch).metrics
+    metrics = {f"rollout_is/{name}": value for name, value in mismatch.items()}
+    if batch.old.entropy is not None:
+        metrics["entropy/mean"] = float(batch.old.entropy.mean())
+    if batch.ref_logp is not None:
+        metrics["kl"] = float(k3(batch.ref_logp - batch.old.logp).mean())
     return metrics
 
 
-def advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
-    """What to change, given the last steps' metrics."""
-    if len(recent) < min(PATIENCE, spec.train.steps):
-        return None
-
-    def always(name: str, value: float | None) -> bool:
-        return all(metrics.get(name) == value for metrics in recent)
-
-    all_flat = always("reward/flat_group_share", 1)
-    if always("completion/truncated_share", 1):
-        stuck = all_flat or spec.algo.mask_truncated
-        return (
-            f"Every completion is cut off{', so nothing is being learned' if stuck else ''}. "
-            f"Raise rollout.max_new_tokens={spec.rollout.max_new_tokens}, or set rollout.stop."
-        )
-    if always("reward/missing_share", 1):
-        return "No completion gets a reward, so nothing is being learned. Check task.rewards."
-    if always("reward/std", 0) and always("reward/mean", reward := recent[0].get("reward/mean")):
-        return (
-            f"The reward is always {reward:g}, so nothing is being learned. Check task.rewards "
-            "with `grpo-frontier preview`; if it is right, the task is too hard or already solved."
-        )
-    if all_flat:
-        return (
-            "Within each group all rewards are equal, so nothing is being learned. "
-            "Raise rollout.temperature or train.group_size, or use a reward with partial credit."
-        )
-    return None
+def update_metrics(outcomes: Sequence[Outcome], norms: Sequence[float]) -> dict[str, float]:
+    """From the backward pass and the gradient's norm of each optimizer step."""
+    return {
+        "loss": statistics.fmean(outcome.loss for outcome in outcomes),
+        "grad_norm": statistics.fmean(norms),
+        "update/clipped_share": statistics.fmean(outcome.clipped_share for outcome in outcomes),
+        "update/skipped_share": float((~outcomes[0].trained).float().mean()),
+        "update/largest_micro_batch": outcomes[0].largest_micro_batch,
+    }

@@ -1,19 +1,15 @@
-"""From a model's source to a checked `Policy`, and from a trained one back to a folder."""
+"""From a model's source to a checked `Policy`."""
 
-import shutil
-from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import LoraSpec, RunSpec
+from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import capabilities, shapes
+from grpo_frontier.worker.model.lora import add_lora, untie_adapted_ends
 from grpo_frontier.worker.model.narrow import use_narrow_linears
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure
@@ -31,7 +27,7 @@ def load_policy(
     torch.manual_seed(spec.seed)
     model = _load_weights(spec, source)
     if spec.lora.rank:
-        _add_lora(model, spec.lora)
+        add_lora(model, spec.lora)
     # Never in training mode: with dropout, the policy would differ from what was sampled.
     model.to(device).eval()
     use_narrow_linears(model)
@@ -53,46 +49,6 @@ def load_policy(
             "for every completion, and sampling is eager, without a static cache or CUDA graphs."
         )
     return Policy(model, spec, transform, packed)
-
-
-def checkpoint_activations(model: nn.Module) -> None:
-    """Recompute each layer in the backward pass. transformers' own switch needs training mode."""
-
-    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(
-            partial(forward, **kwargs),
-            *args,
-            use_reentrant=False,
-            preserve_rng_state=False,
-            determinism_check="none",  # ZeRO-3 empties a saved weight until it is needed
-        )
-
-    layers = list(_layers(model))
-    if not layers:
-        raise BadInput(
-            "This model has no list of layers. Set train.activation_checkpointing=false."
-        )
-    for layer in layers:
-        layer.forward = partial(recomputed, layer.forward)
-
-
-def save_model(policy: Policy, source: ModelSource, spec: RunSpec, folder: Path) -> None:
-    """Write a whole model, replacing `folder` in one step. Merges any adapter into `policy`."""
-    partial_folder = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial_folder, ignore_errors=True)
-    try:
-        if spec.lora.rank:
-            if spec.model.init == "pretrained" and source.adapter is None:
-                _save_adapter(policy.model, source.base, partial_folder / "adapter")
-            _merge_adapter(policy.model)
-        policy.model.save_pretrained(partial_folder)
-        source.tokenizer.save_pretrained(partial_folder)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial_folder.rename(folder)
-    finally:
-        shutil.rmtree(partial_folder, ignore_errors=True)
 
 
 def _check_length(config: Any, spec: RunSpec, longest: int) -> None:
@@ -121,7 +77,7 @@ def _load_weights(spec: RunSpec, source: ModelSource) -> Any:
             from peft import PeftModel
 
             adapted = PeftModel.from_pretrained(model, source.adapter)
-            _untie_adapted_ends(model)
+            untie_adapted_ends(model)
             model = adapted.merge_and_unload().requires_grad_()
     if len(source.tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
         raise BadInput(
@@ -129,64 +85,3 @@ def _load_weights(spec: RunSpec, source: ModelSource) -> Any:
             f"model only {rows}. Save the model with its own tokenizer."
         )
     return model
-
-
-def _add_lora(model: Any, spec: LoraSpec) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
-
-    names = [name for name, _ in model.named_modules()]
-    for target in spec.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            linear = {
-                n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, nn.Linear)
-            }
-            raise BadInput(
-                f"lora.targets names {target}; this model has {', '.join(sorted(linear))}."
-            )
-    config = LoraConfig(
-        r=spec.rank, lora_alpha=spec.alpha, target_modules=spec.targets or "all-linear"
-    )
-    try:
-        inject_adapter_in_model(config, model)
-    except ValueError as error:
-        cause = str(error).splitlines()[0]
-        raise BadInput(f"LoRA cannot adapt these modules ({cause}). Set lora.targets.") from error
-
-
-def _save_adapter(model: Any, base: str, folder: Path) -> None:
-    from peft import get_peft_model_state_dict
-    from safetensors.torch import save_file
-
-    config = model.peft_config["default"]
-    config.base_model_name_or_path, config.task_type = base, "CAUSAL_LM"
-    config.save_pretrained(folder)
-    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-    named = {f"base_model.model.{name}": weight.contiguous() for name, weight in weights.items()}
-    save_file(named, folder / "adapter_model.safetensors")
-
-
-def _merge_adapter(model: Any) -> None:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    _untie_adapted_ends(model)
-    # Innermost first: an adapter on experts' weights wraps another.
-    for name, module in reversed(list(model.named_modules())):
-        if isinstance(module, BaseTunerLayer):
-            module.merge()
-            model.set_submodule(name, module.base_layer)
-    del model.peft_config
-
-
-def _untie_adapted_ends(model: Any) -> None:
-    """Merging an adapter into a tied head would change the embeddings too."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embeddings, head = (getattr(end, "base_layer", end) for end in ends)
-    if (embeddings, head) != ends and head.weight is embeddings.weight:
-        head.weight = nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
-
-
-def _layers(module: nn.Module) -> Iterator[Any]:
-    """The members of the outermost module lists."""
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _layers(child)

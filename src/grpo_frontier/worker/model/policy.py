@@ -13,7 +13,7 @@ from grpo_frontier.ops.entropy import Estimator
 from grpo_frontier.ops.heads import HeadOptions, logit_stats
 from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.ops.objective import Objective
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout, TreeLayout
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.types import MicroBatch
@@ -87,9 +87,13 @@ class Policy(nn.Module):
             head=spec.head.name,
             entropy=spec.entropy.name,
             k=spec.entropy.k,
-            chunk_tokens=spec.head.chunk_tokens or None,
             head_k=spec.head.k,
         )
+        if self.splits:
+            weight = model.get_output_embeddings().weight
+            self._options["chunk_tokens"] = sizing.chunk_tokens(
+                spec.head, len(weight), weight.element_size(), weight.is_cuda
+            )
 
     def forward(
         self, batch: MicroBatch, objective: Objective, sum_of: GradientSum | None = None
@@ -107,7 +111,7 @@ class Policy(nn.Module):
         return Head(*head_weights(self.model), self._transform, self._options)
 
     def features(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The head's input for each completion token [N, H], and those tokens [N]."""
+        """The head's input for each sampled token [N, H], and those tokens [N]."""
         if self.packed:
             tree = PrefixTree.of(batch.inputs)
             layout, paths = TreeLayout(tree, self.device), tree.paths
@@ -118,9 +122,9 @@ class Policy(nn.Module):
             ids = self._ids([row + row[-1:] * (width - len(row)) for row in batch.inputs])
             features = self._run(ids).flatten(0, 1)
             paths = [list(range(i * width, i * width + len(r))) for i, r in enumerate(batch.inputs)]
-        pairs = zip(paths, batch.targets, strict=True)
-        rows = self._ids([node for path, targets in pairs for node in path[-len(targets) :]])
-        return features.index_select(0, rows), self._ids([t for row in batch.targets for t in row])
+        pairs = zip(paths, batch.places, strict=True)
+        rows = self._ids([path[place] for path, places in pairs for place in places])
+        return features.index_select(0, rows), self._ids(batch.targets)
 
     def run_row(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """Features [T, H] of one packed row."""

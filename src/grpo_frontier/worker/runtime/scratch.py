@@ -22,7 +22,7 @@ def scratch_file(folder: Path, size: int) -> IO[bytes]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        if hasattr(os, "posix_fallocate"):  # a full disk shows now, and not half-way into a step
+        if size and hasattr(os, "posix_fallocate"):  # a full disk shows now, and not mid-step
             os.posix_fallocate(file.fileno(), 0, size)
         file.truncate(size)
     except OSError as error:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.runtime.ranks import STORE_VARIABLE
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def join_world(spec: RunSpec) -> World:
     """Take this process's device, and meet the others if the run needs a process group."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = _choose_device(spec, int(os.environ.get("LOCAL_RANK", 0)))
-    if size > 1 or spec.offload.zero_stage:
+    if sizing.zero_stage(spec.offload, spec.train):
         options: dict[str, Any] = {"rank": rank, "world_size": size}
         if size == 1 or STORE_VARIABLE in os.environ:
             # On one machine nothing needs to listen beyond loopback, as a TCP store would.

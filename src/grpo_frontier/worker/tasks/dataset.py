@@ -14,7 +14,7 @@ from grpo_frontier.worker.tasks.data.examples import Example, Examples, text_of
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
-from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
+from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _CHUNK_CHARACTERS = 1 << 16  # encoded at once
 _CHUNK_ROWS = 256
@@ -57,8 +57,8 @@ class DatasetTask:
             "task.data_hash": digest.hexdigest()[:12],
         }
 
-    def batch(self, step: int, size: int) -> list[Prompt]:
-        places = (divmod(i, len(self._rows)) for i in range((step - 1) * size, step * size))
+    def prompts(self, cursor: int, count: int) -> list[Prompt]:
+        places = (divmod(i, len(self._rows)) for i in range(cursor, cursor + count))
         return [self._store[self._order(epoch)[place]] for epoch, place in places]
 
     def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:

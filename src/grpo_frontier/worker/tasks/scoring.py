@@ -18,11 +18,11 @@ from grpo_frontier import rewards
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
-from grpo_frontier.worker.tasks.data.columns import fold
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, reference_of
+from grpo_frontier.worker.tasks.data.readers.columns import fold
 from grpo_frontier.worker.tasks.data.readers.record import shown
-from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
 from grpo_frontier.worker.tasks.user_rewards import describe, import_reward
+from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 _TRL_LOGGERS = ("log_metric", "log_extra")  # a function may ask for these; they record nothing

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.tasks.types import Completion, Prompt, Scores
+from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 
 class SyntheticTask:
@@ -20,16 +20,17 @@ class SyntheticTask:
         self._ids = [i for i in range(tokenizer.vocab_size) if i not in special]
         self._tokenizer = tokenizer
         self._seed = spec.seed
-        self._group_size = spec.train.group_size
+        self._per_step, self._group_size = spec.train.prompts, spec.train.group_size
         self.longest_prompt = spec.task.max_prompt_tokens
-        self.held_out = self._prompts("held out", spec.task.eval_size)
+        self.held_out = [self._prompt("held out", index) for index in range(spec.task.eval_size)]
         self.facts: Mapping[str, Any] = {
             "task.eval_rows": len(self.held_out),
             "task.data_hash": "synthetic",
         }
 
-    def batch(self, step: int, size: int) -> list[Prompt]:
-        return self._prompts(f"{self._seed}/{step}", size)
+    def prompts(self, cursor: int, count: int) -> list[Prompt]:
+        places = (divmod(i, self._per_step) for i in range(cursor, cursor + count))
+        return [self._prompt(f"{self._seed}/{step + 1}", index) for step, index in places]
 
     def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
         rewards: list[float | None] = []
@@ -38,13 +39,9 @@ class SyntheticTask:
                 rewards.append(random.Random(f"{draw}/{place % self._group_size}").random())
         return Scores(rewards, {"random": list(rewards)})
 
-    def _prompts(self, stream: str, count: int) -> list[Prompt]:
+    def _prompt(self, stream: str, index: int) -> Prompt:
         # Distinct first tokens, as far as the vocabulary has them, leave no prefix to share.
-        offset = random.Random(stream).randrange(len(self._ids))
-        prompts = []
-        for index in range(count):
-            draw = f"{stream}/{index}"
-            rest = random.Random(draw).choices(self._ids, k=self.longest_prompt - 1)
-            ids = [self._ids[(offset + index) % len(self._ids)], *rest]
-            prompts.append(Prompt(ids, self._tokenizer.decode(ids), {"draw": draw}))
-        return prompts
+        offset, draw = random.Random(stream).randrange(len(self._ids)), f"{stream}/{index}"
+        rest = random.Random(draw).choices(self._ids, k=self.longest_prompt - 1)
+        ids = [self._ids[(offset + index) % len(self._ids)], *rest]
+        return Prompt(ids, self._tokenizer.decode(ids), {"draw": draw})

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks import Completion
+from grpo_frontier.worker.types import Completion
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3 + 4, é?"}]
 SOLVED = [*CHAT, {"role": "assistant", "content": "7"}]
@@ -58,7 +58,7 @@ def test_every_layout_in_every_format_gives_its_prompt_and_answer(load, layout, 
     row, content = LAYOUTS[layout]
     WRITERS[suffix]([row, row], f"a.{suffix}")
     task = load(path=f"a.{suffix}")
-    prompts = task.batch(1, 2)
+    prompts = task.prompts(0, 2)
     assert [prompt.content for prompt in prompts] == [content] * 2
     assert task.score(prompts, [Completion([], [], text, False) for text in "78"]).total == [1, 0]
 
@@ -77,7 +77,7 @@ def test_a_choice_between_two_columns_is_reported(read, write):
 
 def test_a_solution_under_another_column_never_reaches_the_prompt(load):
     task = load([{"turns": SOLVED, "answer": 7}], prompt_column="turns")
-    assert task.batch(1, 1)[0].content == CHAT
+    assert task.prompts(0, 1)[0].content == CHAT
 
 
 def test_answers_keep_their_meaning_whatever_their_type(read, write):
@@ -178,10 +178,10 @@ def test_gsm8k_trains_on_the_main_configuration_and_holds_out_its_test_split(loa
     WRITERS["parquet"](sums([30]), "openai/gsm8k/socratic/test-0.parquet")
 
     task = load(name="gsm8k")
-    assert questions(task.batch(1, 9)) == {"0 + 1?", "1 + 1?", "2 + 1?"}
+    assert questions(task.prompts(0, 9)) == {"0 + 1?", "1 + 1?", "2 + 1?"}
     assert questions(task.held_out) == {"10 + 1?", "11 + 1?", "12 + 1?"}
     other = load(dataset="openai/gsm8k", subset="socratic", split="train[:1]")
-    assert questions(other.batch(1, 9)) == {"20 + 1?"}
+    assert questions(other.prompts(0, 9)) == {"20 + 1?"}
     with pytest.raises(BadInput, match=r"'main', 'socratic'.*task\.subset"):
         load(dataset="openai/gsm8k")
     with pytest.raises(BadInput, match=r"split dev.*'train', 'test'"):
@@ -195,8 +195,8 @@ def test_a_dataset_saved_to_disk_is_read_by_split(load):
         {k: datasets.Dataset.from_list(v) for k, v in splits.items()}
     ).save_to_disk("d")
     task = load(path="d", eval_split="dev", eval_size=1)
-    assert (questions(task.batch(1, 2)), questions(task.held_out)) == ({"1 + 1?"}, {"2 + 1?"})
-    assert questions(load(path="d/dev").batch(1, 1)) == {"2 + 1?"}
+    assert (questions(task.prompts(0, 2)), questions(task.held_out)) == ({"1 + 1?"}, {"2 + 1?"})
+    assert questions(load(path="d/dev").prompts(0, 1)) == {"2 + 1?"}
 
 
 @pytest.mark.usefixtures("offline")

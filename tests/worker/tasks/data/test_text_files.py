@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 
 import pandas as pd
 import pytest
@@ -126,7 +127,12 @@ def test_what_tools_add_to_a_table_is_not_data(read, write, text):
         ("a.csv", "question,answer\nok,#DIV/0!\n", "line 2: .*spreadsheet's error"),
         ("a.csv", "question,answer\n", "has no rows"),
         ("a.csv", "", "has no rows"),
-        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: .*mixes encodings"),
+        ("a.csv", "question,answer\né,1\n".encode() + b"\xc3", "line 3: .*not valid utf-8"),
+        (
+            "a.csv",
+            b"question,answer\n" + "é,1\n".encode() * 60_000 + b"\xe9,2\n",
+            "line 60002: .*not valid utf-8",
+        ),
         ("a.csv", "question,answer\né,1\n".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
         ("a.xlsx", b"PK\x03\x04....", "is a spreadsheet"),
         ("a.parquet", b"PAR1....", "not a whole Parquet file"),
@@ -148,24 +154,54 @@ def test_a_fault_is_named_with_its_file_and_line(read, write, name, data, messag
     ("encoding", "question"),
     [
         ("cp1251", "Сколько будет два плюс два?"),
-        ("cp1250", "Ile jabłek zostało w koszyku?"),
-        ("cp1250", "Kolik zbývá jablek v košíku?"),
-        ("cp1254", "Sepette kaç elma kaldı?"),
         ("gbk", "篮子里还剩几个苹果?"),
         ("cp932", "りんごは何個残っていますか?"),
+        ("cp949", "사과는 몇 개 남았습니까?"),
+    ],
+)
+def test_a_common_code_page_is_recognised_and_shown(read, write, encoding, question):
+    name = write(f"question,answer\nplain,1\n{question},4\n".encode(encoding), "a.csv")
+    assert read(name)[1] == (question, "4")
+    assert f"line 3 has '{question[:9]}" in read.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1250", "Ile jabłek zostało w koszyku?"),
+        ("cp1250", "Kolik zbývá jablek v košíku? Čtyři?"),
+        ("cp1254", "Sepette kaç elma kaldı?"),
         ("mac_roman", "How much is a café crème?"),
     ],
 )
-def test_another_code_page_is_never_misread_as_western(read, write, encoding, question):
+def test_another_code_page_is_never_misread_in_silence(read, write, encoding, question):
     name = write(f"question,answer\nplain,1\n{question},4\n".encode(encoding), "a.csv")
-    with pytest.raises(BadInput, match=r"a\.csv, line 3: .*task\.encoding"):
-        read(name)
-    assert read(name, encoding=encoding)[1] == (question, "4")
+    misread = read(name)[1][0]
+    assert re.search(r"line 3 has '(.*)'.*task\.encoding", read.notices[0])[1] in f"{misread},4"
+    assert (read(name, encoding=encoding)[1], read.notices) == ((question, "4"), [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_after_a_megabyte_of_ascii(read, write, encoding):
+    text = "question,answer\n" + f"{'x' * 999},1\n" * 1100 + "How much is a café crème?,4\n"
+    assert read(write(text.encode(encoding), "a.csv"))[-1] == ("How much is a café crème?", "4")
+    assert ["line 1102 has" in notice for notice in read.notices] == [True] * (encoding != "utf-8")
+
+
+def test_a_byte_order_mark_outranks_task_encoding(read, write):
+    name = write("question,answer\nПривет,1".encode("utf-8-sig"), "a.csv")
+    assert read(name, encoding="cp1251") == [("Привет", "1")]
 
 
 @pytest.mark.parametrize(
     "question",
-    ["Größe der Fläche in m²?", "¿Cuántos años tiene?", "L’élève a créé « 3 » œufs…", "Ação nº 2"],
+    [
+        "Größe der Fläche in m²?",
+        "¿Cuántos años tiene?",
+        "L’élève a créé « 3 » œufs…",
+        "Ação nº 2",
+        "Perché è così?",
+    ],
 )
 def test_windows_1252_is_read_and_reported(read, write, question):
     assert read(write(f"question;answer\n{question};4".encode("cp1252"), "a.csv"))[0][0] == question

@@ -32,7 +32,7 @@ def tokenizer_with(template=None, frame=None):
 @pytest.fixture
 def seen(load):
     def seen(row, tokenizer, **keys):
-        return tokenizer.decode(load([row], tokenizer=tokenizer, **keys).batch(1, 1)[0].ids)
+        return tokenizer.decode(load([row], tokenizer=tokenizer, **keys).prompts(0, 1)[0].ids)
 
     return seen
 
@@ -113,7 +113,7 @@ def test_rows_of_mixed_kinds_keep_their_order_and_a_fault_its_line(load):
 def test_a_real_tokenizer_gives_the_ids_that_transformers_does(load):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     task = load(tokenizer=tokenizer)
-    for prompt in [*task.held_out, *task.batch(1, 8)]:
+    for prompt in [*task.held_out, *task.prompts(0, 8)]:
         expected = tokenizer.apply_chat_template(prompt.content, add_generation_prompt=True)
         assert prompt.ids == expected["input_ids"]
-    assert load([TEXT], tokenizer=tokenizer).batch(1, 1)[0].ids == tokenizer("2+2=")["input_ids"]
+    assert load([TEXT], tokenizer=tokenizer).prompts(0, 1)[0].ids == tokenizer("2+2=")["input_ids"]

@@ -12,7 +12,7 @@ from grpo_frontier.lab.config.overrides import literal, parse
 from grpo_frontier.lab.config.space import Dimension, Value, choice
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import RunSpec, TaskSpec, flatten
+from grpo_frontier.spec import RunSpec, TaskSpec, flatten, sizing
 
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
@@ -40,10 +40,9 @@ class Lever:
 def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
     """Those that can still move and that the user has not set, the costliest in time first."""
     train, offload = spec.train, spec.offload
-    sequence = spec.task.max_prompt_tokens + spec.rollout.max_new_tokens
-    groups = -(-train.prompts // train.processes)
-    at_once = spec.rollout.max_sequences or groups * train.group_size
-    tokens, batch = train.micro_batch_tokens, groups * train.group_size * sequence
+    sequence = sizing.cache_length(spec.rollout, spec.task.max_prompt_tokens)
+    groups, at_once = sizing.prompts_per_process(train), sizing.slots(train, spec.rollout)
+    tokens, batch = train.micro_batch_tokens, sizing.sequences_per_process(train) * sequence
 
     state: list[Value] = ["optimizer", "disk", "params"]
     if train.processes > 1:

@@ -1,14 +1,14 @@
-"""Completions in progress, and what ends them."""
+"""Requests in progress, and what ends them."""
 
 import math
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from grpo_frontier.errors import Diverged
 from grpo_frontier.spec import RolloutSpec
-from grpo_frontier.worker.tasks.types import Completion
+from grpo_frontier.worker.rollout.samplers.types import Request
+from grpo_frontier.worker.types import Completion
 
 NOISE_BITS = 24  # as many as a float32 holds
 
@@ -17,8 +17,7 @@ class Stopping:
     """One stop set, for the sampler, the loss and the truncation metric."""
 
     def __init__(self, spec: RolloutSpec, tokenizer: Any, model: Any, fixed_length: bool) -> None:
-        self.tokenizer, self.max_new_tokens = tokenizer, spec.max_new_tokens
-        self.fixed_length = fixed_length
+        self.tokenizer, self._fixed_length = tokenizer, fixed_length
         owners = (tokenizer, model.generation_config, model.config.get_text_config())
         listed = [getattr(owner, "eos_token_id", None) for owner in owners]
         self.end_ids = {
@@ -28,9 +27,9 @@ class Stopping:
         # A token has at least one byte. Two more keep a decoder's tidying of the start away.
         self._tail = max((len(text.encode()) for text in spec.stop), default=0) + 2
 
-    def is_finished(self, ids: list[int]) -> bool:
-        if self.fixed_length:
-            return len(ids) == self.max_new_tokens
+    def is_finished(self, ids: list[int], max_new_tokens: int) -> bool:
+        if self._fixed_length:
+            return len(ids) == max_new_tokens
         if ids[-1] in self.end_ids:
             return True
         tail = self.tokenizer.decode(ids[-self._tail :]) if self._strings else ""
@@ -38,27 +37,29 @@ class Stopping:
 
 
 @dataclass
-class Draft:
-    """It has its own random stream, so batching, padding and process count cannot change it."""
+class RequestState:
+    """A request, and the tokens that it has so far."""
 
-    prompt: list[int]
+    request: Request
     stopping: Stopping
-    stream: random.Random
     ids: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
     kept_mass: float = 0.0  # summed over its tokens
     finished: bool = False
 
+    def __post_init__(self) -> None:
+        self._stream = random.Random(self.request.seed)
+
     @property
     def done(self) -> bool:
-        return self.finished or len(self.ids) == self.stopping.max_new_tokens
+        return self.finished or len(self.ids) == self.request.max_new_tokens
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.ids)
+        return len(self.request.prompt) + len(self.ids)
 
     def noise(self) -> int:
-        return self.stream.getrandbits(NOISE_BITS)
+        return self._stream.getrandbits(NOISE_BITS)
 
     def add(self, token: float, logp: float, kept_mass: float) -> None:
         if not math.isfinite(logp):
@@ -66,22 +67,8 @@ class Draft:
         self.ids.append(int(token))
         self.logps.append(logp)
         self.kept_mass += kept_mass
-        self.finished = self.stopping.is_finished(self.ids)
+        self.finished = self.stopping.is_finished(self.ids, self.request.max_new_tokens)
 
     def completion(self) -> Completion:
         text = self.stopping.tokenizer.decode(self.ids, skip_special_tokens=True)
-        return Completion(self.ids, self.logps, text, truncated=not self.finished)
-
-
-class Sampler(Protocol):
-    def complete(self, groups: Sequence[list[Draft]]) -> None:
-        """Extend every draft until it is done. The drafts of a group have the same prompt."""
-
-    def release(self) -> None:
-        """Free what is not to be kept through the update."""
-
-    def take_metrics(self) -> dict[str, float]:
-        """What it did since the last call."""
-
-    @property
-    def effective(self) -> dict[str, Any]: ...
+        return Completion(self.ids, self.logps, text, not self.finished, kept_mass=self.kept_mass)

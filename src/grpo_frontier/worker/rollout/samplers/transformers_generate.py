@@ -8,27 +8,35 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from grpo_frontier.spec import RolloutSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.rollout.samplers.requests import Draft
+from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
 from grpo_frontier.worker.rollout.samplers.sampling import choose
+from grpo_frontier.worker.rollout.samplers.types import Request
+from grpo_frontier.worker.types import Completion
 
 
-class EagerSampler:
-    def __init__(self, policy: Policy, spec: RolloutSpec, slots: int) -> None:
-        self._policy, self._spec, self._slots = policy, spec, slots
+class TransformersSampler:
+    def __init__(self, policy: Policy, spec: RunSpec, stopping: Stopping) -> None:
+        self._policy, self._spec, self._stopping = policy, spec.rollout, stopping
+        self._slots = sizing.slots(spec.train, spec.rollout)
         self._rows = self._idle_rows = 0
 
     @property
     def effective(self) -> dict[str, Any]:
         return {"rollout.sampler": "eager", "cuda_graph.name": "none", "cuda_graph.captured": 0}
 
-    def complete(self, groups: Sequence[list[Draft]]) -> None:
+    def sync_weights(self) -> None:
+        """It runs the policy's own weights."""
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        states = [RequestState(request, self._stopping) for request in requests]
         # Only prompts of one length share a batch: not every architecture ignores left padding.
-        drafts = sorted(itertools.chain(*groups), key=lambda draft: draft.length)
-        for same in [list(same) for _, same in itertools.groupby(drafts, lambda d: d.length)]:
+        by_length = sorted(states, key=lambda state: state.length)
+        for same in [list(same) for _, same in itertools.groupby(by_length, lambda s: s.length)]:
             for start in range(0, len(same), self._slots):
                 self._generate(same[start : start + self._slots])
+        return [state.completion() for state in states]
 
     def release(self) -> None:
         """Its cache lasts only as long as each batch."""
@@ -39,31 +47,31 @@ class EagerSampler:
         return metrics | {"cuda_graph/captured": 0}
 
     @torch.no_grad()
-    def _generate(self, drafts: list[Draft]) -> None:
+    def _generate(self, states: list[RequestState]) -> None:
         model, device = self._policy.model, self._policy.device
 
         def force_our_choice(ids: Tensor, logits: Tensor) -> Tensor:
-            noise = torch.tensor([[draft.noise()] for draft in drafts], device=device)
+            noise = torch.tensor([[state.noise()] for state in states], device=device)
             chosen = choose(logits / self._spec.temperature, noise, self._spec)[:, 0]
-            self._rows += len(drafts)
-            for draft, row in zip(drafts, chosen.tolist(), strict=True):
-                if draft.done:
+            self._rows += len(states)
+            for state, row in zip(states, chosen.tolist(), strict=True):
+                if state.done:
                     self._idle_rows += 1
                 else:
-                    draft.add(*row)
+                    state.add(*row)
             return torch.zeros_like(logits).scatter_(1, chosen[:, :1].long(), 1.0)
 
         def are_done(ids: Tensor, logits: Tensor, **_: Any) -> Tensor:
-            return torch.tensor([draft.done for draft in drafts], device=device)
+            return torch.tensor([state.done for state in states], device=device)
 
-        prompts = torch.tensor([draft.prompt for draft in drafts], device=device)
+        prompts = torch.tensor([state.request.prompt for state in states], device=device)
         # generate takes whatever is not given from the saved config: penalties, beams, top-k.
         saved, model.generation_config = model.generation_config, GenerationConfig()
         try:
             model.generate(
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),
-                max_new_tokens=self._spec.max_new_tokens,
+                max_new_tokens=max(state.request.max_new_tokens for state in states),
                 logits_processor=LogitsProcessorList([force_our_choice]),
                 stopping_criteria=StoppingCriteriaList([are_done]),
             )

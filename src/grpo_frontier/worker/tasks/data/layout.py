@@ -6,9 +6,14 @@ from typing import Any
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.answers import References
-from grpo_frontier.worker.tasks.data.columns import answer_names, fold, no_such_column, prompt_names
 from grpo_frontier.worker.tasks.data.content import to_content, unpacked
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, Example
+from grpo_frontier.worker.tasks.data.readers.columns import (
+    answer_names,
+    fold,
+    no_such_column,
+    prompt_names,
+)
 from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
 
 _ABSENT = object()

@@ -11,7 +11,7 @@ from array import array
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.worker.tasks.data.examples import Content, Example, text_of
-from grpo_frontier.worker.tasks.types import Prompt
+from grpo_frontier.worker.types import Prompt
 
 _IN_MEMORY_BYTES = 1 << 20
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")  # differs from run to run

@@ -10,7 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.examples import Content, Example, as_chat, text_of
 from grpo_frontier.worker.tasks.data.readers.record import first_line, shown
-from grpo_frontier.worker.tasks.types import Prompt
+from grpo_frontier.worker.types import Prompt
 
 _PROBE = "a question"
 _USUAL_ROLES = ("user", "assistant", "tool")  # templates may rightly rewrite these messages

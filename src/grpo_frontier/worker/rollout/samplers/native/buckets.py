@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grpo_frontier.spec import CudaGraphSpec
+from grpo_frontier.spec import CudaGraphSpec, sizing
 
 
 @dataclass(frozen=True, order=True)
@@ -43,13 +43,10 @@ def plan_buckets(spec: CudaGraphSpec, slots: int) -> list[Bucket]:
     ceiling = min(spec.max_requests or slots, slots)
     decodes = [min(size, slots) for size in spec.sizes] or spaced(spec.name, ceiling, spec.count)
     buckets = {Bucket(size, 0, size) for size in decodes}
-    if spec.mixed_prefill_count:
-        doubling = [2**i for i in range(slots.bit_length())] + [slots]
-        counts = [min(spec.mixed_prefill_count, slots)] if spec.name == "linear" else doubling
-        buckets |= {
-            Bucket(tokens, prompts, min(tokens, slots) - prompts)
-            for tokens in spaced(spec.name, spec.max_tokens, spec.count)
-            for prompts in counts
-            if prompts <= tokens
-        }
+    buckets |= {
+        Bucket(tokens, prefills, min(tokens, slots) - prefills)
+        for prefills in sizing.prefill_counts(spec, slots)
+        for tokens in spaced(spec.name, spec.max_tokens, spec.count)
+        if prefills <= tokens
+    }
     return sorted(buckets)

@@ -1,16 +1,17 @@
-"""The tuned sampler: a fixed number of slots, which waiting groups take as they come free.
+"""A fixed number of slots, which waiting groups take as they come free.
 
-Drafts share a slot for as long as they have the same tokens. The host looks at results only
-between steps, to split and retire rows and to admit prompts.
+Requests share a slot for as long as they have the same tokens. The host looks at results only
+between steps, to split and retire rows and to prefill prompts.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 
-from grpo_frontier.spec import CudaGraphSpec, RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets
@@ -21,26 +22,26 @@ from grpo_frontier.worker.rollout.samplers.native.graphs import (
     Graphs,
 )
 from grpo_frontier.worker.rollout.samplers.native.step import Step
-from grpo_frontier.worker.rollout.samplers.requests import Draft
+from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
+from grpo_frontier.worker.rollout.samplers.types import Request
+from grpo_frontier.worker.types import Completion
 
 
-class StaticSampler:
+class NativeSampler:
     def __init__(
         self,
         policy: Policy,
         spec: RunSpec,
-        slots: int,
+        stopping: Stopping,
         longest_prompt: int,
         notice: Callable[[str], None],
     ) -> None:
-        self._policy, self._spec, self._slots, self._notice = policy, spec, slots, notice
-        self._buckets = plan_buckets(spec.cuda_graph, slots)
-        mixed = any(bucket.prefills for bucket in self._buckets)
-        self._step_tokens = (spec.cuda_graph if mixed else CudaGraphSpec).max_tokens
+        self._policy, self._spec, self._stopping, self._notice = policy, spec, stopping, notice
+        self._slots = sizing.slots(spec.train, spec.rollout)
+        self._buckets = plan_buckets(spec.cuda_graph, self._slots)
+        self._step_tokens = sizing.prefill_tokens(spec.cuda_graph, self._slots)
         self._longest_prompt = longest_prompt
-        self._keep = (
-            bool(self._buckets) if spec.rollout.keep_cache is None else spec.rollout.keep_cache
-        )
+        self._keep = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
         self._step: Step | None = None
         self._graphs: Graphs | None = None
         self._addresses: list[int] = []
@@ -59,25 +60,33 @@ class StaticSampler:
             "cuda_graph.captured": self._captures["cuda_graph/captured"],
         }
 
+    def sync_weights(self) -> None:
+        """An optimizer updates the weights in place, but ZeRO-3 gathers them somewhere new."""
+        addresses = [weight.data_ptr() for weight in self._policy.parameters()]
+        if addresses != self._addresses:
+            self._graphs, self._addresses = None, addresses
+
     @torch.inference_mode()
-    def complete(self, groups: Sequence[list[Draft]]) -> None:
-        waiting = deque(groups)
-        running: list[list[Draft]] = []  # by slot
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        states = [RequestState(request, self._stopping) for request in requests]
+        waiting = deque(list(group) for _, group in groupby(states, lambda s: s.request.group))
+        running: list[list[RequestState]] = []  # by slot
         step = self._prepare()
         while waiting or running:
-            admitted = self._admit(waiting, running)
-            tree = PrefixTree.of([group[0].prompt for group in admitted])
-            step.load(running, admitted, tree)
-            exact = Bucket(len(running) + len(tree.tokens), len(admitted), len(running))
+            prefills = self._schedule(waiting, running)
+            tree = PrefixTree.of([group[0].request.prompt for group in prefills])
+            step.load(running, prefills, tree)
+            exact = Bucket(len(running) + len(tree.tokens), len(prefills), len(running))
             self._run(step, exact, tree, max((row[0].length for row in running), default=0))
 
             for slot, path in enumerate(tree.paths, len(running)):
                 step.cache.fill(slot, self._on_device(path) + exact.decodes)
-            running += admitted
+            running += prefills
             for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
-                for draft, draw in zip(row, draws, strict=False):
-                    draft.add(*draw)
+                for state, draw in zip(row, draws, strict=False):
+                    state.add(*draw)
             running = self._regroup(step, running)
+        return [state.completion() for state in states]
 
     def release(self) -> None:
         if not self._keep:
@@ -100,17 +109,10 @@ class StaticSampler:
 
     def _prepare(self) -> Step:
         if self._step is None:
-            length = self._longest_prompt + self._spec.rollout.max_new_tokens
+            length = sizing.cache_length(self._spec.rollout, self._longest_prompt)
             tokens = max(self._step_tokens, self._slots + self._longest_prompt)
             self._step = Step(self._policy, self._spec, self._slots, length, tokens)
-        # An optimizer updates weights in place, but ZeRO-3 gathers them somewhere new each time.
-        addresses = [weight.data_ptr() for weight in self._policy.parameters()]
-        if (
-            self._buckets
-            and self.new_capture
-            and (not self._graphs or addresses != self._addresses)
-        ):
-            self._graphs, self._addresses = None, addresses  # free the old pool first
+        if self._buckets and self.new_capture and not self._graphs:
             try:
                 self._graphs = graphs = Graphs(self._step, self._buckets, self.new_capture())
             except CannotGraph as reason:
@@ -124,25 +126,27 @@ class StaticSampler:
                     self._captures["cuda_graph/pool_mib"] = graphs.pool_mib
         return self._step
 
-    def _admit(self, waiting: deque[list[Draft]], running: list[list[Draft]]) -> list[list[Draft]]:
-        """Whole groups, while each draft could have a slot and the step stays small."""
-        admitted: list[list[Draft]] = []
-        drafts, tokens = sum(map(len, running)), len(running)
+    def _schedule(
+        self, waiting: deque[list[RequestState]], running: list[list[RequestState]]
+    ) -> list[list[RequestState]]:
+        """Whole groups, while each request could have a slot and the step stays small."""
+        prefills: list[list[RequestState]] = []
+        states, tokens = sum(map(len, running)), len(running)
         while waiting:
-            drafts, tokens = drafts + len(waiting[0]), tokens + waiting[0][0].length
-            if drafts > self._slots or (admitted and tokens > self._step_tokens):
+            states, tokens = states + len(waiting[0]), tokens + waiting[0][0].length
+            if states > self._slots or (prefills and tokens > self._step_tokens):
                 break
-            admitted.append(waiting.popleft())
-        return admitted
+            prefills.append(waiting.popleft())
+        return prefills
 
-    def _regroup(self, step: Step, running: list[list[Draft]]) -> list[list[Draft]]:
-        """Drop what is done, split rows whose drafts now differ, and close the slots' gaps."""
-        rows: dict[tuple[int, int], list[Draft]] = {}
+    def _regroup(self, step: Step, running: list[list[RequestState]]) -> list[list[RequestState]]:
+        """Drop what is done, split rows whose requests now differ, and close the slots' gaps."""
+        rows: dict[tuple[int, int], list[RequestState]] = {}
         for slot, row in enumerate(running):
-            for draft in row:
-                if not draft.done:
-                    rows.setdefault((slot, draft.ids[-1]), []).append(draft)
-        placed: dict[int, list[Draft]] = {}
+            for state in row:
+                if not state.done:
+                    rows.setdefault((slot, state.ids[-1]), []).append(state)
+        placed: dict[int, list[RequestState]] = {}
         moving = []
         for (slot, _), row in rows.items():
             if slot < len(rows) and slot not in placed:

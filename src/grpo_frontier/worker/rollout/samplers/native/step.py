@@ -8,14 +8,14 @@ from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
 from grpo_frontier.worker.rollout.samplers.native.cache import KVCache, MaskedTree, StepLayout
-from grpo_frontier.worker.rollout.samplers.requests import Draft
+from grpo_frontier.worker.rollout.samplers.requests import RequestState
 from grpo_frontier.worker.rollout.samplers.sampling import choose
 
 
 class Step:
     """Owns all the memory that a graph's addresses refer to.
 
-    A row is the drafts that have the same tokens so far: one slot, one set of logits, a draw each.
+    A row is the requests with the same tokens so far: one slot, one set of logits, a draw each.
     """
 
     def __init__(self, policy: Policy, spec: RunSpec, slots: int, length: int, tokens: int) -> None:
@@ -29,9 +29,12 @@ class Step:
         self.outputs = self.inputs.new_zeros(slots, spec.train.group_size, 3, dtype=torch.float64)
 
     def load(
-        self, running: list[list[Draft]], admitted: list[list[Draft]], tree: PrefixTree
+        self,
+        running: list[list[RequestState]],
+        prefills: list[list[RequestState]],
+        tree: PrefixTree,
     ) -> None:
-        """Inputs: a token for each running row, then the `tree` of the admitted rows' prompts."""
+        """Inputs: a token for each running row, then the `tree` of the prompts to prefill."""
         count, draws = len(running), self.outputs.shape[1]
         lines = (
             [row[0].ids[-1] for row in running] + tree.tokens,
@@ -40,7 +43,7 @@ class Step:
             [1] * count,
             [*range(count), *(count + path[-1] for path in tree.paths)],
         )
-        noise = [[d.noise() for d in row] + [0] * (draws - len(row)) for row in running + admitted]
+        noise = [[d.noise() for d in row] + [0] * (draws - len(row)) for row in running + prefills]
         staged = self._blank.clone()
         for target, values in zip(staged, lines, strict=False):
             target[: len(values)] = torch.tensor(values, dtype=torch.long)

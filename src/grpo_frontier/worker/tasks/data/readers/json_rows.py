@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
-from grpo_frontier.worker.tasks.data.columns import fold, prompt_names
+from grpo_frontier.worker.tasks.data.readers.columns import fold, prompt_names
 from grpo_frontier.worker.tasks.data.readers.record import (
     MAX_ROW_CHARACTERS,
     Record,

@@ -8,7 +8,12 @@ from typing import TextIO
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
-from grpo_frontier.worker.tasks.data.columns import answer_names, fold, no_such_column, prompt_names
+from grpo_frontier.worker.tasks.data.readers.columns import (
+    answer_names,
+    fold,
+    no_such_column,
+    prompt_names,
+)
 from grpo_frontier.worker.tasks.data.readers.record import (
     MAX_ROW_CHARACTERS,
     Record,

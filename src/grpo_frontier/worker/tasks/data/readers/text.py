@@ -3,37 +3,20 @@
 import codecs
 import gzip
 import io
-import re
-from collections.abc import Iterator
+import itertools
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.worker.tasks.data.readers.record import shown
 
-_BLOCK = 1 << 18
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")  # chardet's answers for a byte-order mark
+# Offered every code page, chardet takes small Western tables for their neighbours.
+_CANDIDATES = (
+    *("utf-8", "utf-16-le", "utf-16-be", *_WITH_MARK),
+    *("cp1252", "cp1251", "gb18030", "cp932", "cp949"),
 )
-_CODE_PAGES = [
-    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("cp932", "cp949", "cp950", "gb18030", "mac_roman", "cp850"),
-]
-# What other code pages turn into when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"""
-    [^\x00-\x7f\xa0«»“”‘’…–—]{3}     # a word in another script
-    | [a-z][À-ÖØ-ÞŠŽŒŸ]               # a capital inside a word
-    | [^\W\d][¡-©«¬®¯±³¶¸¹¼-¿‚ƒ„†‡ˆ‰‹˜][a-z]  # a sign inside a word
-    | [ðþýÐÞÝ\ufffd]                  # Turkish and Czech letters; bytes with no meaning
-    """,
-    re.VERBOSE,
-)
-_UTF8_AS_LATIN = re.compile(r"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x88][\x80-\xbf]")
+_BLOCK, _SAMPLE_BLOCKS = 4096, 64
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -44,33 +27,41 @@ def open_bytes(path: Path) -> BinaryIO:
 
 def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -> TextIO:
     """The whole file is known to decode, and every kind of line end reads as a newline."""
-    with open_bytes(path) as file:
-        start = file.read(4096)
-    marked = next((codec for mark, codec in _MARKS if start.startswith(mark)), None)
-    codec = marked or encoding or _unmarked_utf16(start) or _unmarked_utf16(start[:8]) or "utf-8"
+    import chardet
+
+    found = chardet.detect(_sample(path), include_encodings=_CANDIDATES)
+    guess = found["encoding"] or "utf-8"
+    if guess == "Windows-1251" and found["confidence"] < 0.1:  # a lone é passes for й
+        guess = "Windows-1252"
+    codec = guess if guess.lower() in _WITH_MARK else encoding or guess
     if (line := _first_undecodable_line(path, codec)) is not None:
-        if marked or encoding or codec != "utf-8":
-            raise BadInput(
-                f"{name}, line {line}: the text is not valid {codec}. "
-                "Save the file as UTF-8, or name its encoding with task.encoding."
-            )
-        codec = _western_or_refuse(path, name, line, notices)
+        raise BadInput(
+            f"{name}, line {line}: the text is not valid {codec.lower()}. "
+            "Save the file as UTF-8, or name its encoding with task.encoding."
+        )
+    if not encoding and not codec.lower().startswith("utf"):
+        notices.append(
+            f"{name} is not UTF-8 and was read as {codec}: {_example(path, codec)}. "
+            "If that looks wrong, set task.encoding."
+        )
     return io.TextIOWrapper(open_bytes(path), codec)
 
 
-def _unmarked_utf16(start: bytes) -> str | None:
-    """ASCII in UTF-16 has a zero in every other byte. Chinese data may have it only in its keys."""
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) < max(len(start) // 16, 3) or min(even, odd) * 4 > max(even, odd):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+def _sample(path: Path) -> bytes:
+    """The bytes that tell most about the encoding, since a file may be larger than memory."""
+    with open_bytes(path) as file:
+        if b"\0" in (start := file.read(64)):  # ASCII column names, in wide characters
+            return start
+        file.seek(0)
+        telling = (block for block in iter(lambda: file.read(_BLOCK), b"") if not block.isascii())
+        return b"".join(itertools.islice(telling, _SAMPLE_BLOCKS))
 
 
 def _first_undecodable_line(path: Path, codec: str) -> int | None:
     decoder, line = codecs.getincrementaldecoder(codec)(), 1
     with open_bytes(path) as file:
         while True:
-            block = file.read(_BLOCK)
+            block = file.read(64 * _BLOCK)
             try:
                 line += decoder.decode(block, final=not block).count("\n")
             except UnicodeDecodeError as error:
@@ -81,55 +72,13 @@ def _first_undecodable_line(path: Path, codec: str) -> int | None:
                 return None
 
 
-def _western_or_refuse(path: Path, name: str, bad_line: int, notices: list[str]) -> str:
-    """A single-byte code page cannot be proved, so only plainly Western text is taken as such."""
-    example = ""
-    for number, raw in _non_ascii_lines(path):
-        text = raw.decode("cp1252", "replace")
-        if b"\0" in raw:
-            raise BadInput(f"{name} is not text. Give a JSONL, JSON, CSV, TSV or Parquet file.")
-        if _UTF8_AS_LATIN.search(raw.decode("latin-1")) and _is_utf8(raw):
-            raise BadInput(
-                f"{name}, line {bad_line}: the text is not valid UTF-8, though line {number} is. "
-                "The file mixes encodings or was cut short. Save all of it as UTF-8."
-            )
-        if _NOT_WESTERN.search(text):
-            raise BadInput(
-                f"{name}, line {bad_line}: the text is neither UTF-8 nor Windows-1252. "
-                f"Save the file as UTF-8, or set task.encoding.{_suggestion(path)}"
-            )
-        example = example or f"line {number} has {shown(_around_accent(text))}"
-    notices.append(
-        f"{name} is not UTF-8 and was read as Windows-1252: {example}. "
-        "If that looks wrong, set task.encoding."
-    )
-    return "cp1252"
-
-
-def _non_ascii_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    with io.TextIOWrapper(open_bytes(path), "latin-1") as file:
-        for number, line in enumerate(iter(lambda: file.readline(_BLOCK * 4), ""), 1):
-            if not line.isascii():
-                yield number, line.encode("latin-1")
-
-
-def _is_utf8(raw: bytes) -> bool:
-    return "\ufffd" not in raw.decode("utf-8", "replace")
-
-
-def _around_accent(text: str) -> str:
-    at = next(i for i, character in enumerate(text) if not character.isascii())
-    return text[max(at - 15, 0) : at + 25].strip()
-
-
-def _suggestion(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    sample = b""
-    for _, raw in _non_ascii_lines(path):
-        if len(sample := sample + raw) > 1 << 16:
-            break
-    best = from_bytes(sample, cp_isolation=_CODE_PAGES).best()
-    if best is None or str(best).isascii():
-        return ""
-    return f" A guess: task.encoding={best.encoding} gives {shown(_around_accent(str(best)))}."
+def _example(path: Path, codec: str) -> str:
+    """The first text that another encoding would read differently."""
+    with io.TextIOWrapper(open_bytes(path), codec) as file:
+        number = 1
+        while text := file.readline(_BLOCK):
+            if not text.isascii():
+                at = next(i for i, character in enumerate(text) if not character.isascii())
+                return f"line {number} has {shown(text[max(at - 15, 0) : at + 25].strip())}"
+            number += text.endswith("\n")
+    return "it holds zero bytes"

@@ -1,0 +1,66 @@
+"""The sizes that follow from the settings, with one function for each rule.
+
+The worker allocates by these, and whatever reasons about a run without running it reads them too.
+"""
+
+from grpo_frontier.spec.groups import CudaGraphSpec, HeadSpec, OffloadSpec, RolloutSpec, TrainSpec
+
+
+def prompts_per_process(train: TrainSpec) -> int:
+    """The largest share of a step's prompts."""
+    return -(-train.prompts // train.processes)
+
+
+def sequences_per_process(train: TrainSpec) -> int:
+    return prompts_per_process(train) * train.group_size
+
+
+def slots(train: TrainSpec, rollout: RolloutSpec) -> int:
+    """How many sequences one process samples at once."""
+    batch = sequences_per_process(train)
+    return min(rollout.max_sequences or batch, batch)
+
+
+def cache_length(rollout: RolloutSpec, longest_prompt: int) -> int:
+    """The most tokens that a prompt and its completion can have, and so the length of a slot."""
+    return longest_prompt + rollout.max_new_tokens
+
+
+def keeps_cache(rollout: RolloutSpec, cuda_graph: CudaGraphSpec) -> bool:
+    """Whether the KV cache outlives sampling. Graphs must be captured again when it does not."""
+    return cuda_graph.name != "none" if rollout.keep_cache is None else rollout.keep_cache
+
+
+def prefill_counts(cuda_graph: CudaGraphSpec, slots: int) -> list[int]:
+    """How many prompts the graphs for prefill steps take, if there are any such graphs."""
+    if cuda_graph.name == "none" or not cuda_graph.mixed_prefill_count:
+        return []
+    doubling = [2**i for i in range(slots.bit_length())] + [slots]
+    linear = [min(cuda_graph.mixed_prefill_count, slots)]
+    counts = linear if cuda_graph.name == "linear" else doubling
+    return [count for count in counts if count <= cuda_graph.max_tokens]
+
+
+def prefill_tokens(cuda_graph: CudaGraphSpec, slots: int) -> int:
+    """A sampling step takes no further prompt that would bring it over this many tokens."""
+    return (cuda_graph if prefill_counts(cuda_graph, slots) else CudaGraphSpec).max_tokens
+
+
+def chunk_tokens(head: HeadSpec, vocab: int, weight_bytes: int, on_cuda: bool) -> int:
+    """The tokens whose logits exist at once, for a head with `weight_bytes` to an element.
+
+    Each chunk reads the weight three times, so it is as large as stays cheap to hold. A CPU's
+    products reach their speed at a few hundred rows, and a GPU's at a thousand or more.
+    """
+    mib, most, multiple = (320, 4096, 128) if on_cuda else (180, 320, 16)
+    logit_bytes = weight_bytes if on_cuda else max(weight_bytes, 4)
+    fitting = mib * 2**20 // (vocab * logit_bytes)
+    return head.chunk_tokens or max(multiple, min(most, fitting // multiple * multiple))
+
+
+def zero_stage(offload: OffloadSpec, train: TrainSpec) -> int:
+    """The ZeRO stage in effect, or 0 for a run without DeepSpeed.
+
+    Several processes take stage 2: stage 0 has no float32 gradient sums for bfloat16.
+    """
+    return offload.zero_stage or (2 if train.processes > 1 else 0)

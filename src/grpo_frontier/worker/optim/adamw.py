@@ -1,0 +1,47 @@
+"""AdamW with float32 moments, by torch's fused kernel."""
+
+import torch
+from torch import nn
+from torch.optim.adamw import adamw
+
+from grpo_frontier.spec import TrainSpec
+from grpo_frontier.worker.optim.types import Optimizer, Piece, TensorType
+
+_EPSILON = 1e-8
+
+
+class AdamW(Optimizer):
+    elementwise = True
+
+    def __init__(self, train: TrainSpec) -> None:
+        # Rounded to float32, as DeepSpeedCPUAdam takes them: that moves 1 − 0.999 by 1e-5.
+        first, second = torch.tensor([train.adam_beta1, train.adam_beta2], dtype=torch.float32)
+        self._betas, self._weight_decay = (float(first), float(second)), train.weight_decay
+
+    def state_for(self, shape: tuple[int, ...]) -> dict[str, TensorType]:
+        return dict.fromkeys(("exp_avg", "exp_avg_sq"), TensorType(shape, torch.float32))
+
+    def update(self, pieces: list[Piece], lr: float, divisor: float) -> None:
+        device = pieces[0].weight.device
+        adamw(
+            [piece.weight for piece in pieces],
+            [piece.gradient for piece in pieces],
+            [piece.state["exp_avg"] for piece in pieces],
+            [piece.state["exp_avg_sq"] for piece in pieces],
+            [],
+            list(torch.full((len(pieces),), float(self.updates), device=device)),
+            fused=True,
+            grad_scale=torch.tensor(divisor, device=device) if divisor > 1 else None,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=lr,
+            weight_decay=self._weight_decay,
+            eps=_EPSILON,
+            maximize=False,
+        )
+
+    def for_deepspeed(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(
+            parameters, betas=self._betas, eps=_EPSILON, weight_decay=self._weight_decay, fused=True
+        )

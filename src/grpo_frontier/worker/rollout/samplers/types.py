@@ -1,0 +1,35 @@
+"""What the collector needs from a sampler. Only plain values cross this seam."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from grpo_frontier.worker.types import Completion
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion to be sampled."""
+
+    prompt: list[int]
+    seed: str  # of its own random stream, so batching, padding and process count cannot change it
+    max_new_tokens: int
+    group: int  # neighbours with the same number have the same prompt, and may share its prefill
+
+
+class Sampler(Protocol):
+    def sync_weights(self) -> None:
+        """Sample from the policy's weights as they are now. They are whole until `release`."""
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        """A completion for each request, in their order."""
+
+    def release(self) -> None:
+        """Free what is not to be kept through the update."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """What it did since the last call."""
+
+    @property
+    def effective(self) -> dict[str, Any]:
+        """For the run's effective settings."""
