@@ -120,8 +120,8 @@ def _report(words: list[str]) -> int:
 
     parser = _parser(
         "report",
-        "Write one HTML page that names the leanest, the fastest and the most accurate setting,\n"
-        "with its plots as PNGs and its table as CSV. A sweep writes its own as it ends.",
+        "Write one HTML page that names the settings with the least memory, time and numerical\n"
+        "error, with its plots as PNGs and its table as CSV. A sweep writes its own as it ends.",
     )
     parser.add_argument(
         "folders",

@@ -30,6 +30,14 @@ def verdicts(analysis):
     return {finding.subject: finding.verdict for finding in wording.findings(analysis)}
 
 
+def importances(analysis):
+    return {
+        (key, measure.good): item
+        for measure, by_key in analysis.importances.items()
+        for key, item in by_key.items()
+    }
+
+
 def beaten(analysis):
     return {loser.name: winner.name for loser, winner in analysis.beaten.items()}
 
@@ -47,7 +55,7 @@ def test_each_question_gets_its_own_answer_among_the_settings_that_fit(tmp_path)
     assert picked(analysis) == {
         "leanest": "head=fused",
         "fastest within budget": "head=sparse",
-        "most accurate": "head=chunked",
+        "lowest numerical error": "head=chunked",
     }
     assert beaten(analysis) == {}
     assert wording.left_out(analysis) == "Of 4 settings, 1 did not fit."
@@ -56,10 +64,10 @@ def test_each_question_gets_its_own_answer_among_the_settings_that_fit(tmp_path)
 @pytest.mark.parametrize(
     ("mib", "seconds", "verdict", "dominated"),
     [
-        (1970, 4.6, "saved nothing here, and cost accuracy.", True),
-        (1940, 4.6, "saved memory, but cost accuracy.", False),
-        (1970, 4.4, "saved time, but cost accuracy.", False),
-        (2100, 5.0, "saved nothing here, and cost memory and accuracy.", True),
+        (1970, 4.6, "saved nothing here, and raised numerical error.", True),
+        (1940, 4.6, "saved memory, but raised numerical error.", False),
+        (1970, 4.4, "saved time, but raised numerical error.", False),
+        (2100, 5.0, "saved nothing here, and cost memory and raised numerical error.", True),
     ],
 )
 def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, verdict, dominated):
@@ -137,12 +145,12 @@ def test_costs_that_are_each_within_the_noise_are_no_tie_when_they_add_up(tmp_pa
     }.items():
         changes = {"offload.moments_to_disk": on_disk, "train.activation_checkpointing": recomputed}
         record(tmp_path, changes, mib, seconds)
-    times = {pick.title: pick.setting.figures["time/step_s"] for pick in analyse(tmp_path).picks}
+    times = {pick.title: pick.setting.metrics["time/step_s"] for pick in analyse(tmp_path).picks}
     assert times == {"leanest": 7.4, "fastest": 6.5}
 
 
 def test_settings_that_beat_each_other_in_a_circle_leave_one_standing(tmp_path):
-    """Each is ahead of the next beyond the noise in one figure, and within it in the other two."""
+    """Each is ahead of the next beyond the noise in one metric, and within it in the other two."""
     steps = {"fused": (0, 1.2, 0.6), "full": (0.6, 0, 1.2), "chunked": (1.2, 0.6, 0)}
     for head, (a, b, c) in steps.items():
         record(tmp_path, {"head.name": head}, 2000 * 1.02**a, 5 * 1.1**b, {ERROR: 1.1**c})
@@ -151,12 +159,12 @@ def test_settings_that_beat_each_other_in_a_circle_leave_one_standing(tmp_path):
     assert not set(losers) & set(losers.values())
 
 
-def test_a_setting_without_a_figure_dominates_none_that_has_it(tmp_path):
+def test_a_setting_without_a_metric_dominates_none_that_has_it(tmp_path):
     record(tmp_path, mib=3000, summary={ERROR: 0})
     record(tmp_path, {"entropy.name": "none"}, mib=2000)
     analysis = analyse(tmp_path)
     assert beaten(analysis) == {}
-    assert picked(analysis)["most accurate"] == "entropy=exact"
+    assert picked(analysis)["lowest numerical error"] == "entropy=exact"
 
 
 def test_a_time_from_a_shared_device_decides_nothing(tmp_path):
@@ -198,7 +206,7 @@ def test_graphs_get_credit_for_time_only_where_they_were_captured(
     assert any("captured none" in text for text in caveats.of_section(analysis)) == (not captured)
 
 
-def test_with_no_graph_captured_no_sizes_are_named_the_fastest(tmp_path):
+def test_with_no_graph_captured_no_buckets_are_named_the_fastest(tmp_path):
     record(tmp_path, seconds=10, **graphs("linear", 0))
     record(tmp_path, seconds=8, **graphs("exponential", 0))
     analysis = analyse(tmp_path)
@@ -332,7 +340,7 @@ def test_in_a_grid_a_key_matters_by_what_it_changed(tmp_path):
     for head, tokens in itertools.product(("fused", "full"), (384, 768)):
         changes = {"head.name": head, "train.micro_batch_tokens": tokens}
         record(tmp_path, changes, 3000 if head == "full" else 2000, 4 if tokens == 768 else 5)
-    found = {(i.key, i.measure.good): i.size for i in analyse(tmp_path).importances}
+    found = {about: item.size for about, item in importances(analyse(tmp_path)).items()}
     assert found == pytest.approx(
         {
             ("head", "memory"): 0.5,
@@ -343,15 +351,42 @@ def test_in_a_grid_a_key_matters_by_what_it_changed(tmp_path):
     )
 
 
-def test_in_a_search_with_no_matched_pairs_regression_finds_the_key_and_no_other(tmp_path):
+def test_a_key_matters_by_the_largest_change_that_the_text_reports(tmp_path):
+    for tokens, mib in ((128, 2200), (256, 2400), (512, 3600)):
+        record(tmp_path, {"train.micro_batch_tokens": tokens}, 2000)
+        record(tmp_path, {"train.micro_batch_tokens": tokens, "head.name": "full"}, mib)
+    analysis = analyse(tmp_path)
+    assert "peak memory 10% to 80% higher" in wording.findings(analysis)[0].evidence
+    assert importances(analysis)["head", "memory"].size == pytest.approx(0.8)
+
+
+def estimated(analysis):
+    assert analysis.contrasts == []
+    found = {about: item for about, item in importances(analysis).items() if item.size}
+    assert all(item.estimated for item in found.values())
+    return {about: item.size for about, item in found.items()}
+
+
+def test_a_search_with_no_matched_pairs_names_the_keys_that_mattered_and_no_other(tmp_path):
+    """The small effect lies under the large one, and the sampler has moved lr with the head."""
     rng = random.Random(0)
     for _ in range(40):
-        head, lr = rng.choice(["fused", "full"]), rng.uniform(1e-6, 1e-4)
-        changes = {"head.name": head, "train.lr": lr, "algo.clip_high": rng.random()}
-        mib = (3000 if head == "full" else 2000) * rng.uniform(0.99, 1.01)
+        full, recomputed = rng.random() < 0.5, rng.random() < 0.5
+        changes = {
+            "head.name": "full" if full else "fused",
+            "train.activation_checkpointing": recomputed,
+            "train.lr": rng.uniform(1e-6, 1e-4) + (8e-5 if full else 0),
+            "algo.clip_high": rng.random(),
+        }
+        mib = (3000 if full else 2000) * (0.95 if recomputed else 1) * rng.uniform(0.99, 1.01)
         record(tmp_path, changes, mib, 5 * rng.uniform(0.95, 1.05))
-    analysis = analyse(tmp_path)
-    (only,) = [item for item in analysis.importances if item.size]
-    assert analysis.contrasts == []
-    assert (only.key, only.measure.name, only.estimated) == ("head", MEMORY, True)
-    assert only.size == pytest.approx(0.5, abs=0.02)
+    assert estimated(analyse(tmp_path)) == pytest.approx(
+        {("head", "memory"): 0.5, ("train.activation_checkpointing", "memory"): 0.05}, abs=0.02
+    )
+
+
+def test_a_search_without_any_scatter_names_only_the_key_that_mattered(tmp_path):
+    for trial in range(16):
+        head, mib = ("full", 3000) if trial % 2 else ("fused", 2000)
+        record(tmp_path, {"head.name": head, "train.lr": 1e-6 * (trial + 1)}, mib)
+    assert estimated(analyse(tmp_path)) == pytest.approx({("head", "memory"): 0.5})

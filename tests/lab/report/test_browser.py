@@ -30,7 +30,7 @@ _QUIET = (
 class Browser:
     def __init__(self, program, profile):
         flags = [*_QUIET, f"--user-data-dir={profile}", "--remote-debugging-pipe"]
-        flags += ["--no-sandbox"] * (os.geteuid() == 0)
+        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
         # Chromium reads commands from descriptor 3 and answers on 4.
         self._process = subprocess.Popen(
             ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null', "sh", program, *flags],

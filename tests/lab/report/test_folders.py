@@ -51,8 +51,8 @@ def record(
     shares = {"load": 0.5, "rollout": 0.7, "update": 1}
     peaks = {f"memory/{phase}_peak_mib": share * mib for phase, share in shares.items()}
     folder.emit("peaks", metrics=peaks | {"memory/peak_mib": mib, "memory/host_peak_mib": mib})
-    for step, figures in enumerate(() if end else steps, 1):
-        folder.emit("step", step, {"time/step_s": seconds} | figures)
+    for step, metrics in enumerate(() if end else steps, 1):
+        folder.emit("step", step, {"time/step_s": seconds} | metrics)
     folder.emit("summary", metrics=summary)
     folder.emit("end", **(end or {"status": "ok"}))
     folder.conclude()
@@ -79,7 +79,7 @@ def desk(tmp_path):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    """Drawing takes most of a report's time, and test_report_page.py covers it."""
+    """Drawing takes most of a report's time, and test_page.py covers it."""
     monkeypatch.setattr(plots, "draw", lambda analysis: [])
 
 
@@ -92,35 +92,40 @@ def swept(make_lab):
 
 
 def copy_of(swept, desk):
-    return shutil.copytree(swept[2], desk.outputs / "sweeps" / swept[2].name)
+    """It has no report, so that a test cannot mistake the old one for a new one."""
+    copy = desk.outputs / "sweeps" / swept[2].name
+    return shutil.copytree(swept[2], copy, ignore=shutil.ignore_patterns("report*"))
 
 
 def test_a_sweep_ends_with_its_report_on_disk_and_in_mlflow(swept):
     lab, done, folder = swept
     assert f"Read the report:   {folder.relative_to(lab.path) / 'report.html'}" in done.out
     assert [row["status"] for row in csv_rows(folder)] == ["ok", "ok", "oom", "oom"]
-    assert "entropy=topk saved nothing here, and cost accuracy." in page_text(folder)
+    assert "entropy=topk saved nothing here, and raised numerical error." in page_text(folder)
     (parent,) = [run for run in lab.mlflow_runs() if run.info.run_name == folder.name]
     attached = {file.path for file in lab.mlflow().list_artifacts(parent.info.run_id)}
     assert {"report.html", "report.csv", "report-frontier.png"} <= attached
 
 
 def test_each_command_of_a_sweep_gives_the_settings_that_were_measured(swept):
-    for row in csv_rows(swept[2]):
-        spec = Composer.open().spec(shlex.split(row["command"])[2:])
-        assert spec == RunFolder(swept[2] / row["folders"]).read_spec()
+    composer, rows = Composer.open(), csv_rows(swept[2])
+    specs = [composer.spec(shlex.split(row["command"])[2:]) for row in rows]
+    assert specs == [RunFolder(swept[2] / row["folders"]).read_spec() for row in rows]
+    assert len(specs) == 4
 
 
-def test_a_report_that_cannot_be_written_costs_the_sweep_nothing(lab, no_plots):
-    words = ("-m", "entropy=exact,topk", "train.steps=2")
-    assert lab.run(*words).code == 0
-    page = lab.outputs / "sweeps" / lab.sweep().name / "report.html"
-    page.unlink()
-    page.mkdir()
-    done = lab.run(*words)
+def test_a_report_that_cannot_be_written_costs_the_sweep_nothing(lab, monkeypatch):
+    def block_the_page(analysis):
+        (lab.outputs / "sweeps" / lab.sweep().name / "report.html").mkdir()
+        return []
+
+    monkeypatch.setattr(plots, "draw", block_the_page)
+    done = lab.run("-m", "entropy=exact,topk", "train.steps=2")
     assert (done.code, done.err, lab.sweep().status) == (0, "", "ok")
-    assert "The report was not written" in done.out
-    assert "entropy=topk" in done.out.split("──")[-1]
+    _, note, answer = done.out.partition("The report was not written")
+    assert note
+    assert "report.html" in answer.splitlines()[0]
+    assert "entropy=topk" in answer.split("──")[-1]
     assert {run.info.status for run in lab.mlflow_runs()} == {"FINISHED"}
 
 
@@ -180,7 +185,7 @@ class TestWhichRuns:
     def test_an_attempt_that_the_sweep_has_replaced_is_left_out(self, swept, desk):
         sweep = copy_of(swept, desk)
         record(sweep, end={"status": "crashed", "message": "An old crash."})
-        desk.call("report", sweep)
+        assert desk.call("report", sweep).code == 0
         assert "An old crash" not in page_text(sweep)
 
     def test_a_worker_started_by_hand_gets_a_command_from_its_settings(self, desk):
@@ -236,7 +241,7 @@ class TestDamage:
         sweep = copy_of(swept, desk)
         shutil.rmtree(gone := next(sweep.glob("000-*")))
         assert desk.call("report").code == 0
-        assert gone.name in page_text(sweep).split("Could not be read")[-1]
+        assert gone.name in page_text(sweep).partition("Could not be read")[2]
         assert len(csv_rows(sweep)) == 3
 
 

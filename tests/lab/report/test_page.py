@@ -1,10 +1,11 @@
-"""The files of a report: which figures it draws, and that users' text stays text in all of them."""
+"""The files of a report: which plots it draws, and that users' text stays text in all of them."""
 
 import base64
 import itertools
 import random
 import re
 import warnings
+from collections import defaultdict
 
 import matplotlib as mpl
 import pytest
@@ -12,7 +13,7 @@ from matplotlib.text import Text
 
 from grpo_frontier.lab.report import plots
 from grpo_frontier.lab.report.plots import frontiers, graphs, rewards
-from grpo_frontier.lab.report.plots.sheet import house_style
+from grpo_frontier.lab.report.plots.sheet import Plot, Sheet, house_style
 from tests.lab.harness import Lab
 from tests.lab.report.test_answer import ERROR, OOM, REWARD, TOPK, analyse
 from tests.lab.report.test_folders import GPU, csv_rows, page_text, record
@@ -35,12 +36,18 @@ def report(folder):
     return out
 
 
-def figures_in(out):
+def plots_in(out):
     return {file.stem.removeprefix("report-") for file in out.glob("*.png")}
 
 
 def texts_in(sheet):
     return [text.get_text() for text in sheet.figure.findobj(Text)]
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Plots are laid out and saved as empty files, for tests that look only at their names."""
+    monkeypatch.setattr(Sheet, "finish", lambda sheet, name: Plot(name, sheet.title, "", b""))
 
 
 def hostile_runs(folder):
@@ -62,7 +69,7 @@ def hostile(tmp_path_factory):
 
 def test_users_text_is_shown_and_is_not_markup(hostile):
     page = (hostile / "report.html").read_text("utf-8")
-    assert (page.count("<script"), page.count("<img")) == (1, len(figures_in(hostile)))
+    assert (page.count("<script"), page.count("<img")) == (1, len(plots_in(hostile)))
     for text in (*HOSTILE[:3], r"你好 \x1b[31m {{ 7 * 7 }} \ud800", f"It crashed. {HOSTILE[0]}"):
         assert text in page_text(hostile)
 
@@ -82,7 +89,7 @@ def test_plots_draw_dollars_as_dollars_and_spell_out_what_the_font_lacks(hostile
     assert r"\u4f60\u597d" in labels
 
 
-def test_the_page_holds_the_same_figures_and_table_as_the_files_and_links_nothing(hostile):
+def test_the_page_holds_the_same_plots_and_table_as_the_files_and_links_nothing(hostile):
     page = (hostile / "report.html").read_text("utf-8")
     addresses = re.findall(r'(?:src|href)="([^"]*)"', page)
     held = {base64.b64decode(text.split(",")[1]) for text in addresses if ";base64," in text}
@@ -90,15 +97,15 @@ def test_the_page_holds_the_same_figures_and_table_as_the_files_and_links_nothin
     assert all(text.startswith(("data:", "#")) for text in addresses)
 
 
-def test_one_run_gets_its_figures_and_no_frontier(tmp_path):
+def test_one_run_gets_its_metrics_and_no_frontier(tmp_path, unrendered):
     record(tmp_path, mib=1234, steps=LEARNING)
     out = report(tmp_path)
     assert "The only setting" in page_text(out)
     assert "peak memory 1,234 MiB step time 5 s" in page_text(out)
-    assert figures_in(out) == {"phases", "reward"}
+    assert plots_in(out) == {"phases", "reward"}
 
 
-def test_with_no_successful_run_it_gives_the_reasons_and_no_command(tmp_path):
+def test_with_no_successful_run_it_gives_the_reasons_and_no_command(tmp_path, unrendered):
     record(tmp_path, end=OOM)
     record(tmp_path, TOPK, end={"status": "diverged", "message": "The loss is NaN."})
     out = report(tmp_path)
@@ -107,10 +114,13 @@ def test_with_no_successful_run_it_gives_the_reasons_and_no_command(tmp_path):
     assert "entropy=exact It ran out of memory in the update phase. Over budget." in text
     assert "entropy=topk It diverged. The loss is NaN." in text
     assert "grpo-frontier run" not in text
-    assert [row.get("memory/peak_mib") for row in csv_rows(out)] == [None, None]
+    assert [(row["status"], row.get("memory/peak_mib")) for row in csv_rows(out)] == [
+        ("oom", None),
+        ("diverged", None),
+    ]
 
 
-def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_figures(tmp_path):
+def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path, unrendered):
     record(tmp_path, mib=2000, seconds=5)
     record(tmp_path, TOPK, mib=3000, seconds=9)
     out = report(tmp_path)
@@ -124,7 +134,7 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_figures(tmp_pa
         ("Test GPU", "Dominated by #4"),
         ("Test GPU", "Leanest, fastest"),
     ]
-    assert figures_in(out) == {"frontier-1", "phases-1", "frontier-2", "host-2", "phases-2", "mine"}
+    assert plots_in(out) == {"frontier-1", "phases-1", "frontier-2", "host-2", "phases-2", "mine"}
 
 
 def test_the_frontier_shows_the_budget_and_what_did_not_fit_and_no_label_covers_another(tmp_path):
@@ -137,12 +147,42 @@ def test_the_frontier_shows_the_budget_and_what_did_not_fit_and_no_label_covers_
     analysis = analyse(tmp_path)
     with house_style():
         sheet = frontiers.memory_and_time(analysis)
-        axes = sheet.figure.axes[0]
+        _, axes = sheet.figure.axes
         boxes = [text.get_window_extent().padded(-1) for text in axes.texts]
-    wanted = {setting.label for setting in analysis.section.finished}
+    wanted = {f"#{setting.number} {setting.label}" for setting in analysis.section.finished}
     assert wanted | {"budget 3 GiB", "full, entropy.k=256 (in update)"} <= set(texts_in(sheet))
     assert [3072, 3072] in [list(line.get_xdata()) for line in axes.lines]
+    assert len(boxes) > 3
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+
+
+def test_the_key_says_where_a_point_is_that_lies_under_another(tmp_path):
+    record(tmp_path, mib=2000, seconds=5)
+    record(tmp_path, TOPK, mib=2000, seconds=5)
+    record(tmp_path, {"head.name": "full"}, mib=3000, seconds=3)
+    with house_style():
+        sheet = frontiers.memory_and_time(analyse(tmp_path))
+    (axes,) = sheet.figure.axes
+    assert {text.get_text(): text.xy for text in axes.texts} == {"#1": (2000, 5), "#3": (3000, 3)}
+    rows = defaultdict(set)
+    for text in sheet.figure.texts:
+        rows[text.get_position()[1]].add(text.get_text())
+    assert list(rows.values())[-5:] == [
+        {"#1 fused, exact entropy", "2,000 MiB", "5 s"},
+        {"leanest (tie)"},
+        {"#2 fused, topk", "2,000 MiB, by #1", "5 s"},
+        {"#3 full, exact entropy", "3,000 MiB", "3 s"},
+        {"fastest"},
+    ]
+
+
+def test_the_key_of_a_long_frontier_is_short_and_holds_both_of_its_answers(tmp_path):
+    for n in range(24):
+        record(tmp_path, TOPK | {"entropy.k": n + 1}, 2000 * 1.05**n, 90 / 1.15**n)
+    with house_style():
+        sheet = frontiers.memory_and_time(analyse(tmp_path))
+    names = [text.get_text() for text in sheet.figure.texts if text.get_text().startswith("#")]
+    assert (len(names), names[0], names[-1]) == (12, "#1 entropy.k=1", "#24 entropy.k=24")
 
 
 def test_the_paired_plot_gives_students_interval(tmp_path):
@@ -154,21 +194,21 @@ def test_the_paired_plot_gives_students_interval(tmp_path):
     assert "+0.2 ± 0.25: no difference" in texts  # t(2) = 4.303, times 0.1 / √3
 
 
-def test_the_graph_plot_counts_padding_and_the_steps_that_no_size_held(tmp_path):
+def test_the_graph_plot_counts_padding_and_the_steps_that_no_bucket_held(tmp_path):
     step = {"cuda_graph/steps/d8": 5, "cuda_graph/steps/t64_p2": 1, "cuda_graph/eager_fallbacks": 2}
     summary = {"cuda_graph/planned": 2, "rollout/padding_share": 0.4}
     record(tmp_path, {"cuda_graph.name": "linear"}, summary=summary, steps=[step, step])
     with house_style():
-        sheet = graphs.sizes_and_padding(analyse(tmp_path))
-    sizes, *bars = sheet.figure.axes
-    assert [marks.get_offsets()[0][0] for marks in sizes.collections] == [8, 64]
+        sheet = graphs.buckets_and_padding(analyse(tmp_path))
+    buckets, *bars = sheet.figure.axes
+    assert [marks.get_offsets()[0][0] for marks in buckets.collections] == [8, 64]
     assert [axes.patches[0].get_width() for axes in bars] == [2, 40, 25]
     assert "No graph was captured" in sheet.caption
 
 
-def test_damaged_events_cost_only_the_curve(tmp_path):
+def test_damaged_events_cost_only_the_curve(tmp_path, unrendered):
     record(tmp_path, steps=LEARNING).events_file.write_text('[1]\n{"what": 2}\n')
-    assert figures_in(report(tmp_path)) == {"phases"}
+    assert plots_in(report(tmp_path)) == {"phases"}
 
 
 def search(folder, runs):
@@ -194,17 +234,17 @@ def search(folder, runs):
                 "cuda_graph/planned": int(changes["cuda_graph.name"] == "linear"),
                 "rollout/padding_share": 0.2,
             }
-            steps = [figures | {"cuda_graph/steps/d8": 3} for figures in LEARNING]
+            steps = [metrics | {"cuda_graph/steps/d8": 3} for metrics in LEARNING]
             costs = (2000 if sparse else 3000) * rng.uniform(0.99, 1.01), rng.uniform(4, 8)
             end = OOM if index % 5 == 0 else None
             record(folder, changes | {"seed": seed}, *costs, summary, steps, end, GPU)
 
 
 @pytest.mark.parametrize("runs", [30, pytest.param(1000, marks=pytest.mark.slow)])
-def test_a_search_gets_every_figure_and_a_row_for_every_setting(tmp_path, runs):
+def test_a_search_gets_every_plot_and_a_row_for_every_setting(tmp_path, runs):
     search(tmp_path, runs)
     out = report(tmp_path)
-    assert figures_in(out) == set(plots.NAMES)
+    assert plots_in(out) == set(plots.NAMES)
     assert len(csv_rows(out)) == runs // 2
     assert f"{runs // 5} runs did not finish" in page_text(out)
     assert (out / "report.html").stat().st_size < 10 * 2**20  # small enough to send

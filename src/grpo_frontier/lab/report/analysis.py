@@ -19,7 +19,7 @@ class Analysis:
     picks: list[Pick]
     beaten: dict[Setting, Setting]
     contrasts: list[Contrast]
-    importances: list[Importance]
+    importances: dict[Measure, dict[str, Importance]]
 
     @classmethod
     def of(cls, section: Section, objectives: Mapping[str, str], noise: Noise) -> Self:
@@ -33,13 +33,20 @@ class Analysis:
             picks(section, measures, beaten),
             beaten,
             compared,
-            importances(section, measures, compared),
+            {measure: importances(section, measure, compared) for measure in measures},
         )
+
+    def state_of(self, setting: Setting) -> str:
+        if not setting.trial.feasible:
+            return "infeasible"
+        return "beaten" if setting in self.beaten else "standing"
+
+    def won_by(self, setting: Setting) -> list[Pick]:
+        return [pick for pick in self.picks if pick.setting is setting]
 
     def foremost(self, settings: list[Setting], count: int) -> list[Setting]:
         """As many as a plot has room for: the picks, then the undominated, in the table's order."""
-        picked = {pick.setting for pick in self.picks}
         ranked = sorted(
-            settings, key=lambda s: (s not in picked, not s.trial.feasible, s in self.beaten)
+            settings, key=lambda s: (not self.won_by(s), not s.trial.feasible, s in self.beaten)
         )
         return sorted(ranked[:count], key=lambda setting: setting.number)

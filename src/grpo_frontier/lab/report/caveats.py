@@ -1,12 +1,12 @@
-"""What a reader must know before trusting a section's figures."""
+"""What a reader must know before trusting a section's metrics."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, REWARD, ROUNDING
-from grpo_frontier.lab.report.settings import UNCAPTURED, Section
+from grpo_frontier.lab.report.measures import ERRORS, REWARD, ROUNDING
+from grpo_frontier.lab.report.settings import UNCAPTURED
 from grpo_frontier.lab.report.wording import count, listed
 from grpo_frontier.lab.results.sweep import SweepRecord
 
@@ -20,7 +20,7 @@ def of_sweeps(sweeps: Sequence[SweepRecord]) -> Iterator[str]:
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
     if any(record.sampler == "fit" for record in sweeps):
         yield (
-            "The figures of a fit are those of probes with every prompt and completion at its "
+            "The metrics of a fit are those of trials with every prompt and completion at its "
             "longest. Its commands train on the real task, where a step is no larger."
         )
 
@@ -44,9 +44,9 @@ def of_section(analysis: Analysis) -> Iterator[str]:
             "is not known. Those times are marked *, and decide nothing."
         )
     if any(
-        setting.spec.model.init == "random" and setting.figures.get(name, 0) > ROUNDING
+        setting.spec.model.init == "random" and setting.metrics.get(name, 0) > ROUNDING
         for setting in finished
-        for name in (ENTROPY_ERROR, GRADIENT_ERROR)
+        for name in ERRORS
     ):
         yield "The weights are random, and on those top-k looks far worse than it is."
     only_logged = not any(spec.algo.trains_on_entropy for spec in specs)
@@ -57,16 +57,8 @@ def of_section(analysis: Analysis) -> Iterator[str]:
         )
     if not section.on_gpu and any(spec.offload.optimizer_to_cpu for spec in specs):
         yield "Without a GPU the host is the device, so offloading to the host cannot save memory."
-    if mixed := [name for name, seen in versions(section).items() if len(seen) > 1]:
+    if mixed := [name for name, seen in section.versions.items() if len(seen) > 1]:
         yield f"The runs differ in their version of {listed(mixed)}."
     notices = Counter(notice for run in section.runs for notice in run.result.notices)
     for notice, runs in notices.most_common(_MOST_NOTICES):
         yield f"From {count(runs, 'run')}: {clean(notice)}"
-
-
-def versions(section: Section) -> dict[str, list[str]]:
-    seen = defaultdict(set)
-    for run in section.runs:
-        for name, version in run.result.versions.items():
-            seen[name].add(version)
-    return {clean(name): sorted(map(clean, values)) for name, values in seen.items()}

@@ -20,13 +20,9 @@ class Effect:
     measure: Measure
     verdict: Verdict
     changes: list[float]  # in the pairs that the verdict is about
-    pairs: int  # that have the figure
+    pairs: int  # that have the metric
     only_with: tuple[str, list[Value]] | None = None  # the key and values that those pairs share
     scattered: bool = False  # some pairs differ, in no pattern
-
-    @property
-    def is_real(self) -> bool:
-        return self.verdict in (Verdict.BETTER, Verdict.WORSE)
 
     @property
     def usual(self) -> float:
@@ -55,7 +51,7 @@ def contrasts(section: Section, measures: Sequence[Measure]) -> list[Contrast]:
                 having[setting.knobs[key]].append(setting)
         if not 1 < len(having) <= _MOST_VALUES:
             continue
-        base = _base_value(key, list(having))
+        base = base_value(key, list(having))
         for value in having:
             if value != base and (pairs := list(_matched(key, having[value], having[base]))):
                 effects = [e for measure in measures for e in _effects(measure, pairs, key)]
@@ -64,7 +60,7 @@ def contrasts(section: Section, measures: Sequence[Measure]) -> list[Contrast]:
 
 
 def knowing_what_is_idle(measure: Measure, found: Sequence[Contrast]) -> Measure:
-    """Memory or time, told which values made no consistent difference over several pairs."""
+    """Tell memory or time which values made no consistent difference over several pairs."""
     idle = {
         (contrast.key, value): 1 + change
         for contrast in found
@@ -75,7 +71,7 @@ def knowing_what_is_idle(measure: Measure, found: Sequence[Contrast]) -> Measure
     return replace(measure, idle=idle) if measure.is_cost else measure
 
 
-def _base_value(key: str, values: Sequence[Value]) -> Value:
+def base_value(key: str, values: Sequence[Value]) -> Value:
     """The default, if it was run, and otherwise the first that was."""
     default = knobs.defaults().get(key)
     return default if default in values else values[0]
@@ -103,7 +99,7 @@ def _effects(measure: Measure, pairs: list[Pair], key: str) -> list[Effect]:
     """A difference counts if most pairs show it. Among many pairs, a few pass the noise by chance,
     so a minority counts only if one other key marks it out and it is twice the noise.
     """
-    measured = [pair for pair in pairs if all(measure.name in side.figures for side in pair)]
+    measured = [pair for pair in pairs if all(measure.name in side.metrics for side in pair)]
     verdicts = {pair: measure.verdict(*pair) for pair in measured}
     known = {pair: item for pair, item in verdicts.items() if item is not Verdict.UNKNOWN}
     if not known:

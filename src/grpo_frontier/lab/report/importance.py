@@ -1,115 +1,92 @@
-"""Which keys mattered: by matched pairs where there are enough, and otherwise by regression."""
+"""Which keys mattered: by matched pairs where there are enough, and otherwise by group means."""
 
-import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo_frontier.lab.report.contrasts import Contrast
+from grpo_frontier.lab.report.contrasts import Contrast, base_value
 from grpo_frontier.lab.report.measures import Measure, Verdict
 from grpo_frontier.lab.report.settings import Section, Setting
 
-Matrix = NDArray[np.float64]
 _BINS = 4  # of a number with more values than this
 _FALSE_ALARMS = 0.05  # the chance that some key without effect is taken to have one
-_SPARE_SETTINGS = 3  # beyond the fitted terms, to judge the fit by
+_SPARE_SETTINGS = 3  # beyond one in each group, to judge the scatter by
 
 
 @dataclass(frozen=True)
 class Importance:
-    key: str
-    measure: Measure
-    size: float | None  # the largest change that it made; 0 inside the noise; None if unknown
+    size: float | None  # the largest change from the base value; 0 inside the noise; None: unknown
     estimated: bool = False
 
 
 def importances(
-    section: Section, measures: Sequence[Measure], contrasts: Sequence[Contrast]
-) -> list[Importance]:
-    found = []
-    for measure in measures:
-        settings = [s for s in section.finished if measure.name in s.figures]
-        settings = [s for s in settings if not measure.is_timed_unfairly(s)]
-        fitted = None
-        for key in section.keys:
-            own = [contrast for contrast in contrasts if contrast.key == key]
-            effects = [
-                effect
-                for contrast in own
-                for effect in contrast.effects
-                if effect.measure == measure and effect.verdict is not Verdict.UNKNOWN
-            ]
-            size = max((e.size * e.is_real for e in effects), default=None)
-            paired = {side for contrast in own for pair in contrast.pairs for side in pair}
-            if size is None or 2 * len(paired) < sum(key in s.knobs for s in settings):
-                fitted = _fitted(settings, section.keys, measure) if fitted is None else fitted
-                if key in fitted:
-                    found.append(Importance(key, measure, fitted[key], estimated=True))
-                    continue
-            found.append(Importance(key, measure, size))
-    return found
+    section: Section, measure: Measure, contrasts: Sequence[Contrast]
+) -> dict[str, Importance]:
+    """For each key. From pairs, the size is the upper end of the range in the page's text."""
+    settings = [setting for setting in section.finished if measure.can_compare(setting)]
+    found, unmatched = {}, set()
+    for key in section.keys:
+        own = [contrast for contrast in contrasts if contrast.key == key]
+        sizes = [
+            0 if effect.verdict is Verdict.SAME else max(map(abs, effect.changes))
+            for contrast in own
+            for effect in contrast.effects
+            if effect.measure == measure and effect.verdict is not Verdict.UNKNOWN
+        ]
+        found[key] = Importance(max(sizes, default=None))
+        paired = {side for contrast in own for pair in contrast.pairs for side in pair}
+        if not sizes or 2 * len(paired) < sum(key in setting.knobs for setting in settings):
+            unmatched.add(key)
+    estimates = _estimates(settings, section.keys, measure) if unmatched else {}
+    return found | {key: Importance(estimates[key], True) for key in unmatched & estimates.keys()}
 
 
-def _fitted(settings: list[Setting], keys: list[str], measure: Measure) -> dict[str, float]:
-    """Keys join an additive model one at a time, for as long as an F-test says that they help."""
-    if len(settings) < 2 + _SPARE_SETTINGS:
+def _estimates(settings: list[Setting], keys: list[str], measure: Measure) -> dict[str, float]:
+    """The keys whose groups of settings differ, by a one-way analysis of variance.
+
+    The clearest key's effect is taken out before the others are tested. It would hide smaller
+    ones, and lend itself to any key that the sampler happened to move with it.
+    """
+    groups = {key: found for key in keys if (found := _groups(settings, key))}
+    if not groups:
         return {}
     values = np.array([measure.of(setting) for setting in settings], dtype=float)
-    target = np.log(values) if measure.is_cost else values
-    left = {key: _columns(settings, key) for key in keys}
-    model: dict[str, Matrix] = {}
-    while left:
-        chances = {key: _chance([*model.values()], left[key], target) for key in left}
-        key = min(chances, key=lambda name: chances[name])
-        if chances[key] > _FALSE_ALARMS / len(left):
-            break
-        model[key] = left.pop(key)
-
-    weights, sizes, start = _solve([*model.values()], target)[0], {}, 1
-    for key, columns in model.items():
-        span = float(np.ptp(columns @ weights[start : start + columns.shape[1]]))
-        start += columns.shape[1]
-        size = math.expm1(span) if measure.is_cost else span
-        noise = (measure.noise or 0) if measure.is_cost else measure.floor
-        sizes[key] = size if size > noise else 0.0
+    values = np.log(values) if measure.is_cost else values
+    clearest, rest = min(groups, key=lambda key: _p_value(values, groups[key])), values.copy()
+    if _p_value(values, groups[clearest]) > _FALSE_ALARMS / len(groups):
+        return {}
+    for group in groups[clearest]:
+        rest[group] -= values[group].mean() - values[np.concatenate(groups[clearest])].mean()
+    sizes = {}
+    for key, members in groups.items():
+        seen = values if key == clearest else rest.round(12)
+        if _p_value(seen, members) <= _FALSE_ALARMS / len(groups):
+            gaps = np.array([seen[group].mean() for group in members]) - seen[members[0]].mean()
+            size = float(np.abs(np.expm1(gaps) if measure.is_cost else gaps).max())
+            noise = (measure.noise or 0) if measure.is_cost else measure.floor
+            sizes[key] = size if size > noise else 0.0
     return sizes
 
 
-def _columns(settings: list[Setting], key: str) -> Matrix:
-    """[settings, levels]: one-hot, centred over the settings where the key has an effect."""
-    active = np.array([key in setting.knobs for setting in settings])
-    values = [setting.knobs[key] for setting in settings if key in setting.knobs]
-    levels = list(dict.fromkeys(values))
-    if len(levels) > _BINS and all(isinstance(value, int | float) for value in levels):
-        numbers = np.array(values, dtype=float)
+def _groups(settings: list[Setting], key: str) -> list[list[int]]:
+    """The places in `settings` of each value, the base value first; or of each quartile."""
+    values = {place: s.knobs[key] for place, s in enumerate(settings) if key in s.knobs}
+    levels = list(dict.fromkeys(values.values()))
+    if len(levels) > _BINS and all(isinstance(level, int | float) for level in levels):
+        numbers = np.array([*values.values()], float)
         codes = np.searchsorted(np.quantile(numbers, np.arange(1, _BINS) / _BINS), numbers)
     else:
-        places = {level: place for place, level in enumerate(levels)}
-        codes = np.array([places[value] for value in values], dtype=int)
-    hot = (codes[:, None] == np.unique(codes)).astype(float)
-    columns = np.zeros((len(settings), hot.shape[1]))
-    if values:
-        columns[active] = hot - hot.mean(axis=0)
-    return columns
+        code_of = {v: -1 if v == base_value(key, levels) else n for n, v in enumerate(levels)}
+        codes = np.array([code_of[value] for value in values.values()])
+    groups = [np.array([*values])[codes == code].tolist() for code in np.unique(codes)]
+    return groups if 1 < len(groups) <= len(values) - _SPARE_SETTINGS else []
 
 
-def _chance(model: list[Matrix], more: Matrix, target: Matrix) -> float:
-    """The p-value of the better fit that `more` gives."""
-    from scipy.special import fdtrc
+def _p_value(values: NDArray[np.float64], groups: list[list[int]]) -> float:
+    from scipy.stats import f_oneway
 
-    _, before, terms_before = _solve(model, target)
-    _, after, terms = _solve([*model, more], target)
-    added, spare = terms - terms_before, len(target) - terms
-    exact = 1e-18 * float(target @ target)  # a fit this close leaves only rounding to explain
-    if not added or spare < _SPARE_SETTINGS or before <= exact:
-        return 1.0
-    return float(fdtrc(added, spare, max(before - after, 0) / added / (max(after, exact) / spare)))
-
-
-def _solve(model: list[Matrix], target: Matrix) -> tuple[Matrix, float, int]:
-    """The weights, the squared error and the number of independent terms."""
-    design = np.hstack([np.ones((len(target), 1)), *model])
-    weights, _, rank, _ = np.linalg.lstsq(design, target, rcond=1e-9)
-    return weights, float(np.sum((design @ weights - target) ** 2)), int(rank)
+    with warnings.catch_warnings(action="ignore"):  # of constant values, for which it gives NaN
+        return float(np.nan_to_num(f_oneway(*(values[group] for group in groups)).pvalue, nan=1))

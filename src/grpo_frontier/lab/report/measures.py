@@ -1,9 +1,9 @@
-"""The figures that settings are compared by, and when a difference is more than noise."""
+"""The metrics that settings are compared by, and when a difference is more than noise."""
 
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 
 from grpo_frontier import metrics
@@ -15,6 +15,7 @@ from grpo_frontier.lab.results.frontier import differ, interval
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR, REWARD = "gradient/error", "entropy/error_mean", "reward/eval_after"
+ERRORS, NUMERICAL_ERROR = (GRADIENT_ERROR, ENTROPY_ERROR), "numerical error"
 ROUNDING = metrics.ERROR.floor
 _ENOUGH_SEEDS = 3  # on two, a t-test would miss even a halving
 
@@ -30,9 +31,9 @@ class Verdict(Enum):
 class Measure:
     name: str
     title: str
-    good: str  # what is saved or lost: memory, time, accuracy, reward
-    noise: float | None  # a share of the figure; None where only seeds can tell
-    floor: float = 0.0  # a difference this small is noise, however small the figure
+    good: str  # what is saved or lost: memory, time, numerical error, reward
+    noise: float | None  # a share of the metric; None where only seeds can tell
+    floor: float = 0.0  # a difference this small is noise, however small the metric
     sign: int = 1  # -1 where more is better
     unit: str = ""
     # Each (key, value) that made no consistent difference to it, and its usual ratio to the base.
@@ -44,15 +45,22 @@ class Measure:
         return self.name in (MEMORY, HOST, TIME)
 
     def of(self, setting: Setting) -> float:
-        return setting.figures[self.name]
+        return setting.metrics[self.name]
 
     def cost(self, setting: Setting) -> float:
-        return self.sign * setting.figures[self.name]
+        return self.sign * setting.metrics[self.name]
 
-    def show(self, value: float) -> str:
-        is_nil = self.floor and abs(value) < self.floor
-        text = f"< {self.floor:g}" if is_nil else format_metric(self.name, value)
-        return text + " nats" * (self.unit == "nats")
+    def show(self, setting: Setting) -> str:
+        """With half the 95% interval, where only the seeds can tell the noise."""
+        value, seeds = self.of(setting), list(setting.by_seed(self.name).values())
+        text = f"< {self.floor:g}" if abs(value) < self.floor else format_metric(self.name, value)
+        margin = f" ± {interval(seeds):.2g}" if self.noise is None and len(seeds) > 1 else ""
+        return f"{text} nats{margin}" if self.unit == "nats" else text + margin
+
+    def show_changes(self, *sizes: float) -> str:
+        """One change, or the two ends of a range."""
+        ends = dict.fromkeys(f"{size:.0%}" if self.is_cost else f"{size:.2g}" for size in sizes)
+        return " to ".join(ends) + (" nats" if self.unit == "nats" else "")
 
     def change(self, setting: Setting, base: Setting) -> float:
         """A share for a cost, and otherwise a difference."""
@@ -66,15 +74,11 @@ class Measure:
         mine, theirs = setting.by_seed(self.name), base.by_seed(self.name)
         return [mine[seed] - theirs[seed] for seed in sorted(mine.keys() & theirs.keys())]
 
-    def spread(self, setting: Setting) -> float | None:
-        """Half the 95% interval over the seeds."""
-        values = list(setting.by_seed(self.name).values())
-        return interval(values) if len(values) > 1 else None
-
     def is_timed_unfairly(self, setting: Setting) -> bool:
-        return (
-            metrics.describe(self.name).quantity is metrics.TIME and setting.time_doubt is not None
-        )
+        return bool(setting.time_doubt) and metrics.describe(self.name).quantity is metrics.TIME
+
+    def can_compare(self, setting: Setting) -> bool:
+        return self.name in setting.metrics and not self.is_timed_unfairly(setting)
 
     def verdict(self, setting: Setting, base: Setting) -> Verdict:
         if self.is_timed_unfairly(setting) or self.is_timed_unfairly(base):
@@ -120,36 +124,27 @@ class Measure:
 
 
 def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:
-    """The usual figures and the sweep's own objectives, where some setting has them."""
+    """The usual metrics and the sweep's own objectives, where some setting has them."""
     titles = {
         MEMORY: ("peak GPU memory" if section.on_gpu else "peak memory", "memory"),
         HOST: ("peak host memory", "host memory"),
         TIME: ("step time", "time"),
-        GRADIENT_ERROR: ("gradient error", "accuracy"),
-        ENTROPY_ERROR: ("entropy error", "accuracy"),
+        GRADIENT_ERROR: ("gradient error", NUMERICAL_ERROR),
+        ENTROPY_ERROR: ("entropy error", NUMERICAL_ERROR),
         REWARD: ("held-out reward", "reward"),
     }
-    usual = [_measure(name, *words, noise) for name, words in titles.items()]
-    own = [_own(name, aim, noise) for name, aim in objectives.items() if name not in titles]
-    # The synthetic task's rewards are random numbers.
-    without = {HOST} if not section.on_gpu else set()
+    names = {name for setting in section.settings for name in setting.metrics}
+    if not section.on_gpu:
+        names.discard(HOST)
     if all(setting.spec.task.name == "synthetic" for setting in section.settings):
-        without.add(REWARD)
-    return [
-        measure
-        for measure in (*usual, *own)
-        if measure.name not in without and any(measure.name in s.figures for s in section.settings)
-    ]
-
-
-def _measure(name: str, title: str, good: str, noise: Noise) -> Measure:
-    row = metrics.describe(name)
-    sign = -1 if row.better == "higher" else 1
-    return Measure(name, title, good, noise.of(row.quantity), row.quantity.floor, sign, row.unit)
-
-
-def _own(name: str, direction: str, noise: Noise) -> Measure:
-    """A sweep may aim in either direction."""
-    good = "accuracy" if metrics.describe(name).quantity is metrics.ERROR else clean(name)
-    measure = _measure(name, clean(name), good, noise)
-    return replace(measure, sign=1 if direction == "minimize" else -1)
+        names.discard(REWARD)  # that task's rewards are random numbers
+    measures = []
+    for name in (name for name in {**titles, **objectives} if name in names):
+        row = metrics.describe(name)
+        own = clean(name), NUMERICAL_ERROR if row.quantity is metrics.ERROR else clean(name)
+        rises = row.better == "higher" if name in titles else objectives[name] != "minimize"
+        limits = noise.of(row.quantity), row.quantity.floor
+        measures.append(
+            Measure(name, *titles.get(name, own), *limits, -1 if rises else 1, row.unit)
+        )
+    return measures

@@ -1,20 +1,19 @@
-"""The HTML page. It holds its own pictures, and its policy lets it load nothing else."""
+"""The HTML page. It holds its own plots, and its policy lets it load nothing else."""
 
 import base64
+import functools
 import hashlib
 import re
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 
 from grpo_frontier import __version__
 from grpo_frontier.lab.console.terminal import clean
-from grpo_frontier.lab.report import caveats, table, wording
+from grpo_frontier.lab.report import caveats, knobs, table, wording
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import MEMORY
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.plots.sheet import Plot
 from grpo_frontier.lab.report.sources import Sources
@@ -26,19 +25,12 @@ _PIECE = re.compile(r"[^._]*[._]|[^._]+")  # a key may be broken over lines afte
 def render(
     sources: Sources, parts: Sequence[tuple[Analysis, list[Plot]]], csv: bytes, noise: Noise
 ) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"base64": _base64, "counted": wording.count, "pieces": _PIECE.findall}
-    html, style, script = (
-        (_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
-    return environment.from_string(html).render(
+    style, script = ((_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
+    return _template().render(
         title=_title(sources),
-        runs=len(sources.runs),
+        sources=sources,
+        parts=parts,
         constraints=sorted({clean(str(c)) for run in sources.runs for c in run.constraints}),
-        caveats=list(caveats.of_sweeps(sources.sweeps)),
-        sections=[_section(analysis, plots) for analysis, plots in parts],
         unreadable=[
             clean(reason.replace(str(path), path.name)) for path, reason in sources.unreadable
         ],
@@ -51,26 +43,15 @@ def render(
     )
 
 
-def _section(analysis: Analysis, plots: list[Plot]) -> dict[str, Any]:
-    section = analysis.section
-    hardware = {clean(key): clean(str(value)) for key, value in section.hardware.items()}
-    versions = {name: ", ".join(seen) for name, seen in caveats.versions(section).items()}
-    return {
-        "machine": section.machine,
-        "workload": section.workload,
-        "absences": wording.absences(analysis),
-        "cards": wording.cards(analysis),
-        "budgets": [f"{mib / 1024:g} GiB" for mib in section.budgets_mib(MEMORY)],
-        "left_out": wording.left_out(analysis),
-        "dominance": wording.dominance(analysis),
-        "findings": wording.findings(analysis),
-        "caveats": list(caveats.of_section(analysis)),
-        "plots": plots,
-        "table": table.table(analysis),
-        "failures": table.failures(section),
-        "hardware": hardware,
-        "versions": versions,
-    }
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"base64": _base64, "counted": wording.count, "pieces": _PIECE.findall}
+    environment.filters |= {"clean": lambda value: clean(str(value)), "knob": knobs.text}
+    modules = {"caveats": caveats, "table": table, "wording": wording}
+    return environment.from_string((_ASSETS / "page.html").read_text("utf-8"), modules)
 
 
 def _title(sources: Sources) -> str:
@@ -79,7 +60,7 @@ def _title(sources: Sources) -> str:
         return "GRPO runs" if len(sources.runs) > 1 else "A GRPO run"
     if len(names) > 3:
         return f"{len(names)} GRPO sweeps"
-    return f"GRPO sweep{'s' * (len(names) > 1)} {wording.listed(names)}"
+    return f"GRPO {'sweeps' if len(names) > 1 else 'sweep'} {wording.listed(names)}"
 
 
 def _base64(data: bytes) -> str:

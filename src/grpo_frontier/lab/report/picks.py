@@ -3,19 +3,8 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from grpo_frontier.lab.report.measures import (
-    ENTROPY_ERROR,
-    GRADIENT_ERROR,
-    HOST,
-    MEMORY,
-    REWARD,
-    TIME,
-    Measure,
-    Verdict,
-)
+from grpo_frontier.lab.report.measures import ERRORS, HOST, MEMORY, REWARD, TIME, Measure, Verdict
 from grpo_frontier.lab.report.settings import Section, Setting
-
-_ERRORS = (GRADIENT_ERROR, ENTROPY_ERROR)
 
 
 @dataclass(frozen=True)
@@ -28,14 +17,14 @@ class Pick:
 
 
 def picks(section: Section, measures: Sequence[Measure], beaten: Container[Setting]) -> list[Pick]:
-    fastest = "fastest within budget" if section.budgets_mib(MEMORY) else "fastest"
+    fastest = "fastest within budget" if section.budgets_mib() else "fastest"
     titles = {MEMORY: "leanest", TIME: fastest, REWARD: "highest reward"}
+    titles |= dict.fromkeys(ERRORS, "lowest numerical error")
     questions: dict[str, list[Measure]] = {}
     for measure in measures:
         own = f"{'lowest' if measure.sign > 0 else 'highest'} {measure.title}"
-        title = "most accurate" if measure.name in _ERRORS else titles.get(measure.name, own)
         if measure.name != HOST:
-            questions.setdefault(title, []).append(measure)
+            questions.setdefault(titles.get(measure.name, own), []).append(measure)
     feasible = section.feasible
     answers = (_pick(title, aims, feasible, measures, beaten) for title, aims in questions.items())
     return [pick for pick in answers if pick]
@@ -58,10 +47,10 @@ def dominated(settings: Sequence[Setting], measures: Sequence[Measure]) -> dict[
 
 
 def beats(one: Setting, other: Setting, measures: Sequence[Measure]) -> bool:
-    """Better beyond the noise in some figure, and worse in none. What is unknown never helps."""
+    """Whether it is clearly better in a metric and worse in none. What is unknown never helps."""
     better = False
     for measure in measures:
-        known = (measure.name in one.figures) + (measure.name in other.figures)
+        known = (measure.name in one.metrics) + (measure.name in other.metrics)
         if known == 1:
             return False
         if known:
@@ -84,17 +73,17 @@ def _pick(
 
     Among those that are level throughout, the plainest wins, and not the luckiest.
     """
-    equals = [s for s in feasible if any(_can_compete(s, aim) for aim in aims)]
+    equals = [s for s in feasible if any(aim.can_compare(s) for aim in aims)]
     if not equals:
         return None
     for aim in aims:
         equals = _level_with_the_best(equals, aim)
     # A sweep with one objective has already printed its answer, and the report agrees with it.
-    # Where seeds judge the figure, that answer was that the equals do not differ.
+    # Where seeds judge the metric, that answer was that the equals do not differ.
     printed = [s for s in equals if any(run.best_in == aims[0].name for run in s.runs)]
     left = printed if printed and aims[0].noise is not None else equals
     left = [setting for setting in left if setting not in beaten] or left
-    for measure in sorted(measures, key=lambda item: item.name not in _ERRORS):
+    for measure in sorted(measures, key=lambda item: item.name not in ERRORS):
         if measure.noise is not None:
             left = _level_with_the_best(left, measure)
     best = min(left, key=lambda setting: (setting.departures, _overall(setting, measures)))
@@ -103,7 +92,7 @@ def _pick(
 
 
 def _level_with_the_best(settings: list[Setting], measure: Measure) -> list[Setting]:
-    rivals = [setting for setting in settings if _can_compete(setting, measure)]
+    rivals = [setting for setting in settings if measure.can_compare(setting)]
     if not rivals:
         return settings
     best = min(rivals, key=measure.cost)
@@ -114,9 +103,5 @@ def _level_with_the_best(settings: list[Setting], measure: Measure) -> list[Sett
     ]
 
 
-def _can_compete(setting: Setting, measure: Measure) -> bool:
-    return measure.name in setting.figures and not measure.is_timed_unfairly(setting)
-
-
 def _overall(setting: Setting, measures: Sequence[Measure]) -> float:
-    return sum(item.in_noise_units(setting) for item in measures if item.name in setting.figures)
+    return sum(item.in_noise_units(setting) for item in measures if item.name in setting.metrics)

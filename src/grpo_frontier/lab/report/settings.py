@@ -35,6 +35,10 @@ class Setting:
         return self.trial.number
 
     @property
+    def numbered(self) -> str:
+        return f"#{self.number} {self.label}"
+
+    @property
     def spec(self) -> RunSpec:
         return self.runs[0].spec
 
@@ -43,8 +47,8 @@ class Setting:
         return self.trial.status == "ok"
 
     @cached_property
-    def figures(self) -> dict[str, float]:
-        """Means over its runs. None of a run that stopped early, as they would mislead."""
+    def metrics(self) -> dict[str, float]:
+        """Means over its runs. A run that stopped early gives none, as they would mislead."""
         return self.trial.summary if self.finished else {}
 
     @cached_property
@@ -58,13 +62,13 @@ class Setting:
         if self.trial.shared_device:
             return SHARED
         varies = any(key.partition(".")[0] == "cuda_graph" for key in self.knobs)
-        planned, captured = (self.figures.get(f"cuda_graph/{n}") for n in ("planned", "captured"))
+        planned, captured = (self.metrics.get(f"cuda_graph/{n}") for n in ("planned", "captured"))
         return UNCAPTURED if varies and planned and not captured else None
 
-    def by_seed(self, figure: str) -> dict[int, float]:
+    def by_seed(self, metric: str) -> dict[int, float]:
         values = defaultdict(list)
         for run in self.runs:
-            values[run.spec.seed].append(run.result.summary[figure])
+            values[run.spec.seed].append(run.result.summary[metric])
         return {seed: statistics.fmean(repeats) for seed, repeats in values.items()}
 
     @property
@@ -74,7 +78,7 @@ class Setting:
 
     @property
     def command(self) -> str:
-        """For any machine, so without this one's output folder."""
+        """It is for any machine, so it leaves out this one's output folder."""
         return self._command_without()
 
     @property
@@ -83,11 +87,12 @@ class Setting:
         synthetic = {"task=synthetic", "task.name=synthetic"} & set(self.runs[0].overrides)
         if self.spec.train.lr and not synthetic:
             return None
-        dropped = [*_FOR_MEASURING, *["train.lr="] * (not self.spec.train.lr)]
-        return self._command_without(*dropped, *("task=", "task.") * bool(synthetic))
+        idle = () if self.spec.train.lr else ("train.lr=",)
+        task = ("task=", "task.") if synthetic else ()
+        return self._command_without(*_FOR_MEASURING, *idle, *task)
 
     def _command_without(self, *starts: str) -> str:
-        dropped = (*starts, "output_dir=", "resume=", *["seed="] * (len(self.seeds) > 1))
+        dropped = (*starts, "output_dir=", "resume=", *(["seed="] if len(self.seeds) > 1 else []))
         words = [word for word in self.runs[0].overrides if not word.startswith(dropped)]
         return clean(shlex.join(["grpo-frontier", "run", *words]))
 
@@ -120,7 +125,7 @@ class Section:
         if self.on_gpu:
             return clean(str(self.hardware.get("gpu") or "a GPU"))
         cores = self.hardware.get("cores")
-        counted = f", {cores} core{'s' * (cores != 1)}" if cores else ""
+        counted = f", {cores} {'core' if cores == 1 else 'cores'}" if cores else ""
         return clean(f"{self.hardware.get('cpu') or 'a CPU'}{counted}, no GPU")
 
     @property
@@ -130,17 +135,28 @@ class Section:
         models = {(spec.model.name.rpartition("/")[2], spec.model.init) for spec in specs}
         tasks = {spec.task.name for spec in specs}
         model, init = min(models)
-        model += " (random weights)" * (init == "random")
+        model += " (random weights)" if init == "random" else ""
         task = f"the {min(tasks)} task" if len(tasks) == 1 else f"{len(tasks)} tasks"
         return clean(f"{model if len(models) == 1 else f'{len(models)} models'} on {task}")
 
-    def budgets_mib(self, figure: str) -> list[float]:
+    @property
+    def versions(self) -> dict[str, list[str]]:
+        seen = defaultdict(set)
+        for run in self.runs:
+            for name, version in run.result.versions.items():
+                seen[clean(name)].add(clean(version))
+        return {name: sorted(values) for name, values in seen.items()}
+
+    def having(self, *metrics: str) -> list[Setting]:
+        return [s for s in self.settings if all(name in s.metrics for name in metrics)]
+
+    def budgets_mib(self, metric: str = "memory/peak_mib") -> list[float]:
         """The limits on a peak. On a CPU, the host is the device, and the lower budget holds."""
         limits = set()
         for budget in {run.budget for run in self.runs}:
             given = [budget.device_gib, budget.host_gib]
             if self.on_gpu:
-                given = [budget.host_gib if figure == "memory/host_peak_mib" else budget.device_gib]
+                given = [budget.host_gib if metric == "memory/host_peak_mib" else budget.device_gib]
             if any(given):
                 limits.add(1024 * min(filter(None, given)))
         return sorted(limits)

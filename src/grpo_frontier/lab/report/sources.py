@@ -18,7 +18,9 @@ from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.spec import BudgetSpec, RunSpec, flatten
 
+_RUN_FILES = ("spec.json", "result.json")
 _COPIES = ("mlartifacts", "mlruns")  # MLflow keeps a spec.json of each run there
+_POSITIVE = (Summary.PEAK, Summary.WARM_MEDIAN)
 _WRONG_SHAPE = (TypeError, ValueError, KeyError, AttributeError)  # valid JSON, but not ours
 
 
@@ -27,16 +29,16 @@ class Run:
     path: Path
     spec: RunSpec
     result: RunResult  # its status may also be running or pruned
-    overrides: list[str]  # that run it again; for a probe of `fit`, the training that it stands for
-    budget: BudgetSpec  # what it is judged against, which `fit` lifts for its last probe
+    overrides: list[str]  # that run it again; for a trial of `fit`, the training that it stands for
+    budget: BudgetSpec  # what it is judged against, which `fit` lifts for its last trial
     constraints: tuple[Constraint, ...] = ()
     best_in: str | None = None  # its sweep's only objective, if it is that sweep's answer
 
     def curves(self) -> dict[int, dict[str, float]]:
-        """Each step's figures. Without readable events there is no curve, and the rest stands."""
+        """Each step's metrics. Without readable events there is no curve, and the rest stands."""
         with suppress(OSError, *_WRONG_SHAPE):
             steps = RunFolder(self.path).curves()
-            return {int(step): _numbers(figures) for step, figures in steps.items()}
+            return {int(step): _numbers(metrics) for step, metrics in steps.items()}
         return {}
 
 
@@ -56,7 +58,7 @@ def latest(output_dir: Path) -> Path:
             updated[file.parent] = float(SweepRecord.read(file.parent).updated)
     if updated:
         return max(updated, key=lambda folder: updated[folder])
-    if output_dir.is_dir() and any(_folders(output_dir)):
+    if any(_folders(output_dir)):
         return output_dir
     raise BadInput(
         f"There is no run or sweep in {output_dir}. Make one first, or name its folder, as in "
@@ -78,7 +80,8 @@ def read(paths: Sequence[Path]) -> Sources:
         if (folder / SWEEP_FILE).exists():
             _add_sweep(sources, folder)
         elif resolved.parent not in found:
-            _add_run(sources, folder)
+            with _noting_damage(sources, folder):
+                sources.runs.append(_run(folder))
     if sources.unreadable and not sources.runs:
         raise BadInput(f"No run could be read. {sources.unreadable[0][1]}")
     if not sources.runs:
@@ -87,23 +90,12 @@ def read(paths: Sequence[Path]) -> Sources:
 
 
 def _folders(root: Path) -> Iterator[Path]:
-    if any(os.path.exists(root / name) for name in (SWEEP_FILE, "spec.json", "result.json")):
-        yield root
-    else:
-        yield from _folders_inside(root)
-
-
-def _folders_inside(root: Path) -> Iterator[Path]:
-    with suppress(PermissionError):
-        for entry in sorted(os.scandir(root), key=lambda entry: entry.name):
-            hidden = entry.name in _COPIES or entry.name.startswith(".")
-            if entry.is_dir(follow_symlinks=False) and not hidden:
-                yield from _folders(Path(entry.path))
-
-
-def _add_run(sources: Sources, folder: Path) -> None:
-    with _noting_damage(sources, folder):
-        sources.runs.append(_run(folder))
+    """Each run or sweep at any depth, without the runs inside a sweep."""
+    for folder, inside, files in os.walk(root):
+        inside[:] = sorted(name for name in inside if name not in _COPIES and name[0] != ".")
+        if {SWEEP_FILE, *_RUN_FILES}.intersection(files):
+            inside.clear()
+            yield Path(folder)
 
 
 def _add_sweep(sources: Sources, folder: Path) -> None:
@@ -119,13 +111,14 @@ def _add_sweep(sources: Sources, folder: Path) -> None:
                 sources.runs.append(_as_part_of(run, trial, record, budget))
         sources.sweeps.append(record)
         return
-    for path in _folders_inside(folder):
-        _add_run(sources, path)
+    for path in sorted({file.parent for name in _RUN_FILES for file in folder.glob(f"*/{name}")}):
+        with _noting_damage(sources, path):
+            sources.runs.append(_run(path))
 
 
 def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec) -> Run:
     if record.sampler == "fit":
-        run = replace(run, overrides=_words(trial.overrides), budget=budget)
+        run = replace(run, overrides=[*map(str, trial.overrides)], budget=budget)
     if trial.pruned:
         pruned = replace(run.result, status=cast(Status, "pruned"), message=None, phase=None)
         run = replace(run, result=pruned)
@@ -154,7 +147,7 @@ def _run(path: Path) -> Run:
         effective=dict(result.effective),
         hardware=dict(result.hardware),
         versions={name: str(version) for name, version in result.versions.items()},
-        notices=_words(result.notices),
+        notices=[*map(str, result.notices)],
     )
     return Run(path, spec, result, _overrides(folder, spec), spec.budget)
 
@@ -163,24 +156,16 @@ def _overrides(folder: RunFolder, spec: RunSpec) -> list[str]:
     """As the user wrote them; or, for a worker started by hand, each key that is not at default."""
     if (folder.path / "run.json").exists():
         with suppress(BadInput, *_WRONG_SHAPE):
-            return _words(RunLabel.read(folder).overrides)
+            return [*map(str, RunLabel.read(folder).overrides)]
     usual = flatten(RunSpec().to_dict())
     return [f"{k}={literal(v)}" for k, v in flatten(spec.to_dict()).items() if v != usual[k]]
 
 
-def _words(values: list[str]) -> list[str]:
-    return [str(value) for value in values]
-
-
-def _numbers(figures: dict[str, float]) -> dict[str, float]:
-    for name, value in figures.items():
-        if type(value) not in (int, float) or (value <= 0 and _is_never_zero(name)):
+def _numbers(metrics: dict[str, float]) -> dict[str, float]:
+    for name, value in metrics.items():
+        if type(value) not in (int, float) or (value <= 0 and describe(name).summary in _POSITIVE):
             raise ValueError(f"it gives {name} as {value!r}")
-    return {name: value for name, value in figures.items() if math.isfinite(value)}
-
-
-def _is_never_zero(name: str) -> bool:
-    return describe(name).summary in (Summary.PEAK, Summary.WARM_MEDIAN)
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 @contextmanager

@@ -8,10 +8,11 @@ from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.contrasts import Contrast, Effect
-from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, MEMORY, TIME, Verdict
+from grpo_frontier.lab.report.measures import ERRORS, MEMORY, NUMERICAL_ERROR, TIME, Verdict
 from grpo_frontier.lab.report.picks import Pick
 from grpo_frontier.lab.report.settings import Setting
 
+_VERBS = ("saved", "improved", "cost", "lowered", "raised")
 _NOT_CHOSEN = {"ok": "failed a constraint", "oom": "did not fit"}
 
 
@@ -19,7 +20,7 @@ _NOT_CHOSEN = {"ok": "failed a constraint", "oom": "did not fit"}
 class Card:
     title: str
     setting: Setting
-    figures: dict[str, str]
+    metrics: dict[str, str]
     remarks: list[str]
 
 
@@ -32,7 +33,7 @@ class Finding:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(words: Iterable[str], joint: str = "and") -> str:
@@ -48,17 +49,16 @@ def cards(analysis: Analysis) -> list[Card]:
     """A setting that is best in several ways gets one card."""
     section = analysis.section
     if len(section.feasible) == 1:
-        title = "The only setting" + " that qualifies" * (len(section.settings) > 1)
+        title = "The only setting that qualifies" if section.settings[1:] else "The only setting"
         return [_card(analysis, title, section.feasible[0], [])]
     if not section.feasible:
-        near = [setting for setting in section.finished if MEMORY in setting.figures]
-        return [
-            _card(analysis, "The leanest that finished", s, [f"It fails on {_broken(s)}."])
-            for s in sorted(near, key=lambda setting: setting.figures[MEMORY])[:1]
-        ]
-    won: dict[Setting, list[Pick]] = {}
-    for pick in analysis.picks:
-        won.setdefault(pick.setting, []).append(pick)
+        near = section.having(MEMORY)
+        if not near:
+            return []
+        leanest = min(near, key=lambda setting: setting.metrics[MEMORY])
+        remark = clean(f"It fails on {listed(leanest.trial.broken)}.")
+        return [_card(analysis, "The leanest that finished", leanest, [remark])]
+    won = {pick.setting: analysis.won_by(pick.setting) for pick in analysis.picks}
     return [
         _card(analysis, capital(listed(pick.title for pick in picks)), setting, _remarks(picks))
         for setting, picks in won.items()
@@ -82,8 +82,8 @@ def absences(analysis: Analysis) -> list[str]:
         doubt = _time_doubts(section.feasible) if TIME in analysis.measures else None
         why = f"cannot be judged {doubt}" if doubt else "is not known, as it takes two steps"
         missing.append(f"No setting is named the fastest: step time {why}.")
-    if not answered & {ENTROPY_ERROR, GRADIENT_ERROR}:
-        missing.append("No setting is named the most accurate: no error was probed (probe.every).")
+    if answered.isdisjoint(ERRORS):
+        missing.append("No setting is named for numerical error: none was probed (probe.every).")
     return missing
 
 
@@ -121,13 +121,8 @@ def findings(analysis: Analysis) -> list[Finding]:
 
 
 def _card(analysis: Analysis, title: str, setting: Setting, remarks: list[str]) -> Card:
-    figures = {}
-    for measure in analysis.measures.values():
-        if measure.name in setting.figures:
-            spread = measure.spread(setting) if measure.noise is None else None
-            margin = "" if spread is None else f" ± {spread:.2g}"
-            figures[measure.title] = measure.show(measure.of(setting)) + margin
-    return Card(title, setting, figures, remarks)
+    known = [measure for measure in analysis.measures.values() if measure.name in setting.metrics]
+    return Card(title, setting, {item.title: item.show(setting) for item in known}, remarks)
 
 
 def _remarks(picks: list[Pick]) -> list[str]:
@@ -141,10 +136,6 @@ def _remarks(picks: list[Pick]) -> list[str]:
     return [f"Within the noise, it ties with {listed(ties)}.", *remarks] if ties else remarks
 
 
-def _broken(setting: Setting) -> str:
-    return clean(listed(setting.trial.broken))
-
-
 def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     effects = contrast.effects
     gains = [effect for effect in effects if effect.verdict is Verdict.BETTER]
@@ -153,10 +144,7 @@ def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     scattered = [effect.measure.title for effect in effects if effect.scattered]
     open_ = [effect for effect in effects if effect.verdict is Verdict.UNKNOWN and effect.size]
 
-    saved = [effect for effect in gains if effect.measure.is_cost]
-    improved = [effect for effect in gains if not effect.measure.is_cost]
-    claims = [f"saved {_goods(saved)}"] if saved else []
-    claims += [f"improved {_goods(improved)}"] if improved else []
+    claims = _claims(gains)
     if not gains:
         costs = [effect for effect in effects if effect.measure.is_cost]
         if not any(effect in open_ for effect in costs):
@@ -166,13 +154,13 @@ def _finding(analysis: Analysis, contrast: Contrast) -> Finding:
     verdict = " and ".join(claims)
     if losses:
         joint = f", {'but' if gains else 'and'} " if claims else ""
-        verdict += f"{joint}cost {_goods(losses)}"
+        verdict += joint + " and ".join(_claims(losses))
     verdict = verdict or "cannot be judged here"
     with_it = [
         s for s in analysis.section.feasible if s.knobs.get(contrast.key, ...) == contrast.value
     ]
     in_vain = bool(with_it) and all(setting in analysis.beaten for setting in with_it)
-    verdict += ". Even so, every setting with it is dominated" * (in_vain and bool(gains))
+    verdict += ". Even so, every setting with it is dominated" if in_vain and gains else ""
 
     parts = [_evidence(effect) for effect in (*gains, *losses)]
     parts += [f"no consistent difference in {listed(scattered, 'or')}"] if scattered else []
@@ -191,7 +179,7 @@ def _pairs(contrast: Contrast) -> str:
     """Pairs with one run in common all show that run's luck."""
     pairs = contrast.pairs
     shared = any(len(set(side)) == len(side[0].runs) == 1 for side in zip(*pairs, strict=True))
-    return count(len(pairs), "pair") + " that share one run" * (shared and len(pairs) > 1)
+    return count(len(pairs), "pair") + (" that share one run" if shared and len(pairs) > 1 else "")
 
 
 def _time_doubts(settings: Iterable[Setting]) -> str | None:
@@ -199,23 +187,26 @@ def _time_doubts(settings: Iterable[Setting]) -> str | None:
     return listed(doubts, "or") if doubts else None
 
 
-def _goods(effects: Sequence[Effect]) -> str:
-    """A condition at the end of the list would seem to hold for all of it."""
-    ordered = sorted(effects, key=lambda effect: not effect.only_with)
-    return listed(effect.measure.good + _condition(effect, " (only with {})") for effect in ordered)
-
-
-def _condition(effect: Effect, form: str) -> str:
-    if not effect.only_with:
-        return ""
-    key, values = effect.only_with
-    return form.format(listed((knobs.name({key: value}) for value in values), "or"))
+def _claims(effects: Sequence[Effect]) -> list[str]:
+    """One clause for each verb. A condition at the end of a list would seem to hold for all."""
+    goods: dict[str, list[str]] = {verb: [] for verb in _VERBS}
+    for effect in sorted(effects, key=lambda effect: not effect.only_with):
+        measure, condition = effect.measure, ""
+        if effect.only_with:
+            key, values = effect.only_with
+            condition = f" (only with {listed((knobs.name({key: v}) for v in values), 'or')})"
+        if measure.good == NUMERICAL_ERROR:
+            verb = "raised" if effect.usual > 0 else "lowered"
+        elif effect.verdict is Verdict.BETTER:
+            verb = "saved" if measure.is_cost else "improved"
+        else:
+            verb = "cost"
+        goods[verb].append(measure.good + condition)
+    return [f"{verb} {listed(words)}" for verb, words in goods.items() if words]
 
 
 def _evidence(effect: Effect) -> str:
     measure, sizes = effect.measure, sorted(abs(change) for change in effect.changes)
-    ends = [f"{size:.0%}" if measure.is_cost else f"{size:.2g}" for size in (sizes[0], sizes[-1])]
-    amount = listed(ends, "to") + " nats" * (measure.unit == "nats")
     direction = "higher" if effect.changes[0] > 0 else "lower"
     some = f" in {len(sizes)} of them" if len(sizes) < effect.pairs else ""
-    return f"{measure.title} {amount} {direction}{some}"
+    return f"{measure.title} {measure.show_changes(sizes[0], sizes[-1])} {direction}{some}"

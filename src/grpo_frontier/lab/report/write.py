@@ -1,4 +1,4 @@
-"""`grpo-frontier report`, and the report that ends a sweep: the page, its table and its figures."""
+"""`grpo-frontier report`, and the report that ends a sweep: the page, its table and its plots."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 
 PAGE_FILE = "report.html"
-_OUR_FIGURE = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")
+_OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")
 _MOST_NAMED = 5  # unreadable folders, in the terminal
 
 
@@ -40,7 +40,7 @@ def report(paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Nois
             terminal.say(f"On {analysis.section.machine}:", "bold")
         for card in wording.cards(analysis):
             terminal.say(f"{card.title}: {card.setting.name}", "bold green")
-            terminal.say(f"  {', '.join(f'{name} {text}' for name, text in card.figures.items())}")
+            terminal.say(f"  {', '.join(f'{name} {text}' for name, text in card.metrics.items())}")
         for text in wording.absences(analysis):
             terminal.say(text)
     terminal.say(f"Read the report:  {target / PAGE_FILE}")
@@ -70,7 +70,7 @@ def _write(found: sources.Sources, folder: Path, noise: Noise) -> list[Analysis]
     for name, data in files.items():
         _replace(folder / name, data)
     for file in folder.iterdir():
-        if _OUR_FIGURE.fullmatch(file.name) and file.name not in files:
+        if _OUR_PLOT.fullmatch(file.name) and file.name not in files:
             file.unlink(missing_ok=True)
     return analyses
 

@@ -1,27 +1,17 @@
-"""The frontier figures: memory against time, and each of them against an error."""
+"""The frontier plots: memory against time, and each of them against an error."""
+
+from matplotlib.axes import Axes
 
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import (
-    ENTROPY_ERROR,
-    GRADIENT_ERROR,
-    HOST,
-    MEMORY,
-    TIME,
-    Verdict,
-)
-from grpo_frontier.lab.report.plots.budget import MOST_STOPPED, did_not_fit
-from grpo_frontier.lab.report.plots.marks import LEFT, LEGEND, legend
-from grpo_frontier.lab.report.plots.scatter import axis_title, scatter
-from grpo_frontier.lab.report.plots.sheet import (
-    MARGIN,
-    ROW,
-    WIDTH,
-    Sheet,
-)
+from grpo_frontier.lab.report.measures import HOST, MEMORY, TIME, Verdict
+from grpo_frontier.lab.report.plots.marks import Marks
+from grpo_frontier.lab.report.plots.scatter import scatter
+from grpo_frontier.lab.report.plots.sheet import ALARM, ROW, Sheet, fitted
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital
 
-_FOOT = 0.6  # inches
+_MOST_STOPPED = 6
+_ALL_NAMED, _FOREMOST = 20, 12  # with more settings than the first, the key holds only the second
 
 
 def memory_and_time(analysis: Analysis) -> Sheet | None:
@@ -34,67 +24,87 @@ def device_and_host(analysis: Analysis) -> Sheet | None:
     return _memory_against(analysis, HOST, "GPU memory against host memory")
 
 
-def against_entropy_error(analysis: Analysis) -> Sheet | None:
-    return _costs_against(analysis, ENTROPY_ERROR)
-
-
-def against_gradient_error(analysis: Analysis) -> Sheet | None:
-    return _costs_against(analysis, GRADIENT_ERROR)
+def costs_against(name: str, analysis: Analysis) -> Sheet | None:
+    costs = [cost for cost in (MEMORY, TIME) if analysis.section.having(cost, name)]
+    if not costs or not _varies(analysis, name):
+        return None
+    goods = capital(" and ".join(analysis.measures[cost].good for cost in costs))
+    caption = (
+        "Lower left is better. An approximation pays only if it lies clearly to the left of every "
+        "setting below it, outside the shaded band."
+    )
+    sheet = Sheet(analysis.section, f"{goods} against {analysis.measures[name].title}", caption)
+    return _draw(sheet, analysis, costs, name, [])
 
 
 def _memory_against(analysis: Analysis, name: str, title: str) -> Sheet | None:
-    settings = _having(analysis, MEMORY, name)
+    settings = analysis.section.having(MEMORY, name)
     stopped = [s for s in analysis.section.settings if s.trial.status == "oom"]
     if not settings or len(settings) + len(stopped) < 2:
         return None
-    strip = ROW * min(len(stopped), MOST_STOPPED) + 0.1 * bool(stopped)
     caption = (
         "Lower left is better. The line joins the settings that no other beats in these two "
-        "figures. A point inside a shaded box is no different from the setting at its centre."
+        "metrics. A point inside a shaded box is no different from the setting at its centre."
     )
     if stopped:
         caption += " A run that did not fit is drawn where it was stopped, and needs more."
-    sheet = Sheet(analysis.section, title, LEGEND + strip + 4.3 + _FOOT, caption)
-    axes = sheet.panel(LEFT, LEGEND + strip, WIDTH - LEFT - MARGIN, 4.3)
-    x, y = analysis.measures[MEMORY], analysis.measures[name]
-    stops = [s.trial.summary[MEMORY] for s in stopped if MEMORY in s.trial.summary]
-    scatter(sheet, axes, analysis, settings, x, y, stops, name_all=True)
-    axes.set_ylabel(axis_title(y))
-    if stopped:
-        did_not_fit(sheet, axes, stopped, analysis.section.budgets_mib(MEMORY))
-    legend(sheet, analysis, settings)
-    return sheet
+    return _draw(Sheet(analysis.section, title, caption), analysis, [MEMORY], name, stopped)
 
 
-def _costs_against(analysis: Analysis, name: str) -> Sheet | None:
-    costs = [cost for cost in (MEMORY, TIME) if _having(analysis, cost, name)]
-    if not costs or not _varies(analysis, name):
-        return None
-    error = analysis.measures[name]
-    title = f"{capital(' and '.join(analysis.measures[c].good for c in costs))} against "
-    caption = (
-        "Lower left is better. An approximation pays only if it lies clearly to the left of every "
-        "setting below it, outside the shaded band. Numbers are rows of the table."
+def _draw(
+    sheet: Sheet, analysis: Analysis, costs: list[str], name: str, stopped: list[Setting]
+) -> Sheet:
+    """From the top: the legend, what did not fit, a panel for each cost, and the key."""
+    marks, y, xs = Marks(analysis), analysis.measures[name], [analysis.measures[c] for c in costs]
+    settings = [s for s in analysis.section.having(name) if s.metrics.keys() & costs]
+    marks.legend(sheet, settings)
+    strips = sheet.panels(ROW * len(stopped[:_MOST_STOPPED]), below=0.1) if stopped else []
+    panels = dict(
+        zip(xs, sheet.panels(3.5 if y.floor else 4.3, [None] * len(xs), gap=0.3), strict=True)
     )
-    sheet = Sheet(analysis.section, title + error.title, LEGEND + 3.5 + _FOOT, caption)
-    width = (WIDTH - LEFT - MARGIN - 0.3 * (len(costs) - 1)) / len(costs)
-    for index, cost in enumerate(costs):
-        axes = sheet.panel(LEFT + index * (width + 0.3), LEGEND, width, 3.5)
-        settings = _having(analysis, cost, name)
-        scatter(sheet, axes, analysis, settings, analysis.measures[cost], error, [], False)
-        axes.tick_params(labelleft=index == 0)
-        axes.set_ylabel("" if index else axis_title(error))
-    legend(sheet, analysis, _having(analysis, name))
+    stops = [s.trial.summary[MEMORY] for s in stopped if MEMORY in s.trial.summary]
+    fronts = [s for x, axes in panels.items() for s in scatter(axes, marks, x, y, stops)]
+    for axes in [*panels.values()][1:]:
+        axes.set_ylabel("")
+        axes.tick_params(labelleft=False)
+    for strip in strips:
+        strip.set_xlim(panels[xs[0]].get_xlim())
+        _did_not_fit(strip, stopped, analysis.section.budgets_mib())
+
+    named = list(dict.fromkeys([*filter(analysis.won_by, settings), *fronts]))
+    few = len(settings) <= _ALL_NAMED
+    named = list(dict.fromkeys([*named, *settings])) if few else (named or settings)[:_FOREMOST]
+    columns = {x.title: marks.number(axes, named, x, y) for x, axes in panels.items()}
+    marks.key(sheet, named, columns | {y.title: {setting: y.show(setting) for setting in named}})
+    sheet.caption += " Numbers are rows of the table."
+    if any("by #" in text for column in columns.values() for text in column.values()):
+        sheet.caption += " Where points crowd, one is numbered, and the key says which lie by it."
     return sheet
 
 
-def _having(analysis: Analysis, *names: str) -> list[Setting]:
-    return [s for s in analysis.section.finished if all(name in s.figures for name in names)]
+def _did_not_fit(axes: Axes, stopped: list[Setting], budgets: list[float]) -> None:
+    """These settings have no time to be drawn at, so each gets a row above the plot."""
+    shown, (low, high) = stopped[:_MOST_STOPPED], axes.get_xlim()
+    axes.set(xticks=[], yticks=[], ylim=(len(shown) - 0.5, -0.5), facecolor="#fdf1e9")
+    axes.spines[:].set_visible(False)
+    axes.set_ylabel("did\nnot fit", rotation=0, ha="right", va="center", color=ALARM, size=9)
+    for row, setting in enumerate(shown):
+        if row == _MOST_STOPPED - 1 and stopped != shown:
+            text = f"and {len(stopped) - row:,} more"
+        else:
+            mib = setting.trial.summary.get(MEMORY, min([*budgets, high]))
+            text = setting.label + (f" (in {setting.trial.phase})" if setting.trial.phase else "")
+        share = (mib - low) / (high - low)
+        text = fitted(text, axes.get_position().width * max(share, 1 - share) - 0.2, 9)
+        offset, side = (-9, "right") if share > 0.5 else (9, "left")
+        axes.plot(mib, row, marker="X", ms=8, color=ALARM, mew=0, clip_on=False)
+        label = axes.annotate(text, (mib, row), (offset, 0), "data", "offset points")
+        label.set(ha=side, va="center", size=9)
 
 
 def _varies(analysis: Analysis, name: str) -> bool:
     if name not in analysis.measures:
         return False
-    measure, settings = analysis.measures[name], _having(analysis, name)
+    measure, settings = analysis.measures[name], analysis.section.having(name)
     ends = min(settings, key=measure.cost), max(settings, key=measure.cost)
     return measure.verdict(*ends) is Verdict.BETTER

@@ -1,34 +1,31 @@
-"""How far each key moved each figure."""
+"""How far each key moved each metric."""
 
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.importance import Importance
-from grpo_frontier.lab.report.plots.sheet import COLOURS, GREY, MARGIN, ROW, WIDTH, Sheet
+from grpo_frontier.lab.report.measures import Measure
+from grpo_frontier.lab.report.plots.sheet import COLOURS, GREY, INK, LIGHT, Sheet, bars, fitted
 from grpo_frontier.lab.report.wording import capital
 
-_MOST_KEYS, _MOST_FIGURES = 14, 6
-_TOP, _GAP = 0.25, 0.12  # inches
+_MOST_KEYS, _MOST_METRICS = 14, 6
 
 
 def which_mattered(analysis: Analysis) -> Sheet | None:
-    found = {(item.key, item.measure): item for item in analysis.importances}
-    moved = [item for item in found.values() if item.size]
-    if len(analysis.section.keys) < 2 or not moved:
+    found = analysis.importances
+    largest = {m: max((item.size or 0 for item in found[m].values()), default=0) for m in found}
+    if len(analysis.section.keys) < 2 or not any(largest.values()):
         return None
-    measures = [
-        measure
-        for measure in analysis.measures.values()
-        if any(i.measure is measure and (i.size or measure.is_cost) for i in found.values())
-    ][:_MOST_FIGURES]
-    largest = {m: max((i.size or 0 for i in moved if i.measure is m), default=1) for m in measures}
+    measures = [measure for measure in found if largest[measure] or measure.is_cost][:_MOST_METRICS]
 
     def weight(key: str) -> float:
-        return sum((found[key, measure].size or 0) / largest[measure] for measure in measures)
+        return sum((found[m][key].size or 0) / (largest[m] or 1) for m in measures)
 
     keys = sorted(analysis.section.keys, key=weight, reverse=True)[:_MOST_KEYS]
-    shown = [found[key, measure] for key in keys for measure in measures]
+    shown = [found[measure][key] for key in keys for measure in measures]
     caption = "The largest change, up or down, that a key's values made with all else equal."
     if any(item.estimated and item.size for item in shown):
-        caption += " A pale bar (≈) is estimated by regression, for lack of matched pairs."
+        caption += (
+            " A pale bar (≈) compares the means of groups of runs, for lack of matched pairs."
+        )
     if any(item.size is None for item in shown):
         caption += (
             " “Unclear”: these runs show no effect, but lack the matched pairs to rule one out."
@@ -36,35 +33,20 @@ def which_mattered(analysis: Analysis) -> Sheet | None:
     if len(keys) < len(analysis.section.keys):
         caption += f" It shows {len(keys)} of {len(analysis.section.keys)} keys."
 
-    sheet = Sheet(
-        analysis.section, "Which settings mattered", _TOP + ROW * len(keys) + 0.15, caption
-    )
-    left = sheet.row_names(keys, _TOP)
-    width = (WIDTH - left - MARGIN) / len(measures)
-    for column, measure in enumerate(measures):
-        axes = sheet.row_panel(left + column * width, _TOP, width - _GAP, len(keys))
-        room = largest[measure] * (width - _GAP) / max(width - _GAP - 0.85, 0.2)
-        axes.set(
-            xlim=(0, room), xticks=[], title=sheet.fitted(capital(measure.title), width - 0.05)
-        )
-        axes.spines["bottom"].set_visible(False)
-        for row, key in enumerate(keys):
-            item = found[key, measure]
-            axes.barh(row, item.size or 0, 0.7, color="#9fc5dd" if item.estimated else COLOURS[0])
-            axes.annotate(
-                _amount(item),
-                (item.size or 0, row),
-                (4, 0),
-                textcoords="offset points",
-                va="center",
-                size=9,
-                color=None if item.size else GREY,
-            )
+    sheet = Sheet(analysis.section, "Which settings mattered", caption)
+    panels = sheet.rows(keys, 0.25, widths=[None] * len(measures), gap=0.12, below=0.15)
+    for measure, axes in zip(measures, panels, strict=True):
+        items, width = [found[measure][key] for key in keys], axes.get_position().width
+        sizes, texts = [i.size or 0 for i in items], [_amount(measure, i) for i in items]
+        colours = [LIGHT if item.estimated else COLOURS[0] for item in items]
+        bars(axes, fitted(capital(measure.title), width + 0.07), sizes, texts, color=colours)
+        axes.set_xlim(0, (largest[measure] or 1) * width / max(width - 0.85, 0.2))
+        for text, size in zip(axes.texts, sizes, strict=True):
+            text.set_color(INK if size else GREY)
     return sheet
 
 
-def _amount(item: Importance) -> str:
+def _amount(measure: Measure, item: Importance) -> str:
     if not item.size:
         return "unclear" if item.size is None else "no difference"
-    amount = f"{item.size:.0%}" if item.measure.is_cost else f"{item.size:.2g}"
-    return "≈" * item.estimated + amount + " nats" * (item.measure.unit == "nats")
+    return ("≈" if item.estimated else "") + measure.show_changes(item.size)

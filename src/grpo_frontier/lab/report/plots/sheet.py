@@ -1,7 +1,8 @@
-"""A figure's sheet: one style, a heading that lets it stand alone, and panels placed in inches."""
+"""A plot's sheet: one style, a heading that lets it stand alone, and parts that stack downwards."""
 
 import functools
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,25 +10,29 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib import font_manager
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
+from matplotlib.transforms import Bbox
 
-from grpo_frontier.lab.report.settings import Section, Setting
+from grpo_frontier.lab.report.settings import Section
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Shapes say the same again.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P")
-ALARM, INK, GREY, PALE = "#d55e00", "#1a1d21", "#5c6470", "#c9ced6"
-WIDTH, MARGIN, HEADING = 10.0, 0.2, 0.85  # inches
-ROW = 0.27
+ALARM, INK, GREY, PALE, LIGHT = "#d55e00", "#1a1d21", "#5c6470", "#c9ced6", "#9fc5dd"
+WIDTH, MARGIN, LEFT, ROW = 10.0, 0.2, 1.05, 0.27  # inches, like every length here
 NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
 
 _DPI, _FONT = 150, "DejaVu Sans"
 _WIDEST_ROW_NAME = 4.7
+_ENTRY = 0.42  # of a legend's entry, beside its text
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a user's $ is a dollar sign
+    "text.hinting": "no_hinting",  # hinting is slow, and barely shows at this resolution
     "font.family": _FONT,
     "font.size": 10,
     "text.color": INK,
@@ -45,6 +50,10 @@ _STYLE: dict[Any, Any] = {
     "xtick.labelcolor": GREY,
     "ytick.labelcolor": GREY,
     "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.handlelength": 1.3,
+    "legend.handletextpad": 0.5,
+    "legend.columnspacing": 1.4,
 }
 
 
@@ -58,7 +67,7 @@ class Plot:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """Whatever the user's matplotlibrc says, such as to send text through TeX."""
+    """Ignore the user's matplotlibrc, which may for example send text through TeX."""
     with mpl.rc_context():
         mpl.rcdefaults()
         mpl.rcParams.update(_STYLE)
@@ -66,7 +75,7 @@ def house_style() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """With the characters that the font lacks spelt out, and not drawn as identical boxes."""
+    """Spell out the characters that the font lacks, which would be drawn as identical boxes."""
     return "".join(c if c == "\n" or ord(c) in _glyphs() else ascii(c)[1:-1] for c in text)
 
 
@@ -75,59 +84,94 @@ def _glyphs() -> frozenset[int]:
     return frozenset(font_manager.get_font(font_manager.findfont(_FONT)).get_charmap())
 
 
+@functools.lru_cache(1024)
+def inches(line: str, size: float = 10) -> float:
+    font = font_manager.FontProperties(family=_FONT, size=size)
+    return RendererAgg(1, 1, _DPI).get_text_width_height_descent(line, font, False)[0] / _DPI
+
+
+def fitted(text: str, room: float, size: float = 10) -> str:
+    text = printable(text)
+    while (width := inches(text, size)) > room and len(text) > 2:
+        text = text[: min(len(text) - 2, int(len(text) * room / width))] + "…"
+    return text
+
+
 class Sheet:
-    def __init__(self, section: Section, title: str, height: float, caption: str) -> None:
-        self.title, self.caption, self.height = title, caption, height + HEADING
-        self.figure = Figure((WIDTH, self.height), dpi=_DPI)
-        self._renderer = FigureCanvasAgg(self.figure).get_renderer()
+    """Each part goes under the last, at `foot`. A layout engine would draw everything twice."""
+
+    def __init__(self, section: Section, title: str, caption: str) -> None:
+        self.title, self.caption, self.foot = title, caption, 0.85
+        self.figure = Figure((1, 1), dpi=_DPI)  # so that its coordinates are inches
         self.write(MARGIN, 0.27, title, size=13.5, weight="bold")
         where = f"{section.workload}; {section.machine}"
-        self.write(MARGIN, 0.55, self.fitted(where, WIDTH - 2 * MARGIN), color=GREY)
+        self.write(MARGIN, 0.55, fitted(where, WIDTH - 2 * MARGIN), color=GREY)
 
     def write(self, left: float, top: float, text: str, **style: Any) -> None:
-        x, y = left / WIDTH, 1 - top / self.height
-        self.figure.text(x, y, printable(text), va="center", **style)
+        self.figure.text(left, -top, printable(text), va="center", **style)
 
-    def panel(self, left: float, top: float, width: float, height: float) -> Axes:
-        """`top` counts from the foot of the heading."""
-        bottom = self.height - HEADING - top - height
-        box = (left / WIDTH, bottom / self.height, width / WIDTH, height / self.height)
-        return self.figure.add_axes(box)
+    def panels(
+        self,
+        height: float,
+        widths: Sequence[float | None] = (None,),
+        left: float = LEFT,
+        right: float = MARGIN,
+        gap: float = 0.15,
+        below: float = 0.6,
+    ) -> list[Axes]:
+        """Those without a width share what is left. `below` is room for ticks and labels."""
+        spare = WIDTH - left - right - gap * (len(widths) - 1) - sum(filter(None, widths))
+        bottom, panels = self.foot + height, []
+        for width in (given or spare / widths.count(None) for given in widths):
+            panels.append(self.figure.add_axes((left, -bottom, width, height)))
+            left += width + gap
+        self.foot = bottom + below
+        return panels
 
-    def row_names(self, names: Sequence[str], top: float) -> float:
-        """Write one name to each `ROW`, and return where the panels may begin."""
-        size = 10 if max(self.inches(printable(name)) for name in names) < 3.4 else 8
-        names = [self.fitted(name, _WIDEST_ROW_NAME, size) for name in names]
-        for index, name in enumerate(names):
-            self.write(MARGIN, HEADING + top + ROW * (index + 0.5), name, size=size)
-        return MARGIN + max(self.inches(name, size) for name in names) + 0.25
+    def rows(self, names: Sequence[str], above: float, **layout: Any) -> list[Axes]:
+        """Panels whose y is the index of a name. The names are written at their left."""
+        size = 10 if max(inches(printable(name)) for name in names) < 3.4 else 8
+        names = [fitted(name, _WIDEST_ROW_NAME, size) for name in names]
+        self.foot += above
+        for row, name in enumerate(names):
+            self.write(MARGIN, self.foot + ROW * (row + 0.5), name, size=size)
+        left = MARGIN + max(inches(name, size) for name in names) + 0.25
+        panels = self.panels(ROW * len(names), left=left, **layout)
+        for axes in panels:
+            axes.set(ylim=(len(names) - 0.5, -0.5), yticks=[])
+        return panels
 
-    def row_panel(self, left: float, top: float, width: float, rows: int) -> Axes:
-        """A panel whose y is the row's index."""
-        axes = self.panel(left, top, width, ROW * rows)
-        axes.set(ylim=(rows - 0.5, -0.5), yticks=[])
-        return axes
+    def legend(self, handles: Sequence[Artist], left: float = LEFT) -> None:
+        """It takes one line if that is enough, and otherwise as many columns as fit."""
+        room = WIDTH - left
+        labels = [fitted(str(handle.get_label()), room - _ENTRY, 9) for handle in handles]
+        widths = [inches(label, 9) + _ENTRY for label in labels]
+        columns = len(labels) if sum(widths) < room else int(room / max(widths)) or 1
+        corner = (left - 0.15, 0.15 - self.foot)
+        self.figure.legend(handles, labels, loc="upper left", bbox_to_anchor=corner, ncols=columns)
+        self.foot += 0.05 + 0.19 * math.ceil(len(labels) / columns)
 
-    def inches(self, line: str, size: float = 10) -> float:
-        font = font_manager.FontProperties(family=_FONT, size=size)
-        return self._renderer.get_text_width_height_descent(line, font, False)[0] / _DPI
-
-    def fitted(self, text: str, inches: float, size: float = 10) -> str:
-        text = printable(text)
-        while (width := self.inches(text, size)) > inches and len(text) > 2:
-            text = text[: min(len(text) - 2, int(len(text) * inches / width))] + "…"
-        return text
+    def count(self, shown: int, total: int) -> None:
+        """Say in the caption if some settings are left out."""
+        if shown < total:
+            self.caption += f" It shows {shown} of {total:,} settings, the best first."
 
     def finish(self, name: str) -> Plot:
-        png = io.BytesIO()
-        self.figure.savefig(png, format="png", dpi=_DPI)
+        png, box = io.BytesIO(), Bbox.from_extents(0, -self.foot, WIDTH, 0)
+        self.figure.savefig(png, format="png", bbox_inches=box, pil_kwargs={"compress_level": 2})
         return Plot(name, self.title, self.caption, png.getvalue())
 
 
-def numbered(setting: Setting) -> str:
-    return f"#{setting.number} {setting.label}"
+def entry(label: str, index: int, **style: Any) -> Line2D:
+    """A legend's entry for the series of that index."""
+    return Line2D([], [], color=COLOURS[index], marker=MARKERS[index], label=label, **style)
 
 
-def of_so_many(shown: int, total: int) -> str:
-    """For the end of a caption."""
-    return f" It shows {shown} of {total:,} settings, the best first." if shown < total else ""
+def bars(
+    axes: Axes, title: str, values: Sequence[float], texts: Sequence[str], **style: Any
+) -> None:
+    """A column of bars in a panel of `Sheet.rows`, each followed by its text."""
+    drawn = axes.barh(range(len(values)), values, 0.7, **style)
+    axes.bar_label(drawn, list(texts), padding=3, size=9)
+    axes.set(xticks=[], title=title)
+    axes.spines["bottom"].set_visible(False)
