@@ -28,6 +28,7 @@ lint: setup
 
 docs: setup
 	$(BIN)/python docs/configuration.py
+	$(BIN)/python docs/metrics.py
 
 # Installs nothing: it runs on a CUDA host with only the worker's dependencies and no network.
 gpu-check:

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from docs import configuration
+from docs import configuration, metrics
 from grpo_frontier.lab.config.composer import Composer, config_root
+from grpo_frontier.metrics import METRICS, describe
 from tests.models import gradient_of, plain_model, save_tiny
 from tests.tensors import relative
 
@@ -22,6 +23,32 @@ def blocks(page, language):
 
 def test_the_table_of_keys_is_current():
     assert configuration.PAGE.read_text() == configuration.page(), "run: make docs"
+
+
+def test_the_tables_of_metrics_are_current():
+    assert metrics.PAGE.read_text() == metrics.page(), "run: make docs"
+
+
+def test_every_metric_that_the_manual_names_has_a_row():
+    prefixes = "|".join({name.partition("/")[0] for name in METRICS if "/" in name})
+    text = "".join(page.read_text() for page in PAGES)
+    named = set(re.findall(rf"(?<![\w/])(?:{prefixes})/\w+(?:/[\w<>]+)?(?![\w.*/])", text))
+    assert len(named) > 50
+    assert [name for name in named if not describe(name.removesuffix("_by_step")).name] == []
+
+
+def test_the_gates_table_lists_the_gated_metrics_under_their_options():
+    rows = re.findall(
+        r"^\| `--(\w+)` \| [\d.]+ \| (.*?) \|", (ROOT / "docs/tracking.md").read_text(), re.M
+    )
+    listed = {name: option for option, names in rows for name in re.findall("`(.*?)`", names)}
+    assert listed == {name: row.quantity.name for name, row in METRICS.items() if row.gated}
+
+
+def test_the_architecture_has_a_line_for_each_folder():
+    page, source = (ROOT / "docs/architecture.md").read_text(), ROOT / "src/grpo_frontier"
+    folders = [file.parent.name for file in source.glob("*/*/__init__.py")]
+    assert [name for name in folders if f"`{name}/`" not in page] == []
 
 
 def test_the_table_of_groups_lists_every_option_with_the_default_first():

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.plain import PlainEngine
@@ -70,6 +71,13 @@ def test_a_run_learns_and_leaves_a_whole_record(tmp_path):
         "resident",
         "cpu",
     )
+
+    by_step = {name for metrics in folder.curves().values() for name in metrics}
+    rules = {name: describe(name).summary for name in by_step | summary.keys()}
+    assert [name for name in rules if not describe(name).name] == []
+    assert {name for name, rule in rules.items() if rule is not Summary.NONE} == summary.keys()
+    assert {name for name, rule in rules.items() if rule is Summary.ONCE} & by_step == set()
+    assert summary["update/largest_micro_batch"] == max(curve(folder, "update/largest_micro_batch"))
 
     assert curve(folder, "kl")[0] < 1e-9 < curve(folder, "kl")[1]
     assert max(curve(folder, "update/clipped_share")) > 0
@@ -185,7 +193,7 @@ def grow_in_the_optimizer():
 @pytest.mark.parametrize(
     ("changes", "prepare", "status", "phase", "message"),
     [
-        ({"train.lr": 1e30, "train.steps": 9}, None, "diverged", "rollout", "Lower train.lr"),
+        ({"train.lr": 1e30, "train.steps": 9}, None, "diverged", "optimizer", "Lower train.lr"),
         ({}, allocate_too_much, "oom", "update", "allocate"),
         ({"budget.host_gib": 1}, grow_in_the_optimizer, "oom", "optimizer", "budget.host_gib=1"),
         (

@@ -10,6 +10,7 @@ from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import Engine, checkpoint, make_engine
 from grpo_frontier.worker.engines.checkpoint import Progress
+from grpo_frontier.worker.measure.meters import release_memory
 from grpo_frontier.worker.measure.probe import Findings
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
@@ -66,6 +67,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         checkpoint_activations(policy.model)
     engine: Engine = make_engine(policy, make_optimizer(spec), spec, world, scratch, journal.notice)
     if saved:
+        release_memory(world.device)  # or the checkpoint would lie on top of the checks' leftovers
         checkpoint.restore(saved, engine)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)

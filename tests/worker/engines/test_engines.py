@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,12 +17,14 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
 from tests.models import plain_model, quick_spec, save_tiny
-from tests.runs import curve, finish, run, start, stored, wait_for
+from tests.runs import curve, finish, run, run_two_ranks, start, stored, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed needs Linux")
 
 # Clipping acts, each update takes several micro-batches, and later steps sample from new weights.
 COMMON = {
+    "task.name": "arithmetic",
+    "task.rewards": [f"{Path(__file__).with_name('checksum_reward.py')}:checksum"],
     "train.steps": 3,
     "train.checkpoint_every": 3,
     "train.micro_batch_tokens": 40,
@@ -53,7 +56,7 @@ def plain(tmp_path_factory):
 
     def with_changes(changes=None, tied=True):
         settings = COMMON | {"model.name": models[tied]} | (changes or {})
-        key = repr(settings)
+        key = quick_spec(settings).hash()
         if key not in done:
             done[key] = run(root / f"run{len(done)}", settings)
         return settings, done[key]
@@ -69,6 +72,11 @@ def assert_same_run(got, expected, tolerance=1e-5):
     for name in ("grad_norm", "entropy/mean", "reward/mean", "rollout_is/max"):
         assert curve(got, name) == pytest.approx(curve(expected, name), rel=tolerance), name
     assert curve(got, "kl") == pytest.approx(curve(expected, "kl"), rel=100 * tolerance, abs=1e-9)
+
+
+def test_the_rewards_that_are_compared_depend_on_the_weights(plain):
+    trained, untrained = (curve(plain({"train.lr": lr})[1], "reward/mean") for lr in (1e-3, 0))
+    assert (trained[0] == untrained[0], trained[-1] == untrained[-1]) == (True, False)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -105,7 +113,7 @@ QUICK_PRESETS = [_slow(name) if name == "optimizer_torch" else name for name in 
 )
 def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, plain, tmp_path):
     settings, expected = plain({"head.name": head}, tied)  # three prompts: one rank has two
-    assert_same_run(run(tmp_path, settings | preset(name) | TWO), expected)
+    assert_same_run(run_two_ranks(tmp_path, settings | preset(name)), expected)
 
 
 @pytest.mark.parametrize("name", QUICK_PRESETS)
@@ -161,9 +169,12 @@ def test_three_steps_resumed_for_three_equal_six(name, plain, tmp_path):
     ).norm() < 1e-5 * wanted.lm_head.weight.norm()
 
 
-def test_a_rank_with_no_work_does_not_hang_zero_3(plain, tmp_path):
-    settings, expected = plain({"train.prompts": 1, "task.eval_size": 1})
-    assert_same_run(run(tmp_path, settings | preset("params") | TWO), expected)
+@pytest.mark.parametrize("name", ["none", "params"])
+def test_ranks_with_no_prompt_or_fewer_micro_batches_do_not_hang(name, plain, tmp_path):
+    # One prompt leaves a rank nothing to sample, and three sequences split into one and two.
+    uneven = {"train.prompts": 1, "train.group_size": 3, "train.micro_batch_tokens": 1}
+    settings, expected = plain(uneven | {"task.eval_size": 1})
+    assert_same_run(run_two_ranks(tmp_path, settings | preset(name)), expected)
 
 
 @pytest.mark.parametrize("name", ["optimizer", "params"])

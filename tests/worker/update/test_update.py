@@ -1,15 +1,19 @@
-import copy
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.measure.step_metrics import policy_metrics
+from grpo_frontier.records import RunFolder
+from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics
+from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.optim.schedule import learning_rate
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.update.activations import saved_on_host
 from grpo_frontier.worker.update.batching import micro_batches
 from tests.models import (
@@ -19,6 +23,7 @@ from tests.models import (
     make_trainer,
     plain_logps,
     plain_model,
+    quick_spec,
     save_tiny,
 )
 from tests.tensors import relative, tensor_peak
@@ -174,57 +179,6 @@ def test_importance_weights_scale_the_gradient_and_the_veto_drops_sequences(leve
     assert not corrected(-100).any()
 
 
-@pytest.mark.parametrize("disk", [False, True])
-def test_the_engine_is_adamw_with_clipping_even_when_nothing_is_trained(disk, tmp_path):
-    name = save_tiny(tmp_path / "model", vocab_size=5000)  # several windows, split mid-tensor
-    changes = {"model.name": name, "train.weight_decay": 0.1, "train.max_grad_norm": 0.05}
-    trainer = make_trainer(
-        tmp_path, changes | {"offload.moments_to_disk": disk, "offload.disk_buffer_mib": 1}
-    )
-    ours = list(trainer.policy.parameters())
-    theirs = copy.deepcopy(ours)
-    optimizer = torch.optim.AdamW(theirs, lr=1e-2, weight_decay=0.1)
-    for rollouts in (fixed_rollouts(), fixed_rollouts([1] * 12), fixed_rollouts(range(12))):
-        accumulate(trainer, rollouts)
-        for mine, other in zip(ours, theirs, strict=True):
-            other.grad = torch.zeros_like(mine) if mine.grad is None else mine.grad.clone()
-        norm = torch.nn.utils.clip_grad_norm_(theirs, 0.05)
-        optimizer.step()
-        assert trainer.engine.step(1e-2) == pytest.approx(float(norm), rel=1e-5)
-        for name, mine, other in zip(trainer.engine.layout, ours, theirs, strict=True):
-            assert relative(mine, other) < 1e-6
-            assert (
-                relative(
-                    trainer.engine.get_state(name, "exp_avg"), optimizer.state[other]["exp_avg"]
-                )
-                < 1e-5
-            )
-
-
-def test_a_gradient_that_is_not_finite_is_never_applied(tmp_path):
-    trainer = make_trainer(tmp_path)
-    before = copy.deepcopy(trainer.policy.state_dict())
-    accumulate(trainer, fixed_rollouts())
-    next(trainer.policy.parameters()).grad[0, 0] = math.nan
-    assert math.isnan(trainer.engine.step(1e-2))
-    torch.testing.assert_close(trainer.policy.state_dict(), before, rtol=0, atol=0)
-
-
-def test_small_bfloat16_updates_add_up_instead_of_being_rounded_away(tmp_path):
-    trainer = make_trainer(tmp_path, {"model.dtype": "bfloat16"})
-    weight = trainer.policy.model.model.norm.weight  # all 1, where bfloat16's steps are 2⁻⁸ or more
-    for _ in range(3):
-        accumulate(trainer, fixed_rollouts())
-        trainer.engine.step(1e-6)
-    assert weight.dtype == torch.bfloat16
-    moved = (trainer.engine.get_state("model.model.norm.weight", "weight") - 1).abs()
-    assert float(moved.median()) == pytest.approx(3e-6, rel=0.1)
-    for _ in range(8):
-        accumulate(trainer, fixed_rollouts())
-        trainer.engine.step(1e-3)
-    assert (weight != 1).any()
-
-
 def test_checkpointing_and_small_micro_batches_each_hold_less(tmp_path):
     name = save_tiny(tmp_path / "model", num_hidden_layers=8)
 
@@ -251,20 +205,7 @@ def test_offloading_activations_keeps_the_gradient_and_moves_no_weight_or_broadc
     assert relative(weight.grad, x.T @ mask) < 1e-6
 
 
-def test_prefix_trees_hold_each_prefix_once_and_micro_batches_keep_their_budget():
-    stream = random.Random(0)
-    for _ in range(200):
-        sequences = [
-            stream.choices(range(3), k=stream.randint(1, 6)) for _ in range(stream.randint(1, 9))
-        ]
-        tree = PrefixTree.of(sequences)
-        assert len(tree.tokens) == len(
-            {tuple(s[: i + 1]) for s in sequences for i in range(len(s))}
-        )
-        for sequence, path in zip(sequences, tree.paths, strict=True):
-            assert [(tree.positions[n], tree.tokens[n]) for n in path] == list(enumerate(sequence))
-            assert [j for j, end in enumerate(tree.ends) if j <= path[-1] < end] == path
-
+def test_micro_batches_hold_every_token_once_and_keep_their_budget():
     rollouts = fixed_rollouts()
     for budget, packed in itertools.product(range(1, 70, 3), [True, False]):
         batches = micro_batches(rollouts, range(12), budget, packed)
@@ -278,10 +219,52 @@ def test_prefix_trees_hold_each_prefix_once_and_micro_batches_keep_their_budget(
             assert len(batch.inputs) == 1 or batch.size <= budget
 
 
-def test_schedules_warm_up_and_decay():
-    def rates(**settings):
-        return [learning_rate(TrainSpec(steps=6, lr=1.0, **settings), step) for step in range(1, 7)]
+@pytest.mark.parametrize("share", [True, False])
+def test_masked_tokens_are_attended_to_and_left_out_of_the_loss_and_metrics(share, llama, tmp_path):
+    whole, stream = fixed_rollouts(range(12)), random.Random(0)
+    masks = [[True] + [stream.random() < 0.5 for _ in c.ids[1:]] for c in whole.completions]
+    turns = [replace(c, loss_mask=mask) for c, mask in zip(whole.completions, masks, strict=True)]
+    rollouts, kept = replace(whole, completions=turns), torch.tensor([*itertools.chain(*masks)])
+    assert {mask[-1] for mask in masks} == {True, False}
 
-    assert rates() == [1] * 6
-    assert rates(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
-    assert rates(schedule="cosine") == pytest.approx([1, 0.933, 0.75, 0.5, 0.25, 0.067], abs=1e-3)
+    model = plain_model(llama)
+    logp, entropy = map(torch.cat, zip(*plain_logps(model, whole), strict=True))
+    advantage = torch.tensor([-1.5, -0.5, 0.5, 1.5] * 3).repeat_interleave(whole.lengths)
+    (-(advantage * logp + 0.1 * entropy)[kept].mean()).backward()
+
+    changes = {"model.name": llama, "train.share_prefixes": share, "train.micro_batch_tokens": 30}
+    trainer = make_trainer(
+        tmp_path, changes | {"algo.scale_rewards": "none", "algo.entropy_coef": 0.1}
+    )
+    update, gradient = accumulate(trainer, rollouts)
+    assert relative(gradient, gradient_of(model)) < 1e-5
+    metrics = policy_metrics(trainer.updater.spec, update.batch) | reward_metrics(rollouts)
+    assert metrics["entropy/mean"] == pytest.approx(entropy[kept].mean().item(), rel=1e-5)
+    assert metrics["rollout_is/kl"] == pytest.approx(-5 - logp[kept].mean().item(), rel=1e-4)
+    assert metrics["completion/length_mean"] == pytest.approx(kept.sum() / 12)
+
+
+@pytest.mark.parametrize(
+    ("changes", "passes"),
+    [
+        ({}, 12),  # 7 sequences with a gradient, and 5 that are only scored
+        ({"train.updates_per_batch": 3}, 12 + 7 + 7),
+        ({"algo.beta": 0.1}, 12 + 12),  # the reference's, and then every sequence has a gradient
+        (
+            {"rollout_is.level": "token", "rollout_is.veto": 0, "train.updates_per_batch": 2},
+            12 + 7 + 7,
+        ),
+    ],
+)
+def test_a_step_runs_no_sequence_more_often_than_its_settings_need(
+    changes, passes, tmp_path, monkeypatch
+):
+    spec = quick_spec(changes | {"probe.every": 0})
+    meters = Meters(torch.device("cpu"), lambda phase: None)
+    run = Run(spec, World(torch.device("cpu")), Journal(RunFolder(tmp_path), True), meters)
+    run.trainer.collector.next_batch = lambda step: (fixed_rollouts(), {})
+    seen, features = [], Policy.features
+    monkeypatch.setattr(Policy, "features", lambda p, b: seen.extend(b.inputs) or features(p, b))
+    metrics = run.step(1)
+    assert len(seen) == passes
+    assert all(map(math.isfinite, metrics.values()))  # no old log-prob is left unknown

@@ -95,10 +95,11 @@ def save(folder: Path, progress: Progress, engine: Engine, writes: bool) -> None
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        for file, shard in shards.items():
-            _write_shard(partial / file, shard, engine)
         contents = {"tensors": _described(engine.layout), "shards": list(shards)}
         (partial / _STATE).write_text(json.dumps({"format": FORMAT} | asdict(progress) | contents))
+        for file, shard in shards.items():
+            _write_shard(partial / file, shard, engine)
+            shutil.copymode(partial / _STATE, partial / file)  # safetensors makes it private
         sums = (f"{_digest(partial / file)}  {file}\n" for file in (_STATE, *shards))
         (partial / _SUMS).write_text("".join(sums))
         _flush(*partial.iterdir(), partial)

@@ -61,14 +61,16 @@ class Updater:
         """Leave the gradient in the engine, and fill in the old log-probs that are missing."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
         mine = self._my_micro_batches(rollouts, _indices(trained))
+        # Agreed before any pass, since under ZeRO each pass waits for the other processes.
+        passes = max(1, *self.world.gather([len(mine)])) if self.engine.lockstep else len(mine)
         loss, parts = 0.0, []
         with self._activation_offload():
             for micro_batch in mine:
                 value, logp, entropy = self.engine.accumulate(micro_batch, objective)
                 loss += float(value.detach())
                 parts.append(_on_cpu(micro_batch, logp, entropy))
-        if self.engine.lockstep:
-            self._keep_in_step(rollouts, objective, len(mine))
+        for _ in range(passes - len(mine)):
+            self._idle_pass(rollouts, objective)
         stats = self._assemble(rollouts, parts)
         _fill_in(batch.old, stats)
         largest = max((micro_batch.size for micro_batch in mine), default=0)
@@ -76,13 +78,12 @@ class Updater:
         clipped = float(objective.is_clipped(stats.logp).float().mean())
         return Outcome(sum(losses), clipped, trained, max(sizes))
 
-    def _keep_in_step(self, rollouts: Rollouts, objective: Objective, passes: int) -> None:
-        """Take passes without a gradient until this process has taken as many as any other."""
+    def _idle_pass(self, rollouts: Rollouts, objective: Objective) -> None:
+        """A pass with no gradient, to match one that another process takes."""
         nothing = torch.zeros_like(objective.advantage)
         idle = replace(objective, advantage=nothing, kl_weight=nothing, entropy_weight=None)
         (shortest,) = micro_batches(rollouts, [int(rollouts.lengths.argmin())], 1, packed=False)
-        for _ in range(max(1, *self.world.gather([passes])) - passes):
-            self.engine.accumulate(shortest, idle)
+        self.engine.accumulate(shortest, idle)
 
     def _score_now(self, rollouts: Rollouts, wanted: Tensor) -> TokenStats:
         with self.engine.whole_weights():

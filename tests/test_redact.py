@@ -1,0 +1,17 @@
+from grpo_frontier.redact import redact
+
+
+def test_credentials_are_masked_and_ordinary_text_is_not(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "correct-horse")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "harmless-value")
+    given = [
+        "key correct-horse",
+        "postgresql://lab:p@ss@db/x",
+        "hf_" + "a" * 34,
+        "/x?token=abc&b=1",
+    ]
+    assert redact({"a": given}) == {
+        "a": ["key ***", "postgresql://lab:***@db/x", "***", "/x?token=***&b=1"]
+    }
+    plain = "harmless-value http://127.0.0.1:5000/a@b max_tokens=5"
+    assert redact(plain) == plain
