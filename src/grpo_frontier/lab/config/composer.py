@@ -7,6 +7,7 @@ import json
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +40,17 @@ def config_root() -> Path:
     return package if (package / "conf").is_dir() else package.parents[1]
 
 
+@dataclass(frozen=True)
+class _Composition:
+    values: dict[str, Any]
+    is_sweep: bool
+
+
+# By a config's name, then by overrides. A user's files may be edited between two calls in one
+# process, so only what comes from the package's own files is kept here.
+_SHIPPED: dict[str, dict[tuple[str, ...], _Composition]] = {}
+
+
 class Composer:
     """Composes one primary config under many sets of overrides.
 
@@ -49,7 +61,7 @@ class Composer:
     def __init__(self, loader: ConfigLoader, name: str = BASE_CONFIG) -> None:
         self.loader = loader
         self.name = name
-        self._composed: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._composed = _SHIPPED.setdefault(name, {}) if _reads_only_shipped(loader) else {}
         self._options = functools.cache(loader.get_group_options)
 
     @classmethod
@@ -83,11 +95,13 @@ class Composer:
 
     def config(self, overrides: Sequence[str]) -> DictConfig:
         """Hydra's config under these overrides, leaving out sweeps and the run's plain keys."""
-        fixed = [text for text in overrides if not self.check(text).is_sweep_override()]
+        structure = list(self._structure(overrides))
         with _explained():
-            return self.loader.load_configuration(
-                self.name, [text for text in fixed if not is_plain(text)], RunMode.RUN
-            )
+            return self.loader.load_configuration(self.name, structure, RunMode.RUN)
+
+    def is_sweep(self, overrides: Sequence[str]) -> bool:
+        """Whether the config turns multirun on by itself, as the files in `sweeps/` do."""
+        return self._compose(self._structure(overrides)).is_sweep
 
     def values(self, overrides: Sequence[str]) -> dict[str, Any]:
         """Every setting by its dotted key, not yet validated."""
@@ -97,12 +111,7 @@ class Composer:
                     f"{text} names several values. Add -m to run each of them; or write a list as "
                     "key=[a,b], and text with a comma as \"key='a, b'\"."
                 )
-        structure = tuple(text for text in overrides if not is_plain(text))
-        if structure not in self._composed:
-            config = self.config(structure)
-            groups = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-            self._composed[structure] = flatten(plain_data(groups, resolve=False))
-        composed = self._composed[structure]
+        composed = self._compose(tuple(text for text in overrides if not is_plain(text))).values
         if missing := [key for key in KEYS if key not in composed]:
             raise BadInput(
                 f"{self.name} gives {missing[0]} no value. Start your file with "
@@ -155,6 +164,20 @@ class Composer:
             raise BadInput(f"Unknown key {key}. {self._key_hint(key)}")
         return override
 
+    def _structure(self, overrides: Sequence[str]) -> tuple[str, ...]:
+        """Check every override, and keep those that only Hydra can apply."""
+        fixed = [text for text in overrides if not self.check(text).is_sweep_override()]
+        return tuple(text for text in fixed if not is_plain(text))
+
+    def _compose(self, structure: tuple[str, ...]) -> _Composition:
+        if structure not in self._composed:
+            config = self.config(structure)
+            data = plain_data(config, resolve=False)
+            del data["hydra"]
+            is_sweep = config.hydra.mode == RunMode.MULTIRUN
+            self._composed[structure] = _Composition(flatten(data), is_sweep)
+        return self._composed[structure]
+
     def _key_hint(self, key: str) -> str:
         known = [*KEYS, *self.loader.list_groups("")]
         close = [name for name in known if name.endswith(f".{key}")]
@@ -169,6 +192,13 @@ def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:
         return typing.cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
 
 
+def _reads_only_shipped(loader: ConfigLoader) -> bool:
+    places = {item.path.removeprefix("file://") for item in loader.get_search_path().get_path()}
+    folders = {str((config_root() / name).resolve()) for name in ("conf", "sweeps")}
+    return places <= {*folders, "pkg://hydra.conf", "structured://"}
+
+
+@functools.cache
 def _register_schema() -> None:
     schema = OmegaConf.structured(RunSpec)
     for node in (schema, *(group for group in schema.values() if OmegaConf.is_dict(group))):

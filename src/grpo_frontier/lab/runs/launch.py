@@ -9,7 +9,7 @@ from pathlib import Path
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, RunMode
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
@@ -17,6 +17,7 @@ from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import parse
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
@@ -24,12 +25,13 @@ from grpo_frontier.redact import MASK, redact
 from grpo_frontier.spec import RunSpec
 
 
+@seldom_collected()
 def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
     """One run or a sweep. Returns the exit code."""
-    config = composer.config(overrides)
+    config = composer.config(overrides) if multirun or composer.is_sweep(overrides) else None
     settings = _without_hydras(overrides)
     _note_masked(composer, settings)
-    if multirun or config.hydra.mode == RunMode.MULTIRUN:
+    if config is not None:
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=HydraContext(composer.loader, Callbacks(config)),
             task_function=_run_job,

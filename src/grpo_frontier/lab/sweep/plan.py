@@ -204,8 +204,8 @@ class Plan:
                     raise BadInput(f"{reason} No run was started.") from None
                 skipped.append(reason)
                 continue
-            if identity(spec) not in grid:
-                grid[identity(spec)] = self.essential(point)
+            if (key := identity(spec)) not in grid:
+                grid[key] = self.essential(point)
         if skipped:
             self._with_checked_values()
         return replace(self, grid=grid, skipped=skipped, data=data)
