@@ -87,7 +87,7 @@ def by_hardware(
     for item in items:
         if hardware(item) and hardware(item) not in kinds:
             kinds.append(hardware(item))
-    kinds = kinds or [{}] * bool(items)
+    kinds = kinds or ([{}] if items else [])
     return [(kind, [i for i in items if (hardware(i) or kinds[0]) == kind]) for kind in kinds]
 
 

@@ -24,7 +24,7 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
         terminal.note("This is a new sweep. It takes over only runs that it would repeat exactly.")
     if plan.skipped:
         terminal.note(f"{len(plan.skipped)} invalid combinations are left out. {plan.skipped[0]}")
-    what = f"{total} setting{'s' * (total != 1)}" if total else "worst-case trials"
+    what = f"{total} setting{'' if total == 1 else 's'}" if total else "worst-case trials"
     seeds = f" × {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else ""
     say(f"Sweeping {what}{seeds} in {archive.path}")
     if repeats := plan.grid and int(plan.size) - len(plan.grid) - len(plan.skipped):
@@ -38,10 +38,11 @@ def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, re
     if trial.status == "ok":
         names = [name for name in _columns(record) if name in trial.summary]
         outcome = ", ".join(f"{name} {format_metric(name, trial.summary[name])}" for name in names)
-        outcome += f"; fails on {', '.join(trial.broken)}" * bool(trial.broken)
+        outcome += f"; fails on {', '.join(trial.broken)}" if trial.broken else ""
     else:
         outcome = _failure(trial)
-    say(f"{position} {trial.name}: {outcome}{' (measured before)' * (reused and bool(trial.runs))}")
+    remark = " (measured before)" if reused and trial.runs else ""
+    say(f"{position} {trial.name}: {outcome}{remark}")
 
 
 def show(
@@ -106,7 +107,7 @@ def _status(trial: Trial) -> str:
     status = "frontier" if trial.frontier else "infeasible" if trial.broken else trial.status
     if trial.status == "oom" and trial.phase:
         status = f"oom in {trial.phase}"
-    return status + "*" * trial.shared_device
+    return f"{status}*" if trial.shared_device else status
 
 
 def _cell(trial: Trial, name: str) -> str:
