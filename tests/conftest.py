@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run two at a time on tiny tensors, where more threads only wait for each other.
@@ -6,3 +7,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+# With torch and MLflow loaded, a full collection walks a million objects that never die.
+gc.set_threshold(50_000)

@@ -1,15 +1,16 @@
+import compileall
 import os
 import shutil
 import subprocess
 import sys
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 
 from grpo_frontier.lab.tracking.store import sqlite_url
-from tests.lab.harness import Lab, free_port, wait_for
+from tests.lab.harness import ROOT, Lab, free_port, is_gone, wait_for
 
 
 @pytest.fixture(scope="session")
@@ -25,9 +26,11 @@ def empty_store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_lab(tmp_path_factory, empty_store):
     labs = []
+    # Under PYTHONDONTWRITEBYTECODE, each of some hundred workers would compile the package again.
+    compileall.compile_dir(ROOT / "src", quiet=2)
 
-    def make(scripted=True, store=True):
-        lab = Lab(tmp_path_factory.mktemp("lab"), scripted)
+    def make(scripted=True, store=True, **options):
+        lab = Lab(tmp_path_factory.mktemp("lab"), scripted, **options)
         if store:
             lab.outputs.mkdir()
             shutil.copy(empty_store, lab.outputs)
@@ -48,46 +51,59 @@ def lab(make_lab):
 
 
 @pytest.fixture
+def bare_lab(make_lab):
+    """With the scripted worker, for tests that look at neither MLflow nor a sweep's report."""
+    lab = make_lab(store=False, mirrors=False, reports=False)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
 def real_lab(make_lab):
     lab = make_lab(scripted=False)
     yield lab
     lab.close()
 
 
+@pytest.fixture
+def forked_lab(make_lab):
+    """With the real worker, forked, for the commands that `call` runs."""
+    return make_lab(scripted=False, forked=True)
+
+
 class TrackingServer:
     def __init__(self, folder, empty_store):
         self.port = free_port()
         self.uri = f"http://127.0.0.1:{self.port}"
-        self._store = sqlite_url(shutil.copy(empty_store, folder / "server.db"))
-        self._folder = folder
+        store = sqlite_url(shutil.copy(empty_store, folder / "server.db"))
+        self._starter = subprocess.Popen(
+            [sys.executable, "-P", ROOT / "tests/lab/tracking_server.py", store, str(self.port)],
+            cwd=folder,
+            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        self._server = None
 
     def start(self):
-        options = ["--host", "127.0.0.1", "--port", str(self.port), "--workers", "1"]
-        self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "mlflow",
-                "server",
-                "--backend-store-uri",
-                self._store,
-                *options,
-            ],
-            cwd=self._folder,
-            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
+        print(file=self._starter.stdin, flush=True)
+        self._server = psutil.Process(int(self._starter.stdout.readline()))
         wait_for(self._is_up, "the tracking server")
 
     def kill(self):
-        if self._process.poll() is None:
-            for process in (*psutil.Process(self._process.pid).children(True), self._process):
-                process.kill()
-            self._process.wait()
+        if self._server:
+            self._server.kill()
+            wait_for(lambda: is_gone(self._server.pid), "the tracking server to end")
+
+    def close(self):
+        self.kill()
+        self._starter.kill()
+        self._starter.communicate()
 
     def _is_up(self):
-        assert self._process.poll() is None
+        assert not is_gone(self._server.pid)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with suppress(OSError), direct.open(f"{self.uri}/health", timeout=5):
             return True
@@ -95,7 +111,6 @@ class TrackingServer:
 
 @pytest.fixture
 def tracking_server(tmp_path, empty_store):
-    server = TrackingServer(tmp_path, empty_store)
-    server.start()
-    yield server
-    server.kill()
+    with closing(TrackingServer(tmp_path, empty_store)) as server:
+        server.start()
+        yield server

@@ -9,8 +9,11 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import psutil
@@ -18,6 +21,9 @@ import pytest
 
 from grpo_frontier.cli import main
 from grpo_frontier.lab.results.sweep import SweepRecord
+from grpo_frontier.lab.runs import process as worker_process
+from grpo_frontier.lab.sweep import driver
+from grpo_frontier.lab.tracking.live import Tracker
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder
 
@@ -34,9 +40,14 @@ class Done:
 
 
 class Lab:
-    """A user's working folder, and the variables set in their shell."""
+    """A user's working folder, and the variables set in their shell.
 
-    def __init__(self, path: Path, scripted: bool) -> None:
+    For `call` and `run` only: `forked` forks the real worker and so spares it its imports,
+    `mirrors=False` keeps runs out of MLflow, and `reports=False` ends a sweep with no report.
+    """
+
+    def __init__(self, path: Path, scripted: bool, forked=False, mirrors=True, reports=True):
+        self.forked, self.mirrors, self.reports = forked, mirrors, reports
         self.path = path
         self.outputs = path / "outputs"
         self.variables = {}
@@ -49,12 +60,26 @@ class Lab:
         """The command in this process, which saves importing MLflow again."""
         out, err = io.StringIO(), io.StringIO()
         with pytest.MonkeyPatch.context() as patch:
+            self._cut_costs(patch)
             patch.chdir(self.path)
             for name, value in (self.variables | variables).items():
                 patch.setenv(name, value)
             with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 code = main([str(word) for word in words])
         return Done(code, out.getvalue(), err.getvalue())
+
+    def _cut_costs(self, patch):
+        if self.forked:
+            from tests.lab.forked import ForkedWorker
+
+            forkserver.ensure_running()  # from the checkout, or it would not find what to import
+            forking = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})
+            patch.setattr(worker_process, "subprocess", forking)
+        if not self.mirrors:
+            for method in ("follow", "finish", "_catch_up"):
+                patch.setattr(Tracker, method, lambda *_: None)
+        if not self.reports:
+            patch.setattr(driver, "_report", lambda _: None)
 
     def run(self, *words, **variables) -> Done:
         return self.call("run", *words, **variables)
@@ -72,6 +97,21 @@ class Lab:
         )
         self._children.append(child)
         return child
+
+    @contextlib.contextmanager
+    def going_on_when(self, condition, what: str):
+        """Around a `run` with SCRIPTED_HANG_AT: its workers go on once the condition holds."""
+
+        def watch():
+            try:
+                wait_for(condition, what)
+            finally:
+                (self.path / "go-on").touch()
+
+        with ThreadPoolExecutor(1) as pool:
+            watching = pool.submit(watch)
+            yield
+            watching.result()
 
     def close(self):
         for child in self._children:

@@ -4,21 +4,28 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from grpo_frontier.records import RunResult
+from tests.lab.forked import under_a_command
 from tests.lab.harness import ROOT, TINY, finished, is_gone, printed_commands, wait_for
+from tests.runs import start
 
 REWARDS = """
 import os
+import time
 
 def length(completions, **columns):
     return [len(str(completion)) / 100 for completion in completions]
 
 def raises(completions, **columns):
     raise KeyError("no such column")
+
+def sleeps(completions, **columns):
+    time.sleep(60)
 
 def kills(completions, **columns):
     os.kill(os.getpid(), 9)
@@ -42,8 +49,8 @@ def results(lab):
 
 @pytest.fixture(scope="module")
 def grid(make_lab):
-    lab = make_lab(scripted=False)
-    return lab, finished(lab.spawn("-m", "entropy=exact,topk", "entropy.k=64,256", *TINY))
+    lab = make_lab(scripted=False, forked=True)
+    return lab, lab.run("-m", "entropy=exact,topk", "entropy.k=64,256", *TINY)
 
 
 def test_a_grid_is_one_mlflow_parent_with_a_named_run_for_each_distinct_setting(grid):
@@ -67,7 +74,7 @@ def test_mlflow_holds_each_runs_summary_curves_settings_and_files(grid):
             assert len(client.get_metric_history(run.info.run_id, name)) == 1, name
         curve = client.get_metric_history(run.info.run_id, "entropy/mean")
         assert {p.step: p.value for p in curve} == {
-            step: metrics["entropy/mean"] for step, metrics in folder.curves().items()
+            step: folder.curves()[step]["entropy/mean"] for step in (1, 2)
         }
         assert run.data.params["entropy.name"] == result.spec["entropy"]["name"]
         assert run.data.tags["effective.device"] == result.effective["device"]
@@ -85,30 +92,30 @@ def test_a_grid_ends_with_a_table_and_leaves_no_noise_or_litter(grid):
     assert kept == {"mlartifacts", "mlflow.db", "sweeps"}
 
 
-def test_each_way_of_failing_gets_its_true_status_and_the_last_trial_still_runs(real_lab):
+def test_each_way_of_failing_gets_its_true_status_and_the_last_trial_still_runs(forked_lab):
     presets = {
         "fine": "seed: 1",
         "raises": "task: {rewards: ['rewards.py:raises']}",
         "not_a_number": "{train: {lr: 1.0e+30}, task: {rewards: ['rewards.py:length']}}",
         "killed": "task: {rewards: ['rewards.py:kills']}",
         "too_big": "budget: {host_gib: 0.1}",
-        "too_slow": "budget: {minutes: 0.005}",
+        "too_slow": "{budget: {minutes: 0.005}, task: {rewards: ['rewards.py:sleeps']}}",
         "fine_again": "seed: 2",
     }
-    (real_lab.path / "rewards.py").write_text(REWARDS)
-    (real_lab.path / "mine" / "preset").mkdir(parents=True)
+    (forked_lab.path / "rewards.py").write_text(REWARDS)
+    (forked_lab.path / "mine" / "preset").mkdir(parents=True)
     for name, text in presets.items():
-        (real_lab.path / "mine" / "preset" / f"{name}.yaml").write_text(
+        (forked_lab.path / "mine" / "preset" / f"{name}.yaml").write_text(
             f"# @package _global_\n{text}"
         )
-    done = real_lab.run("-m", "-cd", "mine", f"preset={','.join(presets)}", *TINY)
+    done = forked_lab.run("-m", "-cd", "mine", f"preset={','.join(presets)}", *TINY)
 
     expected = ["ok", "crashed", "diverged", "crashed", "oom", "timeout", "ok"]
-    assert (done.code, [result.status for result in results(real_lab)]) == (0, expected)
-    assert [run.data.tags["status"] for run in real_lab.mlflow_runs()[1:]] == expected
-    states = [trial.state.name for trial in real_lab.study().trials]
+    assert (done.code, [result.status for result in results(forked_lab)]) == (0, expected)
+    assert [run.data.tags["status"] for run in forked_lab.mlflow_runs()[1:]] == expected
+    states = [trial.state.name for trial in forked_lab.study().trials]
     assert states == ["FAIL" if status == "crashed" else "COMPLETE" for status in expected]
-    assert [trial.feasible for trial in real_lab.sweep().trials] == [s == "ok" for s in expected]
+    assert [trial.feasible for trial in forked_lab.sweep().trials] == [s == "ok" for s in expected]
     assert "no such column" in done.out
     assert "oom in load" in done.out
 
@@ -121,11 +128,12 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(rea
     done = finished(child)
     (folder,), (result,), (run,) = real_lab.folders(), results(real_lab), real_lab.mlflow_runs()
     assert (done.code, done.err, result.status) == (130, "", "interrupted")
-    assert all(is_gone(process.pid) for process in family)
+    assert {is_gone(process.pid) for process in family} == {True}
     assert (run.info.status, run.data.metrics["steps"]) == ("KILLED", len(folder.curves()))
 
     (offer,) = [line for line in done.out.splitlines() if line.startswith("Continue it:")]
     steps = result.steps + 2
+    real_lab.forked = True
     assert real_lab.run(offer.split()[-1], f"train.steps={steps}").code == 0
     (resumed,) = real_lab.mlflow_runs()
     assert (resumed.info.run_id, resumed.info.status) == (run.info.run_id, "FINISHED")
@@ -135,34 +143,35 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(rea
     assert {point.step for point in curve} == set(range(1, steps + 1))
 
 
-def test_a_worker_whose_command_is_killed_ends_and_says_so(real_lab):
-    child = real_lab.spawn(*TINY, "train.steps=100000")
-    wait_for(real_lab.steps_recorded, "a step")
-    (worker,) = psutil.Process(child.pid).children()
-    child.kill()
-    child.wait()
-    wait_for(lambda: is_gone(worker.pid), "the worker to end")
-    assert [result.status for result in results(real_lab)] == ["interrupted"]
+def test_a_worker_whose_command_is_killed_ends_and_says_so(tmp_path):
+    """That the real command names itself to its workers is shown by the killed sweeps."""
+    folder, command = start(tmp_path, {"train.steps": 100_000}, under_a_command)
+    wait_for(folder.curves, "a step")
+    (worker,) = psutil.Process(command.pid).children()
+    try:
+        command.kill()
+        wait_for(lambda: is_gone(worker.pid), "the worker to end")
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
+    assert RunResult.read(folder.path).status == "interrupted"
 
 
-@pytest.fixture(scope="module")
-def big_then_small(make_lab):
-    lab = make_lab(scripted=False)
+def test_the_gate_catches_a_real_memory_regression(make_lab):
+    lab = make_lab(scripted=False, forked=True, mirrors=False, reports=False)
     lab.run("-m", *LONG, f"train.micro_batch_tokens={BIG},{SMALL}")
-    return lab
-
-
-def test_the_gate_catches_a_real_memory_regression(big_then_small):
-    big, small = (folder.path for folder in big_then_small.folders())
-    done = big_then_small.call("gate", small, big, "--time=inf")
+    big, small = (folder.path for folder in lab.folders())
+    done = lab.call("gate", small, big, "--time=inf")
     assert done.code == 1
     assert "Memory grew in: update" in done.out
     assert f"train.micro_batch_tokens: {SMALL} → {BIG}" in done.out
-    assert big_then_small.call("gate", big, small, "--time=inf").code == 0
+    assert lab.call("gate", big, small, "--time=inf").code == 0
 
 
 @pytest.mark.slow
-def test_order_in_a_sweep_changes_no_metric(big_then_small, real_lab):
+def test_order_in_a_sweep_changes_no_metric(make_lab, real_lab):
+    big_then_small = make_lab(scripted=False)
+    big_then_small.run("-m", *LONG, f"train.micro_batch_tokens={BIG},{SMALL}")
     real_lab.run("-m", *LONG, f"train.micro_batch_tokens={SMALL},{BIG}")
     for one, other in zip(results(big_then_small), reversed(results(real_lab)), strict=True):
         peak = "memory/peak_mib"
@@ -207,7 +216,7 @@ def test_fit_refuses_a_budget_that_only_typical_batches_meet_and_its_command_tra
     assert real_lab.run(*command).code == 0
 
 
-def test_preview_passes_on_its_output_and_exit_code(real_lab):
+def test_preview_passes_on_its_output_and_exit_code(real_lab, lab):
     (real_lab.path / "rows.jsonl").write_text(
         '{"question": "Six times seven?", "answer": "42"}\n' * 9
     )
@@ -217,6 +226,8 @@ def test_preview_passes_on_its_output_and_exit_code(real_lab):
     assert done.code == 0
     assert "Six times seven?" in done.out
     assert real_lab.call("preview", *task, "task.path=absent").code == 2
+    codes = [lab.call("preview", SCRIPTED_PREVIEW=fault).code for fault in ("exit", "kill")]
+    assert codes == [7, 128 + signal.SIGKILL]
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
 import pytest
+import yaml
 from hydra.types import RunMode
 
 from grpo_frontier import __version__
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
 from grpo_frontier.lab.config.overrides import KEYS, literal
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, flatten
 from tests.lab.harness import finished
 
 CONF = config_root() / "conf"
@@ -30,7 +31,9 @@ def test_the_composed_default_is_the_dataclass_default(composer):
 def test_every_shipped_option_composes_to_a_valid_spec(composer, option):
     spec = composer.spec([option, *(["task.path=rows.jsonl"] if option == "task=file" else [])])
     group, name = option.split("=")
-    if group not in ("model", "lora", "preset"):
+    if group in ("model", "lora", "preset"):
+        assert (spec == RunSpec()) == (name in ("smollm2_135m", "none"))
+    else:
         assert getattr(spec, group).name == name
 
 
@@ -127,6 +130,13 @@ def test_bad_input_gets_one_message_before_anything_is_made(make_lab, words, cau
     assert list(lab.path.iterdir()) == []
 
 
+def test_a_users_file_is_read_again_by_each_command_in_a_process(tmp_path):
+    (tmp_path / "preset").mkdir()
+    for seed in (1, 2):
+        (tmp_path / "preset" / "mine.yaml").write_text(f"# @package _global_\nseed: {seed}")
+        assert Composer.open(config_dir=tmp_path).spec(["preset=mine"]).seed == seed
+
+
 def test_a_config_that_is_not_yaml_is_named(lab):
     (lab.path / "broken.yaml").write_text("train: [1\n")
     done = lab.run("-cn", "broken.yaml")
@@ -159,15 +169,18 @@ def test_an_output_folder_that_cannot_be_made_is_named(lab):
 
 def test_cfg_prints_every_key_with_the_overrides_applied(lab):
     done = lab.run("train.steps=7", "--cfg", "job")
-    assert "  steps: 7\n" in done.out
-    assert all(f"{key.rpartition('.')[2]}:" in done.out for key in KEYS)
+    printed = flatten(yaml.safe_load(done.out))
+    assert (printed.keys(), printed["train.steps"]) == (KEYS.keys(), 7)
 
 
 def test_help_lists_the_groups_and_sweeps_and_version_prints(lab):
     helping, versioning = lab.spawn("--help"), lab.spawn("--version")
     text = finished(helping).out
     assert "chunked, full, fused, sparse" in text
-    assert all(file.stem in text for file in (config_root() / "sweeps").iterdir())
+    sweeps = text.partition("sweeps, for -cn:\n")[2].partition("\n\n")[0]
+    assert {line.split()[0] for line in sweeps.splitlines()} == {
+        file.stem for file in (config_root() / "sweeps").iterdir()
+    }
     assert finished(versioning).out == f"grpo-frontier {__version__}\n"
 
 

@@ -16,7 +16,7 @@ def stopped(make_lab):
         ("train.lr=0.1", "train.lr (it was 1e-05)"),
         ("head=fused", "head.name (it was sparse)"),
         ("preset=lean", "offload.moments_to_disk"),
-        ("seed=1", "seed"),
+        ("seed=1", "seed (it was 0)"),
         ("train.steps=0", "train.steps=0"),
     ],
 )
@@ -46,9 +46,9 @@ def test_a_resume_from_another_folder_continues_the_same_mlflow_run(lab, make_la
     assert not elsewhere.outputs.exists()
 
 
-def test_a_run_without_checkpoints_says_how_to_get_them(lab):
-    lab.run("train.steps=1")
-    assert "train.checkpoint_every" in lab.run(f"resume={lab.folders()[0].path}").err
+def test_a_run_without_checkpoints_says_how_to_get_them(bare_lab):
+    bare_lab.run("train.steps=1")
+    assert "train.checkpoint_every" in bare_lab.run(f"resume={bare_lab.folders()[0].path}").err
 
 
 def test_a_run_that_is_still_going_is_refused(lab):
@@ -57,10 +57,10 @@ def test_a_run_that_is_still_going_is_refused(lab):
     assert "still going" in lab.run(f"resume={lab.folders()[0].path}").err
 
 
-def test_an_edited_reward_is_named_and_the_run_goes_on(lab):
-    (lab.path / "mine.py").write_text("before")
-    lab.run("train.steps=1", "train.checkpoint_every=1", "task.rewards=[mine.py:score]")
-    (lab.path / "mine.py").write_text("after")
-    done = lab.run(f"resume={lab.folders()[0].path}", "train.steps=2")
+def test_an_edited_reward_is_named_and_the_run_goes_on(bare_lab):
+    (bare_lab.path / "mine.py").write_text("before")
+    bare_lab.run("train.steps=1", "train.checkpoint_every=1", "task.rewards=[mine.py:score]")
+    (bare_lab.path / "mine.py").write_text("after")
+    done = bare_lab.run(f"resume={bare_lab.folders()[0].path}", "train.steps=2")
     assert done.code == 0
     assert "mine.py has changed" in done.out

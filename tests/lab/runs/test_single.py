@@ -27,14 +27,21 @@ def test_a_worker_that_dies_silently_is_crashed_and_keeps_its_steps(lab, fault, 
     assert (run.info.status, run.data.tags["status"]) == ("FAILED", "crashed")
 
 
-def test_ranks_do_not_outlive_a_killed_worker(lab):
-    lab.run(**faults("orphan"))
-    rank = int(re.search(r"rank (\d+)", lab.folders()[0].log_file.read_text())[1])
+def test_ranks_do_not_outlive_a_killed_worker(bare_lab):
+    bare_lab.run(**faults("orphan"))
+    rank = int(re.search(r"rank (\d+)", bare_lab.folders()[0].log_file.read_text())[1])
     assert wait_for(lambda: is_gone(rank), "the rank to end")
 
 
 def test_a_second_ctrl_c_kills_a_worker_that_ignores_the_first(lab):
-    child = lab.spawn(SCRIPTED_HANG_AT="1", **faults("deaf"))
+    # With no end to the grace period, only the second signal can end the worker.
+    patient = (
+        "import sys, grpo_frontier.cli as cli, grpo_frontier.lab.runs.process as process\n"
+        "process._GRACE_S += float('inf')\n"
+        "sys.exit(cli.main(['run']))"
+    )
+    program = (sys.executable, "-c", patient)
+    child = lab.spawn(program=program, SCRIPTED_HANG_AT="1", **faults("deaf"))
     wait_for(lab.steps_recorded, "a step")
     os.killpg(child.pid, signal.SIGINT)
     os.killpg(child.pid, signal.SIGTERM)
@@ -59,7 +66,7 @@ def test_a_token_reaches_no_file_and_no_output(lab):
     assert token not in done.out + done.err
     assert "task.system_prompt holds what looks like a token" in done.out
     assert [file for file, data in contents(lab.outputs).items() if token.encode() in data] == []
-    assert token not in str(lab.folders()[0].path)
+    assert token[:6] not in lab.folders()[0].path.name  # which shortens what it holds
 
 
 def test_a_terminal_gets_a_bar_and_markup_stays_text(lab):
@@ -80,4 +87,4 @@ def test_a_terminal_gets_a_bar_and_markup_stays_text(lab):
     assert child.wait() == 0
     text = shown.decode()
     assert "[red]a\\x1b[2Jb[/red]" in text
-    assert re.search(r"━.*reward 0\.\d\d  peak 2,\d00 MiB|━.*reward 0\.\d\d  peak 2,848 MiB", text)
+    assert re.search(r"━.*reward 0\.\d\d  peak 2,(\d00|848) MiB", text)

@@ -6,7 +6,7 @@ need hundreds of runs and a known right answer; everything on the lab's side sta
 Variables that steer it:
   SCRIPTED_STARTS    a file that gets a line for each worker started
   SCRIPTED_HANG_AT   the worker that makes this the number of lines waits after its first step,
-                     until a file named go-on appears in the working folder
+                     until a file named go-on appears in the working folder; or several, as 1,2
   SCRIPTED_HANG_STEP the step to wait after instead
   SCRIPTED_STEP_S    seconds to sleep in each step
   SCRIPTED_METRICS   more metrics to log at each step; the real worker has about 50
@@ -14,6 +14,7 @@ Variables that steer it:
   SCRIPTED_LARGEST   the tokens of the largest micro-batch, to report
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
   SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf"}
+  SCRIPTED_PREVIEW   "exit" or "kill": how the process behind `preview` dies
 """
 
 import fcntl
@@ -65,7 +66,8 @@ def work(folder):
             fcntl.flock(file, fcntl.LOCK_EX)
             file.write(json.dumps(line | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}) + "\n")
             file.flush()
-            hangs = str(Path(starts).read_text().count("\n")) == os.environ.get("SCRIPTED_HANG_AT")
+            number = Path(starts).read_text().count("\n")
+        hangs = str(number) in os.environ.get("SCRIPTED_HANG_AT", "").split(",")
     stopped = []
     signal.signal(signal.SIGTERM, lambda *_: fault == "deaf" or stopped.append(True))
     print("started with", os.environ.get("HF_TOKEN"), flush=True)
@@ -118,6 +120,9 @@ def die(fault):
         print("Segmentation fault, nearly", flush=True)
         os._exit(7)
 
+
+if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker.preview"]:
+    die(os.environ.get("SCRIPTED_PREVIEW"))
 
 if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker"]:
     from grpo_frontier.records import RunFolder

@@ -18,12 +18,12 @@ SUBMITIT = ("-m", "hydra/launcher=submitit_local", "hydra.sweeper.parallel=2")
 PASSWORD = "correct-horse"
 
 
-def test_submitit_runs_a_sweep_and_reports_a_killed_worker(lab):
-    done = lab.run(*SUBMITIT, "train.steps=2", "seed=0,1", SCRIPTED_FAULTS='{"1": "kill"}')
+def test_submitit_runs_a_sweep_and_reports_a_killed_worker(bare_lab):
+    done = bare_lab.run(*SUBMITIT, "train.steps=2", "seed=0,1", SCRIPTED_FAULTS='{"1": "kill"}')
     assert done.code == 0
-    assert [trial.status for trial in lab.sweep().trials] == ["ok", "crashed"]
-    assert all(list(folder.path.glob(".submitit/*/*log.out")) for folder in lab.folders())
-    assert {path.name for path in lab.path.iterdir()} == {"outputs", "starts.jsonl"}
+    assert [trial.status for trial in bare_lab.sweep().trials] == ["ok", "crashed"]
+    assert all(list(folder.path.glob(".submitit/*/*log.out")) for folder in bare_lab.folders())
+    assert {path.name for path in bare_lab.path.iterdir()} == {"outputs", "starts.jsonl"}
 
 
 @pytest.mark.slow

@@ -23,6 +23,13 @@ SEARCH = (
 )
 
 
+@pytest.fixture
+def lab(lab):
+    """These tests look at MLflow, and draw no report unless they ask for it."""
+    lab.reports = False
+    return lab
+
+
 def statuses(lab):
     return [trial.status for trial in lab.sweep().trials]
 
@@ -68,70 +75,72 @@ def test_a_sweep_where_all_fail_exits_non_zero_and_the_same_command_tries_them_a
     assert statuses(lab) == ["ok", "crashed"]
 
 
-def test_a_setting_cut_short_among_its_seeds_keeps_the_finished_ones(lab):
+def test_a_setting_cut_short_among_its_seeds_keeps_the_finished_ones(bare_lab):
     sweep = ("-m", "train.steps=2", "hydra.sweeper.seeds=[0,1,2]")
-    lab.run(*sweep, SCRIPTED_FAULTS='{"1": "kill"}')
-    assert (statuses(lab), len(lab.starts())) == (["crashed"], 2)
-    lab.run(*sweep)
-    assert (statuses(lab), len(lab.starts())) == (["ok"], 4)
+    bare_lab.run(*sweep, SCRIPTED_FAULTS='{"1": "kill"}')
+    assert (statuses(bare_lab), len(bare_lab.starts())) == (["crashed"], 2)
+    bare_lab.run(*sweep)
+    assert (statuses(bare_lab), len(bare_lab.starts())) == (["ok"], 4)
 
 
-def test_an_edited_data_file_is_named_and_nothing_stale_is_reused(lab):
-    data = lab.path / "rows.jsonl"
+def test_an_edited_data_file_is_named_and_nothing_stale_is_reused(bare_lab):
+    data = bare_lab.path / "rows.jsonl"
     data.write_text("one")
     sweep = ("-m", "train.steps=2", "task=file", "task.path=rows.jsonl", "seed=0,1")
-    lab.run(*sweep)
+    bare_lab.run(*sweep)
     data.touch()
-    assert "2 already done" in lab.run(*sweep).out
+    assert "2 already done" in bare_lab.run(*sweep).out
     data.write_text("two")
-    assert "rows.jsonl was edited" in lab.run(*sweep).out
-    assert len(lab.starts()) == 4
+    assert "rows.jsonl was edited" in bare_lab.run(*sweep).out
+    assert len(bare_lab.starts()) == 4
 
 
-def test_an_edit_while_the_sweep_runs_stops_it(lab):
-    reward = lab.path / "starts.py"
+def test_an_edit_while_the_sweep_runs_stops_it(bare_lab):
+    reward = bare_lab.path / "starts.py"
     reward.touch()
-    done = lab.run(*GRID, "task.rewards=[starts.py:score]", SCRIPTED_STARTS=str(reward))
-    assert (done.code, len(lab.folders())) == (2, 1)
+    done = bare_lab.run(*GRID, "task.rewards=[starts.py:score]", SCRIPTED_STARTS=str(reward))
+    assert (done.code, len(bare_lab.folders())) == (2, 1)
     assert "starts.py changed while the sweep ran" in done.err
 
 
-def test_an_edit_between_a_settings_seeds_stops_it_before_they_are_mixed(lab):
-    reward = lab.path / "starts.py"
+def test_an_edit_between_a_settings_seeds_stops_it_before_they_are_mixed(bare_lab):
+    reward = bare_lab.path / "starts.py"
     reward.touch()
     sweep = ("-m", "train.steps=1", "hydra.sweeper.seeds=[0,1]", "task.rewards=[starts.py:score]")
-    assert (lab.run(*sweep, SCRIPTED_STARTS=str(reward)).code, len(lab.folders())) == (2, 1)
+    done = bare_lab.run(*sweep, SCRIPTED_STARTS=str(reward))
+    assert (done.code, len(bare_lab.folders())) == (2, 1)
+    assert "starts.py changed while the sweep ran" in done.err
 
 
-def test_an_edited_option_is_named_and_only_it_runs_again(lab):
-    (presets := lab.path / "mine" / "preset").mkdir(parents=True)
+def test_an_edited_option_is_named_and_only_it_runs_again(bare_lab):
+    (presets := bare_lab.path / "mine" / "preset").mkdir(parents=True)
     sweep = ("-m", "-cd", "mine", "train.steps=1", "preset=none,other")
     for seed in (1, 2):
         (presets / "other.yaml").write_text(f"# @package _global_\nseed: {seed}")
-        done = lab.run(*sweep)
+        done = bare_lab.run(*sweep)
     assert "preset=other was edited" in done.out
-    assert (len(lab.starts()), statuses(lab)) == (3, ["ok", "ok"])
+    assert (len(bare_lab.starts()), statuses(bare_lab)) == (3, ["ok", "ok"])
 
 
-def test_under_hydras_basic_sweeper_the_exit_code_is_true_too(lab):
+def test_under_hydras_basic_sweeper_the_exit_code_is_true_too(bare_lab):
     basic = ("-m", "hydra/sweeper=basic", "train.steps=1", "seed=0,1")
-    assert lab.run(*basic, SCRIPTED_FAULTS='{"0": "exit"}').code == 0
-    assert lab.run(*basic, SCRIPTED_FAULTS='{"0": "exit", "1": "exit"}').code == 1
+    assert bare_lab.run(*basic, SCRIPTED_FAULTS='{"0": "exit"}').code == 0
+    assert bare_lab.run(*basic, SCRIPTED_FAULTS='{"0": "exit", "1": "exit"}').code == 1
 
 
-def test_files_with_different_contents_are_different_runs(lab):
+def test_files_with_different_contents_are_different_runs(bare_lab):
     for name, text in (("a", "one"), ("b", "two"), ("copy", "one")):
-        (lab.path / name).write_text(text)
-    lab.run("-m", "train.steps=1", "task=file", "task.path=a,b,copy")
-    assert [trial.name for trial in lab.sweep().trials] == ["task.path=a", "task.path=b"]
+        (bare_lab.path / name).write_text(text)
+    bare_lab.run("-m", "train.steps=1", "task=file", "task.path=a,b,copy")
+    assert [trial.name for trial in bare_lab.sweep().trials] == ["task.path=a", "task.path=b"]
 
 
-def test_a_widened_space_is_named_and_runs_only_the_new_values(lab):
-    lab.run("-m", "train.steps=2", "entropy=topk", "entropy.k=16,64")
-    done = lab.run("-m", "train.steps=2", "entropy=topk", "entropy.k=16,64,256")
+def test_a_widened_space_is_named_and_runs_only_the_new_values(bare_lab):
+    bare_lab.run("-m", "train.steps=2", "entropy=topk", "entropy.k=16,64")
+    done = bare_lab.run("-m", "train.steps=2", "entropy=topk", "entropy.k=16,64,256")
     assert "entropy.k was 16,64 and is now 16,64,256" in done.out
-    assert (len(lab.starts()), statuses(lab)) == (3, ["ok"] * 3)
-    assert [trial.summary["entropy/error_mean"] for trial in lab.sweep().trials] == [
+    assert (len(bare_lab.starts()), statuses(bare_lab)) == (3, ["ok"] * 3)
+    assert [trial.summary["entropy/error_mean"] for trial in bare_lab.sweep().trials] == [
         1 / 16,
         1 / 64,
         1 / 256,
@@ -142,10 +151,12 @@ def test_two_processes_share_a_study_without_repeating_a_run(lab):
     sweep = ("-m", "train.steps=2", "seed=range(0,8)")
     first = lab.spawn(*sweep, SCRIPTED_HANG_AT="1")
     wait_for(lab.steps_recorded, "the first process to be at work")
-    second = lab.spawn(*sweep)
-    wait_for(lambda: len(lab.starts()) >= 3, "the second process to be at work")
-    (lab.path / "go-on").touch()
-    assert [finished(child).code for child in (first, second)] == [0, 0]
+    lab.reports = True  # both write it, perhaps at once
+    with lab.going_on_when(lambda: len(lab.starts()) >= 3, "this process to be at work"):
+        second = lab.run(*sweep)
+    for done in (finished(first), second):
+        assert (done.code, done.err) == (0, "")
+        assert "Read the report:" in done.out
     assert len(lab.starts()) == len({start["hash"] for start in lab.starts()}) == 8
     assert statuses(lab) == ["ok"] * 8
     assert sum("mlflow.parentRunId" not in run.data.tags for run in lab.mlflow_runs()) == 1
@@ -162,27 +173,36 @@ def test_a_trial_on_another_machine_is_given_up_only_after_a_long_silence(tmp_pa
     assert [trial.status for trial in study.trials()] == ["running", "interrupted"]
 
 
-def test_a_storage_that_cannot_be_opened_is_named_without_its_password(lab):
-    done = lab.run(*GRID, "hydra.sweeper.storage='nosuchdb://me:hunter2@127.0.0.1/studies'")
-    assert (done.code, lab.starts()) == (2, [])
+def test_a_storage_that_cannot_be_opened_is_named_without_its_password(bare_lab):
+    done = bare_lab.run(*GRID, "hydra.sweeper.storage='nosuchdb://me:hunter2@127.0.0.1/studies'")
+    assert (done.code, bare_lab.starts()) == (2, [])
     assert "nosuchdb://me:***@127.0.0.1/studies" in done.err
+    assert "hunter2" not in done.out + done.err
 
 
-def test_parallel_runs_each_get_a_gpu_of_their_own(lab):
+def test_parallel_runs_each_get_a_gpu_of_their_own(bare_lab):
     sweep = ("-m", "train.steps=2", "seed=range(0,4)", "hydra.sweeper.parallel=0")
-    child = lab.spawn(*sweep, CUDA_VISIBLE_DEVICES="4,7", SCRIPTED_HANG_AT="1")
-    wait_for(lambda: len(lab.starts()) == 4, "three runs to pass the one that waits")
-    (lab.path / "go-on").touch()
-    assert finished(child).code == 0
-    waiting, *others = [start["gpus"] for start in lab.starts()]
+    with bare_lab.going_on_when(
+        lambda: len(bare_lab.starts()) == 4, "three runs to pass the first"
+    ):
+        assert bare_lab.run(*sweep, CUDA_VISIBLE_DEVICES="4,7", SCRIPTED_HANG_AT="1").code == 0
+    waiting, *others = [start["gpus"] for start in bare_lab.starts()]
     assert others == [({"4", "7"} - {waiting}).pop()] * 3
 
 
-def test_runs_that_share_a_device_are_marked(lab):
+def test_runs_that_share_a_device_are_marked(bare_lab, monkeypatch):
+    def noticed():
+        events = [event for folder in bare_lab.folders() for event in folder.read_events()[0]]
+        return sum(event.kind == "notice" for event in events) == 2
+
+    monkeypatch.setattr("grpo_frontier.lab.runs.process._SHARING_CHECK_S", 0.1)
     sweep = ("-m", "train.steps=1", "seed=0,1", "hydra.sweeper.parallel=2")
-    done = lab.run(*sweep, SCRIPTED_STEP_S="2.5", CUDA_VISIBLE_DEVICES="")
-    assert [trial.shared_device for trial in lab.sweep().trials] == [True, True]
-    assert all(RunResult.read(folder.path).effective["shared_device"] for folder in lab.folders())
+    with bare_lab.going_on_when(noticed, "each run to notice the other"):
+        done = bare_lab.run(*sweep, SCRIPTED_HANG_AT="1,2", CUDA_VISIBLE_DEVICES="")
+    assert [trial.shared_device for trial in bare_lab.sweep().trials] == [True, True]
+    assert all(
+        RunResult.read(folder.path).effective["shared_device"] for folder in bare_lab.folders()
+    )
     assert "not comparable" in done.out
 
 

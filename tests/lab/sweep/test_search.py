@@ -82,13 +82,13 @@ def test_one_value_on_the_command_line_takes_a_key_out_of_the_space():
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "nsga2", "random"])
-def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(lab, sampler):
+def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(bare_lab, sampler):
     space = ["entropy=exact,topk,none", "entropy.k=16,64", "algo.entropy_coef=0,0.1"]
-    done = lab.run(*sweeper(sampler=sampler, n_trials=50), MEMORY_AND_TIME, *space)
+    done = bare_lab.run(*sweeper(sampler=sampler, n_trials=50), MEMORY_AND_TIME, *space)
     assert done.code == 0
     # (exact, top 16, top 64) × 2 coefficients, and none without a bonus
-    assert len(lab.starts()) == len({start["hash"] for start in lab.starts()}) == 7
-    for trial in lab.study().trials:
+    assert len(bare_lab.starts()) == len({start["hash"] for start in bare_lab.starts()}) == 7
+    for trial in bare_lab.study().trials:
         assert ("entropy.k" in trial.params) == (trial.params["entropy"] == "topk")
 
 
@@ -116,7 +116,8 @@ def test_running_out_of_memory_steers_the_sampler(tmp_path, sampler, searches):
     assert stats.binom.cdf(failures, 20 * searches, 0.8) < 0.01  # fewer than chance gives
 
 
-def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(lab):
+def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(make_lab):
+    lab = make_lab(reports=False)
     sweep = [*sweeper(maximize="[reward/eval_after]"), "train.steps=9"]
     sweep.append("train.lr=3e-5,2e-5,4e-5,1e-8,1e-4")
     assert lab.run(*sweep, SCRIPTED_HANG_AT="4", SCRIPTED_HANG_STEP="3").code == 0
@@ -132,7 +133,7 @@ def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(lab):
 
 @pytest.fixture(scope="module")
 def swept(make_lab):
-    lab = make_lab()
+    lab = make_lab(reports=False)
     space = [
         "offload=none,disk",
         "train.activation_checkpointing=false,true",
@@ -173,16 +174,17 @@ def test_each_printed_command_gives_the_spec_that_was_measured(swept):
         for name in t.runs
     ]
     printed = [Composer.open().spec(words) for words in printed_commands(done.out)]
+    assert len(printed) == 2
     assert printed == [RunFolder(path).read_spec() for path in reversed(folders)]
 
 
-def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(lab):
+def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(bare_lab):
     aim = sweeper(maximize="[reward/eval_after]")
-    done = lab.run(*aim, "seed=0,1,5", "train.lr=1e-4", "head=fused,full")
-    trials = lab.sweep().trials
+    done = bare_lab.run(*aim, "seed=0,1,5", "train.lr=1e-4", "head=fused,full")
+    trials = bare_lab.sweep().trials
     assert [len(trial.runs) for trial in trials] == [3, 3]
     assert trials[0].by_seed["reward/eval_after"] == pytest.approx([1, 1.01, 1.05])
-    assert lab.study().trials[0].value == pytest.approx(1.02)
+    assert bare_lab.study().trials[0].value == pytest.approx(1.02)
     assert "No difference in reward/eval_after" in done.out
 
 
@@ -210,32 +212,32 @@ def test_unlike_hardware_never_shares_a_frontier():
     assert [trial.frontier for trial in marked] == [True, False, False, True]
 
 
-def test_a_mistyped_objective_stops_after_one_run_which_the_corrected_sweep_keeps(lab):
-    done = lab.run(*sweeper(minimize="[memory/peak_mb]"), "head=fused,full")
-    assert (done.code, len(lab.starts())) == (2, 1)
+def test_a_mistyped_objective_stops_after_one_run_which_the_corrected_sweep_keeps(bare_lab):
+    done = bare_lab.run(*sweeper(minimize="[memory/peak_mb]"), "head=fused,full")
+    assert (done.code, len(bare_lab.starts())) == (2, 1)
     assert "Did you mean memory/peak_mib?" in done.err
-    assert lab.run(*sweeper(minimize="[memory/peak_mib]"), "head=fused,full").code == 0
-    assert len(lab.starts()) == 2
+    assert bare_lab.run(*sweeper(minimize="[memory/peak_mib]"), "head=fused,full").code == 0
+    assert len(bare_lab.starts()) == 2
 
 
-def test_a_setting_that_does_not_measure_an_objective_is_not_on_the_frontier(lab):
-    lab.run(*sweeper(minimize="[entropy/error_mean]"), "entropy=none,topk")
-    assert [(t.frontier, t.broken) for t in lab.sweep().trials] == [
+def test_a_setting_that_does_not_measure_an_objective_is_not_on_the_frontier(bare_lab):
+    bare_lab.run(*sweeper(minimize="[entropy/error_mean]"), "entropy=none,topk")
+    assert [(t.frontier, t.broken) for t in bare_lab.sweep().trials] == [
         (False, ["entropy/error_mean not measured"]),
         (True, []),
     ]
 
 
-def test_raising_n_trials_continues_the_same_study(lab):
+def test_raising_n_trials_continues_the_same_study(bare_lab):
     search = ["train.lr=interval(0,1)", MEMORY_AND_TIME]
-    lab.run(*sweeper(sampler="random", n_trials=2), *search)
-    lab.run(*sweeper(sampler="random", n_trials=3), *search)
-    assert (len(lab.starts()), len(lab.study().trials)) == (3, 3)
+    bare_lab.run(*sweeper(sampler="random", n_trials=2), *search)
+    bare_lab.run(*sweeper(sampler="random", n_trials=3), *search)
+    assert (len(bare_lab.starts()), len(bare_lab.study().trials)) == (3, 3)
 
 
-def test_the_sweeps_record_is_versioned_and_names_its_runs(lab):
-    lab.run(*sweeper(), "head=fused,full", "budget.host_gib=8")
-    folder = lab.outputs / "sweeps" / lab.sweep().name
+def test_the_sweeps_record_is_versioned_and_names_its_runs(bare_lab):
+    bare_lab.run(*sweeper(), "head=fused,full", "budget.host_gib=8")
+    folder = bare_lab.outputs / "sweeps" / bare_lab.sweep().name
     record = json.loads((folder / "sweep.json").read_text())
     assert (record["format"], record["status"], record["space"]) == (
         1,
@@ -243,6 +245,7 @@ def test_the_sweeps_record_is_versioned_and_names_its_runs(lab):
         {"head": "fused,full"},
     )
     assert record["budget"] == {"device_gib": None, "host_gib": 8, "minutes": None}
+    assert len(record["trials"]) == 2
     for trial in record["trials"]:
         (name,) = trial["runs"]
         assert Composer.open().spec(trial["overrides"]) == RunFolder(folder / name).read_spec()

@@ -141,7 +141,8 @@ def test_sync_rebuilds_a_sweep_as_it_was_mirrored_live(lab, empty_store):
     assert view()["head=full"][3:] == (None, lab.sweep().name)
 
 
-def test_parents_that_two_machines_made_at_once_become_one(lab):
+def test_parents_that_two_machines_made_at_once_become_one(make_lab):
+    lab = make_lab(reports=False)
     sweep = ("-m", "train.steps=1", "seed=0,1")
     lab.run(*sweep)
     client, (parent, _, child) = lab.mlflow(), lab.mlflow_runs()

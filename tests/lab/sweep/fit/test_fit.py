@@ -1,9 +1,16 @@
 """`-cn fit` over the scripted worker, whose memory in each phase is known."""
 
+import pytest
+
 from grpo_frontier.lab.config.composer import Composer
 from tests.lab.harness import printed_commands
 
 FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")
+
+
+@pytest.fixture
+def lab(bare_lab):
+    return bare_lab
 
 
 def points(lab):
@@ -95,4 +102,5 @@ def test_the_same_command_answers_again_without_a_run(lab):
     first = lab.run(*FIT, "budget.host_gib=2.2")
     again = lab.run(*FIT, "budget.host_gib=2.2")
     assert len(lab.starts()) == 3
-    assert printed_commands(again.out) == printed_commands(first.out)
+    (command,) = printed_commands(first.out)
+    assert printed_commands(again.out) == [command]
