@@ -1,6 +1,7 @@
 """The machine that a run is measured on. Importing this module does not import torch."""
 
 import contextlib
+import functools
 import os
 import platform
 import sys
@@ -59,6 +60,7 @@ def describe_hardware(device: "torch.device") -> dict[str, Any]:
     return hardware
 
 
+@functools.cache
 def describe_versions() -> dict[str, str]:
     versions = {"grpo-frontier": grpo_frontier.__version__, "python": platform.python_version()}
     for package in ("torch", "transformers", "deepspeed", "peft", "triton"):
