@@ -15,11 +15,11 @@ from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
 # DeepSpeed takes its device as it is imported, and CUDA does not survive a fork.
 if not torch.cuda.device_count() and importlib.util.find_spec("deepspeed"):
     import_deepspeed(torch.device("cpu"))
+    import cpuinfo
     import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (imported by `initialize`)
-    from deepspeed.ops.adam import cpu_adam
 
-    # It takes a second to describe the CPU, and does so for every optimizer.
-    cpu_adam.get_cpu_info = functools.cache(cpu_adam.get_cpu_info)
-    cpu_adam.get_cpu_info()
+    # Describing the CPU takes a second, and DeepSpeedCPUAdam asks every time.
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+    cpuinfo.get_cpu_info()
 
 gc.freeze()  # or each full collection in a worker would walk, and so copy, all of the above

@@ -53,6 +53,10 @@ class Metric:
     gated: bool = False  # `gate` checks it, with the tolerance that is named after its quantity
     suffixed: bool = False  # MLflow names its curve …_by_step although it has no summary
 
+    def __post_init__(self) -> None:
+        if self.gated and (self.quantity is OTHER or self.better is None):
+            raise ValueError(f"To be gated, {self.name} needs a quantity and a better direction.")
+
     @property
     def curve_suffix(self) -> str:
         """MLflow's tables show a metric's last value, so a summary and a curve need two names."""

@@ -203,7 +203,7 @@ def grow_in_the_optimizer():
             "optimizer",
             "budget.device_gib=1",
         ),
-        ({"budget.minutes": 0.03}, hang_in_the_optimizer, "timeout", "optimizer", "budget.minutes"),
+        ({"budget.minutes": 0.08}, hang_in_the_optimizer, "timeout", "optimizer", "budget.minutes"),
         ({"model.name": "./absent"}, None, "crashed", "load", "is not a folder"),
         ({"resume": "here"}, None, "crashed", "load", "no checkpoint"),
     ],

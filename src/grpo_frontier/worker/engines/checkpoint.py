@@ -25,7 +25,7 @@ from grpo_frontier.worker.optim.types import Layout
 
 FORMAT = 2
 _STATE, _SUMS = "state.json", "SHA256SUMS"
-_SHARD_BYTES = 256 * 2**20
+_SHARD_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,8 @@ def _read(saved: Checkpoint) -> Iterator[tuple[str, Tensor]]:
 def _plan_shards(layout: Layout) -> dict[str, list[tuple[str, str]]]:
     """Each file's tensors, by parameter and name.
 
-    A shard may have to be gathered in memory. It holds one tensor, or at most half as many bytes
-    as the gradient, which does not exist while a checkpoint is written.
+    A shard may have to be gathered on the host, so it is one tensor or else small: at most half of
+    the gradient, which does not exist while a checkpoint is written.
     """
     limit = min(_SHARD_BYTES, sum(types[WEIGHT].nbytes for types in layout.values()) // 2)
     shards: list[list[tuple[str, str]]] = []

@@ -134,6 +134,8 @@ def test_what_tools_add_to_a_table_is_not_data(read, write, text):
             "line 60002: .*not valid utf-8",
         ),
         ("a.csv", "question,answer\né,1\n".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
+        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: .*not valid utf-8"),
+        ("a.csv", "question,answer\ncafé crème,4".encode("mac_roman"), "line 2: .*task.encoding"),
         ("a.xlsx", b"PK\x03\x04....", "is a spreadsheet"),
         ("a.parquet", b"PAR1....", "not a whole Parquet file"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -171,7 +173,6 @@ def test_a_common_code_page_is_recognised_and_shown(read, write, encoding, quest
         ("cp1250", "Ile jabłek zostało w koszyku?"),
         ("cp1250", "Kolik zbývá jablek v košíku? Čtyři?"),
         ("cp1254", "Sepette kaç elma kaldı?"),
-        ("mac_roman", "How much is a café crème?"),
     ],
 )
 def test_another_code_page_is_never_misread_in_silence(read, write, encoding, question):
@@ -201,6 +202,7 @@ def test_a_byte_order_mark_outranks_task_encoding(read, write):
         "L’élève a créé « 3 » œufs…",
         "Ação nº 2",
         "Perché è così?",
+        "The cell is 5 µm wide",
     ],
 )
 def test_windows_1252_is_read_and_reported(read, write, question):

@@ -27,12 +27,7 @@ def open_bytes(path: Path) -> BinaryIO:
 
 def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -> TextIO:
     """The whole file is known to decode, and every kind of line end reads as a newline."""
-    import chardet
-
-    found = chardet.detect(_sample(path), include_encodings=_CANDIDATES)
-    guess = found["encoding"] or "utf-8"
-    if guess == "Windows-1251" and found["confidence"] < 0.1:  # a lone é passes for й
-        guess = "Windows-1252"
+    guess = _guess(_sample(path))
     codec = guess if guess.lower() in _WITH_MARK else encoding or guess
     if (line := _first_undecodable_line(path, codec)) is not None:
         raise BadInput(
@@ -45,6 +40,19 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
             "If that looks wrong, set task.encoding."
         )
     return io.TextIOWrapper(open_bytes(path), codec)
+
+
+def _guess(sample: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=_CANDIDATES)
+    guess = found["encoding"] or "utf-8"
+    if guess.lower().startswith("utf"):
+        return guess
+    beyond_ascii = [c for c in sample.decode("utf-8", "replace") if not c.isascii()]
+    if 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
+        return "utf-8"  # with stray bytes, which are to be refused and not to garble the rest
+    return guess if found["confidence"] > 0.08 else "Windows-1252"  # a lone é passes for й
 
 
 def _sample(path: Path) -> bytes:
