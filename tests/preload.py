@@ -11,6 +11,9 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import grpo_frontier.worker.train  # noqa: F401
 import tests.runs  # noqa: F401
 from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
+from grpo_frontier.worker.model.quantized import import_bitsandbytes
+
+import_bitsandbytes()
 
 # DeepSpeed takes its device as it is imported, and CUDA does not survive a fork.
 if not torch.cuda.device_count() and importlib.util.find_spec("deepspeed"):

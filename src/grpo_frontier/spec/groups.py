@@ -24,10 +24,13 @@ class ModelSpec(Group):
     dtype: str = setting("float32", choices=("float32", "bfloat16"))
     init: str = setting("pretrained", choices=("pretrained", "random"))
     trust_remote_code: bool = False
+    revision: str | None = None
 
     def check(self) -> None:
         if not self.name.strip():
             raise BadInput("model.name is empty. Give a hub id or a folder.")
+        if self.revision and self.name == "tiny":
+            raise BadInput("model.revision is for a model on the hub, and tiny is built in.")
 
 
 @dataclass(frozen=True)

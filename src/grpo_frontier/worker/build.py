@@ -68,7 +68,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     engine: Engine = make_engine(policy, make_optimizer(spec), spec, world, scratch, journal.notice)
     if saved:
         release_memory(world.device)  # or the checkpoint would lie on top of the checks' leftovers
-        checkpoint.restore(saved, engine)
+        checkpoint.restore(saved, engine, policy.origin.frozen)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}

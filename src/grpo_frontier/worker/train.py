@@ -10,11 +10,12 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.engines import checkpoint
+from grpo_frontier.worker.engines.types import WEIGHT
 from grpo_frontier.worker.measure.advice import Advisor
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.measure.probe import probe
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
-from grpo_frontier.worker.model.saving import save_model
+from grpo_frontier.worker.model.saving import master_rounding, save_model
 from grpo_frontier.worker.optim.schedule import learning_rate
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
@@ -135,14 +136,14 @@ class Run:
         self.journal.emit("checkpoint", step)
 
     def save_model(self) -> None:
-        with self.meters.phase("save"), self.trainer.engine.whole_weights():
-            if self.journal.writes:
-                save_model(
-                    self.trainer.policy,
-                    self.trainer.source,
-                    self.spec,
-                    self.journal.folder.model_dir,
-                )
+        policy, engine, journal = self.trainer.policy, self.trainer.engine, self.journal
+        with self.meters.phase("save"):
+            if loss := master_rounding(policy, self.spec, lambda p: engine.get_state(p, WEIGHT)):
+                journal.notice(loss)
+            with engine.whole_weights():
+                if journal.writes:
+                    folder = journal.folder.model_dir
+                    save_model(policy, self.trainer.source, self.spec, folder, journal.notice)
 
 
 def _require_finite(norm: float, step: int) -> None:

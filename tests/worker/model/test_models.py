@@ -12,15 +12,12 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.model import attention, capabilities
 from grpo_frontier.worker.model.saving import save_model
 from tests.models import (
-    accumulate,
-    fixed_rollouts,
-    gradient_of,
     make_trainer,
-    plain_logps,
     plain_model,
     save_tiny,
 )
 from tests.tensors import relative
+from tests.worker.model.checks import assert_same_as_plain, plain_scores, scores, train_once
 
 
 def random_head_bias(model):
@@ -54,23 +51,6 @@ FAMILIES = {
     "mamba": (False, {"state_size": 4}),
     "bloom": (False, {}),
 }
-
-
-def assert_same_as_plain(trainer, model):
-    """In training on fixed rollouts, and in sampling."""
-    rollouts = fixed_rollouts()
-    outcome, gradient = accumulate(trainer, rollouts)
-    logp, entropy = map(torch.cat, zip(*plain_logps(model, rollouts), strict=True))
-    (-outcome.objective.advantage * logp).sum().backward()
-    torch.testing.assert_close(outcome.batch.old.logp.double(), logp.detach(), atol=1e-4, rtol=0)
-    torch.testing.assert_close(
-        outcome.batch.old.entropy.double(), entropy.detach(), atol=1e-4, rtol=0
-    )
-    assert relative(gradient, gradient_of(model)) < 1e-4
-
-    sampled, _ = trainer.collector.collect(trainer.task.prompts(0, 3), 4, "")
-    expected = torch.cat([logp for logp, _ in plain_logps(model, sampled)])
-    torch.testing.assert_close(sampled.sampler_logp.double(), expected.detach(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -169,19 +149,6 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path):
     assert not ran.exists()
     make_trainer(tmp_path, {"model.name": name, "model.trust_remote_code": True})
     assert ran.exists()
-
-
-def scores(trainer, policy=None):
-    return trainer.updater.reference_logp(policy or trainer.policy, fixed_rollouts())
-
-
-def plain_scores(model):
-    return torch.cat([logp for logp, _ in plain_logps(model, fixed_rollouts())])
-
-
-def train_once(trainer):
-    accumulate(trainer, fixed_rollouts())
-    trainer.engine.step(1e-2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

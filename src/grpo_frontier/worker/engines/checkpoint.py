@@ -67,10 +67,14 @@ def latest(folder: Path, train: TrainSpec) -> Checkpoint:
         ) from error
 
 
-def restore(saved: Checkpoint, engine: Engine) -> None:
-    """Holds one tensor at a time."""
+def restore(saved: Checkpoint, engine: Engine, frozen: tuple[str, ...] = ()) -> None:
+    """Holds one tensor at a time.
+
+    Older checkpoints have state for a model's vision parts, whose names begin with `frozen`.
+    """
     wanted = _described(engine.layout)
-    for key in sorted(wanted.keys() | saved.tensors.keys()):
+    held = {key for key in saved.tensors if not key.partition("/")[2].startswith(frozen)}
+    for key in sorted(wanted.keys() | held):
         if wanted.get(key) != saved.tensors.get(key):
             raise BadInput(
                 f"{saved.path} was written for a model with other parameters, or for another "
@@ -79,7 +83,8 @@ def restore(saved: Checkpoint, engine: Engine) -> None:
     engine.set_updates(saved.progress.updates)
     for key, value in _read(saved):
         name, _, parameter = key.partition("/")
-        engine.set_state(parameter, name, value)
+        if key in held:
+            engine.set_state(parameter, name, value)
         del value  # or it would be held while the next is read
 
 

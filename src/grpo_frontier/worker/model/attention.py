@@ -24,6 +24,10 @@ _BLOCK_TOKENS = 192
 _HARMLESS = {"position_ids", "cache_position", "return_dict", "logits_to_keep", "is_causal"}
 
 
+class CannotPack(ValueError):
+    """Why a model does not run on packed rows, as a clause that follows "because"."""
+
+
 @dataclass(frozen=True)
 class Call:
     """One layer's request."""
@@ -144,16 +148,25 @@ def _attention(
 ) -> tuple[Tensor, None]:
     for name, given in rest.items():
         if name not in _HARMLESS and (isinstance(given, Tensor) or given):
-            raise ValueError(f"its attention takes {name}")
+            raise CannotPack(f"its attention takes {name}")
     if isinstance(attention_mask, Tensor):
-        raise ValueError("it builds attention masks of its own")
+        raise CannotPack("it builds attention masks of its own")
     output = layout(Call(query, key, value, scaling, sliding_window, attention_mask))
     return output.transpose(1, 2).contiguous(), None
 
 
-def _pass_the_rule(*, mask_function: Callable[..., Tensor], **_: Any) -> Callable[..., Tensor]:
-    return mask_function
+class _MaskRule:
+    """Takes the mask's place on its way through the model, and carries the rule that it follows."""
+
+    def __init__(self, *, mask_function: Callable[..., Tensor], **_: Any) -> None:
+        self._rule = mask_function
+
+    def __call__(self, *indices: Tensor) -> Tensor:
+        return self._rule(*indices)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        raise CannotPack("it cuts its attention mask between layers")
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _pass_the_rule)
+AttentionMaskInterface.register(IMPLEMENTATION, _MaskRule)

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.ops.logit_transform import LogitTransform
-from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, Layout, TreeLayout
+from grpo_frontier.worker.model.attention import (
+    IMPLEMENTATION,
+    Call,
+    CannotPack,
+    Layout,
+    TreeLayout,
+)
 from grpo_frontier.worker.model.policy import backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 
@@ -43,6 +49,11 @@ def check_causal(model: Any, name: str, longest: int) -> None:
 
 
 @torch.no_grad()
+def some_logits(model: Any) -> Tensor:
+    return call_model(model, _some_ids(model, 6)[None]).logits
+
+
+@torch.no_grad()
 def find_transform(model: Any) -> LogitTransform | None:
     """How the logits follow from the head; None unless by a bias, a scale and a soft cap."""
     ids = _some_ids(model, 6)[None]
@@ -54,7 +65,7 @@ def find_transform(model: Any) -> LogitTransform | None:
         if is_out_of_memory(error):
             raise
         return None
-    return transform if _close(ours, call_model(model, ids).logits, model.dtype) else None
+    return transform if close(ours, call_model(model, ids).logits, model.dtype) else None
 
 
 def _fit_transform(model: Any, ids: Tensor) -> LogitTransform:
@@ -92,7 +103,7 @@ def enable_packing(model: Any, longest: int) -> str | None:
         if is_out_of_memory(e):
             raise
         model.set_attn_implementation(original)
-        return (str(e).strip() or type(e).__name__).splitlines()[0]
+        return str(e) if isinstance(e, CannotPack) else "its code does not run on a packed row"
     return None
 
 
@@ -111,31 +122,31 @@ def _check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) 
     with torch.enable_grad(), _embeddings_as_leaves(model) as embeddings:
         logits = run(positions, watched)
     if not calls:
-        raise ValueError("it does not use transformers' attention interface")
+        raise CannotPack("it does not use transformers' attention interface")
     for call in calls:
         _check_rule(call, len(tree.tokens), longest)
     # A gradient of exactly zero shows, in any precision, that no layer leaks between sequences.
     last = max(tree.paths)
     (reach,) = torch.autograd.grad(logits[last].square().sum(), embeddings[:1])
     if reach[0, [node for node in range(len(tree.tokens)) if node not in last]].any():
-        raise ValueError("some of its layers mix tokens outside attention")
+        raise CannotPack("some of its layers mix tokens outside attention")
     with torch.no_grad():
         if torch.equal(run(positions, inner), run(positions // 2, inner)):
-            raise ValueError("it takes no explicit positions")
-    if not _close(logits.detach()[[n for path in tree.paths for n in path]], expected, model.dtype):
-        raise ValueError("its logits differ on a packed row")
+            raise CannotPack("it takes no explicit positions")
+    if not close(logits.detach()[[n for path in tree.paths for n in path]], expected, model.dtype):
+        raise CannotPack("its logits differ on a packed row")
 
 
 def _check_rule(call: Call, tokens: int, longest: int) -> None:
     """The model's own mask must be causal within the declared window, at the run's full length."""
     if call.query.shape[2] != tokens or call.key.shape[2] != tokens or call.mask_rule is None:
-        raise ValueError("its attention is not over the tokens alone")
+        raise CannotPack("its attention is not over the tokens alone")
     keys = torch.arange(longest, device=call.query.device)
     queries = torch.linspace(0, longest - 1, 16, device=keys.device).long()[:, None]
     zero = keys.new_zeros(())
     ours = (keys <= queries) & (queries - keys < (call.window or longest))
     if (call.mask_rule(zero, zero, queries, keys) != ours).any():
-        raise ValueError("its attention mask is neither causal nor a sliding window")
+        raise CannotPack("its attention mask is neither causal nor a sliding window")
 
 
 @contextmanager
@@ -162,7 +173,7 @@ def _error(got: Tensor, expected: Tensor) -> float:
     return float((got.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
 
 
-def _close(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def close(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Equal but for the rounding of a different order of operations."""
     return _error(got, expected) < (1e-4 if dtype == torch.float32 else 0.1)
 

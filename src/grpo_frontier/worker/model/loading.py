@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model import capabilities, shapes
-from grpo_frontier.worker.model.lora import add_lora, untie_adapted_ends
+from grpo_frontier.spec.run import without_defaults
+from grpo_frontier.worker.model import capabilities
+from grpo_frontier.worker.model.lora import add_lora
 from grpo_frontier.worker.model.narrow import use_narrow_linears
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.source import ModelSource, explaining_failure
+from grpo_frontier.worker.model.source import ModelSource
+from grpo_frontier.worker.model.weights import load_weights
 
 
 def load_policy(
@@ -25,11 +26,13 @@ def load_policy(
     """`longest` is the most tokens that a prompt and its completion can have."""
     _check_length(source.config, spec, longest)
     torch.manual_seed(spec.seed)
-    model = _load_weights(spec, source)
+    model, origin = load_weights(spec, source, device, notice)
     if spec.lora.rank:
-        add_lora(model, spec.lora)
+        add_lora(model, spec.lora, notice)
     # Never in training mode: with dropout, the policy would differ from what was sampled.
-    model.to(device).eval()
+    model.eval()
+    if not origin.is_quantized:  # or it was loaded there
+        model.to(device)
     use_narrow_linears(model)
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -48,7 +51,20 @@ def load_policy(
             f"This model takes the transformers fallback, because {reason}: prompts are computed "
             "for every completion, and sampling is eager, without a static cache or CUDA graphs."
         )
-    return Policy(model, spec, transform, packed)
+    if not packed:
+        _name_unused_keys(spec, notice)
+    return Policy(model, spec, transform, packed, origin)
+
+
+def _name_unused_keys(spec: RunSpec, notice: Callable[[str], None]) -> None:
+    chosen = without_defaults(spec.active())
+    native = (key for key in chosen if key.startswith(("cuda_graph.", "rollout.keep_cache")))
+    if unused := [f"{key}={chosen[key]}".lower().replace(" ", "") for key in native]:
+        cause = "this model" if spec.train.share_prefixes else "train.share_prefixes=false"
+        notice(
+            f"These settings have no effect, because {cause} samples with transformers' "
+            f"generate: {', '.join(unused)}."
+        )
 
 
 def _check_length(config: Any, spec: RunSpec, longest: int) -> None:
@@ -59,29 +75,3 @@ def _check_length(config: Any, spec: RunSpec, longest: int) -> None:
             f"{longest} tokens, and {spec.model.name} has {limit} positions. "
             "Lower rollout.max_new_tokens or task.max_prompt_tokens."
         )
-
-
-def _load_weights(spec: RunSpec, source: ModelSource) -> Any:
-    dtype = getattr(torch, spec.model.dtype)
-    options = {"dtype": dtype, "trust_remote_code": spec.model.trust_remote_code}
-    with explaining_failure(spec.model):
-        if spec.model.init == "random" or shapes.is_built_in(spec.model):
-            model = AutoModelForCausalLM.from_config(source.config, **options)
-        else:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                source.base, output_loading_info=True, **options
-            )
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
-        if source.adapter:  # it becomes part of the starting point, and so of the reference
-            from peft import PeftModel
-
-            adapted = PeftModel.from_pretrained(model, source.adapter)
-            untie_adapted_ends(model)
-            model = adapted.merge_and_unload().requires_grad_()
-    if len(source.tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
-        raise BadInput(
-            f"The tokenizer of {spec.model.name} has {len(source.tokenizer)} tokens, and its "
-            f"model only {rows}. Save the model with its own tokenizer."
-        )
-    return model

@@ -72,13 +72,20 @@ class Policy(nn.Module):
 
     `transform` is what the model does to its head's output, or None if the head is not separable.
     `packed` says whether the model runs on prefix trees, or on plain padded rows.
+    `origin` is what `loading` leaves for `saving`.
     """
 
     def __init__(
-        self, model: Any, spec: RunSpec, transform: LogitTransform | None, packed: bool
+        self,
+        model: Any,
+        spec: RunSpec,
+        transform: LogitTransform | None,
+        packed: bool,
+        origin: Any = None,
     ) -> None:
         super().__init__()
         self.model, self.packed, self.splits = model, packed, transform is not None
+        self.origin = origin
         self.device: torch.device = model.device
         self._transform = replace(
             transform or LogitTransform(), temperature=spec.rollout.temperature

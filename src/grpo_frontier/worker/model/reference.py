@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.model.lora import tuner_layers
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.runtime.scratch import scratch_file, write_tensor
 
@@ -54,16 +55,14 @@ def make_reference(
 def _copy_with(policy: Policy, weights: list[Tensor]) -> Policy:
     pairs = zip(policy.parameters(), weights, strict=True)
     replaced: dict[int, Any] = {id(old): nn.Parameter(new, False) for old, new in pairs}
-    return copy.deepcopy(policy, replaced)
+    return copy.deepcopy(policy, replaced | {id(policy.origin): None})
 
 
 @contextmanager
 def _adapter_off(
     policy: Policy, whole_weights: Callable[[], AbstractContextManager[object]]
 ) -> Iterator[Policy]:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    layers: list[Any] = [m for m in policy.modules() if isinstance(m, BaseTunerLayer)]
+    layers = tuner_layers(policy).values()
     with whole_weights():
         for layer in layers:
             layer.enable_adapters(False)

@@ -1,26 +1,98 @@
-"""From a trained policy to a folder that transformers loads."""
+"""From a trained policy to a folder that loads wherever its source did."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model.lora import merge_adapter, save_adapter
+from grpo_frontier.worker.model import multimodal
+from grpo_frontier.worker.model.lora import low_rank_factors, merge_adapter
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.source import ModelSource
+from grpo_frontier.worker.model.rounding import Rounding, sample_of
+from grpo_frontier.worker.model.saved_adapter import save_adapter, save_joined_adapter
+from grpo_frontier.worker.model.source import ModelSource, optional_file
+from grpo_frontier.worker.model.weights import Origin
+
+# What a text-and-vision checkpoint needs beside its tokenizer.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
-def save_model(policy: Policy, source: ModelSource, spec: RunSpec, folder: Path) -> None:
-    """Write a whole model, replacing `folder` in one step. Merges any adapter into `policy`."""
+def save_model(
+    policy: Policy,
+    source: ModelSource,
+    spec: RunSpec,
+    folder: Path,
+    notice: Callable[[str], None] = lambda message: None,
+) -> None:
+    """Replaces `folder` in one step. With an adapter, `policy` is of no further use."""
     partial_folder = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial_folder, ignore_errors=True)
     try:
         if spec.lora.rank:
-            if spec.model.init == "pretrained" and source.adapter is None:
-                save_adapter(policy.model, source.base, partial_folder / "adapter")
-            merge_adapter(policy.model)
-        policy.model.save_pretrained(partial_folder)
+            _save_adapted(policy.model, policy.origin, source, spec, partial_folder, notice)
+        else:
+            _save_whole(policy.origin, source, partial_folder)
         source.tokenizer.save_pretrained(partial_folder)
         shutil.rmtree(folder, ignore_errors=True)
         partial_folder.rename(folder)
     finally:
         shutil.rmtree(partial_folder, ignore_errors=True)
+
+
+def master_rounding(policy: Policy, spec: RunSpec, master: Callable[[str], Tensor]) -> str | None:
+    """A notice of what the saved weights lack of the float32 ones. Every process calls it."""
+    rounding = Rounding()
+    for name, start in policy.origin.samples.items():
+        trained = master(f"model.{name}")
+        rounding.add(start, sample_of(trained), trained.numel())
+    loss = rounding.describe(spec.model.dtype)
+    return loss and f"{loss} To keep it, set model.dtype=float32, or train an adapter: lora=r16."
+
+
+def _save_adapted(
+    model: Any,
+    origin: Origin,
+    source: ModelSource,
+    spec: RunSpec,
+    folder: Path,
+    notice: Callable[[str], None],
+) -> None:
+    has_base, start = spec.model.init == "pretrained", origin.adapter
+    if has_base and not start:
+        save_adapter(model, source, folder / "adapter")
+    trained = low_rank_factors(model) if start else {}
+    if origin.is_quantized:
+        notice("The base is quantised, so only the adapter is saved. Merging would round it away.")
+    else:
+        loss = merge_adapter(model).describe(spec.model.dtype)
+        _save_whole(origin, source, folder)
+        if loss:
+            notice(f"{loss} The adapter in model/adapter keeps all of it." if has_base else loss)
+    if has_base and start:
+        multimodal.put_back(origin.whole, origin.towers)
+        # It loads on the class that the starting adapter was made on.
+        host = origin.whole if start.has_our_names else model
+        save_joined_adapter(host, start, trained, source, folder / "adapter")
+    if origin.is_quantized:  # where `from_pretrained` finds it, and the base through it
+        shutil.copytree(folder / "adapter", folder, dirs_exist_ok=True)
+
+
+def _save_whole(origin: Origin, source: ModelSource, folder: Path) -> None:
+    whole = origin.whole
+    if whole.get_output_embeddings().weight is not whole.get_input_embeddings().weight:
+        for config in (whole.config, whole.config.get_text_config()):
+            if getattr(config, "tie_word_embeddings", False):
+                config.tie_word_embeddings = False
+    multimodal.put_back(whole, origin.towers)
+    whole.save_pretrained(folder)
+    for file in _PROCESSOR_FILES if multimodal.is_multimodal(whole.config) else ():
+        if path := optional_file(source.base, source.revision, file):
+            shutil.copyfile(path, folder / file)

@@ -36,7 +36,9 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 
 def is_built_in(spec: ModelSpec) -> bool:
-    return spec.name == "tiny" or (spec.init == "random" and spec.name in _SHAPES)
+    return spec.name == "tiny" or (
+        spec.init == "random" and spec.name in _SHAPES and not spec.revision
+    )
 
 
 def built_in_config(name: str) -> Any:

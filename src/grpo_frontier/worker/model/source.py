@@ -1,6 +1,6 @@
 """What can be known of a model without its weights: where it is, its config and its tokenizer."""
 
-import json
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,42 +8,70 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file, find_adapter_config_file
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.spec import ModelSpec
 from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.model.adapter_files import AdapterFiles
 
 
 @dataclass(frozen=True)
 class ModelSource:
     base: str  # the hub id or folder that holds the weights
-    adapter: str | None  # a PEFT adapter to start from
+    revision: str | None  # of the base
+    adapter: AdapterFiles | None  # a PEFT adapter to start from
     config: Any
     tokenizer: Any
+    vocab_size: int  # the ids that have an embedding; a tokenizer may know a few more
 
 
 def open_source(spec: ModelSpec) -> ModelSource:
     if shapes.is_built_in(spec):
         config = shapes.built_in_config(spec.name)
-        return ModelSource(spec.name, None, config, shapes.byte_tokenizer())
+        return ModelSource(
+            spec.name, None, None, config, shapes.byte_tokenizer(), config.vocab_size
+        )
 
-    name = str(Path(spec.name).expanduser()) if spec.name.startswith("~") else spec.name
-    if (name.startswith((".", "/")) or name.count("/") > 1) and not Path(name).is_dir():
-        raise BadInput(f"model.name={spec.name} is not a folder. Give a model folder or a hub id.")
+    name = _located(spec.name, f"model.name={spec.name}", "Give a model folder or a hub id.")
+    if spec.revision and Path(name).is_dir():
+        raise BadInput(
+            f"model.revision={spec.revision} is for a model on the hub, and {spec.name} is a "
+            "folder. Remove model.revision."
+        )
     remote = {"trust_remote_code": spec.trust_remote_code}
     with explaining_failure(spec):
-        base, adapter = name, None
-        if adapter_file := find_adapter_config_file(name):
-            adapter = name
-            base = json.loads(Path(adapter_file).read_text())["base_model_name_or_path"]
-        config = AutoConfig.from_pretrained(base, **remote)
-        has_own = adapter is not None and Path(adapter, "tokenizer_config.json").exists()
-        tokenizer = AutoTokenizer.from_pretrained(name if has_own else base, **remote)
-    if not tokenizer.encode("test", add_special_tokens=False):
-        raise BadInput(f"model.name={spec.name} has no tokenizer files. Save its tokenizer there.")
-    return ModelSource(base, adapter, config, tokenizer)
+        base, revision, adapter, has_own = name, spec.revision, None, False
+        if find_adapter_config_file(name, revision=spec.revision):
+            adapter = AdapterFiles(name, spec.revision)
+            base, revision = _base_of(adapter)
+            has_own = bool(optional_file(name, spec.revision, "tokenizer_config.json"))
+        config = AutoConfig.from_pretrained(base, revision=revision, **remote)
+        if has_own:  # An adapter has no config, and offline transformers would insist on one.
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=spec.revision, config=PreTrainedConfig(), **remote
+            )
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(base, revision=revision, **remote)
+        vocab_size = getattr(config.get_text_config(), "vocab_size", None) or len(tokenizer)
+        if adapter:
+            least = max(vocab_size, len(tokenizer)) if has_own else vocab_size
+            vocab_size = adapter.vocab_size() or least
+    _check_tokenizer(tokenizer, vocab_size, spec.name)
+    tokenizer.model_vocab_size = vocab_size  # like its model_max_length, for checking prompts
+    return ModelSource(base, revision, adapter, config, tokenizer, vocab_size)
+
+
+def optional_file(name: str, revision: str | None, file: str) -> str | None:
+    """The path of a file of a model folder or a hub repository, if it has one."""
+    return cached_file(
+        name,
+        file,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
 
 
 @contextmanager
@@ -51,7 +79,16 @@ def explaining_failure(spec: ModelSpec) -> Iterator[None]:
     """Turn the libraries' complaints about a model into one message with a fix."""
     try:
         yield
-    except (OSError, SafetensorError, ValueError) as error:
+    except BadInput:
+        raise
+    except (
+        ImportError,
+        OSError,
+        RuntimeError,
+        SafetensorError,
+        ValueError,
+        pickle.UnpicklingError,
+    ) as error:
         if is_out_of_memory(error):
             raise
         if "trust_remote_code" in str(error):
@@ -60,7 +97,37 @@ def explaining_failure(spec: ModelSpec) -> Iterator[None]:
                 "If you trust it, set model.trust_remote_code=true."
             ) from error
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
+        fix = "Give the hub id or folder of a causal language model; a private one needs HF_TOKEN."
+        if isinstance(error, ImportError):
+            fix = "Install that package, or give a checkpoint that does not need it."
+        at = f" at model.revision={spec.revision}" if spec.revision else ""
+        raise BadInput(f"Cannot load model.name={spec.name}{at}: {cause}. {fix}") from error
+
+
+def _located(name: str, what: str, fix: str) -> str:
+    path = str(Path(name).expanduser()) if name.startswith("~") else name
+    if (path.startswith((".", "/")) or path.count("/") > 1) and not Path(path).is_dir():
+        raise BadInput(f"{what} is not a folder. {fix}")
+    return path
+
+
+def _base_of(adapter: AdapterFiles) -> tuple[str, str | None]:
+    config = adapter.config()
+    fix = "Set base_model_name_or_path in its adapter_config.json to a model folder or a hub id."
+    if not (given := config.base_model_name_or_path):
+        raise BadInput(f"The adapter {adapter.name} names no base model. {fix}")
+    base = _located(given, f"The base of the adapter {adapter.name}, {given},", fix)
+    if find_adapter_config_file(base, revision=config.revision):
+        raise BadInput(f"The base of the adapter {adapter.name} is an adapter too. {fix}")
+    return base, config.revision
+
+
+def _check_tokenizer(tokenizer: Any, vocab_size: int, name: str) -> None:
+    if not tokenizer.encode("test", add_special_tokens=False):
+        raise BadInput(f"model.name={name} has no tokenizer files. Save its tokenizer there.")
+    # An added token without an embedding, such as an image's placeholder, harms only its prompts.
+    if set(range(vocab_size, len(tokenizer))) - tokenizer.added_tokens_decoder.keys():
         raise BadInput(
-            f"Cannot load model.name={spec.name}: {cause}. Give the hub id or folder of a causal "
-            "language model; a private one needs HF_TOKEN."
-        ) from error
+            f"The tokenizer of {name} has {len(tokenizer)} tokens, and its "
+            f"model only {vocab_size}. Save the model with its own tokenizer."
+        )

@@ -20,6 +20,7 @@ class PromptEncoder:
     def __init__(self, spec: TaskSpec, tokenizer: Any) -> None:
         self._spec = spec
         self._tokenizer = tokenizer
+        self._vocab_size = getattr(tokenizer, "model_vocab_size", len(tokenizer))
         self._start = _start_ids(tokenizer)
         self._template = _read_template(spec.chat_template) if spec.chat_template else None
         self._has_template = bool(self._template or tokenizer.chat_template)
@@ -41,8 +42,17 @@ class PromptEncoder:
                 raise BadInput(f"{example.where}: the prompt has no tokens. Fix or remove the row.")
             if ids[: len(self._start)] != self._start:
                 ids = self._start + ids
+            self._check_embedded(ids, example.where)
             prompts.append(Prompt(ids, content, example.columns))
         return prompts
+
+    def _check_embedded(self, ids: list[int], where: str) -> None:
+        if max(ids) >= self._vocab_size:
+            token = self._tokenizer.convert_ids_to_tokens(max(ids))
+            raise BadInput(
+                f"{where}: the prompt has the token {shown(token)}, which the tokenizer knows but "
+                "the model has no embedding for. Remove it from the prompt."
+            )
 
     def _content(self, content: Content) -> Content:
         spec = self._spec

@@ -1,0 +1,115 @@
+"""Checkpoints whose weights are already quantised. Those stay frozen, under a LoRA adapter."""
+
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec, sizing
+
+# Formats whose kernels have no backward pass, and which transformers can expand as it loads.
+_EXPANDED = ("fp8", "mxfp4")
+
+
+def prepare_config(config: Any, spec: RunSpec, notice: Callable[[str], None]) -> bool:
+    """Refuse what cannot train, and set how the rest loads. Returns whether it stays quantised."""
+    owners = [c for c in (config, config.get_text_config()) if getattr(c, "quantization_config", 0)]
+    if not owners:
+        return False
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    settings, name = owners[0].quantization_config, spec.model.name
+    if spec.model.init == "random":
+        for owner in owners:
+            vars(owner).pop("quantization_config", None)
+        return False
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = "bitsandbytes" if is_bitsandbytes else settings.get("quant_method")
+    if not method or not AutoHfQuantizer.supports_quant_method(settings):
+        raise BadInput(
+            f"{name} is quantised in a format that transformers does not read "
+            f"({method or settings}). Give the unquantised checkpoint."
+        )
+    if method in _EXPANDED:
+        settings["dequantize"] = True
+        notice(f"The {method} weights are expanded to {spec.model.dtype}, and are saved as that.")
+        return False
+    if not spec.lora.rank:
+        raise BadInput(
+            f"{name} is quantised with {method}, and quantised weights cannot be trained. "
+            "Add lora=r16, or give the unquantised checkpoint."
+        )
+    if sizing.zero_stage(spec.offload, spec.train) == 3:
+        raise BadInput(
+            f"ZeRO-3 cannot shard the quantised weights of {name}. "
+            "Set offload=none, or give the unquantised checkpoint."
+        )
+    if is_bitsandbytes and not importlib.util.find_spec("bitsandbytes"):
+        raise BadInput(
+            f"{name} is quantised with bitsandbytes, which is not installed. "
+            "Run pip install bitsandbytes, or give the unquantised checkpoint."
+        )
+    if is_bitsandbytes:
+        settings["bnb_4bit_compute_dtype"] = spec.model.dtype
+    return True
+
+
+def prepare_layers(model: Any, name: str) -> None:
+    """Give every quantised layer a gradient, and an output that no other token changes."""
+    if not model.hf_quantizer.is_trainable:
+        raise BadInput(
+            f"No gradient passes through the quantised layers of {name}. "
+            "Give the unquantised checkpoint, or one quantised with bitsandbytes."
+        )
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":
+            # Or on some CPUs it would repack its weight into a form that has no backward pass.
+            module.support_avx512bf16_for_cpu = False
+        elif type(module).__name__ == "Linear8bitLt":
+            module.forward = _int8_forward.__get__(module)
+
+
+def holds_quantized(layer: nn.Module) -> bool:
+    own = layer.parameters(recurse=False)
+    return hasattr(layer, "qweight") or any(type(weight) is not nn.Parameter for weight in own)
+
+
+def import_bitsandbytes() -> None:
+    """PEFT imports it if it is installed, and it would then ask the hub for an unused kernel."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def _int8_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """LLM.int8 also quantises activations, by the outliers of the whole batch. This does not."""
+    output = _Int8Product.apply(inputs, layer.weight.data, layer.weight.SCB / 127)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _Int8Product(torch.autograd.Function):
+    """The weight is expanded again for the backward pass, so that only its bytes are held."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        ctx.weight, ctx.scale = weight, scale
+        return F.linear(inputs, (weight * scale[:, None]).to(inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ (ctx.weight * ctx.scale[:, None]).to(gradient.dtype), None, None

@@ -1,0 +1,101 @@
+"""From a model's source to the transformers model that training starts from."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.model import multimodal, quantized, shapes
+from grpo_frontier.worker.model.rounding import sample_of
+from grpo_frontier.worker.model.source import ModelSource, explaining_failure
+from grpo_frontier.worker.model.start_adapter import StartAdapter, apply_adapter
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What saving needs to know of the model as it was loaded."""
+
+    whole: Any  # in the checkpoint's own class, around the modules that train
+    towers: dict[str, nn.Module]  # taken out of it
+    frozen: tuple[str, ...]  # how the policy's names for all but the text model begin
+    adapter: StartAdapter | None
+    is_quantized: bool
+    samples: dict[str, Tensor]  # of the weights that train in 16 bits
+
+
+def load_weights(
+    spec: RunSpec, source: ModelSource, device: torch.device, notice: Callable[[str], None]
+) -> tuple[Any, Origin]:
+    config = copy.deepcopy(source.config)
+    is_quantized = quantized.prepare_config(config, spec, notice)
+    if spec.lora.rank or source.adapter:
+        quantized.import_bitsandbytes()
+    with explaining_failure(spec.model):
+        place = {"device_map": {"": device}} if is_quantized else {}
+        whole = _load_checkpoint(spec, source, config, place, notice).eval()
+    if is_quantized:
+        quantized.prepare_layers(whole, spec.model.name)
+
+    adapter = None
+    if source.adapter:  # it becomes part of the starting point, and so of the reference
+        if resized := source.vocab_size != len(whole.get_input_embeddings().weight):
+            whole.resize_token_embeddings(source.vocab_size)
+            notice(
+                f"The embeddings are resized to the adapter's {source.vocab_size:,} tokens. "
+                "Any new row that it does not hold starts near the mean of the others."
+            )
+        if not is_quantized:
+            whole.to(device)
+        adapter = apply_adapter(whole, source.adapter, source.base, resized)
+        whole.requires_grad_(not is_quantized)
+
+    if others := multimodal.other_parts(whole):
+        notice(f"Only the text model trains. These parts stay as they are: {', '.join(others)}.")
+    towers = multimodal.set_towers_aside(whole)
+    model = multimodal.text_model(whole)
+    samples = {}
+    if spec.model.dtype != "float32" and not spec.lora.rank:
+        samples = {name: sample_of(p) for name, p in model.named_parameters() if p.requires_grad}
+    frozen = tuple(f"model.{name}" for name in others)
+    return model, Origin(whole, towers, frozen, adapter, is_quantized, samples)
+
+
+def _load_checkpoint(
+    spec: RunSpec,
+    source: ModelSource,
+    config: Any,
+    place: dict[str, Any],
+    notice: Callable[[str], None],
+) -> Any:
+    options = {
+        "dtype": getattr(torch, spec.model.dtype),
+        "trust_remote_code": spec.model.trust_remote_code,
+    }
+    classes = [AutoModelForCausalLM]
+    if multimodal.is_multimodal(config):  # a folder may hold only the text model of one
+        text_class = classes if multimodal.has_text_class(config) else []
+        classes = [AutoModelForImageTextToText, *text_class]
+    if spec.model.init == "random" or shapes.is_built_in(spec.model):
+        return classes[-1].from_config(config, **options)
+
+    options |= {"revision": source.revision, "output_loading_info": True, **place}
+    if hasattr(config, "quantization_config") or hasattr(
+        config.get_text_config(), "quantization_config"
+    ):
+        options["config"] = config
+    for auto_class in classes:
+        model, report = auto_class.from_pretrained(source.base, **options)
+        if not (missing := sorted(report["missing_keys"])):
+            if unused := sorted(report["unexpected_keys"]):
+                notice(
+                    f"{type(model).__name__} has no place for {len(unused)} of the checkpoint's "
+                    f"tensors, such as {unused[0]}. They are neither used nor saved."
+                )
+            return model
+        del model
+    raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
