@@ -1,9 +1,9 @@
 name: arithmetic        # generated sums of two numbers up to 20
 eval_size: 64           # held-out prompts, scored before and after training; 0 skips both
 max_prompt_tokens: 256  # longer prompts are left out, and counted
-rewards: [number]       # number, math, exact, r1_format, length_penalty, module:function or file.py:function
+rewards: [number]       # number, math, exact, choice, r1_format, length_penalty, module:function or file.py:function
 reward_weights: []      # one per reward; empty weighs each 1
-require_finished: true  # a completion cut off at max_new_tokens earns 0 from number, math and exact
+require_finished: true  # a completion cut off at max_new_tokens earns 0 from number, math, exact and choice
 free_tokens: 0          # length_penalty is 0 up to here, and falls to -1 at max_new_tokens
 system_prompt: null     # replaces or adds the first, system message
 chat_template: null     # Jinja text, or a file of it, to use instead of the tokenizer's

@@ -12,4 +12,4 @@ delimiter: null          # between the cells of a table; null detects comma, sem
 decimal_mark: auto       # of numeric answers: point, comma, or auto, which stops where it cannot tell
 skip_bad_rows: false     # leave out and count rows with no usable prompt or answer, instead of stopping
 max_prompt_tokens: 512   # longer prompts are left out, and counted
-require_finished: false  # true: a completion cut off at max_new_tokens earns 0 from number, math and exact
+require_finished: false  # true: a completion cut off at max_new_tokens earns 0 from number, math, exact and choice

@@ -145,6 +145,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                 gated=True),
         _reward("reward/mean", "The mean over the completions that have a reward", Summary.NONE),
         _reward("reward/by_function/<name>", "The same for one reward function", Summary.NONE),
+        Metric("reward/logged/<name>",
+               "The mean of what reward functions gave `log_metric`, or returned beside `score`"),
         Metric("reward/std", "The standard deviation of those rewards"),
         Metric("reward/missing_share", "Completions without a reward", "share", "lower"),
         Metric("reward/flat_group_share", "Groups whose rewards are all equal", "share", "lower"),

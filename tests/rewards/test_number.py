@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 from grpo_frontier import rewards
-from grpo_frontier.rewards.answers import final_number, gives_one_number
+from grpo_frontier.rewards.one_number import final_number, gives_one_number
 
 
 @pytest.mark.parametrize(

@@ -1,112 +1,98 @@
 """Finding the answer in a completion or a reference solution. Every search takes linear time."""
 
 import re
-from decimal import Decimal
-from fractions import Fraction
+from dataclasses import dataclass
+from typing import Literal
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s{0,3}\{")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,3}\{|(?: |(?=\d))(?P<bare>[^\s$]{1,40}))")
+_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*)(?:</answer>)?", re.DOTALL)
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
 _HEADING = re.compile(r"\d{1,2}[.):]\s+\S")  # Markdown's "#### 2. Add them up"
-
-# Between groups of three digits: a comma, its LaTeX spellings, an apostrophe or a narrow space.
-_GROUP = r"(?:,\\!|\{,\}|\\,|[,'’\u00a0\u2009\u202f])"
-_CURRENCY = r"(?:\\?[$€£¥₹][ ]?)?"
-_DIGITS = (
-    rf"(?:(?:\d{{1,3}}(?:{_GROUP}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)"
-    r"(?:[eE][-+]?\d{1,3}(?!\d))?"
-)
-_NUMBER = re.compile(
-    rf"""
-    (?P<unit_power>\^\{{?-?\d+)  # as in m^2: matched to be passed over
-    | (?P<minus>(?<![A-Za-z0-9)\]}}%-])[-−–])? {_CURRENCY}
-      (?P<root>(?:\\sqrt|√)[{{(]?)?
-      (?: (?P<whole>\d{{1,9}}[ ]?)?
-          \\[dt]?frac(?:\{{(?P<top>-?{_DIGITS})\}}\{{(?P<bottom>{_DIGITS})\}} | (?P<short>\d\d))
-        | (?:(?P<mixed>\d{{1,9}})[ ](?=\d{{1,2}}/\d))?
-          (?P<plain>{_DIGITS}) (?:/(?P<over>{_DIGITS}))? )
-      (?P<factor>\^\{{?-?\d+ | [ ]?(?:\\pi(?![a-z])|π) | [²³])?
-    """,
-    re.VERBOSE,
-)
 _STARTS_WITH_NUMBER = re.compile(r"[-−–+*$€£¥₹\\ ]{0,8}(?:\.?\d|[dt]?frac)")
-_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3}")
-_EQUALS = re.compile(r"\A.*=", re.DOTALL)
-_MATHEMATICS = re.compile(r"(?<![\^{])\d|[-−()\[\]<>/]|\w ?\+|\+ ?\w|\\(?:[dt]?frac|sqrt|pi|infty)")
-_MOST_DIGITS = 1000  # converting digits takes quadratic time
+_FONT = re.compile(r"\\(?:text(?:bf|it|rm|tt|normal)?|math(?:rm|bf|it|sf)|mbox)\s?\{([^{}]*)\}")
+# What stands between the items of a list, as in "\boxed{7}, or maybe \boxed{8}".
+_JOINER = re.compile(
+    r"(?:[\s,;/$*{}()或]|\\[][(), ]|\\(?:text|q?quad)|\b[a-z]\s?=(?=\s?\Z)"
+    r"|\b(?:or|and|maybe|perhaps|possibly|else)\b){0,40}",
+    re.IGNORECASE,
+)
+
+_Span = tuple[int, int, str]  # a mark's start and end, and the answer in it
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    mark: Literal["tags", "box", "####"] | None  # None: all that follows the reasoning
+
+
+def find_answer(text: str, numeric: bool = False) -> Answer:
+    """What follows the reasoning, narrowed to its answer tags, then its last box or `####` line.
+
+    Marks that stand side by side are one answer: the list of what they hold.
+    """
+    text = text.rpartition("</think>")[2]
+    if "<think>" in text:  # the thought never ended
+        return Answer("", None)
+    answer = Answer(text.strip(), None)
+    if tags := [(tag.start(), tag.end(), tag[1]) for tag in _TAGS.finditer(text)]:
+        text = _last_run(tags, text)
+        answer = Answer(text, "tags")
+    lines, boxes = _hash_lines(text, numeric), _boxes(text)
+    if boxes and (not lines or boxes[-1][0] > lines[-1][0]):
+        return Answer(_last_run(boxes, text), "box")
+    return Answer(_last_run(lines, text), "####") if lines else answer
 
 
 def final_answer(text: str) -> str:
-    """What follows the reasoning, narrowed to its answer tags, then its last box or `####` line."""
-    return _narrow(text)[0]
+    return find_answer(text).text
 
 
-def final_number(text: str) -> Fraction | None:
-    """The number that a text gives as its answer: the marked one, or else the last."""
-    answer, leads = _narrow(text, numeric=True)
-    found = _numbers(answer)
-    return _value(found[0 if leads else -1]) if found else None
+def without_fonts(text: str) -> str:
+    r"""`\text{Lyon}` as `Lyon`."""
+    return _FONT.sub(r"\1", _FONT.sub(r"\1", text))
 
 
-def gives_one_number(text: str) -> bool:
-    """False for what `final_number` would only read a part of: `(1, 2)`, `3:4`, `x + 1`."""
-    answer, leads = _narrow(text, numeric=True)
-    found = _numbers(answer)
-    if not found or _value(found[0 if leads else -1]) is None:
-        return False
-    if _WORD.search(answer):  # a sentence ends in its answer
-        return True
-    around = _EQUALS.sub("", answer[: found[-1].start()]), answer[found[-1].end() :]
-    return not any(_MATHEMATICS.search(side) for side in around)
+def joins_a_list(between: str) -> bool:
+    return bool(_JOINER.fullmatch(between))
 
 
-def _after_reasoning(text: str) -> str:
-    """The text after `</think>`, and inside its last answer tags if it has any."""
-    text = text.rpartition("</think>")[2]
-    _, opened, inside = text.rpartition("<answer>")
-    return inside.partition("</answer>")[0] if opened else text
+def _last_run(spans: list[_Span], text: str) -> str:
+    first = len(spans) - 1
+    while first and joins_a_list(text[spans[first - 1][1] : spans[first][0]]):
+        first -= 1
+    return ", ".join(dict.fromkeys(inside.strip() for _, _, inside in spans[first:]))
 
 
-def _narrow(text: str, numeric: bool = False) -> tuple[str, bool]:
-    """The answer's text, and whether the answer leads it, as in `#### 72 (48 + 24)`."""
-    text = _after_reasoning(text)
-    start, answer, leads = -1, text, False
+def _hash_lines(text: str, numeric: bool) -> list[_Span]:
+    lines, end = [], len(text.rstrip())
     for line in _HASHES.finditer(text):
         rest = line[1].strip()
-        ends_text = len(text) - line.end() < 80 and not text[line.end() :].strip()
         is_number = _STARTS_WITH_NUMBER.match(rest) and not _HEADING.match(rest)
-        if is_number or (rest and ends_text and not numeric):
-            start, answer, leads = line.start(), rest, True
-    boxes = [box.end() for box in _BOX.finditer(text)]
-    if boxes and boxes[-1] > start:
-        answer, leads = _until_closing_brace(text[boxes[-1] :]), False
-    return answer.strip(), leads
+        if is_number or (rest and line.end() >= end and not numeric):
+            lines.append((line.start(), line.end(), rest))
+    return lines
 
 
-def _numbers(text: str) -> list[re.Match[str]]:
-    return [match for match in _NUMBER.finditer(text) if not match["unit_power"]]
+def _boxes(text: str) -> list[_Span]:
+    """The innermost ones. A box that was never closed holds nothing: `{9` may have meant 91."""
+    found = list(_BOX.finditer(text))
+    boxes: list[_Span] = []
+    for box, limit in zip(found, [*(box.start() for box in found[1:]), len(text)], strict=False):
+        if box["bare"]:
+            boxes.append((box.start(), box.end(), box["bare"].removesuffix("\\)").rstrip(".,;")))
+        elif (end := _closing_brace(text, box.end(), limit)) is not None:
+            boxes.append((box.start(), end + 1, text[box.end() : end]))
+        elif limit == len(text):
+            boxes.append((box.start(), limit, ""))
+    return boxes
 
 
-def _until_closing_brace(text: str) -> str:
+def _closing_brace(text: str, start: int, limit: int) -> int | None:
     depth = 1
-    for brace in _BRACE.finditer(text):
+    for brace in _BRACE.finditer(text, start, limit):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
-            return text[: brace.start()]
-    return text
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > _MOST_DIGITS or match["root"] or match["factor"]:
-        return None
-    short = match["short"] or ""
-    top = short[:1] or match["top"] or match["plain"]
-    bottom = short[1:] or match["bottom"] or match["over"] or "1"
-    if not (divisor := _exact(bottom)):
-        return None
-    value = _exact(top) / divisor + _exact(match["whole"] or match["mixed"] or "0")
-    return -value if match["minus"] else value
-
-
-def _exact(digits: str) -> Fraction:
-    return Fraction(Decimal(re.sub(_GROUP, "", digits)))
+            return brace.start()
+    return None

@@ -7,7 +7,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting, suggest
 from grpo_frontier.spec.groups import Group
 
-ANSWER_REWARDS = ("number", "math", "exact")  # these compare with the row's answer
+ANSWER_REWARDS = ("number", "math", "exact", "choice")  # these compare with the row's answer
 BUILT_IN_REWARDS = (*ANSWER_REWARDS, "r1_format", "length_penalty")
 
 _SOURCE_KEYS = {"path", "eval_path", "dataset", "eval_split"}

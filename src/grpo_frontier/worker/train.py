@@ -113,7 +113,7 @@ class Run:
         """One completion per held-out prompt, with the same random draws before and after."""
         if held_out := self.trainer.task.held_out:
             with self.meters.phase("rollout"), self.trainer.engine.whole_weights():
-                rollouts, _ = self.trainer.collector.collect(held_out, 1, "held out")
+                rollouts, _ = self.trainer.collector.collect(held_out, 1, "held out", step)
             self.journal.samples(step, "held_out", rollouts)
             self.journal.emit(
                 "summary", metrics={name: reward_metrics(rollouts).get("reward/mean", math.nan)}

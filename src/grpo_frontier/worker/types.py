@@ -41,19 +41,37 @@ class Completion:
 class Scores:
     total: list[float | None]  # the weighted sum; None where no reward function gave a number
     parts: dict[str, list[float | None]]  # by reward function
+    logged: dict[str, list[float]] = field(default_factory=dict)  # each call of `log_metric`
+    extra: dict[str, list[Any]] = field(default_factory=dict)  # the columns of `log_extra`
 
     def select(self, rows: Sequence[int]) -> Self:
-        parts = {name: [values[row] for row in rows] for name, values in self.parts.items()}
-        return type(self)([self.total[row] for row in rows], parts)
+        parts, extra = (
+            {name: [values[row] for row in rows] for name, values in columns.items()}
+            for columns in (self.parts, self.extra)
+        )
+        return type(self)([self.total[row] for row in rows], parts, self.logged, extra)
 
     @classmethod
     def concat(cls, pieces: Sequence[Self]) -> Self:
-        names = dict.fromkeys(name for piece in pieces for name in piece.parts)
-        parts = {
-            name: [x for piece in pieces for x in piece.parts.get(name, [None] * len(piece.total))]
-            for name in names
-        }
-        return cls([reward for piece in pieces for reward in piece.total], parts)
+        sizes = [len(piece.total) for piece in pieces]
+        return cls(
+            [reward for piece in pieces for reward in piece.total],
+            _joined([piece.parts for piece in pieces], sizes),
+            _joined([piece.logged for piece in pieces], [0] * len(pieces)),
+            _joined([piece.extra for piece in pieces], sizes),
+        )
+
+
+def _joined(tables: Sequence[dict[str, list[Any]]], gaps: Sequence[int]) -> dict[str, list[Any]]:
+    """Column by column. A table that lacks one gives it as many `None` as its gap says."""
+    return {
+        name: [
+            value
+            for table, gap in zip(tables, gaps, strict=True)
+            for value in table.get(name, [None] * gap)
+        ]
+        for name in dict.fromkeys(name for table in tables for name in table)
+    }
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,59 @@ def test_it_names_the_rows_whose_own_answer_earns_less(preview, write):
     assert "weighted total: mean 2.25" in out
 
 
+@pytest.mark.parametrize(
+    ("reward", "answer", "right", "wrong"),
+    [
+        ("exact", "['Lyon', 'Lyons']", "'Lyon'", "'something else'"),
+        ("exact", 0.10000000149011612, "'0.1'", "'1.1'"),
+        (
+            "number",
+            "4 + 5 is 9\n#### 9",
+            r"'The answer is \\boxed{9}.'",
+            r"'The answer is \\boxed{1}.'",
+        ),
+        ("choice", "A", "'Answer: A'", "'Answer: B'"),
+    ],
+)
+def test_it_scores_a_right_and_a_wrong_answer_as_a_model_writes_them(
+    preview, reward, answer, right, wrong
+):
+    _, out, _ = preview([{"prompt": "q", "answer": answer}], rewards=[reward])
+    assert f"its answer {right} earns: {reward} 1\n" in out
+    assert f"a wrong answer {wrong} earns: {reward} 0\n" in out
+    assert "Warning" not in out
+
+
+@pytest.mark.parametrize(
+    ("test", "warns"),
+    [
+        ("True", True),
+        ("c == a", False),
+        ("c == f'#### {a}'", False),
+        ("f'<answer>{a}</answer>' in c", False),
+        ("c == int(a)", True),
+    ],
+)
+def test_it_warns_when_a_wrong_answer_earns_the_same(preview, write, test, warns):
+    write(
+        f"def f(completions, answer): return [{test} for c, a in zip(completions, answer)]", "m.py"
+    )
+    _, out, _ = preview([{"prompt": "q", "answer": "4"}], rewards=["m.py:f"])
+    assert ("Warning: from f, a wrong answer earns the same" in out) == warns
+
+
+def test_it_closes_a_thought_that_the_prompt_opened(preview):
+    _, out, _ = preview([{"prompt": "q<think>\n", "answer": 4}], rewards=["number", "r1_format"])
+    assert "earns: number 1, r1_format 1" in out
+
+
+@pytest.mark.parametrize("lengths", [[5], [5, 300], [300]])
+def test_a_note_a_notice_or_a_refusal_says_once_that_lengths_are_in_bytes(preview, lengths):
+    _, out, err = preview([{"prompt": "x" * length, "answer": 1} for length in lengths])
+    assert (out + err).count("Lengths are in bytes") == 1
+    assert "give model.name" in out + err
+
+
 def test_rows_without_answers_still_exercise_the_function(preview, write):
     write("def f(completions): return 1 / 0", "my.py")
     code, _, err = preview([{"prompt": "q"}], rewards=["my.py:f"])

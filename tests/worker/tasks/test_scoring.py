@@ -40,7 +40,7 @@ def test_a_function_gets_trls_keywords(score, is_chat):
     prompt = [{"role": "user", "content": "q"}] if is_chat else "q"
     score(
         "import json, pathlib\n"
-        "def f(**given):\n"
+        "def f(trainer_state, log_metric, log_extra, **given):\n"
         "    pathlib.Path('given.json').write_text(json.dumps(given))\n"
         "    return [0, 0]",
         ["number", "my.py:f"],

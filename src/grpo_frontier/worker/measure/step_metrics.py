@@ -31,6 +31,8 @@ def reward_metrics(rollouts: Rollouts) -> dict[str, float]:
     for name, values in rollouts.scores.parts.items():
         if known := [value for value in values if value is not None and math.isfinite(value)]:
             metrics[f"reward/by_function/{name}"] = statistics.fmean(known)
+    for name, logged in rollouts.scores.logged.items():
+        metrics[f"reward/logged/{name}"] = statistics.fmean(logged)
     return metrics
 
 

@@ -23,10 +23,10 @@ class Collector:
         """Rollouts of the next training prompts, and the sampler's metrics."""
         prompts = self.task.prompts(self.cursor, self.spec.train.prompts)
         self.cursor += len(prompts)
-        return self.collect(prompts, self.spec.train.group_size, f"step {step}")
+        return self.collect(prompts, self.spec.train.group_size, f"step {step}", step - 1)
 
     def collect(
-        self, prompts: Sequence[Prompt], group_size: int, stream: str
+        self, prompts: Sequence[Prompt], group_size: int, stream: str, steps_done: int = 0
     ) -> tuple[Rollouts, dict[str, float]]:
         """Every process gets all the rollouts. The same `stream` gives the same random draws."""
         seed, limit = f"{self.spec.seed}/{stream}", self.spec.rollout.max_new_tokens
@@ -42,7 +42,7 @@ class Collector:
         self.sampler.release()
 
         asked = [prompts[request.group] for request in requests]
-        scores = self.task.score(asked, completions) if asked else Scores([], {})
+        scores = self.task.score(asked, completions, steps_done) if asked else Scores([], {})
         # Each process has the prompts already, and their columns may be large.
         report = (completions, scores, self.sampler.take_metrics(), seconds)
         shares, scored, counted, times = zip(*self.world.gather([report]), strict=True)

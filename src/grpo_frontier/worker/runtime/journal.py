@@ -35,6 +35,9 @@ class Journal:
             }
             for i in range(0, len(rollouts.completions), stride)
         ]
+        for column, values in rollouts.scores.extra.items():
+            for row, value in zip(rows, values[::stride], strict=True):
+                row[f"extra/{column}" if column in row else column] = value
         if self.writes:
             append_lines(self.folder.samples_file, rows)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.model.shapes import byte_lengths_note
 from grpo_frontier.worker.tasks.data.examples import Example, Examples, text_of
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
@@ -28,7 +29,8 @@ class DatasetTask:
     ) -> None:
         self._spec = spec.task
         self._seed = spec.seed
-        self._scorer = scorer
+        self._scorer, self._per_step = scorer, spec.train.prompts
+        self._in_bytes = byte_lengths_note(spec.model)
         self._too_long = 0
         self.notices = examples.notices
 
@@ -61,8 +63,12 @@ class DatasetTask:
         places = (divmod(i, len(self._rows)) for i in range(cursor, cursor + count))
         return [self._store[self._order(epoch)[place]] for epoch, place in places]
 
-    def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
-        return self._scorer.score(prompts, completions)
+    def score(
+        self, prompts: Sequence[Prompt], completions: Sequence[Completion], steps_done: int = 0
+    ) -> Scores:
+        return self._scorer.score(
+            prompts, completions, steps_done, len(self._rows) / self._per_step
+        )
 
     def rows(self) -> Iterator[tuple[Prompt, str]]:
         """Every row that fits, with its place: the training data's, then any held-out data's."""
@@ -95,7 +101,7 @@ class DatasetTask:
                     count, longest = count + 1, max(longest, len(prompt.ids))
                     first = first or example.where
             store.extend(fitting)
-        fix = f"Set task.max_prompt_tokens={longest} to keep them all."
+        fix = f"Set task.max_prompt_tokens={longest} to keep them all. {self._in_bytes}".strip()
         if not store:
             raise BadInput(f"Every {kind} prompt is over task.max_prompt_tokens={limit}. {fix}")
         if count:

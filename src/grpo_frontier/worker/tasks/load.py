@@ -16,7 +16,7 @@ def load_task(spec: RunSpec, tokenizer: Any) -> Task:
     """Read, check and encode every prompt, and load the rewards. Raises `BadInput`."""
     if spec.task.name == "synthetic":
         return SyntheticTask(spec, tokenizer)
-    scorer = Scorer(spec)  # first: a mistyped function should not wait for a large file
+    scorer = Scorer(spec, tokenizer)  # first: a mistyped function should not wait for a large file
     encoder = PromptEncoder(spec.task, tokenizer)
     examples = arithmetic_examples if spec.task.name == "arithmetic" else source_examples
     return DatasetTask(spec, examples(spec.task), encoder, scorer)

@@ -1,133 +1,152 @@
-"""Calling reward functions as TRL does, and checking what they return."""
+"""A run's reward functions: what each is given, and the weighted sum of what they return."""
 
 import asyncio
-import copy
-import functools
+import contextlib
 import inspect
 import math
+import os
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from decimal import Decimal
-from fractions import Fraction
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from grpo_frontier import rewards
-from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
-from grpo_frontier.worker.tasks.data.examples import REFERENCE, reference_of
-from grpo_frontier.worker.tasks.data.readers.columns import fold
-from grpo_frontier.worker.tasks.data.readers.record import shown
-from grpo_frontier.worker.tasks.user_rewards import describe, import_reward
+from grpo_frontier.worker.tasks.data.content import unpacked
+from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, reference_of
+from grpo_frontier.worker.tasks.data.readers.columns import answer_names, fold
+from grpo_frontier.worker.tasks.reward_calls import VERL, Batch, UserReward, Values, side_by_side
+from grpo_frontier.worker.tasks.reward_log import RewardLog
+from grpo_frontier.worker.tasks.user_rewards import import_reward
 from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
-_TRL_LOGGERS = ("log_metric", "log_extra")  # a function may ask for these; they record nothing
-_NUMBER_TYPES: Any = int | float | Decimal | Fraction
-_LARGEST = 1e18  # its square, in a group's variance, still fits float32
+_PROMPT_END = 16  # tokens that hold a last `<think>`, even if each is a byte
 
 
-@dataclass(frozen=True)
-class _Reward:
-    entry: str  # as task.rewards gives it
-    function: Callable[..., Any]
-    weight: float
-
-    @functools.cached_property
-    def parameters(self) -> list[inspect.Parameter]:
-        try:
-            return list(inspect.signature(self.function).parameters.values())
-        except ValueError:  # compiled functions may not tell
-            return [inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)]
+def begins_in_thought(prompt: Prompt, tokenizer: Any) -> bool:
+    """Whether the row or the chat template has opened `<think>` for the model."""
+    return opens_thought(prompt.content) or opens_thought(
+        tokenizer.decode(prompt.ids[-_PROMPT_END:])
+    )
 
 
 class Scorer:
-    def __init__(self, spec: RunSpec) -> None:
-        task = spec.task
-        self._require_finished = task.require_finished
-        self._lengths = {
-            "max_new_tokens": spec.rollout.max_new_tokens,
-            "free_tokens": task.free_tokens,
-        }
+    def __init__(self, spec: RunSpec, tokenizer: Any) -> None:
+        self._spec, self._tokenizer = spec, tokenizer
         self._columns: list[str] = []
         self._loop: asyncio.AbstractEventLoop | None = None
 
         files: dict[Path, ModuleType] = {}
-        names = [entry.rpartition(":")[2] for entry in task.rewards]
-        weights = task.reward_weights or [1.0] * len(names)
-        self._rewards: dict[str, _Reward] = {}
-        for i, (entry, name, weight) in enumerate(zip(task.rewards, names, weights, strict=True)):
-            built_in = entry in BUILT_IN_REWARDS
-            function = getattr(rewards, entry) if built_in else import_reward(entry, files)
-            unique = name if built_in or names.count(name) == 1 else f"{name}_{i + 1}"
-            self._rewards[unique] = _Reward(entry, function, weight)
+        names = [entry.rpartition(":")[2] for entry in spec.task.rewards]
+        self._weights = spec.task.reward_weights or [1.0] * len(names)
+        self._names: list[str] = []
+        self._users: dict[str, UserReward] = {}
+        for i, (entry, name) in enumerate(zip(spec.task.rewards, names, strict=True)):
+            if entry not in BUILT_IN_REWARDS:
+                name = name if names.count(name) == 1 else f"{name}_{i + 1}"
+                self._users[name] = UserReward(entry, import_reward(entry, files))
+            self._names.append(name)
 
     def expect(self, columns: Collection[str]) -> None:
         """Take the data's column names, and refuse a function that needs another."""
         self._columns = sorted(set(columns) - {REFERENCE, *_ALWAYS_GIVEN})
-        given = [*_ALWAYS_GIVEN, *self._columns]
-        known = {fold(name) for name in (*given, *_TRL_LOGGERS)}
-        for reward in self._rewards.values():
-            for item in [] if reward.entry in BUILT_IN_REWARDS else reward.parameters:
-                variadic = item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD)
-                if not variadic and item.default is item.empty and fold(item.name) not in known:
-                    raise BadInput(
-                        f"The reward {reward.entry} needs the argument {item.name}, but is given "
-                        f"only {', '.join(map(shown, given))}. Rename it, or add such a column."
-                    )
+        for reward in self._users.values():
+            reward.expect([*_ALWAYS_GIVEN, *self._columns])
 
-    def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
-        parts = {}
-        for name, reward in self._rewards.items():
-            call = self._built_in if reward.entry in BUILT_IN_REWARDS else self._users
-            parts[name] = call(reward, prompts, completions) if completions else []
-        weights = [reward.weight for reward in self._rewards.values()]
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        steps_done: int,
+        steps_per_epoch: float,
+    ) -> Scores:
+        if not completions:
+            return Scores([], {name: [] for name in self._names})
+        logs = {name: RewardLog() for name in self._users}
+        users = {}
+        if self._users:
+            state = self._trainer_state(steps_done, steps_per_epoch)
+            users = self._call_users(self._batch(prompts, completions, state), logs)
+        parts = {
+            name: users[name] if name in users else self._built_in(name, prompts, completions)
+            for name in self._names
+        }
         total = []
         for values in zip(*parts.values(), strict=True):
-            terms = [w * v for w, v in zip(weights, values, strict=True) if v is not None]
+            terms = [w * v for w, v in zip(self._weights, values, strict=True) if v is not None]
             total.append(math.fsum(terms) if terms else None)
-        return Scores(total, parts)
+        logged: dict[str, list[float]] = {}
+        extra: dict[str, list[Any]] = {}
+        for name, log in logs.items():
+            for metric, numbers in log.metrics.items():
+                logged.setdefault(metric, []).extend(numbers)
+            for column, items in log.columns.items():
+                extra[f"{name}/{column}" if column in extra else column] = items
+        return Scores(total, parts, logged, extra)
 
     def _built_in(
-        self, reward: _Reward, prompts: Sequence[Prompt], completions: Sequence[Completion]
-    ) -> list[float | None]:
-        blank = self._require_finished and reward.entry in ANSWER_REWARDS
+        self, name: str, prompts: Sequence[Prompt], completions: Sequence[Completion]
+    ) -> Values:
+        blank = self._spec.task.require_finished and name in ANSWER_REWARDS
         return list(
-            reward.function(
+            getattr(rewards, name)(
+                prompts=[
+                    "<think>" if begins_in_thought(p, self._tokenizer) else "" for p in prompts
+                ],
                 completions=["" if blank and c.truncated else c.text for c in completions],
                 completion_ids=[completion.ids for completion in completions],
                 answer=[reference_of(prompt.columns) for prompt in prompts],
-                **self._lengths,
+                max_new_tokens=self._spec.rollout.max_new_tokens,
+                free_tokens=self._spec.task.free_tokens,
             )
         )
 
-    def _users(
-        self, reward: _Reward, prompts: Sequence[Prompt], completions: Sequence[Completion]
-    ) -> list[float | None]:
-        keywords = {name: [p.columns.get(name) for p in prompts] for name in self._columns}
-        keywords["prompts"] = [prompt.content for prompt in prompts]
-        keywords["completion_ids"] = [completion.ids for completion in completions]
-        keywords["completions"] = [
+    def _call_users(self, batch: Batch, logs: Mapping[str, RewardLog]) -> dict[str, Values]:
+        started = [(reward, reward.call(batch, logs[name])) for name, reward in self._users.items()]
+        if any(inspect.isawaitable(result) for _, results in started for result in results):
+            self._event_loop().run_until_complete(side_by_side(started))
+        count = len(batch.columns["completions"])
+        return {
+            name: reward.values(results, count, logs[name])
+            for name, (reward, results) in zip(self._users, started, strict=True)
+        }
+
+    def _batch(
+        self, prompts: Sequence[Prompt], completions: Sequence[Completion], state: Any
+    ) -> Batch:
+        columns = {name: [p.columns.get(name) for p in prompts] for name in self._columns}
+        columns["prompts"] = [prompt.content for prompt in prompts]
+        columns["completion_ids"] = [completion.ids for completion in completions]
+        columns["completions"] = [
             c.text if isinstance(p.content, str) else [{"role": "assistant", "content": c.text}]
             for p, c in zip(prompts, completions, strict=True)
         ]
-        # Copies, so that a function that edits its arguments changes no one else's.
-        arguments = _matched(copy.deepcopy(keywords), reward.parameters)
-        try:
-            result = reward.function(**arguments)
-            if inspect.isawaitable(result):
-                result = self._event_loop().run_until_complete(result)
-        except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
-                raise
-            raise BadInput(
-                f"The reward {reward.entry} raised {describe(error)}. "
-                "Fix it; `grpo-frontier preview` calls it without loading a model."
-            ) from error
-        return _checked(result, reward.entry, len(completions))
+        answers = (*answer_names(self._spec.task), "answer")
+        verl = (
+            [_cell(prompt.columns, "data_source") for prompt in prompts],
+            [completion.text for completion in completions],
+            [_cell(prompt.columns, *answers) for prompt in prompts],
+            [_as_mapping(_cell(prompt.columns, "extra_info")) or {} for prompt in prompts],
+        )
+        return Batch(columns, dict(zip(VERL, verl, strict=True)), state)
+
+    def _trainer_state(self, steps_done: int, steps_per_epoch: float) -> Any:
+        from transformers import TrainerState  # loads accelerate, which built-in rewards can spare
+
+        steps = self._spec.train.steps
+        return TrainerState(
+            global_step=steps_done,
+            max_steps=steps,
+            epoch=steps_done / steps_per_epoch,
+            num_train_epochs=math.ceil(steps / steps_per_epoch),
+            logging_steps=1,
+            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+            is_world_process_zero=os.environ.get("RANK", "0") == "0",
+        )
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
         """One for the run: a client that an async function keeps is bound to its first loop."""
@@ -137,41 +156,21 @@ class Scorer:
         return self._loop
 
 
-def _matched(keywords: dict[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
-    """What a function takes. A column `Ground Truth` fills a parameter `ground_truth`."""
-    takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)
-    arguments = dict(keywords) if takes_all else {}
-    folded = {fold(name): value for name, value in keywords.items()}
-    for item in parameters:
-        if item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD):
-            continue
-        if fold(item.name) in folded:
-            arguments[item.name] = keywords.get(item.name, folded[fold(item.name)])
-        elif item.name in _TRL_LOGGERS:
-            arguments[item.name] = lambda *_, **__: None
-    return arguments
+def _cell(columns: Mapping[str, Any], *names: str) -> Any:
+    """The value under the first of these folded names. A dot steps into a nested value."""
+    folded = {fold(str(key)): value for key, value in columns.items()}
+    for name in names:
+        value, (outer, _, inner) = folded.get(name), name.partition(".")
+        if value is None and inner and isinstance(nested := _as_mapping(folded.get(outer)), dict):
+            value = _cell(nested, inner)
+        if value is not None:
+            return value
+    return None
 
 
-def _checked(result: Any, entry: str, count: int) -> list[float | None]:
-    rule = "It must return a list with one number, or None, for each completion."
-    result = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(result, list | tuple):
-        kind = type(result).__name__
-        raise BadInput(f"The reward {entry} returned {shown(result)}, of type {kind}. {rule}")
-    if len(result) != count:
-        raise BadInput(
-            f"The reward {entry} returned {len(result)} values for {count} completions. {rule}"
-        )
-    values: list[float | None] = []
-    for place, item in enumerate(result, 1):
-        value = item.tolist() if hasattr(item, "tolist") else item  # NumPy's and torch's scalars
-        if value is None or value != value:  # NaN, like None, is no verdict
-            values.append(None)
-        elif isinstance(value, _NUMBER_TYPES) and abs(value) <= _LARGEST:
-            values.append(float(value))
-        else:
-            raise BadInput(
-                f"The reward {entry} returned {shown(value)}, of type {type(value).__name__}, for "
-                f"completion {place}. {rule} Numbers must lie within ±{_LARGEST:.0e}."
-            )
-    return values
+def _as_mapping(value: Any) -> Any:
+    """A table holds a mapping as text."""
+    if isinstance(value, str) and value.startswith("{"):
+        with contextlib.suppress(BadRow):
+            return unpacked(value, "A row")
+    return value

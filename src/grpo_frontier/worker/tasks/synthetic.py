@@ -32,7 +32,9 @@ class SyntheticTask:
         places = (divmod(i, self._per_step) for i in range(cursor, cursor + count))
         return [self._prompt(f"{self._seed}/{step + 1}", index) for step, index in places]
 
-    def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
+    def score(
+        self, prompts: Sequence[Prompt], completions: Sequence[Completion], steps_done: int = 0
+    ) -> Scores:
         rewards: list[float | None] = []
         for draw, group in itertools.groupby(prompts, lambda prompt: prompt.columns["draw"]):
             for place, _ in enumerate(group):

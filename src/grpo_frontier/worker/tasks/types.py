@@ -30,5 +30,7 @@ class Task(Protocol):
     def prompts(self, cursor: int, count: int) -> list[Prompt]:
         """The next `count` training prompts after the first `cursor`, in the seed's order."""
 
-    def score(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Scores:
+    def score(
+        self, prompts: Sequence[Prompt], completions: Sequence[Completion], steps_done: int = 0
+    ) -> Scores:
         """Rewards for pairs of prompt and completion."""

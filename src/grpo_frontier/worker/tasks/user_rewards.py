@@ -1,6 +1,5 @@
 """Importing a user's reward function, named as `module:function` or `file.py:function`."""
 
-import hashlib
 import importlib
 import os
 import sys
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import Any, cast
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.rewards.files import run_file
 from grpo_frontier.spec.fields import suggest
 from grpo_frontier.worker.tasks.data.readers.record import first_line
 
@@ -30,7 +30,7 @@ def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., An
     importlib.invalidate_caches()
     try:
         if path and path not in files:
-            files[path] = _run_file(path)
+            files[path] = run_file(path)
         found: Any = files[path] if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise BadInput(
@@ -54,7 +54,7 @@ def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., An
 def describe(error: BaseException) -> str:
     """An exception on one line, with the place in the user's code instead of a traceback."""
     text = type(error).__name__ + (f": {first_line(error)}" if str(error).strip() else "")
-    ours = (str(Path(__file__).parent), os.path.dirname(os.__file__), "<frozen")
+    ours = (str(Path(__file__).parents[2]), os.path.dirname(os.__file__), "<frozen")
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
     frames_of_first_file = [frame for frame in theirs if frame.filename == theirs[0].filename]
@@ -62,11 +62,3 @@ def describe(error: BaseException) -> str:
         return text
     frame = frames_of_first_file[-1]
     return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
-
-
-def _run_file(path: Path) -> ModuleType:
-    name = f"_rewards_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
-    module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up there
-    module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module

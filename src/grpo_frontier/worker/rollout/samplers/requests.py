@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,11 @@ from grpo_frontier.worker.rollout.samplers.types import Request
 from grpo_frontier.worker.types import Completion
 
 NOISE_BITS = 24  # as many as a float32 holds
+
+_TAG = re.compile(r"</?(?:think|answer)>")
+# The ends of turns, which a base model's config does not list, and numbered spare tokens, whose
+# digits would be read as the answer.
+_NOT_TEXT = re.compile(r"im_end|end_?of_?(?:text|turn)|eo[tm]_id|\|end\||(?<![a-z])pad|\d")
 
 
 class Stopping:
@@ -23,6 +29,7 @@ class Stopping:
         self.end_ids = {
             i for x in listed if x is not None for i in (x if isinstance(x, list) else [x])
         }
+        self._silent_ids = _silent_ids(tokenizer, self.end_ids)
         self._strings = spec.stop
         # A token has at least one byte. Two more keep a decoder's tidying of the start away.
         self._tail = max((len(text.encode()) for text in spec.stop), default=0) + 2
@@ -34,6 +41,24 @@ class Stopping:
             return True
         tail = self.tokenizer.decode(ids[-self._tail :]) if self._strings else ""
         return any(text in tail for text in self._strings)
+
+    def text(self, ids: list[int]) -> str:
+        """What rewards read. Special tokens that mark parts of it, as `<think>` does, are kept."""
+        return str(self.tokenizer.decode([i for i in ids if i not in self._silent_ids]))
+
+
+def _silent_ids(tokenizer: Any, end_ids: set[int]) -> set[int]:
+    roles = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+    named = {getattr(tokenizer, f"{role}_token_id") for role in roles}
+    special = {*tokenizer.all_special_ids}
+    added = tokenizer.added_tokens_decoder
+    special |= {i for i, token in added.items() if token.special or i in end_ids}
+    texts = {i: tokenizer.convert_ids_to_tokens(i) or "" for i in special}
+    return {
+        i
+        for i, text in texts.items()
+        if (i in named or i in end_ids or _NOT_TEXT.search(text)) and not _TAG.fullmatch(text)
+    }
 
 
 @dataclass
@@ -70,5 +95,5 @@ class RequestState:
         self.finished = self.stopping.is_finished(self.ids, self.request.max_new_tokens)
 
     def completion(self) -> Completion:
-        text = self.stopping.tokenizer.decode(self.ids, skip_special_tokens=True)
+        text = self.stopping.text(self.ids)
         return Completion(self.ids, self.logps, text, not self.finished, kept_mass=self.kept_mass)

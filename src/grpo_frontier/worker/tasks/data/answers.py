@@ -5,9 +5,14 @@ import re
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.rewards.answers import gives_one_number
+from grpo_frontier.rewards.letters import CHOICE_COLUMNS, letters_meant
+from grpo_frontier.rewards.one_number import gives_one_number
+from grpo_frontier.rewards.references import accepted, float_spellings
 from grpo_frontier.spec import TaskSpec
+from grpo_frontier.spec.task import ANSWER_REWARDS
+from grpo_frontier.worker.tasks.data.content import unpacked
 from grpo_frontier.worker.tasks.data.examples import BadRow
+from grpo_frontier.worker.tasks.data.readers.columns import fold
 from grpo_frontier.worker.tasks.data.readers.record import Record, shown
 
 _SPACES = " \u00a0\u2009\u202f'’"
@@ -30,15 +35,16 @@ class References:
         self._shown: dict[str, str] = {}  # decimal mark -> the first answer that proves it
         self._assumed: str | None = None  # the first answer like 1,234 that was read with a point
         self._semicolons = False
-        # With another judge in the list, `number` may pass over the rows it cannot read.
-        others = [name for name in spec.rewards if name in ("math", "exact") or ":" in name]
-        self._numbers_only = "number" in spec.rewards and not others
+        self._choice_kinds: set[str] = set()  # how earlier answers named their choice
+        # With another judge in the list, `number` and `choice` may pass over what they cannot read.
+        self._judges = sum(name in ANSWER_REWARDS or ":" in name for name in spec.rewards)
+        self._numbers_only = "number" in spec.rewards and self._judges == 1
 
     def read(self, value: Any, record: Record) -> str | list[str]:
         """Text, or a list of texts of which any is right."""
-        if isinstance(value, list) and value:
-            return [self._one(item, record) for item in value]
-        return self._one(value, record)
+        items = value if isinstance(value, list) and value else [value]
+        texts = [text for item in items for text in self._texts(item, record)]
+        return texts if items is value or len(texts) > 1 else texts[0]
 
     def finish(self) -> None:
         if self._assumed and self._semicolons and "point" not in self._shown:
@@ -46,6 +52,38 @@ class References:
                 f"{self._assumed} could hold decimals or thousands, since tables with semicolons "
                 f"often have decimal commas. {_FIX}"
             )
+
+    def _texts(self, value: Any, record: Record) -> list[str]:
+        text = self._one(value, record)
+        if "choice" in self._spec.rewards:
+            items = [value] if letters_meant(value, _choices(record)) else accepted(value)
+            return [self._letter(item, text, record) for item in items]
+        # As text, a whole number no longer shows that it was a float, whose last digits are noise.
+        is_whole = isinstance(value, float) and value.is_integer()
+        return float_spellings(value + 0.0) if is_whole else [text]
+
+    def _letter(self, value: Any, text: str, record: Record) -> str:
+        found, answer = (
+            letters_meant(value, _choices(record)),
+            f"{record.where}: the answer {shown(value)}",
+        )
+        if not found and self._judges > 1 and not _choices(record):
+            return text  # a row for another reward
+        if not found:
+            raise BadRow(
+                f"{answer} names no choice. The reward `choice` needs a letter, or a `choices` "
+                "column and an option's text or its index from 0"
+            )
+        if len(found) == 1:
+            self._choice_kinds |= found.keys()
+        elif len(known := self._choice_kinds & found.keys()) == 1:
+            return found[known.pop()]
+        elif len(set(found.values())) > 1 and isinstance(value, str):
+            raise BadRow(
+                f"{answer} is the text of choice {found['text']} and the index of choice "
+                f"{found['index']}, so write it as a letter"
+            )
+        return next(iter(found.values()))
 
     def _one(self, value: Any, record: Record) -> str:
         where = record.where
@@ -64,7 +102,7 @@ class References:
             return text
         if isinstance(value, str) and self._reads_numerals(record):
             text = self._with_point(text, record)
-        if self._numbers_only and not gives_one_number(text):
+        if self._numbers_only and not all(map(gives_one_number, accepted(text))):
             raise BadRow(
                 f"{where}: the answer {shown(text)} is not one number, which the reward `number` "
                 "needs (task.rewards=[math] compares expressions, and [exact] text)"
@@ -113,6 +151,13 @@ class References:
                 f"comma. {_FIX}"
             )
         return mark
+
+
+def _choices(record: Record) -> Any:
+    columns = {fold(name): value for name, value in record.values.items()}
+    choices = next((columns[name] for name in CHOICE_COLUMNS if name in columns), None)
+    is_packed = isinstance(choices, str) and choices.startswith(("{", "[{"))
+    return unpacked(choices, record.where) if is_packed else choices
 
 
 def _swap_marks(digits: str) -> str:

@@ -1,0 +1,153 @@
+"""Which number a text gives as its answer, if it gives just one.
+
+A marked answer is judged by its outline: its text with each number as `#`, and without what only
+dresses it. `\\$9 \\text{ or } \\$10` has the outline `# or #`.
+"""
+
+import re
+from dataclasses import replace
+from fractions import Fraction
+
+from grpo_frontier.rewards.answers import Answer, find_answer, without_fonts
+from grpo_frontier.rewards.numerals import Numeral, in_ascii, numerals
+
+_MOST_NUMBERS = 200  # in a marked answer, with its working
+_CONTEXT = 60  # characters of the outline that are read on each side of the number
+
+# Spellings that are safe only inside a mark. In running text, "100 200" is two numbers.
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:[ ~]|\\[ ;])\d{3})+(?!\d)")
+_LAKHS = re.compile(r"(?<![\d.,])\d{1,2}(?:,\d\d){1,3},\d{3}(?![\d,])")
+_RESPELT = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=\d)\{,\}(?!\d{3}(?!\d))", "."),
+        (r"(?<=\d) / (?=\d)", "/"),
+        (r"(\A|[=$] ?)[-−] (?=[\d\\$.])", r"\1-"),
+        (r"(?<=[A-Za-z}])_\{?\d{1,3}\}?|(?<=[A-Z])(?<!\d[E])(?<![A-Z]{3})\d(?!\d)", ""),  # x_1, CO2
+    )
+]
+_DRESSING = re.compile(
+    r"\^\{?\\circ\}?|\\(?:left|right|displaystyle|q?quad|circ|degree|Omega|mu|euro|pounds)\b"
+    r"|\\(?:[lc]?dots|boldsymbol|bf|rm|underline|text[a-z]*|math[a-z]*)\b"
+    r"|\\[][(),;:!$% \\]|\*\*(?!#)|(?<!#)\*\*|\A\*|\*\Z|[$%~&`{}°]"
+)
+_EQUALS = re.compile(r"\\(?:approx|Rightarrow|implies|therefore|to)\b|[≈→]|[-=]>")
+_REMARK = re.compile(r" \([^()]*\)[ .]*\Z")
+
+_SIGN = r"[-−–+*/×÷·⋅^_±∓<>≤≥≠⩽⩾√|]"
+_OPERAND_BEFORE = re.compile(
+    rf"(?:{_SIGN}|[<>!/]=|\b(?:sqrt|sin|cos|tan|log|ln|exp|abs|plus|minus|times|divided by|mod"
+    rf"|root of|negative)|[\w)]\(|# ?x|#:)[ (\[]*\Z|\\[A-Za-z]+[^=]*\Z"
+)
+_OPERAND_AFTER = re.compile(
+    rf"[ )\]]*(?:(?![-–/]\s?[^\W\d_]{{2}}|/ ?[ghlLms]\b){_SIGN}|\\[A-Za-z]|!=|:#"
+    r"|(?:[abcdeijknpqrtuvwxyzπθ]|[xy][yz]|ab|sqrt|sin|cos|tan|log|ln|pi|plus|minus|times ?#"
+    r"|squared|cubed)(?![^\W\d_]| [^\W\d_]{2}|\.\w))|\("
+)
+_BOUND = re.compile(
+    r"(?:\b(?:than(?: or equal to)?|at (?:least|most)|up to|over|under|above|below"
+    r"|(?:not|isn't|cannot)(?: be| equal(?: to)?)?)\s*#"
+    r"|#[^#]{0,20}\bor (?:more|less|fewer|greater|higher|lower|above|below)\b)",
+    re.IGNORECASE,
+)
+_OR = re.compile(r"#\W{0,4}\bor\b|\bor\W{0,4}#", re.IGNORECASE)
+_GUESS = re.compile(
+    r"\b(?:or|either|maybe|perhaps|possibly|might|could|alternatively)\b|\\lor|\\vee|或",
+    re.IGNORECASE,
+)
+_ASSIGNMENTS = re.compile(r"(?:\A|[,;]|\band)\s*\w ?= ?#(?:[\s,;]|and)+\w ?= ?#\W*\Z")
+# Between the working and its result, as in "4 and 5 make 9" or "After 3 days she earns 9".
+_CONCLUDES = re.compile(
+    r"=|是|等于|\b(?:is|are|was|equals?|makes?|gives?|gets?|ha(?:s|ve)|leaves?|costs?|total|so"
+    r"|therefore|thus|answer)\b|(?:\b[^\W\d_]+\W+){2}(?!and|to\b)[^\W\d_]+\s*\Z",
+    re.IGNORECASE,
+)
+_EXPLAINS = re.compile(r"=|\b(?!and\b|to\b)[^\W\d_]{2,}\s+(?!and\b|to\b)[^\W\d_]{2,}|\. \w")
+
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3}")
+_MATHEMATICS = re.compile(r"(?<![\^{])\d|[-−()\[\]<>/]|\w ?\+|\+ ?\w|\\(?:[dt]?frac|sqrt|pi|infty)")
+
+
+def final_number(text: str) -> Fraction | None:
+    """The number that a text gives as its answer: the marked one, or else the last."""
+    answer = find_answer(text, numeric=True)
+    found = sole_number(answer) if answer.mark else _last(in_ascii(answer.text))
+    return found.value if found else None
+
+
+def gives_one_number(text: str) -> bool:
+    """False for what `final_number` would only read a part of: `(1, 2)`, `3:4`, `x + 1`."""
+    if final_number(text) is None:
+        return False
+    answer = find_answer(text, numeric=True)
+    text = in_ascii(answer.text)
+    if answer.mark or _WORD.search(text) or not (last := _last(text)):
+        return True  # a sentence ends in its answer
+    around = text[: last.start].rpartition("=")[2], text[last.end :]
+    return not any(_MATHEMATICS.search(side) for side in around)
+
+
+def sole_number(answer: Answer) -> Numeral | None:
+    """The one number that an answer commits to: none in a list, an expression or a bound."""
+    found, gaps = _outline(answer.text)
+    if not found or _hedges(found, gaps):
+        return None
+    outline = "#".join(gaps)
+    remark = _REMARK.search(outline, len(gaps[0]) + 1)  # as in "72 (that is 48 + 24)"
+    if remark and (answer.mark == "####" or _WORD.search(remark[0])):
+        gaps = outline[: remark.start()].split("#")
+        found = found[: len(gaps) - 1]
+    if len({number.value for number in found}) == 1:
+        return found[-1] if _stands_alone(gaps, len(found) - 1) else None
+    leads = answer.mark == "####" and not gaps[-2].rstrip().endswith("=")
+    if leads and _EXPLAINS.search(gaps[1][:_CONTEXT]) and _stands_alone(gaps, 0):
+        return found[0]
+    concluded = _CONCLUDES.search(gaps[-2][-_CONTEXT:]) and _stands_alone(gaps, len(found) - 1)
+    return found[-1] if concluded else None
+
+
+def hedges(text: str) -> bool:
+    """Whether a marked answer offers several numbers, or only a bound."""
+    return _hedges(*_outline(text))
+
+
+def is_arithmetic(text: str) -> bool:
+    """Whether a marked answer ends in sums and products of numbers that are not worked out."""
+    found, gaps = _outline(text)
+    last = "#".join(gaps).rpartition("=")[2]
+    only_signs = re.fullmatch(r"(?:[-−+*/×÷·#() .]|\\(?:times|cdot|div))*", last)
+    return bool(only_signs) and last.count("#") > 1 and all(n.value is not None for n in found)
+
+
+def _last(text: str) -> Numeral | None:
+    return next(iter(numerals(text, last=1)), None)
+
+
+def _outline(text: str) -> tuple[list[Numeral], list[str]]:
+    """The numbers, and the text before, between and after them."""
+    text = without_fonts(in_ascii(text).replace("\\text", " \\text")).replace("#", " ").strip()
+    for grouped in (_SPACED_THOUSANDS, _LAKHS):
+        text = grouped.sub(lambda match: re.sub(r"\D", "", match[0]), text)
+    for pattern, replacement in _RESPELT:
+        text = pattern.sub(replacement, text)
+    found = numerals(text, last=_MOST_NUMBERS)
+    edges = [0, *(edge for number in found for edge in (number.start, number.end)), len(text)]
+    outline = "#".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    outline = " ".join(_DRESSING.sub(" ", _EQUALS.sub("=", outline)).split())
+    if outline == "#!":  # a factorial, where "It is 9!" is only glad
+        found = [replace(found[0], value=None)]
+    return found, re.sub(r"(\A|= ?)\+ ?#", r"\1#", outline).split("#")
+
+
+def _hedges(found: list[Numeral], gaps: list[str]) -> bool:
+    outline = "#".join(gaps)
+    if _BOUND.search("#".join(gaps[-2:])):
+        return True
+    if len({number.value for number in found}) > 1:
+        return bool(_GUESS.search(outline) or _ASSIGNMENTS.search(outline[-_CONTEXT:]))
+    return len(found) == 1 and bool(_OR.search(outline))
+
+
+def _stands_alone(gaps: list[str], index: int) -> bool:
+    before, after = "#".join(gaps[: index + 1]), "#".join(gaps[index + 1 :])
+    return not _OPERAND_BEFORE.search(before[-_CONTEXT:]) and not _OPERAND_AFTER.match(after)

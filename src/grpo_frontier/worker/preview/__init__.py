@@ -1,0 +1,113 @@
+"""`python -m grpo_frontier.worker.preview spec.json`: a run's data and rewards, without weights.
+
+With `--longest-prompt` it prints only that prompt's token count, for sizing a memory probe.
+"""
+
+import bisect
+import io
+import itertools
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.records import RunFolder
+from grpo_frontier.redact import redact
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.model.shapes import byte_lengths_note
+from grpo_frontier.worker.model.source import open_source
+from grpo_frontier.worker.preview.rewards import RewardCheck
+from grpo_frontier.worker.tasks import load_task
+from grpo_frontier.worker.tasks.dataset import DatasetTask
+from grpo_frontier.worker.types import Prompt
+
+_SHOWN_PROMPTS = 3
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\xa0\xad\u200b\u2028-\u202f\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+
+
+def preview(spec: RunSpec, tokenizer: Any) -> Iterator[str]:
+    """The lines of the report."""
+    task = load_task(spec, tokenizer)
+    if not isinstance(task, DatasetTask):
+        yield f"Rows: made for each step; {len(task.held_out):,} held out"
+        yield f"Prompt tokens: exactly {task.longest_prompt:,}"
+        for number, prompt in enumerate(task.prompts(0, _SHOWN_PROMPTS), 1):
+            yield from _prompt_lines(prompt, f"prompt {number}", tokenizer)
+        yield "\nRewards are seeded random numbers: these rows have no answers."
+        return
+
+    facts = task.facts
+    yield (
+        f"Rows: {facts['task.rows']:,} ({facts['task.train_rows']:,} to train on, "
+        f"{facts['task.eval_rows']:,} held out, {facts['task.too_long_rows']:,} too long)"
+    )
+    yield f"Prompt tokens: {_percentiles(task.lengths())} (limit {spec.task.max_prompt_tokens:,})"
+    if (in_bytes := byte_lengths_note(spec.model)) and not facts["task.too_long_rows"]:
+        yield f"Note: {in_bytes}"  # else the notice of those rows says it
+    yield from (f"Note: {notice}" for notice in task.notices)
+    check = RewardCheck(task, spec, tokenizer)
+    for prompt, where in itertools.islice(task.rows(), _SHOWN_PROMPTS):
+        yield from _prompt_lines(prompt, where, tokenizer)
+        yield from check.row_lines(prompt, where)
+    yield ""
+    yield from check.lines()
+
+
+def _prompt_lines(prompt: Prompt, where: str, tokenizer: Any) -> Iterator[str]:
+    yield f"\n=== {where}: {len(prompt.ids):,} tokens"
+    text = tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False)
+    yield f"{text}▌"  # where the model goes on, which shows a last space or line end
+
+
+def _percentiles(lengths: Iterable[int]) -> str:
+    """By nearest rank, so that each is the length of a real prompt."""
+    counts = Counter(lengths)
+    values = sorted(counts)
+    ranks = list(itertools.accumulate(counts[value] for value in values))
+    return ", ".join(
+        f"{name} {values[bisect.bisect_left(ranks, math.ceil(ranks[-1] * percent / 100))]:,}"
+        for name, percent in (("min", 0), ("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
+    )
+
+
+def _printable(text: str) -> str:
+    """Mask secrets, and escape invisible characters so that data cannot steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text))
+
+
+def main(arguments: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        if not arguments or list(arguments[1:]) not in ([], ["--longest-prompt"]):
+            raise BadInput(
+                "Usage: python -m grpo_frontier.worker.preview <spec.json> [--longest-prompt]"
+            )
+        folder = RunFolder(Path(arguments[0]).parent)
+        folder.spec_file = Path(arguments[0])
+        spec = folder.read_spec()
+        tokenizer = open_source(spec.model).tokenizer
+        if "--longest-prompt" in arguments:
+            longest = load_task(spec, tokenizer).longest_prompt
+            print(f"\n{longest}")  # a line of its own, whatever a user's reward file printed
+        else:
+            for line in preview(spec, tokenizer):
+                print(_printable(line), flush=True)
+    except BadInput as error:
+        print(_printable(str(error)), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        sys.stdout = None
+    return 0
