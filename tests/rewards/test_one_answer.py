@@ -35,7 +35,7 @@ def float32(value):
 NINE = r"""9 ;; x=9 ;; x_1 = 9 ;; 4+5=9 ;; 9 \text{ cm} ;; 9\,\mathrm{m/s} ;; 9 m^2 ;; \$9.00 ;;
     9^\circ ;; 9\% ;; \mathbf{9} ;; +9 ;; \frac{18}{2} ;; 18 / 2 ;; 0.9 \times 10^{1} ;;
     x \approx 9 ;; 9 km/h ;; (9) ;; 3^2 = 9 ;; \sqrt{81} = 9 ;; 9 \text{ g CO}_2 ;; 9. ;;
-    \text{9 apples}"""
+    \text{9 apples} ;; 9^\text{th} ;; 9 \frac{\text{m}}{\text{s}} ;; 9\text{ d}"""
 NINE_IN_WORDS = r"""The answer is 9. ;; **9** ;; It is 9! ;; 9 apples ;; The sum of 4 and 5 is 9 ;;
     After 3 days she earns $9 ;; $9/hour ;; It is $9$. ;; 9 (that is 4 + 5) ;; 9 or 9.0 ;;
     3x = 27, so x = 9 ;; She is a 9-year-old ;; The number of red or blue balls is 9 ;; $9 a day"""
@@ -88,6 +88,14 @@ def test_a_thought_that_the_prompt_opened_must_end_too(reward, prompt):
     assert not wrongly_scored(reward, "9", ["a</think>9"], [r"\boxed{9}"], prompts=prompt)
 
 
+@pytest.mark.parametrize("reward", [rewards.number, rewards.math])
+def test_a_power_of_ten_is_read_in_a_sentence(reward):
+    right = ["That is 6.02 x 10^23 atoms.", r"That is $6.02 \times 10^{23}$ atoms."]
+    assert not wrongly_scored(
+        reward, "6.02e23", right, [text.replace("23", "22") for text in right]
+    )
+
+
 def test_with_no_mark_the_last_number_counts():
     assert not wrongly_scored(rewards.number, "9", ["8 or 9", "0 + 9 = ?"], ["9 or 8", "1e0009"])
 
@@ -116,6 +124,8 @@ def test_a_percentage_is_its_number_and_to_math_its_fraction_too():
         (r"\sqrt{2} + \sqrt{3}", r"\sqrt{5 + 2\sqrt{6}}", r"\sqrt{5}"),
         ("1", r"\sin^2 x + \cos^2 x ;; \int_0^1 2x dx", r"\sin x"),
         ("1024", r"2^{10}", r"1000 + 24 ;; 32 \times 32"),
+        ("3", "3 m", "3R ;; 3R^2 ;; 3 f(x)"),
+        (r"3 \times 10^8 m/s", "300000000", "3"),
         ("x = 3", "3 ;; x = 3.0", "y = 3 ;; x > 3"),
         ("x < 9", "9 > x", r"9 ;; x \le 9"),
         ("1, 2", r"2, 1 ;; 1} and \boxed{2", "2 ;; 1, 2, 3"),
@@ -201,6 +211,7 @@ def test_a_number_in_any_notation_matches_itself_and_no_other(digits, exponent, 
 HOSTILE = [
     *boxed(r"1e999999999 ;; 10^{999999999} ;; 9^{9^{9^{9}}} ;; 99999999! ;; (x+1)^{99999}"),
     *boxed(r"\binom{10^{9}}{10^{8}} ;; e^{e^{e^{99}}} ;; (9^{9999})^{9999}"),
+    *boxed(r"\binom{99999999}{9999999} ;; \gcd(9^{9^{9}}, 2) ;; \sum_{k=1}^{10^{9}} \sqrt{k}"),
     *boxed("{" * 5000 + "1" + "}" * 5000 + ";;" + "(" * 60 + "1" + ")" * 60 + ";;" + "1+" * 400),
     *(
         frame % (piece * 3000)

@@ -31,12 +31,18 @@ _PROSE = re.compile(
 )
 _UNIT = re.compile(
     r"(?:[ ~$.%°]|\\[,;! %)]|\^\{?\\circ\}?|\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?-?\d\}?)?"
-    r"|(?<= )(?!sin|cos|tan|log|exp|sqrt)[a-z]{3,}\b){0,12}"
+    r"|(?<= )(?!sin|cos|tan|log|exp|sqrt)[a-z]{3,}\b"
+    r"|(?<= )(?:[cmk]?m|[mk]?g|m?[sL]|k?[JNWV]|Hz|Pa)(?:/[sh])?(?:\^\{?\d\}?)?){0,12}"
 )
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '’][^\W\d_]+)*")
 _VARIABLES = re.compile(r"a?b?c?d?|a?[b-df-hj-np-tv-z]|[b-df-hj-np-tv-z]{1,4}|pi|oo|inf|infinity")
 _EULER = re.compile(r"(?<![\d.])\d+e[-+][1-9](?!\d)")  # 2e-1 is 0.2, and also 2e − 1
+_VARIABLE_FACTOR = re.compile(
+    r"\d[A-Za-z](?![A-Za-z\d+-]| ?10)|\d (?![ms])[A-Za-z]\^"
+)  # 2R, and 3 R^2
+# The parser itself works these out.
+_HUGE_ARGUMENT = re.compile(r"\\(?:[dt]?binom|gcd|lcm).{0,20}?(?:\d{5}|\d\^\{?\d+\^|\d\^\{\d{2})")
 _ENDLESS = re.compile(r"(.{1,8}?)\1{24}", re.DOTALL)
 
 # It warns that its own time limit is off. That one would cancel the caller's alarm.
@@ -91,7 +97,8 @@ def _gives_number(given: Answer, wanted: str, number: Numeral) -> bool | None:
     text, is_prose = given.text, _is_prose(given.text)
     if (not given.mark and (is_prose or _is_delimited(text))) or ("=" in wanted and "=" in text):
         return None
-    if (found := sole_number(given)) and found.value is not None:
+    is_product = not is_prose and _VARIABLE_FACTOR.search(text.rpartition("=")[2])
+    if not is_product and (found := sole_number(given)) and found.value is not None:
         same = _same_number(found.value, found.percent, number)
         return None if not same and _EULER.search(f"{text} {wanted}") else same
     if hedges(text) or is_arithmetic(text) or (is_prose and not _is_delimited(text)):
@@ -165,7 +172,8 @@ def _parse(text: str) -> list[Any]:
 def _is_degenerate(text: str) -> bool:
     steps = ({"(": 1, "[": 1, "{": 1}.get(sign, -1) for sign in re.findall(r"[][(){}]", text))
     repeats = any(re.search(r"[^\d\s=*_#-]", run[1]) for run in _ENDLESS.finditer(text))
-    return repeats or max(itertools.accumulate(steps), default=0) > _DEEPEST
+    too_deep = max(itertools.accumulate(steps), default=0) > _DEEPEST
+    return repeats or too_deep or bool(_HUGE_ARGUMENT.search(text))
 
 
 def _in_decimals(text: str) -> str:
@@ -173,9 +181,10 @@ def _in_decimals(text: str) -> str:
     text = in_ascii(text)
     for number in reversed(numerals(text, last=_LONGEST)):
         written, before = text[number.start : number.end], text[: number.start].rstrip(" {")
-        is_scientific = re.fullmatch(r"-?[\d.]+(?:[eE]|[^/]+10 ?[\^*])[^/]+", written)
+        is_scientific = re.fullmatch(r"\$?-?[\d.]+(?:[eE]|[^/]+10 ?[\^*])[^/]+", written)
         if is_scientific and number.value and not re.search(r"[\^_/]\Z|\\div\Z|\\frac\Z", before):
             exact = Context(prec=_LONGEST).divide(*number.value.as_integer_ratio())
             if abs(exact.adjusted()) < 400:
-                text = f"{text[: number.start]}{exact:f}{text[number.end :]}"
+                start = number.start + written.startswith("$")
+                text = f"{text[:start]}{exact:f}{text[number.end :]}"
     return text

@@ -8,7 +8,7 @@ from typing import Any
 from grpo_frontier.rewards.answers import final_answer, without_fonts
 from grpo_frontier.rewards.letters import CHOICE_COLUMNS, letters_meant, picked_letter
 from grpo_frontier.rewards.numerals import same_value
-from grpo_frontier.rewards.one_number import final_number
+from grpo_frontier.rewards.one_number import final_number, gives_one_number
 from grpo_frontier.rewards.references import accepted
 
 Text = str | Sequence[Mapping[str, Any]]  # plain text, or chat messages
@@ -97,7 +97,7 @@ def _text(completion: Text) -> str:
 
 
 def _same_number(text: str, answer: str) -> bool | None:
-    if (wanted := final_number(answer)) is None:
+    if not gives_one_number(answer) or (wanted := final_number(answer)) is None:
         return None
     return (given := final_number(text)) is not None and same_value(given, wanted)
 

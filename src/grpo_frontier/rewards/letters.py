@@ -78,7 +78,7 @@ def letters_meant(answer: Any, choices: Any) -> dict[str, str]:
         return {"letter": letters[labels.index(text)]}
     if len(text) == 1 and text in letters:
         return {"letter": text}
-    found = {}
+    found: dict[str, str] = {}
     for same in (str, str.casefold):
         places = [i for i, option in enumerate(options[:26]) if same(option) == same(text)]
         if places:

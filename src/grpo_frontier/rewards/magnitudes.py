@@ -23,6 +23,9 @@ def is_huge(expression: Any) -> bool:
         if isinstance(node, _GROWS):
             if any(_size(part) > _MOST_DIGITS / 10 for part in node.args):
                 return True
+        elif isinstance(node, sympy.Sum | sympy.Product):
+            if any(_size(end) > _MOST_DIGITS / 10 for limits in node.limits for end in limits):
+                return True
         elif isinstance(node, sympy.Pow) and (power := _size(node.exp)):
             if node.base.free_symbols:
                 if not node.base.is_Atom and power > _LARGEST_DEGREE:

@@ -26,6 +26,9 @@ _RESPELT = [
         (r"(?<=[A-Za-z}])_\{?\d{1,3}\}?|(?<=[A-Z])(?<!\d[E])(?<![A-Z]{3})\d(?!\d)", ""),  # x_1, CO2
     )
 ]
+_UNIT_LIKE_A_FACTOR = re.compile(
+    r"(?:\^\{?|\\frac\{)\\(?:text|mathrm)\{|\\(?:text|mathrm)\{ ?[dkt](?![a-z])"
+)
 _DRESSING = re.compile(
     r"\^\{?\\circ\}?|\\(?:left|right|displaystyle|q?quad|circ|degree|Omega|mu|euro|pounds)\b"
     r"|\\(?:[lc]?dots|boldsymbol|bf|rm|underline|text[a-z]*|math[a-z]*)\b"
@@ -42,7 +45,7 @@ _OPERAND_BEFORE = re.compile(
 _OPERAND_AFTER = re.compile(
     rf"[ )\]]*(?:(?![-–/]\s?[^\W\d_]{{2}}|/ ?[ghlLms]\b){_SIGN}|\\[A-Za-z]|!=|:#"
     r"|(?:[abcdeijknpqrtuvwxyzπθ]|[xy][yz]|ab|sqrt|sin|cos|tan|log|ln|pi|plus|minus|times ?#"
-    r"|squared|cubed)(?![^\W\d_]| [^\W\d_]{2}|\.\w))|\("
+    r"|squared|cubed)(?![^\W\d_]| [^\W\d_]{2}|\.\w)|[a-z]\()|\("
 )
 _BOUND = re.compile(
     r"(?:\b(?:than(?: or equal to)?|at (?:least|most)|up to|over|under|above|below"
@@ -83,6 +86,8 @@ def gives_one_number(text: str) -> bool:
     text = in_ascii(answer.text)
     if answer.mark or _WORD.search(text) or not (last := _last(text)):
         return True  # a sentence ends in its answer
+    if not text.startswith(("(", "[")) and sole_number(answer):  # accountants write −7 as (7)
+        return True
     around = text[: last.start].rpartition("=")[2], text[last.end :]
     return not any(_MATHEMATICS.search(side) for side in around)
 
@@ -100,7 +105,8 @@ def sole_number(answer: Answer) -> Numeral | None:
     if len({number.value for number in found}) == 1:
         return found[-1] if _stands_alone(gaps, len(found) - 1) else None
     leads = answer.mark == "####" and not gaps[-2].rstrip().endswith("=")
-    if leads and _EXPLAINS.search(gaps[1][:_CONTEXT]) and _stands_alone(gaps, 0):
+    explained = _EXPLAINS.search(gaps[1][:_CONTEXT]) and not _GUESS.search(outline)
+    if leads and explained and _stands_alone(gaps, 0):
         return found[0]
     concluded = _CONCLUDES.search(gaps[-2][-_CONTEXT:]) and _stands_alone(gaps, len(found) - 1)
     return found[-1] if concluded else None
@@ -125,7 +131,8 @@ def _last(text: str) -> Numeral | None:
 
 def _outline(text: str) -> tuple[list[Numeral], list[str]]:
     """The numbers, and the text before, between and after them."""
-    text = without_fonts(in_ascii(text).replace("\\text", " \\text")).replace("#", " ").strip()
+    text = _UNIT_LIKE_A_FACTOR.sub(r"\\text{unit ", in_ascii(text))
+    text = without_fonts(text.replace("\\text", " \\text")).replace("#", " ").strip()
     for grouped in (_SPACED_THOUSANDS, _LAKHS):
         text = grouped.sub(lambda match: re.sub(r"\D", "", match[0]), text)
     for pattern, replacement in _RESPELT:
@@ -141,10 +148,13 @@ def _outline(text: str) -> tuple[list[Numeral], list[str]]:
 
 def _hedges(found: list[Numeral], gaps: list[str]) -> bool:
     outline = "#".join(gaps)
-    if _BOUND.search("#".join(gaps[-2:])):
+    ending = "#".join(
+        [gap[-_CONTEXT:] for gap in gaps[-2:-1]] + gaps[-1:]
+    )  # around the last number
+    if _BOUND.search(ending):
         return True
     if len({number.value for number in found}) > 1:
-        return bool(_GUESS.search(outline) or _ASSIGNMENTS.search(outline[-_CONTEXT:]))
+        return bool(_GUESS.search(ending) or _ASSIGNMENTS.search(outline[-_CONTEXT:]))
     return len(found) == 1 and bool(_OR.search(outline))
 
 

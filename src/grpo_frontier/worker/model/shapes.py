@@ -41,18 +41,6 @@ def is_built_in(spec: ModelSpec) -> bool:
     )
 
 
-def byte_lengths_note(spec: ModelSpec) -> str:
-    """For any message about a prompt's length. It is empty for a model with its own tokenizer."""
-    if not is_built_in(spec):
-        return ""
-    own = "" if spec.name == "tiny" else "set model.init=pretrained, or "
-    return (
-        f"Lengths are in bytes, about four to a real token, because the built-in {spec.name} has "
-        f"no tokenizer of its own. To count with a real tokenizer, {own}give model.name a hub id "
-        "or a folder that has one; `preview` loads no weights."
-    )
-
-
 def built_in_config(name: str) -> Any:
     return AutoConfig.for_model(
         **_SHAPES[name], tie_word_embeddings=True, bos_token_id=None, eos_token_id=_END_ID

@@ -20,10 +20,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model.shapes import byte_lengths_note
 from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.preview.rewards import RewardCheck
 from grpo_frontier.worker.tasks import load_task
+from grpo_frontier.worker.tasks.byte_lengths import byte_lengths_note
 from grpo_frontier.worker.tasks.dataset import DatasetTask
 from grpo_frontier.worker.types import Prompt
 
@@ -50,7 +50,7 @@ def preview(spec: RunSpec, tokenizer: Any) -> Iterator[str]:
         f"{facts['task.eval_rows']:,} held out, {facts['task.too_long_rows']:,} too long)"
     )
     yield f"Prompt tokens: {_percentiles(task.lengths())} (limit {spec.task.max_prompt_tokens:,})"
-    if (in_bytes := byte_lengths_note(spec.model)) and not facts["task.too_long_rows"]:
+    if (in_bytes := byte_lengths_note(spec.model, tokenizer)) and not facts["task.too_long_rows"]:
         yield f"Note: {in_bytes}"  # else the notice of those rows says it
     yield from (f"Note: {notice}" for notice in task.notices)
     check = RewardCheck(task, spec, tokenizer)

@@ -10,7 +10,6 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model.shapes import byte_lengths_note
 from grpo_frontier.worker.tasks.data.examples import Example, Examples, text_of
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
@@ -25,12 +24,17 @@ class DatasetTask:
     fixed_length = False
 
     def __init__(
-        self, spec: RunSpec, examples: Examples, encoder: PromptEncoder, scorer: Scorer
+        self,
+        spec: RunSpec,
+        examples: Examples,
+        encoder: PromptEncoder,
+        scorer: Scorer,
+        in_bytes: str,
     ) -> None:
         self._spec = spec.task
         self._seed = spec.seed
         self._scorer, self._per_step = scorer, spec.train.prompts
-        self._in_bytes = byte_lengths_note(spec.model)
+        self._in_bytes = in_bytes
         self._too_long = 0
         self.notices = examples.notices
 

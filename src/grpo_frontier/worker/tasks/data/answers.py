@@ -156,8 +156,9 @@ class References:
 def _choices(record: Record) -> Any:
     columns = {fold(name): value for name, value in record.values.items()}
     choices = next((columns[name] for name in CHOICE_COLUMNS if name in columns), None)
-    is_packed = isinstance(choices, str) and choices.startswith(("{", "[{"))
-    return unpacked(choices, record.where) if is_packed else choices
+    if isinstance(choices, str) and choices.startswith(("{", "[{")):
+        return unpacked(choices, record.where)
+    return choices
 
 
 def _swap_marks(digits: str) -> str:
