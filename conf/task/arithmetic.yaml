@@ -5,6 +5,8 @@ rewards: [number]       # number, math, exact, choice, r1_format, length_penalty
 reward_weights: []      # one per reward; empty weighs each 1
 require_finished: true  # a completion cut off at max_new_tokens earns 0 from number, math, exact and choice
 free_tokens: 0          # length_penalty is 0 up to here, and falls to -1 at max_new_tokens
+prompt_template: null   # builds the prompt from columns, as in '{question}\n{choices}'; also Jinja, or a file
 system_prompt: null     # replaces or adds the first, system message
 chat_template: null     # Jinja text, or a file of it, to use instead of the tokenizer's
+chat_template_kwargs: {}  # arguments for the chat template, as in {enable_thinking: false}
 prompt_format: auto     # chat, text, or auto: text in a column named prompt stays text, the rest is chat

@@ -2,17 +2,19 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import operator
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from grpo_frontier.errors import BadInput
 
 T = TypeVar("T")
 
+MAPPING_KEYS = ("task.chat_template_kwargs",)  # each is one setting, with names of the user's own
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -24,7 +26,7 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 def setting(default: Any, **rules: Any) -> Any:
     """A value, or a list of them, limited by choices, at_least, above, at_most or below."""
-    if isinstance(default, list):
+    if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=rules)
     return dataclasses.field(default=default, metadata=rules)
 
@@ -48,12 +50,14 @@ def suggest(wrong: str, options: Sequence[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(options)}."
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} as {"a.b": 1}."""
+def flatten(
+    nested: Mapping[str, Any], prefix: str = "", whole: Collection[str] = MAPPING_KEYS
+) -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}. The mappings under the keys in `whole` stay as they are."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
+        if isinstance(value, Mapping) and f"{prefix}{key}" not in whole:
+            flat |= flatten(value, f"{prefix}{key}.", whole)
         else:
             flat[f"{prefix}{key}"] = value
     return flat
@@ -66,6 +70,15 @@ def _checked(key: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
         if not isinstance(value, list | tuple):
             raise BadInput(f"{key}={value!r} must be a list, as in {key}=[{value}].")
         return [_checked(key, item, typing.get_args(kind)[0], rules) for item in value]
+    if typing.get_origin(kind) is dict:
+        if not isinstance(value, Mapping):
+            raise BadInput(f"{key}={value!r} must be a mapping, as in {key}={{name:value}}.")
+        try:
+            return json.loads(
+                json.dumps(dict(value), allow_nan=False)
+            )  # as spec.json gives it back
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"{key} may hold only what JSON can: {error}.") from None
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return build(kind, value, f"{key}.")
 

@@ -2,6 +2,7 @@
 
 import codecs
 from dataclasses import dataclass, fields
+from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting, suggest
@@ -41,8 +42,10 @@ class TaskSpec(Group):
     skip_bad_rows: bool = False
     eval_size: int = setting(64, at_least=0)
     max_prompt_tokens: int = setting(256, at_least=1)
+    prompt_template: str | None = None
     system_prompt: str | None = None
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = setting({})
     prompt_format: str = setting("auto", choices=("auto", "chat", "text"))
     rewards: list[str] = setting(["number"])
     reward_weights: list[float] = setting([])
@@ -61,10 +64,11 @@ class TaskSpec(Group):
                 f"task.eval_size={self.eval_size} leaves too few sums to train on. "
                 f"With task=arithmetic it is at most {_MOST_HELD_OUT_SUMS}."
             )
-        if self.prompt_format == "text" and self.chat_template:
-            raise BadInput(
-                "task.chat_template has no effect with task.prompt_format=text. Drop one of them."
-            )
+        for key in ("chat_template", "chat_template_kwargs"):
+            if self.prompt_format == "text" and getattr(self, key):
+                raise BadInput(
+                    f"task.{key} has no effect with task.prompt_format=text. Drop one of them."
+                )
 
     def check_has_rows(self) -> None:
         """Apart from `check`, since `task=file` must compose before it is given a source."""
@@ -90,9 +94,8 @@ class TaskSpec(Group):
                 f"task={self.name} makes its own prompts and would ignore task.{given[-1]}. "
                 "To read your data, add task=file."
             )
-        for one, other in (("path", "dataset"), ("eval_path", "eval_split")):
-            if one in given and other in given:
-                raise BadInput(f"task.{one} and task.{other} are both set. Keep one of them.")
+        if self.path and self.dataset:
+            raise BadInput("task.path and task.dataset are both set. Keep one of them.")
         delimiter = self.delimiter or ","
         if delimiter not in ("tab", "\\t") and (len(delimiter) > 1 or delimiter in '" \r\n'):
             raise BadInput(

@@ -51,7 +51,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     journal.emit("setup", hardware=hardware, versions=versions)
     saved = checkpoint.latest(journal.folder.checkpoints_dir, spec.train) if spec.resume else None
     source = open_source(spec.model)
-    task = load_task(spec, source.tokenizer)
+    task = load_task(spec, source.tokenizer, journal.folder)
     data_hash = task.facts.get("task.data_hash")
     progress = saved.progress if saved else Progress(0, 0, 0, data_hash, {})
     _check_resumable(spec, data_hash, progress)

@@ -16,6 +16,13 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "unused")  # so that sys.path is restored afterwards
 
 
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+
+
 @pytest.fixture(scope="session")
 def bytes_tokenizer():
     return byte_tokenizer()

@@ -27,9 +27,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import KEYS, is_plain, literal, parse
+from grpo_frontier.lab.config.mappings import merged
+from grpo_frontier.lab.config.overrides import KEYS, is_plain, literal, parse, setting_of
 from grpo_frontier.spec import RunSpec, flatten
-from grpo_frontier.spec.fields import build, suggest
+from grpo_frontier.spec.fields import MAPPING_KEYS, build, suggest
 
 BASE_CONFIG = "config"
 
@@ -117,7 +118,11 @@ class Composer:
                 f"{self.name} gives {missing[0]} no value. Start your file with "
                 "`defaults: [config, _self_]`."
             )
-        plain = {o.key_or_group: o.value() for o in map(parse, filter(is_plain, overrides))}
+        plain: dict[str, Any] = {}
+        for override in map(parse, filter(is_plain, overrides)):
+            key, value = setting_of(override.key_or_group), override.value()
+            in_mapping = key in MAPPING_KEYS
+            plain[key] = merged(plain.get(key, composed[key]), override) if in_mapping else value
         _refuse_bare_labels(plain, composed)
         values = composed | plain
         if "${" in json.dumps(values):
@@ -152,7 +157,7 @@ class Composer:
         """Parse an override, and refuse a key or a group's option that does not exist."""
         override = parse(text)
         key = override.key_or_group
-        if key in KEYS:
+        if setting_of(key) in KEYS:
             return override
         if override.is_hydra_override() and override.is_sweep_override():
             raise BadInput(f"{key} is one of Hydra's own settings, which cannot be swept.")

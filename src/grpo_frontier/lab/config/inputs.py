@@ -50,8 +50,9 @@ def _named_files(spec: RunSpec) -> list[tuple[str, str]]:
     if model.startswith(("/", "./", "../", "~")) or _exists(f"{model}/."):
         named.append(("model.name", model))
     if task.name != "synthetic":
-        if task.chat_template and _exists(task.chat_template):
-            named.append(("task.chat_template", task.chat_template))
+        for key in ("chat_template", "prompt_template"):
+            if (template := getattr(task, key)) and _exists(template):
+                named.append((f"task.{key}", template))
         for source in (reward.rpartition(":")[0] for reward in task.rewards):
             module = f"{source.replace('.', '/')}.py"
             if source.endswith(".py"):

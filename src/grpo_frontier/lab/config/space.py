@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import KEYS, parse
+from grpo_frontier.lab.config.overrides import KEYS, parse, setting_of
 from grpo_frontier.redact import redact
 
 Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all
@@ -31,7 +31,7 @@ class Dimension:
 
     @property
     def is_group(self) -> bool:
-        return self.key not in KEYS
+        return setting_of(self.key) not in KEYS
 
     def landmarks(self) -> Sequence[Value]:
         """Every choice, or the two ends of a range."""
@@ -61,7 +61,11 @@ def choice(key: str, values: Sequence[Value], text: str | None = None) -> Dimens
 
 def split(overrides: Sequence[str], loader: ConfigLoader) -> tuple[list[str], list[Dimension]]:
     """The fixed overrides and the swept ones. Of two for the same key, the later holds."""
-    last = {parse(text).key_or_group: text for text in overrides}
+    last = {
+        # Mappings add up.
+        text if isinstance(parse(text).value(), dict) else parse(text).key_or_group: text
+        for text in overrides
+    }
     fixed = [text for text in last.values() if not parse(text).is_sweep_override()]
     swept = [redact(text) for text in last.values() if text not in fixed]
     parsed = OverridesParser.create(config_loader=loader).parse_overrides(swept)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.spec import RunSpec, flatten
@@ -97,4 +98,6 @@ def _as_typed(key: str) -> str:
 
 
 def _plain(value: Any) -> Value:
+    if isinstance(value, dict):
+        return literal(dict(sorted(value.items())))
     return f"[{','.join(map(str, value))}]" if isinstance(value, list) else value

@@ -75,7 +75,7 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
 def _note_masked(composer: Composer, overrides: Sequence[str]) -> None:
     values = composer.values([text for text in overrides if not parse(text).is_sweep_override()])
     for key, masked in redact(values).items():
-        if isinstance(masked, str | list) and masked != values[key]:
+        if isinstance(masked, str | list | dict) and masked != values[key]:
             terminal.note(
                 f"{key} holds what looks like a token or a password. Those are never stored, so "
                 f"the run gets {MASK} in its place."

@@ -9,7 +9,7 @@ from typing import Self
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
-from grpo_frontier.lab.config.overrides import is_plain, literal, parse
+from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting_of
 from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
@@ -79,7 +79,7 @@ def _changes(stored: RunSpec, composer: Composer, overrides: Sequence[str]) -> d
     was, asked = flatten(stored.to_dict()), composer.values(overrides)
     default = composer.values([])
     grouped = composer.values([text for text in overrides if not is_plain(text)])
-    keys = {parse(text).key_or_group for text in overrides}
+    keys = {setting_of(parse(text).key_or_group) for text in overrides}
     # A group's option speaks for the keys it changes, and for the name of the option itself.
     keys |= {key for key in default if grouped[key] != default[key]}
     keys |= {f"{key}.name" for key in keys} | ({"lora.rank"} if "lora" in keys else set())

@@ -35,7 +35,7 @@ class SweepSettings:
             )
         values["params"] = [
             f"{key}={value if isinstance(value, str) else literal(value)}"
-            for key, value in flatten(space).items()
+            for key, value in flatten(space, whole=()).items()
         ]
         if type(values.get("name")) is int:
             values["name"] = str(values["name"])

@@ -3,8 +3,10 @@
 import itertools
 import random
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
-from grpo_frontier.worker.tasks.data.examples import Example, Examples, as_chat
+from grpo_frontier.worker.tasks.data.examples import BadRow, Example, Examples, as_chat
+from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
 
 _LARGEST = 20
 _RESERVED = 64  # never trained on, so that a smaller task.eval_size changes no training prompt
@@ -17,8 +19,14 @@ def arithmetic_examples(spec: TaskSpec) -> Examples:
     reserved = max(spec.eval_size, _RESERVED)
     held_out = [(b, a) if i % 2 else (a, b) for i, (a, b) in enumerate(pairs[: spec.eval_size])]
     train = sorted({order for a, b in pairs[reserved:] for order in ((a, b), (b, a))})
-    return Examples([_sum(*pair) for pair in train], [_sum(*pair) for pair in held_out])
+    template = PromptTemplate(spec.prompt_template) if spec.prompt_template else None
+    return Examples([_sum(*p, template) for p in train], [_sum(*p, template) for p in held_out])
 
 
-def _sum(a: int, b: int) -> Example:
-    return Example(as_chat(f"What is {a} + {b}?"), {"answer": str(a + b)}, f"the sum {a} + {b}")
+def _sum(a: int, b: int, template: PromptTemplate | None) -> Example:
+    question, where = f"What is {a} + {b}?", f"the sum {a} + {b}"
+    try:
+        content = template.content({"question": question}, where)[0] if template else None
+    except BadRow as fault:
+        raise BadInput(f"{fault}. With task=arithmetic, use {{question}}.") from None
+    return Example(content or as_chat(question), {"answer": str(a + b)}, where)

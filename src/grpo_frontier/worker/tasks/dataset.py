@@ -17,7 +17,7 @@ from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _CHUNK_CHARACTERS = 1 << 16  # encoded at once
-_CHUNK_ROWS = 256
+_CHUNK_ROWS, _CHUNK_SIZE = 256, 1 << 22  # the latter counts the other columns too
 
 
 class DatasetTask:
@@ -44,6 +44,7 @@ class DatasetTask:
             given = self._encode(examples.held_out, encoder, "held-out")
         self._store = self._encode(examples.train, encoder, "training")
         self._stores = [self._store] if given is None else [self._store, given]
+        self.notices += encoder.notices
         scorer.expect(set().union(*(store.column_names for store in self._stores)))
 
         source = self._stores[-1]
@@ -61,6 +62,7 @@ class DatasetTask:
             "task.too_long_rows": self._too_long,
             "task.longest_prompt": self.longest_prompt,
             "task.data_hash": digest.hexdigest()[:12],
+            **encoder.facts,
         }
 
     def prompts(self, cursor: int, count: int) -> list[Prompt]:
@@ -164,14 +166,15 @@ class DatasetTask:
 def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     rest = iter(examples)
     while True:
-        chunk, size = [], 0
+        chunk, size, whole = [], 0, 0
         for example in itertools.islice(rest, _CHUNK_ROWS):
             content = example.content
             size += (
                 len(content) if isinstance(content, str) else len("".join(map(text_of, content)))
             )
             chunk.append(example)
-            if size > _CHUNK_CHARACTERS:
+            whole += example.size
+            if size > _CHUNK_CHARACTERS or whole > _CHUNK_SIZE:
                 break
         if not chunk:
             return

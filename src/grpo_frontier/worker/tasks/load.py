@@ -1,24 +1,60 @@
 """From a run's settings to its task."""
 
+from datetime import datetime
 from typing import Any
 
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import RunSpec, TaskSpec
 from grpo_frontier.worker.tasks.arithmetic import arithmetic_examples
 from grpo_frontier.worker.tasks.byte_lengths import byte_lengths_note
 from grpo_frontier.worker.tasks.data.sources import source_examples
-from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
+from grpo_frontier.worker.tasks.data.tokenize import DATE_FACT, PromptEncoder
 from grpo_frontier.worker.tasks.dataset import DatasetTask
 from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.tasks.synthetic import SyntheticTask
 from grpo_frontier.worker.tasks.types import Task
 
 
-def load_task(spec: RunSpec, tokenizer: Any) -> Task:
+def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) -> Task:
     """Read, check and encode every prompt, and load the rewards. Raises `BadInput`."""
+    ignored = _ignored_keys(spec.task)
     if spec.task.name == "synthetic":
-        return SyntheticTask(spec, tokenizer)
+        return SyntheticTask(spec, tokenizer, ignored)
     scorer = Scorer(spec, tokenizer)  # first: a mistyped function should not wait for a large file
-    encoder = PromptEncoder(spec.task, tokenizer)
-    examples = arithmetic_examples if spec.task.name == "arithmetic" else source_examples
-    in_bytes = byte_lengths_note(spec.model, tokenizer)
-    return DatasetTask(spec, examples(spec.task), encoder, scorer, in_bytes)
+    encoder = PromptEncoder(spec.task, tokenizer, _date_of_run(folder))
+    source = arithmetic_examples if spec.task.name == "arithmetic" else source_examples
+    examples = source(spec.task)
+    examples.notices.extend(ignored)
+    return DatasetTask(spec, examples, encoder, scorer, byte_lengths_note(spec.model, tokenizer))
+
+
+def _date_of_run(folder: RunFolder | None) -> datetime:
+    """When the run first started, which every rank and every resume reads from its events.
+
+    Once recorded it is read as text, since a resume may be in another time zone.
+    """
+    events = folder.read_events()[0] if folder else []
+    for event in events:
+        if recorded := event.info.get("effective", {}).get(DATE_FACT):
+            return datetime.fromisoformat(recorded)
+    starts = [event for event in events if event.kind == "start"] or events
+    return (datetime.fromtimestamp(starts[0].time) if starts else datetime.now()).astimezone()
+
+
+def _ignored_keys(spec: TaskSpec) -> list[str]:
+    """Notices for keys that were set and that this task does not read."""
+    # The options of `task` set require_finished themselves, and weights of 1 are obeyed.
+    inert = spec.inert() - {"require_finished", "reward_weights"}
+    causes = dict.fromkeys(sorted(inert), f"with task={spec.name}")
+    if spec.name != "synthetic":
+        if "free_tokens" in causes:
+            causes["free_tokens"] = "without the reward length_penalty"
+        if not {"number", "math"} & set(spec.rewards):
+            causes["decimal_mark"] = "without the reward number or math"
+        if not spec.eval_size:
+            causes |= dict.fromkeys(("eval_path", "eval_split"), "with task.eval_size=0")
+    return [
+        f"task.{key} has no effect {cause}."
+        for key, cause in causes.items()
+        if getattr(spec, key) != getattr(TaskSpec(), key)
+    ]

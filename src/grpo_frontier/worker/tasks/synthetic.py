@@ -13,9 +13,9 @@ class SyntheticTask:
     """Random prompts of the maximum length, and random rewards that ignore the completion."""
 
     fixed_length = True
-    notices: Sequence[str] = ()
 
-    def __init__(self, spec: RunSpec, tokenizer: Any) -> None:
+    def __init__(self, spec: RunSpec, tokenizer: Any, notices: Sequence[str]) -> None:
+        self.notices = notices
         special = set(tokenizer.all_special_ids)
         self._ids = [i for i in range(tokenizer.vocab_size) if i not in special]
         self._tokenizer = tokenizer

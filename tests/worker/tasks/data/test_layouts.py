@@ -1,6 +1,8 @@
+import json
 import random
 import re
 from decimal import Decimal
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -13,30 +15,36 @@ from grpo_frontier.worker.types import Completion
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3 + 4, é?"}]
 SOLVED = [*CHAT, {"role": "assistant", "content": "7"}]
+SHAREGPT = [
+    {"from": who, "value": turn["content"]}
+    for who, turn in zip(("system", "human", "gpt"), SOLVED, strict=True)
+]
 LAYOUTS = {
     "question": ({"question": "3 + 4, é?", "answer": "3 + 4 = 7\n#### 7"}, CHAT[1:]),
     "trl text": ({"prompt": "3 + 4 = ", "answer": 7}, "3 + 4 = "),
     "trl chat": ({"prompt": CHAT, "solution": "7"}, CHAT),
     "open-instruct": ({"messages": SOLVED, "ground_truth": "7", "prompt": "user: ..."}, CHAT),
+    "sharegpt": ({"conversations": SHAREGPT}, CHAT),
+    "sharegpt with an answer": ({"conversations": SHAREGPT[:2], "answer": 7}, CHAT),
+    "sharegpt as a Sequence": (
+        {"conversations": {key: [turn[key] for turn in SHAREGPT] for key in ("from", "value")}},
+        CHAT,
+    ),
+    "alpaca": ({"instruction": "3 + 4, é?", "input": "", "answer": "7"}, CHAT[1:]),
     "verl": (
         {"data_source": "sums", "prompt": CHAT, "reward_model": {"ground_truth": "7"}},
         CHAT,
     ),
 }
+NUMBERS = {"train": 1, "validation": 2, "test": 3, "hard": 4}
 WRITERS = {
     "jsonl": lambda rows, name: pd.DataFrame(rows).to_json(name, orient="records", lines=True),
     "json": lambda rows, name: pd.DataFrame(rows).to_json(name, orient="records"),
     "csv": lambda rows, name: pd.DataFrame(rows).to_csv(name),
     "tsv": lambda rows, name: pd.DataFrame(rows).to_csv(name, sep="\t", index=False),
+    "numpy.csv": lambda rows, name: pa.Table.from_pylist(rows).to_pandas().to_csv(name),
     "parquet": lambda rows, name: pq.write_table(pa.Table.from_pylist(rows), name),
 }
-
-
-@pytest.fixture
-def offline(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 def sums(numbers):
@@ -197,6 +205,31 @@ def test_a_dataset_saved_to_disk_is_read_by_split(load):
     task = load(path="d", eval_split="dev", eval_size=1)
     assert (questions(task.prompts(0, 2)), questions(task.held_out)) == ({"1 + 1?"}, {"2 + 1?"})
     assert questions(load(path="d/dev").prompts(0, 1)) == {"2 + 1?"}
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize("kind", ["files", "saved", "document"])
+def test_held_out_rows_come_from_the_test_or_validation_split_of_eval_path(load, write, kind):
+    def held_out(splits, **keys):
+        name = "-".join(splits) + (".json" if kind == "document" else "")
+        rows = {split: sums([NUMBERS[split]]) for split in splits}
+        if kind == "document":
+            write(json.dumps(rows), name)
+        elif kind == "saved":
+            parts = {split: datasets.Dataset.from_list(part) for split, part in rows.items()}
+            datasets.DatasetDict(parts).save_to_disk(name)
+        elif not Path(name).exists():
+            for split, part in rows.items():
+                write(part, f"{name}/{split}.jsonl")
+        return questions(load(sums([9]), eval_path=name, eval_size=1, **keys).held_out)
+
+    assert held_out(["train", "validation", "test"]) == {"3 + 1?"}
+    assert held_out(["train", "validation", "test"], eval_split="validation") == {"2 + 1?"}
+    assert held_out(["train", "validation"]) == {"2 + 1?"}
+    assert held_out(["train"]) == {"1 + 1?"}
+    if kind != "files":
+        with pytest.raises(BadInput, match=r"no test or validation.*train, hard.*task\.eval_split"):
+            held_out(["train", "hard"])
 
 
 @pytest.mark.usefixtures("offline")

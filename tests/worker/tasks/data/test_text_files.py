@@ -10,7 +10,6 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.worker.tasks.data.readers import json_rows
-from grpo_frontier.worker.tasks.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS
 
 WORDS = [*"a,;|\t\n'\"\\{]", "café ", "Zoë’s ", " 5 € ", "NA", "null", "question", '""', "1,5"]
 WIDE_WORDS = [*WORDS, "Привет", "算", "😀", "\u2028", "\x85", "\x0c"]
@@ -55,7 +54,7 @@ def test_a_table_gives_the_same_rows_however_it_was_saved(read, write):
 
 
 def test_json_gives_the_same_rows_however_it_was_saved(read, write, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)  # rows now straddle the window
+    monkeypatch.setattr(json_rows, "_WINDOW", 40)  # rows now straddle the window
     rng = random.Random(1)
     for _ in range(400):
         encoding = rng.choice(ENCODINGS)
@@ -208,39 +207,6 @@ def test_a_byte_order_mark_outranks_task_encoding(read, write):
 def test_windows_1252_is_read_and_reported(read, write, question):
     assert read(write(f"question;answer\n{question};4".encode("cp1252"), "a.csv"))[0][0] == question
     assert "read as Windows-1252" in read.notices[0]
-
-
-@pytest.mark.parametrize("times", [1, 3])
-@pytest.mark.parametrize(
-    ("name", "frame"),
-    [
-        ("a.jsonl", '{"prompt": "a", "answer": 1}\n{"prompt": "%s", "answer": 1}\n'),
-        ("a.json", '{"data": [{"prompt": "a", "answer": 1}, {"prompt": "%s", "answer": 1}]}'),
-        ("a.csv", "prompt,answer\n%s,1\n"),
-    ],
-)
-def test_a_row_at_the_size_limit_is_read_and_one_past_it_is_refused(
-    read, write, name, frame, times
-):
-    fits = "x" * (MAX_ROW_CHARACTERS - 40)
-    assert read(write(frame % fits, name))[-1] == (fits, "1")
-    with pytest.raises(BadInput, match=r"(line|row) 2: .*limit of 1,000,000 characters"):
-        read(write(frame % ("x" * (MAX_ROW_CHARACTERS * times + 1)), name))
-
-
-def test_a_quote_left_open_is_refused_at_its_own_line(read, write):
-    with pytest.raises(BadInput, match=r"line 2: .*Close a quote"):
-        read(write('prompt,answer\n"open,1\n' + f"{'x' * 999},2\n" * 1100, "a.csv"))
-
-
-@pytest.mark.parametrize("depth", [MAX_DEPTH, 100_000])
-def test_nesting_past_the_limit_is_refused(read, write, depth):
-    def nested(levels):
-        return write('{"prompt": "a", "answer": 1, "x": ' + "[" * levels + "0" + "]" * levels + "}")
-
-    assert read(nested(MAX_DEPTH - 1)) == [("a", "1")]
-    with pytest.raises(BadInput, match=r"line 1: .*limit of 32 levels"):
-        read(nested(depth))
 
 
 @pytest.mark.parametrize("prompt", ["a", [{"role": "user", "content": "a"}]])

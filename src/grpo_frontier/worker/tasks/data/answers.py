@@ -10,7 +10,7 @@ from grpo_frontier.rewards.one_number import gives_one_number
 from grpo_frontier.rewards.references import accepted, float_spellings
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS
-from grpo_frontier.worker.tasks.data.content import unpacked
+from grpo_frontier.worker.tasks.data.cells import unpacked
 from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import fold
 from grpo_frontier.worker.tasks.data.readers.record import Record, shown

@@ -1,58 +1,95 @@
 """A cell's value as a prompt: text, or checked chat messages."""
 
-import ast
-import json
+import re
 import unicodedata
 from typing import Any
 
+from grpo_frontier.worker.tasks.data.cells import structured, unpacked
 from grpo_frontier.worker.tasks.data.examples import BadRow, Content, as_chat, text_of
-from grpo_frontier.worker.tasks.data.readers.record import check_limits, shown
+from grpo_frontier.worker.tasks.data.readers.record import MAX_PROMPT_CHARACTERS, shown
+
+_LIKE_A_CHAT = re.compile(r"""\s*[\[{].*?["'](role|from)["']\s*:""", re.DOTALL)
+_ROLES = {  # ShareGPT's names
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
 
 
-def to_content(value: Any, column: str, where: str) -> Content:
-    """Text under `prompt` is a whole prompt, as in TRL. Other text is a user's message."""
-    if isinstance(value, str) and value.lstrip().startswith(("[{", "[\n")) and "role" in value:
-        value = unpacked(value, where)
-    if isinstance(value, str) and value.strip():
-        text = _clean(value, where)
-        return text if column == "prompt" else as_chat(text.strip())
-    if isinstance(value, list) and value:
-        messages = [_message(item, where) for item in value]
-        # A last assistant turn is the solution. Under `prompt`, it is a start to go on from.
-        while column != "prompt" and messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        if any(text_of(message).strip() for message in messages if message["role"] != "system"):
-            return messages
+def to_content(value: Any, column: str, where: str) -> tuple[Content, str | None]:
+    """The prompt, and the solution that a chat ends with, if it does.
+
+    Text under `prompt` is a whole prompt, as in TRL. Other text is a user's message.
+    """
+    if (messages := to_messages(value, where)) is None:
+        if isinstance(value, str) and value.strip():
+            return from_text(value, column == "prompt", where), None
+        if isinstance(value, str | list | None):
+            raise BadRow(f"{where}: {column} is empty")
+        raise BadRow(f"{where}: {column} must be text or a list of messages, not {shown(value)}")
+    solution = None
+    # A last assistant turn is the solution. Under `prompt`, it is a start to go on from.
+    while column != "prompt" and messages and messages[-1]["role"] == "assistant":
+        last = text_of(messages.pop())
+        solution = solution or last
+    if not any(text_of(message).strip() for message in messages if message["role"] != "system"):
         raise BadRow(f"{where}: {column} holds no message for the model to answer")
-    if isinstance(value, str | list | None):
-        raise BadRow(f"{where}: {column} is empty")
-    raise BadRow(f"{where}: {column} must be text or a list of messages, not {shown(value)}")
+    check_prompt_size(sum(len(text_of(message)) for message in messages), where)
+    return messages, solution
 
 
-def unpacked(text: str, where: str) -> Any:
-    """A list or mapping that a table holds as text: JSON, or Python's notation as pandas writes."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            value = parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        check_limits(value, where)
-        return value
-    raise BadRow(f"{where}: {shown(text)} begins like JSON, but is not valid JSON")
+def from_text(text: str, is_whole: bool, where: str) -> Content:
+    check_prompt_size(len(text), where)
+    text = _clean(text, where)
+    return text if is_whole else as_chat(text.strip())
+
+
+def to_messages(value: Any, where: str) -> list[dict[str, Any]] | None:
+    """None if the value is not meant as a chat."""
+    if isinstance(value, str) and value.lstrip().startswith(("[{", "[\n")) and "role" in value:
+        value = unpacked(value, where)  # even a broken one is no question
+    elif isinstance(value, str) and _LIKE_A_CHAT.match(value):
+        found = _as_turns(structured(value, where))
+        first = found[0] if isinstance(found, list) and found else None
+        keys = set(first) if isinstance(first, dict) else set()
+        value = found if keys >= {"role", "content"} or keys >= {"from", "value"} else value
+    value = _as_turns(value)
+    return [_message(item, where) for item in value] if isinstance(value, list) and value else None
+
+
+def _as_turns(value: Any) -> Any:
+    """`datasets` stores a Sequence of mappings as a mapping of lists."""
+    if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
+        return [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
+    return value
+
+
+def check_prompt_size(size: int, where: str) -> None:
+    if size > MAX_PROMPT_CHARACTERS:
+        raise BadRow(
+            f"{where}: the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters"
+        )
 
 
 def _message(item: Any, where: str) -> dict[str, Any]:
-    if not isinstance(item, dict) or not isinstance(item.get("role"), str):
-        raise BadRow(f'{where}: a message needs a "role" and a "content", unlike {shown(item)}')
     # Parquet gives every message the keys of all the others, as nulls.
-    message = {key: value for key, value in item.items() if value is not None}
-    message["role"] = message["role"].strip().lower()
+    message = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
+    if "role" not in message and {"from", "value"} <= message.keys():
+        message["role"], message["content"] = message.pop("from"), message.pop("value")
+    if not isinstance(message.get("role"), str):
+        raise BadRow(f'{where}: a message needs a "role" and a "content", unlike {shown(item)}')
+    role = message["role"].strip().lower()
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise BadRow(f"{where}: a message's content must be text, not {shown(content)}")
-    return message | {"content": _clean(content, where)}
+    return message | {"role": _ROLES.get(role, role), "content": _clean(content, where)}
 
 
 def _is_text_part(part: Any) -> bool:

@@ -17,6 +17,9 @@ class Example:
     content: Content
     columns: Mapping[str, Any]
     where: str  # for messages, as in "train.csv, line 3"
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+    words: str | None = None  # what tells it from other prompts, where that is not all of `content`
+    size: int = 0  # of the whole row, in characters
 
 
 @dataclass(frozen=True)

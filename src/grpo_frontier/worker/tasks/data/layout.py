@@ -1,13 +1,15 @@
-"""From rows to examples: question and answer, and the layouts of TRL, open-instruct and verl."""
+"""From rows to examples: question and answer, and the layouts of TRL, verl, ShareGPT and others."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.answers import References
-from grpo_frontier.worker.tasks.data.content import to_content, unpacked
+from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup
+from grpo_frontier.worker.tasks.data.content import to_content
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, Example
+from grpo_frontier.worker.tasks.data.other_columns import OtherColumns
+from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
 from grpo_frontier.worker.tasks.data.readers.columns import (
     answer_names,
     fold,
@@ -16,21 +18,24 @@ from grpo_frontier.worker.tasks.data.readers.columns import (
 )
 from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
 
-_ABSENT = object()
-
 
 def examples_from(
-    records: Iterable[Record], name: str, spec: TaskSpec, notices: list[str]
+    records: Iterable[Record],
+    name: str,
+    spec: TaskSpec,
+    template: PromptTemplate | None,
+    notices: list[str],
 ) -> Iterator[Example]:
-    """The first row decides which columns are used."""
     references = References(spec)
-    columns: tuple[str, str | None] | None = None
+    layout: _Layout | None = None
     kept, skipped, first_fault = 0, 0, ""
     for record in records:
-        check_limits(record.values, record.where)
         try:
-            columns = columns or _choose_columns(record, name, spec, notices)
-            example = _example(record, *columns, references if spec.needs_answers else None)
+            if record.fault:
+                raise record.fault
+            size = check_limits(record.values, record.where)
+            layout = layout or _Layout(record, name, spec, template)
+            example = layout.example(record, size, references if spec.needs_answers else None)
         except BadRow as fault:
             if not spec.skip_bad_rows:
                 raise BadInput(
@@ -41,70 +46,93 @@ def examples_from(
             kept += 1
             yield example
     references.finish()
-    if not kept:
+    if not (kept and layout):
         cause = f" that can be used. The first: {first_fault}" if skipped else ""
         raise BadInput(f"{name} has no rows{cause}. Give data with at least one prompt.")
+    notices += layout.notices()
     if skipped:
         notices.append(
             f"Left out {skipped:,} of {kept + skipped:,} rows as bad. The first: {first_fault}."
         )
 
 
-def _choose_columns(
-    record: Record, name: str, spec: TaskSpec, notices: list[str]
-) -> tuple[str, str | None]:
-    prompts, answers = (
-        [column for column in names if _get(record.values, column, record.where) is not _ABSENT]
-        for names in (prompt_names(spec), answer_names(spec))
-    )
-    if "messages" in prompts and "ground_truth" in answers:  # open-instruct, whatever else it has
-        prompts.sort(key=lambda column: column != "messages")
-    if not prompts:
-        raise no_such_column(f"{record.where},", "prompt", spec, record.values)
-    if not answers and (spec.needs_answers or spec.answer_column):
-        raise no_such_column(f"{record.where},", "answer", spec, record.values)
-    for kind, found in (("prompt", prompts), ("answer", answers if spec.needs_answers else [])):
-        if len(found) > 1:
-            notices.append(
-                f"{name}: the {kind} is read from {found[0]}, not {' or '.join(found[1:])}. "
-                f"Set task.{kind}_column to choose."
+class _Layout:
+    """Which columns are used. The first row decides."""
+
+    def __init__(
+        self, first: Record, name: str, spec: TaskSpec, template: PromptTemplate | None
+    ) -> None:
+        self._name, self._template = name, template
+        self._notices: list[str] = []
+        self._first_solved: str | None = None
+        values, where = first.values, first.where
+        prompts, answers = (
+            [column for column in names if lookup(values, column, where) is not ABSENT]
+            for names in (template.columns if template else prompt_names(spec), answer_names(spec))
+        )
+        if "messages" in prompts and "ground_truth" in answers:  # open-instruct, whatever else
+            prompts.sort(key=lambda column: column != "messages")
+        if not prompts:
+            raise no_such_column(f"{where},", "prompt", spec, values)
+        self._prompt, self._answer = prompts[0], answers[0] if answers else None
+        if not answers and (
+            spec.answer_column or (spec.needs_answers and not self._solution(first))
+        ):
+            raise no_such_column(f"{where},", "answer", spec, values)
+
+        self._note_choice("prompt", [] if template else prompts)
+        self._note_choice("answer", answers if spec.needs_answers else [])
+        if template and self._answer in template.paths:
+            self._notices.append(f"task.prompt_template puts {self._answer} into the prompt.")
+        used = {*(template.columns if template else prompts), *answers}
+        self._others = OtherColumns(used, self._prompt)
+
+    def example(self, record: Record, size: int, references: References | None) -> Example:
+        values, where = record.values, record.where
+        words, solution = None, None
+        if self._template:
+            content, words = self._template.content(values, where)
+        elif (value := lookup(values, self._prompt, where)) is ABSENT:
+            raise BadRow(f"{where}: the row has no {self._prompt}")
+        else:
+            content, solution = to_content(value, self._prompt, where)
+        columns = {
+            "answer" if fold(key) == "answer" else key.strip(): value
+            for key, value in values.items()
+            if fold(key) != "prompt"
+        }
+        if self._answer or references:
+            value = lookup(values, self._answer, where) if self._answer else self._solution(record)
+            value = None if value is ABSENT else value
+            columns.setdefault("answer", value)
+            reference = references.read(value, record) if references else value
+            if reference != columns["answer"]:
+                columns[REFERENCE] = reference
+        if solution or (references and not self._answer):
+            use = "the answer" if references and not self._answer else "a solution"
+            self._first_solved = self._first_solved or (
+                f"{where}: the last assistant turn of {self._prompt} is taken for {use} and left "
+                "out of the prompt, in every such row. Only under `prompt` is it continued."
             )
-    return prompts[0], answers[0] if answers else None
+        arguments = self._others.template_arguments(record)
+        self._others.watch(record, content)
+        return Example(content, columns, where, arguments, words, size)
 
+    def notices(self) -> list[str]:
+        solved = [self._first_solved] if self._first_solved else []
+        return [*self._notices, *self._others.notices(self._name), *solved]
 
-def _example(
-    record: Record, prompt: str, answer: str | None, references: References | None
-) -> Example:
-    values, where = record.values, record.where
-    if (value := _get(values, prompt, where)) is _ABSENT:
-        raise BadRow(f"{where}: the row has no {prompt}")
-    content = to_content(value, prompt, where)
-    columns = {
-        "answer" if fold(key) == "answer" else key.strip(): value
-        for key, value in values.items()
-        if fold(key) != "prompt"
-    }
-    if answer:
-        value = _get(values, answer, where)
-        value = None if value is _ABSENT else value
-        columns.setdefault("answer", value)
-        reference = references.read(value, record) if references else value
-        if reference != columns["answer"]:
-            columns[REFERENCE] = reference
-    return Example(content, columns, where)
+    def _solution(self, record: Record) -> str | None:
+        try:
+            value = lookup(record.values, self._prompt, record.where)
+            return to_content(value, self._prompt, record.where)[1]
+        except BadRow:
+            return None
 
-
-def _get(values: Mapping[str, Any], column: str, where: str) -> Any:
-    """The value under a folded name, which may step into nested values with dots."""
-    if column in values:
-        return values[column]
-    for key, value in values.items():
-        name = fold(str(key))
-        if name == column:
-            return value
-        if column.startswith(f"{name}."):
-            if isinstance(value, str) and value.startswith("{"):
-                value = unpacked(value, where)
-            if isinstance(value, dict):
-                return _get(value, column[len(name) + 1 :], where)
-    return _ABSENT
+    def _note_choice(self, kind: str, found: list[str]) -> None:
+        if len(found) > 1:
+            join = ", or task.prompt_template to join them" if kind == "prompt" else ""
+            self._notices.append(
+                f"{self._name}: the {kind} is read from {found[0]}, not {' or '.join(found[1:])}. "
+                f"Set task.{kind}_column to choose{join}."
+            )

@@ -36,7 +36,7 @@ class PromptStore:
             blocks.append(pickle.dumps((prompt.ids, prompt.content, prompt.columns, example.where)))
             self._offsets.append(self._offsets[-1] + len(blocks[-1]))
             self.column_names.update(prompt.columns)
-            self.keys.append(_key(example.content))  # as it was before task.system_prompt
+            self.keys.append(_key(example.words or example.content))  # without task.system_prompt
             self.lengths.append(len(prompt.ids))
             self._digest.update(_AS_JSON.encode((prompt.content, prompt.columns)).encode())
         try:

@@ -10,7 +10,8 @@ from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.readers.record import shown
 
 # In order of preference. A dot steps into a nested value.
-_PROMPTS = ("prompt", "messages", "question", "problem", "query")
+USUAL_PROMPTS = ("prompt", "messages", "question", "problem", "query")
+PROMPTS = (*USUAL_PROMPTS, "conversations", "conversation", "instruction")  # ShareGPT, Alpaca
 _ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "final_answer", "solution")
 
 
@@ -22,7 +23,7 @@ def fold(name: str) -> str:
 
 
 def prompt_names(spec: TaskSpec) -> tuple[str, ...]:
-    return (fold(spec.prompt_column),) if spec.prompt_column else _PROMPTS
+    return (fold(spec.prompt_column),) if spec.prompt_column else PROMPTS
 
 
 def answer_names(spec: TaskSpec) -> tuple[str, ...]:
@@ -32,9 +33,13 @@ def answer_names(spec: TaskSpec) -> tuple[str, ...]:
 def no_such_column(where: str, kind: str, spec: TaskSpec, present: Iterable[str]) -> BadInput:
     """`kind` is "prompt" or "answer"."""
     given = getattr(spec, f"{kind}_column")
-    known = ", ".join(_PROMPTS if kind == "prompt" else _ANSWERS)
+    known = ", ".join(PROMPTS if kind == "prompt" else _ANSWERS)
     wanted = f"task.{kind}_column={given}" if given else f"{kind} column ({known})"
-    names = ", ".join(shown(name) for name in list(present)[:20]) or "none"
-    return BadInput(
-        f"{where} has no {wanted}. Its columns: {names}. Name one with task.{kind}_column."
-    )
+    fix = f"Name one with task.{kind}_column."
+    if kind == "prompt" and spec.prompt_template:
+        wanted, fix = "column that task.prompt_template names", "Correct the template."
+    return BadInput(f"{where} has no {wanted}. Its columns: {listed(present)}. {fix}")
+
+
+def listed(columns: Iterable[str]) -> str:
+    return ", ".join(shown(name) for name in list(columns)[:20]) or "none"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.readers.arrow import read_parquet
 from grpo_frontier.worker.tasks.data.readers.json_rows import read_json
+from grpo_frontier.worker.tasks.data.readers.reading import Reading
 from grpo_frontier.worker.tasks.data.readers.record import Record
 from grpo_frontier.worker.tasks.data.readers.table import read_table
 from grpo_frontier.worker.tasks.data.readers.text import open_bytes, open_text
@@ -25,7 +25,7 @@ _OTHER_FORMATS = {
 }
 
 
-def read_file(name: str, spec: TaskSpec, split: str, notices: list[str]) -> Iterator[Record]:
+def read_file(name: str, reading: Reading) -> Iterator[Record]:
     """The rows of a JSONL, JSON, CSV, TSV or Parquet file. Text may be gzipped."""
     path = Path(os.path.expanduser(name))
     try:
@@ -38,14 +38,15 @@ def read_file(name: str, spec: TaskSpec, split: str, notices: list[str]) -> Iter
         if start.startswith(b"PAR1") or suffix == ".parquet":
             yield from read_parquet(path, name)
             return
-        with open_text(path, name, spec.encoding, notices) as text:
+        reading.keys_used.add("encoding")
+        with open_text(path, name, reading.spec.encoding, reading.notices) as text:
             first = text.read(4096).lstrip("\ufeff \t\n")
             text.seek(0)
             looks_json = first.startswith(("{", "[")) and suffix not in (".csv", ".tsv")
             if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
-                yield from read_json(text, name, spec, split, suffix == ".json")
+                yield from read_json(text, name, reading, suffix == ".json")
             else:
-                yield from read_table(text, name, spec, notices, suffix)
+                yield from read_table(text, name, reading, suffix)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadInput(f"Cannot read {name}: {cause}. Check the file, or copy it again.") from None

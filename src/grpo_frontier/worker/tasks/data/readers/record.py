@@ -1,13 +1,20 @@
 """A row as a reader gives it, and the limits that every row obeys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.tasks.data.examples import BadRow
 
-MAX_ROW_CHARACTERS = 1_000_000
-MAX_DEPTH = 32
+# Python takes up to 4 bytes for a character and about 100 for a value, and a reader holds a few
+# copies. These leave room for a code problem's tests, and keep the worst row under 2 GiB.
+MAX_ROW_CHARACTERS = 100_000_000
+MAX_ROW_VALUES = 5_000_000
+MAX_DEPTH = 200
+MAX_PROMPT_CHARACTERS = 1_000_000  # a tokenizer takes far more memory than the text does
+
+_OUTSIDE_JSON_STRINGS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([^"]{1,65536})')
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,23 +22,25 @@ class Record:
     values: Mapping[str, Any]
     where: str  # for messages, as in "train.csv, line 3"
     semicolons: bool = False  # such tables come from locales that may write 1,5 for 1.5
+    padded: bool = False  # Arrow gives each mapping the keys of all the others, as nulls
+    fault: BadRow | None = None  # why there are no values, where the reader can go on
 
 
-def too_large(where: str) -> BadInput:
-    return BadInput(
-        f"{where}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
-        "Close a quote that was left open, or shorten or remove the row."
-    )
+def too_large(where: str) -> BadRow:
+    return BadRow(f"{where}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters")
 
 
-def too_deep(where: str) -> BadInput:
-    return BadInput(
-        f"{where}: the row is nested over the limit of {MAX_DEPTH} levels. Flatten or remove it."
-    )
+def too_many_values(where: str) -> BadRow:
+    return BadRow(f"{where}: the row is over the limit of {MAX_ROW_VALUES:,} values")
 
 
-def check_limits(value: Any, where: str) -> None:
-    level, size = [value], 0
+def too_deep(where: str) -> BadRow:
+    return BadRow(f"{where}: the row is nested over the limit of {MAX_DEPTH} levels")
+
+
+def check_limits(value: Any, where: str) -> int:
+    """Gives the value's size: its characters, and one for each thing in it that is not text."""
+    level, size, count = [value], 0, 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for item in level:
@@ -40,11 +49,23 @@ def check_limits(value: Any, where: str) -> None:
                 below.extend(item.values())
             elif isinstance(item, list | tuple):
                 below.extend(item)
-        if size + len(below) > MAX_ROW_CHARACTERS:
+        if size > MAX_ROW_CHARACTERS:
             raise too_large(where)
+        if (count := count + len(below)) > MAX_ROW_VALUES:
+            raise too_many_values(where)
         if not (level := below):
-            return
+            return size
     raise too_deep(where)
+
+
+def check_json_values(text: str, where: str) -> None:
+    """Counts them in the text, since parsed they would take twenty times its memory."""
+    if len(text) <= MAX_ROW_VALUES:
+        return
+    count = 0
+    for match in _OUTSIDE_JSON_STRINGS.finditer(text):
+        if (part := match[1]) and (count := count + sum(map(part.count, ",[{"))) > MAX_ROW_VALUES:
+            raise too_many_values(where)
 
 
 def shown(value: Any) -> str:

@@ -7,33 +7,38 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import (
+    USUAL_PROMPTS,
     answer_names,
     fold,
     no_such_column,
-    prompt_names,
 )
+from grpo_frontier.worker.tasks.data.readers.reading import Reading
 from grpo_frontier.worker.tasks.data.readers.record import (
     MAX_ROW_CHARACTERS,
+    MAX_ROW_VALUES,
     Record,
     shown,
     too_large,
+    too_many_values,
 )
 
-_HEADER_WITHIN = 100  # lines
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_HEADER_WITHIN, _HEADER_CHARACTERS = 100, 1_000_000  # lines, and their characters in all
+_TOTAL = re.compile(r"(grand |sub ?)?totals?:?|sum:?", re.IGNORECASE)
+_FIGURE = re.compile(r"|[-–—]|=.*|\W{0,2}\d[\d.,'\s]*\W{0,2}")
+_COUNT = re.compile(r"\d+( (rows|questions|prompts|problems|items))?")
 
 
-def read_table(
-    text: TextIO, name: str, spec: TaskSpec, notices: list[str], suffix: str
-) -> Iterator[Record]:
+def read_table(text: TextIO, name: str, reading: Reading, suffix: str) -> Iterator[Record]:
+    spec, notices = reading.spec, reading.notices
+    reading.keys_used.add("delimiter")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
     lines = _lines(text, name)
-    top = list(itertools.islice(lines, _HEADER_WITHIN))
+    top = _top(lines)
     if not any(line.strip() for line in top):
         return
-    delimiter, above = _find_header(top, name, spec, suffix)
+    delimiter, above = _find_header(top, name, reading, suffix)
     if titles := [x for x in top[:above] if x.strip(f' "\n{delimiter}') and x[:4] != "sep="]:
         notices.append(
             f"{name}: the header is line {above + 1}. Left out the {len(titles)} line(s) of text "
@@ -42,11 +47,18 @@ def read_table(
     header = [cell.strip() for cell in _cells(top[above], delimiter)]
     _refuse_repeated_names(header, f"{name}, line {above + 1}")
     width = max(i for i, column in enumerate(header) if column) + 1
-    prompts = {column for column in header if fold(column) in prompt_names(spec)}
+    prompts = [i for name in reading.prompts for i, c in enumerate(header) if fold(c) == name]
+    asked = prompts if spec.prompt_template else prompts[:1]
+    # Space at the end of a plain-text prompt is part of it.
+    unstripped = {
+        header[i] for i in prompts if spec.prompt_column or fold(header[i]) in USUAL_PROMPTS
+    }
+    is_tight = not re.search(f"(^|{re.escape(delimiter)}) ", top[above])
+    plain_text = next((i for i in asked if is_tight and fold(header[i]) == "prompt"), None)
 
     repeats = 0
     body = itertools.chain(top[above + 1 :], lines)
-    for where, cells in _rows(body, delimiter, name, above + 2):
+    for where, cells in _rows(body, delimiter, name, above + 2, plain_text):
         trimmed = [cell.strip() for cell in cells]
         if "".join(trimmed) in ("", "```"):  # blank, or the end of a Markdown fence
             continue
@@ -58,11 +70,11 @@ def read_table(
                 f"{where}: the row has more cells than the header's {width}. "
                 f"Put a cell that holds {shown(delimiter)} in double quotes."
             )
-        if _TOTAL.fullmatch(trimmed[0]):
-            raise BadInput(f"{where}: {shown(trimmed[0])} begins a row of totals. Remove the row.")
+        if label := _label_of_totals(trimmed, asked):
+            yield Record({}, where, fault=BadRow(f"{where}: {shown(label)} begins a row of totals"))
+            continue
         values = {
-            # Space at the end of a plain-text prompt is part of it.
-            column: cell if column in prompts else cell.strip()
+            column: cell if column in unstripped else cell.strip()
             for column, cell in itertools.zip_longest(header, cells, fillvalue="")
             if column
         }
@@ -71,25 +83,55 @@ def read_table(
         notices.append(f"{name}: left out {repeats:,} row(s) that repeat the header.")
 
 
+def _label_of_totals(cells: list[str], asked: list[int]) -> str | None:
+    """A row of totals has a label, then figures, and no prompt: `sum` may be a kind of task."""
+    first = next(i for i, cell in enumerate(cells) if cell)
+    if not _TOTAL.fullmatch(label := cells[first]):
+        return None
+    prompts = [cells[i] for i in asked if first < i < len(cells)]
+    counts_rows = len(asked) == 1 and "total" in label.lower()
+    if any(cell and not (counts_rows and _COUNT.fullmatch(cell)) for cell in prompts):
+        return None
+    others = (cell for i, cell in enumerate(cells) if i > first and i not in asked)
+    return label if all(map(_FIGURE.fullmatch, others)) else None
+
+
+def _top(lines: Iterator[str]) -> list[str]:
+    top, size = [], 0
+    for line in itertools.islice(lines, _HEADER_WITHIN):
+        top.append(line)
+        if (size := size + len(line)) > _HEADER_CHARACTERS:
+            break
+    return top
+
+
+def _refusal(fault: BadRow) -> BadInput:
+    """Where such a row ends is not known, so it cannot be left out."""
+    return BadInput(f"{fault}. Close a quote that was left open, or shorten or remove the row.")
+
+
 def _lines(text: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS + 1:
-            raise too_large(f"{name}, line {number}")
+            raise _refusal(too_large(f"{name}, line {number}"))
         yield line.removeprefix("\ufeff")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return next(
+        csv.reader([line[:_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True), []
+    )
 
 
-def _find_header(top: list[str], name: str, spec: TaskSpec, suffix: str) -> tuple[str, int]:
+def _find_header(top: list[str], name: str, reading: Reading, suffix: str) -> tuple[str, int]:
     """The delimiter and index of the first line that names the prompt column."""
+    spec = reading.spec
     delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"
     if spec.delimiter:
         delimiters = spec.delimiter if len(spec.delimiter) == 1 else "\t"
     splits = [(d, i, _cells(line, d)) for i, line in enumerate(top) for d in delimiters]
     named = [(d, i, {fold(cell) for cell in cells}) for d, i, cells in splits]
-    headers = [item for item in named if not item[2].isdisjoint(prompt_names(spec))]
+    headers = [item for item in named if not item[2].isdisjoint(reading.prompts)]
     if not headers:
         _, index, cells = max(splits, key=lambda split: sum(map(bool, split[2])))
         first = next(i for i, line in enumerate(top) if line.strip())
@@ -112,19 +154,48 @@ def _refuse_repeated_names(header: list[str], where: str) -> None:
 
 
 def _rows(
-    lines: Iterable[str], delimiter: str, name: str, first: int
+    lines: Iterable[str], delimiter: str, name: str, first: int, plain_text: int | None
 ) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    """Spaces after a delimiter are dropped, except those that indent the cell at `plain_text`."""
+    row: list[str] = []  # its lines so far
+
+    def within_limits() -> Iterator[str]:
+        size = 0
+        for line in lines:
+            size = len(line) + (size if row else 0)
+            if size > MAX_ROW_CHARACTERS + 1:
+                raise _refusal(too_large(where))
+            is_long = not row and size > MAX_ROW_VALUES
+            if is_long and line.count(delimiter, 0, line.find('"')) > MAX_ROW_VALUES:
+                raise _refusal(too_many_values(where))
+            row.append(line)
+            yield line
+
+    reader = csv.reader(within_limits(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         where = f"{name}, line {first + reader.line_num}"
+        row.clear()
         try:
-            yield where, next(reader)
+            cells = next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(where) from None
+        except csv.Error:
             raise BadInput(
                 f"{where}: a cell opens with a double quote and does not end with one. "
-                'Quote the whole cell, and write each quote inside it as "".'
+                "Close a quote that was left open, or quote the whole cell and write each quote "
+                'inside it as "".'
             ) from None
+        if plain_text is not None and plain_text < len(cells):
+            cells = _with_indent(cells, plain_text, row, delimiter)
+        yield where, cells
+
+
+def _with_indent(cells: list[str], index: int, lines: list[str], delimiter: str) -> list[str]:
+    """If no other cell has a space before it, the spaces before this one were meant."""
+    if not any(line.startswith(" ") or f"{delimiter} " in line for line in lines):
+        return cells
+    exact = next(csv.reader(lines, delimiter=delimiter))
+    if len(exact) != len(cells):
+        return cells
+    unindented = [cell.lstrip(" ") if i == index else cell for i, cell in enumerate(exact)]
+    return exact if unindented == cells else cells
