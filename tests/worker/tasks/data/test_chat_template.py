@@ -81,6 +81,14 @@ def test_qwen3_goes_on_from_one_open_think_even_with_thinking_off(seen, model):
     assert "enable_thinking" in seen.notices[0]
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "llava_next"])
+def test_a_template_that_reads_only_parts_still_gets_the_question(seen, model, name):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "6 + 7?"}]}]
+    expected = model(name).apply_chat_template(parts, tokenize=False, add_generation_prompt=True)
+    assert "6 + 7?" in expected
+    assert seen([ROW], model(name)) == [expected]
+
+
 def test_arguments_reach_the_template_and_a_rows_own_come_first(seen, model):
     qwen, key = model("qwen3"), "chat_template_kwargs"
     off, on = (by_transformers(qwen, enable_thinking=value) for value in (False, True))

@@ -25,6 +25,7 @@ def small_limits(monkeypatch):
     for module in (record, table):
         monkeypatch.setattr(module, "MAX_ROW_VALUES", 500)
     monkeypatch.setattr(json_rows, "_WINDOW", 100)
+    monkeypatch.setattr(record, "_BLOCK", 7)
 
 
 @pytest.mark.parametrize("name", FRAMES)
@@ -67,7 +68,7 @@ def test_a_table_is_refused_at_the_line_where_a_row_outgrows_a_limit(read, write
     with pytest.raises(BadInput, match=r"line 2: .*10,000 characters. Close a quote"):
         read(write('prompt,answer\n"open,1\n' + f"{'x' * 99},2\n" * 200, "a.csv"))
     with pytest.raises(BadInput, match=r"line 2: .*500 values"):
-        read(write("prompt,answer\na,1" + "," * 600, "a.csv"))
+        read(write("prompt,answer\na,1" + ',"a"' * 600, "a.csv"))
 
 
 @pytest.mark.usefixtures("small_limits")
@@ -79,6 +80,12 @@ def test_a_parquet_row_past_the_limit_is_left_out(read):
     pq.write_table(pa.Table.from_pylist(rows), "a.parquet", row_group_size=1)
     assert read("a.parquet", skip_bad_rows=True) == [("a", "1")]
     assert "2 of 3 rows as bad. The first: a.parquet, row 2" in read.notices[0]
+
+
+@pytest.mark.usefixtures("small_limits")
+def test_commas_inside_text_are_not_counted_as_values(read, write):
+    assert len(read(write(FRAMES["a.jsonl"] % json.dumps('\\",,,"\\\\,,\\' * 500)))) == 2
+    assert len(read(write(FRAMES["a.csv"] % f'"a\n{"," * 2000}"', "a.csv"))) == 2
 
 
 def test_nesting_up_to_the_limit_is_stored_and_far_past_it_is_no_crash(load, write):

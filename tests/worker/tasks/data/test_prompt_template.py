@@ -118,6 +118,16 @@ def test_a_column_that_looks_like_part_of_the_prompt_is_named(read, write, colum
     assert [column in notice for notice in read.notices] == [True]
 
 
+def test_a_messages_image_and_an_unknown_role_are_named(read, write):
+    chat = [
+        {"role": "Human", "content": "a", "images": ["a.png"]},
+        {"role": "usr", "content": "b"},
+    ]
+    read(write([{"prompt": chat, "answer": 1}]))
+    assert "does not see 'images'" in read.notices[0]
+    assert "the role 'usr' is none of" in read.notices[1]
+
+
 def test_the_template_that_a_notice_offers_ends_the_notice(read, write):
     read(name := write([ROW]))
     offered = read.notices[0].partition("prompt_template='")[2].partition("'")[0]

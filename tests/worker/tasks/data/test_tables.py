@@ -115,7 +115,7 @@ def test_numpys_lists_are_not_run_together_or_read_with_a_gap():
     assert unpacked(str(np.array(["Lyon", "Lyons"])), "here") == ["Lyon", "Lyons"]
     assert unpacked(str([np.float64(0.5), np.str_("a")]), "here") == [0.5, "a"]
     assert unpacked(str(np.array([1.5, -2, 1e-9])), "here") == [1.5, -2, 1e-9]
-    with pytest.raises(BadRow, match="not valid"):
+    with pytest.raises(BadRow, match="left the middle"):
         unpacked(str(np.arange(2000)), "here")
 
 

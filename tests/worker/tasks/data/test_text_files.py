@@ -76,6 +76,11 @@ def test_json_gives_the_same_rows_however_it_was_saved(read, write, monkeypatch)
         assert read(write(saved(rng, text, encoding), name), rewards=["exact"]) == pairs, text
 
 
+def test_a_fence_and_comments_around_json_rows_are_not_data(read, write):
+    rows = [json.dumps({"question": question, "answer": answer}) for question, answer in PAIRS]
+    assert read(write("```jsonl\n// exported\n{}\n# next\n{}\n```".format(*rows))) == PAIRS
+
+
 def test_a_damaged_file_is_read_or_refused_by_name_but_never_crashes(read, write):
     rng = random.Random(2)
     chat = {"messages": [{"role": "user", "content": "é?"}], "ground_truth": [1.5]}

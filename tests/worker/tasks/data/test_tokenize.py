@@ -82,6 +82,7 @@ def test_settings_shape_the_prompt(seen, write, row, keys, text):
     [
         (None, {"chat_template": "{% for %}"}, "task.chat_template fails"),
         (None, {"chat_template": "{{ prompt }}"}, "leaves the user's message out"),
+        ("{{ prompt }}", {}, "model's chat template leaves the user's message out"),
         (None, {"chat_template": "missing.jinja"}, "Cannot read task.chat_template"),
         ("{{ raise_exception('No system role') }}", {}, "fails on data.jsonl, line 1: No system"),
         ("{{ messages[-1].content }}", {"system_prompt": "S"}, "leaves out .* role 'system'"),

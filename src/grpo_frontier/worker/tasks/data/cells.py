@@ -1,6 +1,7 @@
 """Lists and mappings that a table holds as text, and the values nested in a row."""
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -9,8 +10,8 @@ from typing import Any
 from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import fold
 from grpo_frontier.worker.tasks.data.readers.record import (
-    check_json_values,
     check_limits,
+    check_values,
     shown,
 )
 
@@ -30,8 +31,8 @@ _TOKEN = re.compile(
 
 def unpacked(text: str, where: str) -> Any:
     """A cell as JSON, or in the notation of Python or NumPy, which pandas and `datasets` write."""
-    check_json_values(text, where)
-    for parse in (json.loads, _from_python):
+    check_values(text, where)
+    for parse in (json.loads, functools.partial(_from_python, where=where)):
         try:
             value = parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -70,17 +71,20 @@ def lookup(values: Mapping[str, Any], column: str, where: str) -> Any:
     return ABSENT
 
 
-def _from_python(text: str) -> Any:
+def _from_python(text: str, where: str) -> Any:
     """NumPy puts no commas between an array's items, and wraps nested ones in `array(...)`."""
     parts: list[str] = []
     after_value = False
     for token in _TOKEN.finditer(text):
         kind = token.lastgroup or ""
         part = "(" if kind == "call" else "None" if token[kind] == "nan" else token[kind]
-        if (
-            part == "..." or len(parts) > _MOST_TOKENS
-        ):  # NumPy leaves out the middle of a long array
-            raise ValueError
+        if part == "...":
+            raise BadRow(f"{where}: NumPy left the middle of a long list out of {shown(text)}")
+        if len(parts) > _MOST_TOKENS:
+            raise BadRow(
+                f"{where}: a cell in Python's notation is over the limit of {_MOST_TOKENS:,} "
+                "values and marks, and needs to be JSON"
+            )
         if kind != "dtype":
             begins_value = kind != "mark" or part in "[{("
             parts.append(f",{part}" if after_value and begins_value else part)

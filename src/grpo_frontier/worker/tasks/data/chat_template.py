@@ -45,20 +45,17 @@ class ChatTemplate:
         self.notices: dict[str, str] = {}  # one for each subject
         self.exists = bool(given or tokenizer.chat_template)
         self.prints_date = False
-        if (
-            given
-            and _PROBE not in self._apply([as_chat(_PROBE)], ["one message"], self._usable({}))[0]
-        ):
-            raise BadInput(
-                "task.chat_template leaves the user's message out of the prompt. "
-                "It must print each of `messages`, as in {{ messages[-1].content }}."
-            )
+        self._is_checked = self._wants_parts = False
+        if given:
+            self._find_how_it_takes_text(self._usable({}), "one message", as_chat(_PROBE))
 
     def render(
         self, chats: Sequence[Chat], places: Sequence[str], row_arguments: Mapping[str, Any]
     ) -> list[str]:
         """Either every chat ends in an assistant turn, to be continued, or none does."""
         arguments = self._usable(row_arguments)
+        if not self._is_checked:
+            self._find_how_it_takes_text(arguments, places[0], chats[0])
         if chats[0][-1]["role"] != "assistant":
             texts = self._apply(chats, places, arguments)
         else:
@@ -82,6 +79,22 @@ class ChatTemplate:
                 else "the model has no chat template. Give one as task.chat_template."
             )
             self._note(name, f"{self._origin(name)} has no effect: {cause}")
+
+    def _find_how_it_takes_text(self, arguments: Mapping[str, Any], where: str, chat: Chat) -> None:
+        """Some vision models' templates print a message only if it is a list of parts."""
+        probe = [m | {"content": _PROBE} if m["role"] == "user" else m for m in chat]
+        while probe and probe[-1]["role"] == "assistant":
+            probe.pop()
+        if not any(message["role"] == "user" for message in probe):
+            return
+        for wants_parts in (False, True):
+            self._is_checked, self._wants_parts = True, wants_parts
+            if _PROBE in self._apply([probe], [where], arguments)[0]:
+                return
+        raise BadInput(
+            f"{self._name} leaves the user's message out of the prompt. Give a task.chat_template "
+            "that prints each of `messages`, as in {{ messages[-1].content }}."
+        )
 
     def _continued(self, chat: Chat, where: str, arguments: Mapping[str, Any]) -> str:
         """A template may close a think block that the reply opens, or open a second one."""
@@ -158,7 +171,7 @@ class ChatTemplate:
             source, self.prints_date = _FIXED_CLOCK + source, True
         try:
             texts: list[str] = self._tokenizer.apply_chat_template(
-                chats,
+                [list(map(_in_parts, chat)) for chat in chats] if self._wants_parts else chats,
                 chat_template=source,
                 tokenize=False,
                 add_generation_prompt=not prefilled,
@@ -174,6 +187,10 @@ class ChatTemplate:
                 "Change the messages or task.system_prompt, or give another task.chat_template."
             ) from error
         return texts
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": text_of(message)}]}
 
 
 @functools.cache

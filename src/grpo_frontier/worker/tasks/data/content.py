@@ -9,7 +9,8 @@ from grpo_frontier.worker.tasks.data.examples import BadRow, Content, as_chat, t
 from grpo_frontier.worker.tasks.data.readers.record import MAX_PROMPT_CHARACTERS, shown
 
 _LIKE_A_CHAT = re.compile(r"""\s*[\[{].*?["'](role|from)["']\s*:""", re.DOTALL)
-_ROLES = {  # ShareGPT's names
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = {  # ShareGPT's names for them
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",

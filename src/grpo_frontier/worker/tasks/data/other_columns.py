@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_frontier.worker.tasks.data.cells import structured
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
-from grpo_frontier.worker.tasks.data.content import check_prompt_size
+from grpo_frontier.worker.tasks.data.content import ROLES, check_prompt_size
 from grpo_frontier.worker.tasks.data.examples import Content, text_of
 from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, fold, listed
 from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
@@ -30,6 +30,7 @@ class OtherColumns:
         self._used, self._prompt = used, prompt
         self._text: list[str] = []
         self._media: list[str] = []
+        self._roles: set[str] = set()
         self._malformed: dict[str, str] = {}  # column -> the first row where it is
 
     def template_arguments(self, record: Record) -> dict[str, Any]:
@@ -56,6 +57,10 @@ class OtherColumns:
         return arguments
 
     def watch(self, record: Record, content: Content) -> None:
+        for message in () if isinstance(content, str) else content:
+            if message["role"] not in ROLES:
+                self._roles.add(message["role"])
+            self._media += [k for k in message if _kind(str(k)) == "media" and k not in self._media]
         for column, value in record.values.items():
             is_media = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
             kind = "media" if is_media else _kind(column)
@@ -78,6 +83,11 @@ class OtherColumns:
             )
         if self._media:
             yield f"{name}: the model does not see {listed(self._media)}. Prompts are text only."
+        if self._roles:
+            yield (
+                f"{name}: the role {listed(sorted(self._roles))} is none of {', '.join(ROLES)}. "
+                "Check that the model knows it."
+            )
         for column, where in self._malformed.items():
             wanted = "a list of JSON schemas" if fold(column) == "tools" else "a mapping"
             yield f"{where}: {column} is not {wanted}, and is not passed to the chat template."

@@ -12,13 +12,14 @@ from grpo_frontier.worker.tasks.data.readers.reading import Reading
 from grpo_frontier.worker.tasks.data.readers.record import (
     MAX_ROW_CHARACTERS,
     Record,
-    check_json_values,
+    check_values,
     shown,
     too_deep,
     too_large,
 )
 
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # joined files leave byte-order marks inside
+# Joined files leave byte-order marks inside, and pasted ones a Markdown fence or a comment.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|```\w*|(?://|#).*)*+")
 _DECODER = json.JSONDecoder()
 _SHARED_TEXT = re.compile(r"instructions?|system(_prompt)?|task_prefix|context")
 _WINDOW, _MOST_GROWTH = 1 << 20, 1 << 24  # characters
@@ -36,8 +37,9 @@ def read_json(text: TextIO, name: str, reading: Reading, may_be_document: bool) 
         count += 1
         where = f"{name}, line {window.line}" + (f" (row {count})" if in_array else "")
         outermost = count == 1 and not in_array
+        any_size = outermost and may_be_document and not _begins_like_a_row(window.view(), reading)
         try:
-            value = window.value(where, any_size=outermost and may_be_document)
+            value = window.value(where, any_size)
         except BadRow as fault:
             if in_array or not window.in_a_line_of_its_own():
                 raise BadInput(f"{fault}. Make it smaller, or remove it.") from None
@@ -79,6 +81,9 @@ class _Window:
         self.line += self._buffer.count("\n", self._at, self._at + count)
         self._at += count
 
+    def view(self) -> str:
+        return self._buffer[self._at :]
+
     def in_a_line_of_its_own(self) -> bool:
         """Whether the next line, if it is in view, begins another row."""
         end = self._buffer.find("\n", self._at)
@@ -106,7 +111,7 @@ class _Window:
         """`row`: the place of a row that fills the whole window."""
         self._buffer, self._at = self._buffer[self._at :], 0
         if row:
-            check_json_values(self._buffer, row)
+            check_values(self._buffer, row)
         more = self._text.read(count)
         self._buffer, self._ended = self._buffer + more, not more or count < 0
 
@@ -141,6 +146,13 @@ def _record(value: Any, where: str) -> Record:
             'Write it as {"question": ..., "answer": ...}.'
         )
     return Record(value, where)
+
+
+def _begins_like_a_row(text: str, reading: Reading) -> bool:
+    """Whether an object has a prompt before its first nested value, and so obeys a row's limits."""
+    flat = re.split(r'":\s*[\[{]', text, maxsplit=1)[0]
+    names = USUAL_PROMPTS if reading.prompts == PROMPTS else reading.prompts
+    return any(fold(key) in names for key in re.findall(r'"([^"\\]{1,99})":\s*"', flat))
 
 
 def _is_row(value: Any, reading: Reading) -> bool:

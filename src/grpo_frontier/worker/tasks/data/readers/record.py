@@ -1,6 +1,5 @@
 """A row as a reader gives it, and the limits that every row obeys."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ MAX_ROW_VALUES = 5_000_000
 MAX_DEPTH = 200
 MAX_PROMPT_CHARACTERS = 1_000_000  # a tokenizer takes far more memory than the text does
 
-_OUTSIDE_JSON_STRINGS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([^"]{1,65536})')
+_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +57,22 @@ def check_limits(value: Any, where: str) -> int:
     raise too_deep(where)
 
 
-def check_json_values(text: str, where: str) -> None:
-    """Counts them in the text, since parsed they would take twenty times its memory."""
-    if len(text) <= MAX_ROW_VALUES:
-        return
-    count = 0
-    for match in _OUTSIDE_JSON_STRINGS.finditer(text):
-        if (part := match[1]) and (count := count + sum(map(part.count, ",[{"))) > MAX_ROW_VALUES:
+def check_values(text: str, where: str, marks: str = ",[{", escapes: bool = True) -> None:
+    """Counts `marks` outside double quotes. Parsed, the values would take twenty times the memory.
+
+    `escapes`: whether a backslash may stand before a quote, as in JSON.
+    """
+    count, start, quoted = 0, 0, 0
+    while len(text) > MAX_ROW_VALUES and start < len(text):
+        block = text[start : start + _BLOCK]
+        start += _BLOCK
+        if escapes:
+            block = block.replace("\\\\", "").replace('\\"', "")
+            start += block.endswith("\\")  # past the character that it escapes
+        parts = block.split('"')
+        count += sum(map("".join(parts[quoted::2]).count, marks))
+        quoted = (quoted + len(parts) - 1) % 2
+        if count > MAX_ROW_VALUES:
             raise too_many_values(where)
 
 

@@ -19,9 +19,9 @@ from grpo_frontier.worker.tasks.data.readers.record import (
     MAX_ROW_CHARACTERS,
     MAX_ROW_VALUES,
     Record,
+    check_values,
     shown,
     too_large,
-    too_many_values,
 )
 
 _HEADER_WITHIN, _HEADER_CHARACTERS = 100, 1_000_000  # lines, and their characters in all
@@ -164,10 +164,10 @@ def _rows(
         for line in lines:
             size = len(line) + (size if row else 0)
             if size > MAX_ROW_CHARACTERS + 1:
-                raise _refusal(too_large(where))
-            is_long = not row and size > MAX_ROW_VALUES
-            if is_long and line.count(delimiter, 0, line.find('"')) > MAX_ROW_VALUES:
-                raise _refusal(too_many_values(where))
+                raise too_large(where)
+            if len(line) > MAX_ROW_VALUES:
+                # A row goes on to another line only inside quotes.
+                check_values(f'"{line}' if row else line, where, delimiter, escapes=False)
             row.append(line)
             yield line
 
@@ -179,6 +179,8 @@ def _rows(
             cells = next(reader)
         except StopIteration:
             return
+        except BadRow as fault:
+            raise _refusal(fault) from None
         except csv.Error:
             raise BadInput(
                 f"{where}: a cell opens with a double quote and does not end with one. "
