@@ -35,6 +35,8 @@ def unpacked(text: str, where: str) -> Any:
     for parse in (json.loads, functools.partial(_from_python, where=where)):
         try:
             value = parse(text.strip())
+        except BadRow:
+            raise
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         check_limits(value, where)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 import jinja2.meta
@@ -77,11 +77,11 @@ class PromptTemplate:
         Where the template names a chat, it rewrites that chat's last user message.
         """
         values = {path: lookup(row, path, where) for path in self.paths}
-        chat, last = None, 0
+        chat: list[dict[str, Any]] = []
+        last = 0
         for path in filter(PROMPTS.__contains__, self.paths):
-            if chat is None and values[path] is not ABSENT and to_messages(values[path], where):
-                chat, _ = to_content(values[path], path, where)
-                assert isinstance(chat, list)
+            if not chat and values[path] is not ABSENT and to_messages(values[path], where):
+                chat = cast(list[dict[str, Any]], to_content(values[path], path, where)[0])
                 last = max((i for i, m in enumerate(chat) if m["role"] == "user"), default=0)
                 values[path] = text_of(chat[last])
         for path, value in values.items():
@@ -102,7 +102,7 @@ class PromptTemplate:
             raise BadRow(f"{where}: task.prompt_template fails: {first_line(error)}") from None
         if not text.strip() or not any(map(str.strip, given)):
             raise BadRow(f"{where}: every column that task.prompt_template names is empty")
-        if chat is None:
+        if not chat:
             return from_text(text, "prompt" in self.paths, where), " ".join(given)
         words = " ".join([*map(text_of, chat[:last]), *given, *map(text_of, chat[last + 1 :])])
         chat[last]["content"] = from_text(text, True, where)
