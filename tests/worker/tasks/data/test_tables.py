@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from grpo_frontier.errors import BadInput
@@ -87,6 +87,8 @@ def as_a_table_holds(row):
 @settings(SEEDED, max_examples=15)
 @given(rows=TABLES)
 def test_a_table_written_by_csv_pandas_or_datasets_reads_back_equal(name, rows):
+    # Such a row cannot be told from one that was typed as `a, b, c`. The test below has it.
+    assume(not any(str(row["prompt"])[0] == row["answer"][:1] == " " for row in rows))
     datasets.disable_progress_bars()
     WRITERS[name](rows, name)
     expected = list(map(as_a_table_holds, rows)) if re.search("[ct]sv", name) else rows
@@ -127,8 +129,8 @@ def test_a_question_that_looks_like_a_chat_stays_a_question(read, write, questio
 
 
 def test_a_plain_prompt_keeps_its_indent_unless_the_row_is_padded(read, write):
-    name = write("id,prompt,answer\n1,    return,1\n2, padded, 2\n", "a.csv")
-    assert read(name) == [("    return", "1"), ("padded", "2")]
+    name = write("id,prompt,answer\n1,    return,1\n2, padded, 2\n 3, x,3\n", "a.csv")
+    assert read(name) == [("    return", "1"), ("padded", "2"), (" x", "3")]
 
 
 @pytest.mark.parametrize(

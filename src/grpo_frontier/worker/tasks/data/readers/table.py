@@ -193,11 +193,11 @@ def _rows(
 
 
 def _with_indent(cells: list[str], index: int, lines: list[str], delimiter: str) -> list[str]:
-    """If no other cell has a space before it, the spaces before this one were meant."""
+    """The spaces before this cell were meant, unless the row has one after every delimiter."""
     if not any(line.startswith(" ") or f"{delimiter} " in line for line in lines):
         return cells
     exact = next(csv.reader(lines, delimiter=delimiter))
-    if len(exact) != len(cells):
+    if len(exact) != len(cells) or exact[index].lstrip(" ") != cells[index]:
         return cells
-    unindented = [cell.lstrip(" ") if i == index else cell for i, cell in enumerate(exact)]
-    return exact if unindented == cells else cells
+    is_padded = index > 0 and len(exact) > 2 and all(cell.startswith(" ") for cell in exact[1:])
+    return cells if is_padded else [*cells[:index], exact[index], *cells[index + 1 :]]
