@@ -2,8 +2,11 @@
 
 import json
 import math
+import shutil
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder, RunResult
@@ -61,3 +64,61 @@ def test_a_newer_format_is_refused_rather_than_guessed(folder):
     )
     with pytest.raises(BadInput, match="format 99"):
         RunResult.read(folder.path)
+
+
+_EVENTS = st.tuples(
+    st.integers(1, 10**6),
+    st.dictionaries(st.text(), st.floats(allow_nan=False, allow_infinity=False), max_size=1),
+    st.text(max_size=8),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=8)
+@given(st.lists(_EVENTS, min_size=1, max_size=3))
+def test_an_event_log_cut_at_any_byte_reads_as_a_prefix(tmp_path_factory, written):
+    folder = RunFolder(tmp_path_factory.mktemp("log"))
+    sizes = []
+    for step, metrics, message in written:
+        folder.emit("step", step, metrics, message=message)
+        sizes.append(folder.events_file.stat().st_size)
+    whole = folder.events_file.read_bytes()
+
+    def read(offset=0):
+        events, offset = folder.read_events(offset)
+        return [(event.step, event.metrics, event.info["message"]) for event in events], offset
+
+    for cut in range(len(whole) + 1):
+        folder.events_file.write_bytes(whole[:cut])
+        prefix, offset = read()
+        assert prefix == written[: sum(size <= cut for size in sizes)]
+        folder.events_file.write_bytes(whole)  # the writer goes on, and so does its reader
+        assert prefix + read(offset)[0] == written
+
+
+@pytest.mark.parametrize("first", ["ok", "oom"])
+def test_the_result_of_the_run_before_a_resume_counts_only_as_a_copy(folder, first, tmp_path):
+    folder.record_end(first)
+    folder.conclude()
+    (tmp_path / "alone").mkdir()
+    copies = [shutil.copy(folder.result_file, tmp_path / name) for name in ("base.json", "alone")]
+
+    def statuses():
+        return {RunResult.read(str(path)).status for path in (folder.path, folder.result_file)}
+
+    assert statuses() == {first}
+    with folder.claim():
+        folder.emit("start")
+        assert statuses() == {"running"}
+    assert statuses() == {"interrupted"}
+    folder.record_end("timeout", "the cause")
+    folder.record_end("crashed", "its consequence")
+    assert statuses() == {"timeout"}
+    assert [RunResult.read(copy).status for copy in (*copies, tmp_path / "alone")] == [first] * 3
+
+
+def test_a_failed_write_names_its_file(folder):
+    folder.events_file.unlink()
+    folder.events_file.symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space left.*events\.jsonl") as failure:
+        folder.emit("start")
+    assert f"resume={folder.path}" in folder.cannot_write(failure.value)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
+from grpo_frontier.files import is_disk_full
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.results import gate
 from grpo_frontier.spec import RunSpec
@@ -68,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:  # a full disk, or a folder that cannot be written
-        terminal.complain(f"{error.strerror or error}: {error.filename or 'while writing'}.")
+        where = f": {error.filename}" if error.filename else f", working in {os.getcwd()}"
+        fix = " Free some space, and run the same command again." if is_disk_full(error) else ""
+        terminal.complain(f"{error.strerror or error}{where}.{fix}")
         return 1
 
 
@@ -190,9 +193,10 @@ def _gate(words: list[str]) -> int:
         parser.add_argument(
             f"--{name}", type=float, default=default, metavar="X", help=f"{meaning} ({default})"
         )
+    parser.add_argument("--strict", action="store_true", help="fail if any check is skipped")
     given = parser.parse_args(words)
     tolerances = gate.Tolerances(**{name: getattr(given, name) for name in gate.MEANINGS})
-    return gate.check(given.baseline, given.run, tolerances)
+    return gate.check(given.baseline, given.run, tolerances, given.strict)
 
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:

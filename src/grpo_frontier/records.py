@@ -3,14 +3,16 @@
 import json
 import math
 import os
+import signal
 import statistics
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.files import append_to_file, is_disk_full, lock, replace_file
 from grpo_frontier.metrics import METRICS, Summary
 from grpo_frontier.metrics import OVER_THE_RUN as OVER_THE_RUN
 from grpo_frontier.redact import redact
@@ -18,9 +20,11 @@ from grpo_frontier.spec import RunSpec
 
 FORMAT = 1
 _NO_END = "The worker stopped without a result."
+_CUT_SHORT = "The run was cut short, and recorded no end."
 _WARM_MEDIANS = [name for name, metric in METRICS.items() if metric.summary is Summary.WARM_MEDIAN]
 
-Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted"]
+# Only `RunFolder.outcome` gives "running". No file holds it.
+Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted", "running"]
 EventKind = Literal[
     "start", "resume", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
 ]
@@ -65,9 +69,16 @@ class RunResult:
     format: int = FORMAT
 
     @classmethod
-    def read(cls, path: Path) -> "RunResult":
-        """Load a `result.json`, given the file or its run folder."""
-        path = path / "result.json" if path.is_dir() else path
+    def read(cls, path: str | os.PathLike[str]) -> "RunResult":
+        """The outcome of a run, given its folder or its `result.json`; or a copy of that file."""
+        path = Path(path).expanduser()
+        if path.is_dir():
+            return RunFolder(path).outcome()
+        folder = RunFolder(path.parent)
+        return folder.outcome() if path == folder.result_file else cls._load(path)
+
+    @classmethod
+    def _load(cls, path: Path) -> "RunResult":
         data = _read_versioned(path)
         if not {"status", "spec"} <= data.keys():
             raise BadInput(f"{path} is not a run's result.json: it has no status or no spec.")
@@ -75,8 +86,8 @@ class RunResult:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(path)
         self.spec_file = path / "spec.json"
         self.events_file = path / "events.jsonl"
         self.samples_file = path / "samples.jsonl"
@@ -118,7 +129,7 @@ class RunFolder:
         for line in whole.splitlines():
             try:
                 events.append(Event(**json.loads(line)))
-            except ValueError:  # cut short by a kill or a full disk
+            except (ValueError, TypeError):  # cut short by a kill or a full disk
                 continue
         return events, offset + len(whole)
 
@@ -129,13 +140,94 @@ class RunFolder:
     def result(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """What the events amount to. The arguments apply only if the worker recorded no end."""
         events, _ = self.read_events()
-        return _fold(self.read_spec(), events, {"status": status, "message": message})
+        return _fold(self.read_spec().to_dict(), events, {"status": status, "message": message})
+
+    def outcome(self) -> RunResult:
+        """How the run stands, for every reader. `result.json` counts while the events agree."""
+        live = self.is_being_run()  # first, because a worker records its end before it lets go
+        events, _ = self.read_events()
+        if live and not _has_ended(events):
+            return _fold(self.read_spec().to_dict(), events, {"status": "running"})
+        if self.result_file.exists() or not self.spec_file.exists():
+            stored = RunResult._load(self.result_file)
+            if _agrees(stored, events):
+                return stored
+        spec = self.read_spec().to_dict() if self.spec_file.exists() else stored.spec
+        return _fold(spec, events, {"status": "interrupted", "message": _CUT_SHORT})
+
+    def claim(self) -> IO[bytes]:
+        """Be the folder's only worker, until the returned file is closed or the process ends."""
+        file = self.events_file.open("ab")
+        if not lock(file.fileno(), wait_s=0.5):  # `is_being_run` holds the lock for a moment
+            file.close()
+            raise self.still_going()
+        return file
+
+    def is_being_run(self) -> bool:
+        try:
+            with self.events_file.open("rb") as file:
+                return not lock(file.fileno(), shared=True)
+        except FileNotFoundError:
+            return False
+
+    def still_going(self) -> BadInput:
+        return BadInput(f"The run in {self.path} is still going. Wait for it to end, or stop it.")
+
+    def cannot_write(self, error: BaseException) -> str:
+        """The message for a write that failed."""
+        text = str(error).strip().partition("\n")[0]
+        if not is_disk_full(error):
+            return f"Cannot write to {self.path} ({text})."
+        return (
+            f"The disk is full ({text}). Free some space; any earlier checkpoint is whole, "
+            f"and resume={self.path} goes on from it."
+        )
+
+    def record_end(
+        self,
+        status: Status,
+        message: str | None = None,
+        phase: str | None = None,
+        bad_input: bool = False,
+    ) -> None:
+        """Append an `end`, unless the latest worker has one: the first to know names the cause."""
+        events, _ = self.read_events()
+        if _has_ended(events):
+            return
+        phase = phase or _fold({}, events, {"status": status}).phase
+        how: dict[str, Any] = {"phase": phase, "message": message, "bad_input": bad_input}
+        self.emit("end", status=status, **({} if status == "ok" else how))
 
     def conclude(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """Write `result` to `result.json`."""
         result = self.result(status, message)
         write_json(self.result_file, asdict(result))
         return result
+
+
+def stopped_by(number: int) -> str:
+    """The message of a run that this signal interrupted."""
+    names = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}
+    known = signal.Signals(number)
+    return f"Stopped by {names.get(known, known.name)}."
+
+
+def _has_ended(events: list[Event]) -> bool:
+    marks = (event.kind for event in reversed(events) if event.kind in ("start", "end"))
+    return next(marks, None) == "end"
+
+
+def _agrees(stored: RunResult, events: list[Event]) -> bool:
+    """Whether a `result.json` describes the latest worker, and not one that it resumed."""
+    if not any(event.kind == "start" for event in events):
+        return True
+    latest = _fold({}, events, {"status": stored.status})
+    if (latest.status, latest.steps) != (stored.status, stored.steps):
+        return False
+    # On a full disk, whoever saw the worker die may have had room for the result only.
+    ends = [(e.info["status"], e.info.get("message")) for e in events if e.kind == "end"]
+    is_news = stored.status != "ok" and (stored.status, stored.message) not in ends
+    return _has_ended(events) or is_news
 
 
 class _Step(NamedTuple):
@@ -158,7 +250,7 @@ def _steps(events: list[Event]) -> dict[int, _Step]:
     return steps
 
 
-def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) -> RunResult:
+def _fold(spec: dict[str, Any], events: list[Event], unrecorded_end: dict[str, Any]) -> RunResult:
     summary: dict[str, float] = {}
     setup: dict[str, dict[str, Any]] = {"effective": {}, "hardware": {}, "versions": {}}
     notices: list[str] = []
@@ -190,7 +282,7 @@ def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) ->
     end = end or unrecorded_end
     return RunResult(
         status=end["status"],
-        spec=spec.to_dict(),
+        spec=spec,
         summary=summary,
         steps=steps,
         phase=None if end["status"] == "ok" else end.get("phase", phase),
@@ -204,23 +296,11 @@ def _fold(spec: RunSpec, events: list[Event], unrecorded_end: dict[str, Any]) ->
 
 
 def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Append JSON lines in one write, on a fresh line even if the last writer was cut short."""
-    text = "".join(json.dumps(row) + "\n" for row in redact(list(rows))).encode()
-    with path.open("a+b") as file:
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-            text = text if file.read(1) == b"\n" else b"\n" + text
-        file.write(text)
+    append_to_file(path, "".join(json.dumps(row) + "\n" for row in redact(list(rows))).encode())
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
-    """Replace a file in one step, so that a reader sees the old or the new and never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(json.dumps(redact(data), indent=2) + "\n")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, (json.dumps(redact(data), indent=2) + "\n").encode())
 
 
 def _read_versioned(path: Path) -> dict[str, Any]:

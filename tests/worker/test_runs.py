@@ -14,6 +14,7 @@ import torch
 
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.worker import train
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.plain import PlainEngine
 from grpo_frontier.worker.measure import meters
@@ -216,13 +217,31 @@ def test_failures_get_a_true_status(changes, prepare, status, phase, message, tm
     assert (code, result.bad_input) == ((2, True) if status == "crashed" else (1, False))
 
 
+def make_the_probes_hungry():
+    real = train.probe
+
+    def probe(*arguments):
+        held = torch.ones(2**28 if arguments[-1] == 1 else 2**50)
+        time.sleep(0.2)  # so that the guard looks
+        del held
+        return real(*arguments)
+
+    train.probe = probe
+
+
+def test_a_probe_that_is_over_the_budget_or_finds_no_memory_does_not_end_the_run(tmp_path):
+    folder = run(tmp_path, {"budget.host_gib": 1, "probe.every": 1}, make_the_probes_hungry)
+    assert ["gradient/error" in metrics for metrics in folder.curves().values()] == [True, False]
+    assert "A probe ran out of memory" in folder.result().notices[-1]
+
+
 def test_an_interrupt_loses_no_recorded_step(tmp_path):
     folder, process = start(tmp_path, {"train.steps": 10**6})
     wait_for(lambda: len(folder.curves()) >= 3)
     os.kill(process.pid, signal.SIGINT)
     finish(process)
     result = RunResult.read(folder.path)
-    assert result.status == "interrupted"
+    assert (result.status, result.message) == ("interrupted", "Stopped by Ctrl-C.")
     assert list(folder.curves()) == list(range(1, result.steps + 1))
 
 

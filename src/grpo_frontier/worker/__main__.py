@@ -3,14 +3,17 @@
 import argparse
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import IO
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import FORMAT, RunFolder
-from grpo_frontier.spec import sizing
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.machine import tune_allocator
 from grpo_frontier.worker.runtime.ranks import Ranks
+from grpo_frontier.worker.runtime.watchdog import Watchdog
 
 
 def main() -> None:
@@ -22,14 +25,14 @@ def main() -> None:
         if path.name != folder.spec_file.name:
             raise BadInput(f"{path} must be named spec.json, in a folder of its own.")
         spec, ranks = folder.read_spec(), Ranks(folder)
-        if ranks.is_first and spec.resume is None and folder.curves():
-            raise BadInput(
-                f"{folder.path} already holds a run. Copy spec.json to a new folder, or set its "
-                '"resume" to this one.'
-            )
+        watchdog = Watchdog(folder, spec.budget, ranks)
+        with _begin(folder, spec) if ranks.is_first else nullcontext():
+            watchdog.fork()  # it keeps the claim, which a reward's processes must not inherit
     except BadInput as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+    except OSError as error:
+        sys.exit(folder.cannot_write(error))
 
     tune_allocator()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -40,16 +43,26 @@ def main() -> None:
         sys.modules["deepspeed"] = None  # type: ignore[assignment]
     guard = Guard(folder, spec.budget, ranks)
     try:
-        if ranks.is_first:
-            folder.emit("start", format=FORMAT, pid=os.getpid())
-        guard.watch()
+        guard.watch(watchdog.wants_an_end)
         ranks.start(spec)
         from grpo_frontier.worker.train import train  # torch: slow, and reads the settings above
 
         train(spec, folder, guard)
-    except Exception as error:
+    except BaseException as error:
         guard.fail(error)
     guard.end("ok")
+
+
+def _begin(folder: RunFolder, spec: RunSpec) -> IO[bytes]:
+    claim = folder.claim()
+    if spec.resume is None and folder.curves():
+        raise BadInput(
+            f"{folder.path} already holds a run. Copy spec.json to a new folder, or set its "
+            '"resume" to this one.'
+        )
+    folder.emit("start", format=FORMAT, pid=os.getpid())
+    folder.result_file.unlink(missing_ok=True)  # it describes the run before this resume
+    return claim
 
 
 if __name__ == "__main__":

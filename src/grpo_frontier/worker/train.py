@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from grpo_frontier.errors import Diverged
+from grpo_frontier.errors import Diverged, is_out_of_memory
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
@@ -22,6 +22,8 @@ from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.types import Rollouts
 from grpo_frontier.worker.update.batching import Batch, mini_batches
+
+_CAPTURE = "cuda_graph/capture_s"
 
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
@@ -42,6 +44,7 @@ def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
 class Run:
     def __init__(self, spec: RunSpec, world: World, journal: Journal, meters: Meters) -> None:
         self.spec, self.world, self.journal, self.meters = spec, world, journal, meters
+        self.capture_s = 0.0  # of graphs that an evaluation captured, until it is recorded
         with meters.phase("load"):
             self.trainer = assemble(spec, world, journal)
 
@@ -54,16 +57,18 @@ class Run:
             self.evaluate("reward/eval_before", step=0)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
-            metrics = self.step(step) | self.measure()
+            metrics = self.with_capture_time(self.step(step)) | self.measure()
             self.journal.emit("step", step, metrics=metrics)
             advisor.watch(metrics)
             if train.checkpoint_every and (
                 step % train.checkpoint_every == 0 or step == train.steps
             ):
                 self.save_checkpoint(step)
-        self.journal.sum_up()
+        self.journal.sum_up({})
         self.journal.emit("setup", effective=self.trainer.collector.sampler.effective)
         self.evaluate("reward/eval_after", step=train.steps)
+        if self.capture_s:
+            self.journal.sum_up(self.with_capture_time({}))
         if train.save_model:
             self.save_model()
         self.measure()
@@ -103,8 +108,16 @@ class Run:
             return {}
         trainer = self.trainer
         with self.meters.unmetered("probe"), trainer.engine.whole_weights():
-            objective = trainer.updater.weigh(batch)
-            found = probe(trainer.policy, self.spec, batch.rollouts, objective, step)
+            try:
+                objective = trainer.updater.weigh(batch)
+                found = probe(trainer.policy, self.spec, batch.rollouts, objective, step)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self.journal.notice(
+                    "A probe ran out of memory and was skipped. Lower probe.tokens."
+                )
+                return {}
         trainer.findings.extend(found)
         self.journal.emit("summary", metrics=trainer.findings.metrics())
         return found.metrics()
@@ -113,11 +126,16 @@ class Run:
         """One completion per held-out prompt, with the same random draws before and after."""
         if held_out := self.trainer.task.held_out:
             with self.meters.phase("rollout"), self.trainer.engine.whole_weights():
-                rollouts, _ = self.trainer.collector.collect(held_out, 1, "held out", step)
+                rollouts, metrics = self.trainer.collector.collect(held_out, 1, "held out", step)
+            self.capture_s += metrics.get(_CAPTURE, 0.0)
             self.journal.samples(step, "held_out", rollouts)
             self.journal.emit(
                 "summary", metrics={name: reward_metrics(rollouts).get("reward/mean", math.nan)}
             )
+
+    def with_capture_time(self, metrics: dict[str, float]) -> dict[str, float]:
+        seconds, self.capture_s = self.capture_s + metrics.get(_CAPTURE, 0.0), 0.0
+        return metrics | {_CAPTURE: seconds} if seconds else metrics
 
     def measure(self) -> dict[str, float]:
         """The worst process's peaks and times since the last call."""

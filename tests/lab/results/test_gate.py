@@ -78,6 +78,33 @@ def test_unlike_hardware_is_refused(gate):
     assert "gpu: A → B" in done.err
 
 
+def test_reward_and_error_compare_across_hardware(gate):
+    skips, elsewhere = ("--memory=inf", "--time=inf"), {"hardware": {"gpu": "B"}}
+    done = gate({"time/step_s": 99}, *skips, **elsewhere)
+    assert (done.code, "gpu: A → B" in done.out) == (0, True)
+    assert gate({"reward/eval_after": 0.1}, *skips, **elsewhere).code == 1
+    assert gate({"gradient/error": 0.1}, *skips, **elsewhere).code == 1
+    assert [gate({}, skip, **elsewhere).code for skip in skips] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "options", "effective", "named"),
+    [
+        ({}, ["--reward=inf"], {}, "reward/eval_after (--reward inf)"),
+        ({}, [], {"shared_device": True}, "time/step_s (a run shared its device)"),
+        ({"memory/host_peak_mib": 9}, [], {}, "memory/host_peak_mib (not in the baseline)"),
+    ],
+)
+def test_the_verdict_names_a_skipped_check_and_strict_fails_on_it(
+    gate, metrics, options, effective, named
+):
+    for strict in ([], ["--strict"]):
+        done = gate(metrics, *options, *strict, effective=effective)
+        assert done.code == len(strict)
+        assert done.out.endswith(f"Skipped: {named}.\n")
+    assert gate({}, "--strict").code == 0
+
+
 def test_a_run_that_did_not_finish_regresses_and_cannot_be_a_baseline(gate):
     assert "ended as oom in the update phase" in gate({}, status="oom", phase="update").out
     assert gate({}, status="oom").code == 1

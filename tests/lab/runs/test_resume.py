@@ -1,6 +1,13 @@
+import os
+import signal
+
 import pytest
 
-from tests.lab.harness import contents, faults, wait_for
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.report import sources
+from grpo_frontier.lab.runs.resume import Resumption
+from grpo_frontier.records import RunResult
+from tests.lab.harness import contents, faults, is_gone, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +62,39 @@ def test_a_run_that_is_still_going_is_refused(lab):
     lab.spawn("train.checkpoint_every=1", SCRIPTED_HANG_AT="1")
     wait_for(lab.steps_recorded, "a step")
     assert "still going" in lab.run(f"resume={lab.folders()[0].path}").err
+
+
+def test_a_resume_that_has_not_yet_started_its_worker_keeps_another_out(stopped):
+    lab, folder = stopped
+    before = contents(folder.path)
+    with Resumption.check(folder.path, Composer.open(), []).claim:
+        done = lab.run(f"resume={folder.path}")
+    assert (done.code, "still going" in done.err, contents(folder.path)) == (2, True, before)
+
+
+def test_a_finished_run_that_is_resumed_and_killed_is_interrupted_for_every_reader(lab):
+    lab.run("train.steps=1", "train.checkpoint_every=1")
+    (folder,) = lab.folders()
+    baseline = lab.path / "baseline.json"
+    baseline.write_bytes(folder.result_file.read_bytes())
+    resume = (f"resume={folder.path}", "train.steps=3")
+    command = lab.spawn(*resume, SCRIPTED_HANG_AT="2", SCRIPTED_HANG_STEP="2")
+    wait_for(lambda: lab.steps_recorded() == 2, "the next step")
+    assert "still going" in lab.call("gate", baseline, folder.path).err
+    worker = lab.starts()[1]["pid"]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither records the other's death
+        for pid in (worker, command.pid):
+            os.kill(pid, number)
+    command.wait()
+    wait_for(lambda: is_gone(worker), "the worker to end")
+
+    assert RunResult.read(folder.path).status == "interrupted"
+    assert [run.result.status for run in sources.read([folder.path]).runs] == ["interrupted"]
+    done = lab.call("gate", baseline, folder.result_file)
+    assert (done.code, "ended as interrupted" in done.out) == (1, True)
+    assert lab.call("gate", folder.path, baseline).code == 2
+    assert lab.call("sync").code == 0
+    assert [run.info.status for run in lab.mlflow_runs()] == ["KILLED"]
 
 
 def test_an_edited_reward_is_named_and_the_run_goes_on(bare_lab):

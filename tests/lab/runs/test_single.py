@@ -1,5 +1,6 @@
 """One run from the lab's side: what is recorded and said when its worker misbehaves."""
 
+import contextlib
 import os
 import pty
 import re
@@ -9,6 +10,7 @@ import sys
 
 import pytest
 
+from grpo_frontier import cli
 from grpo_frontier.records import RunResult
 from tests.lab.harness import ROOT, contents, faults, finished, is_gone, wait_for
 
@@ -47,7 +49,8 @@ def test_a_second_ctrl_c_kills_a_worker_that_ignores_the_first(lab):
     os.killpg(child.pid, signal.SIGTERM)
     assert finished(child).code == 130
     assert is_gone(lab.starts()[0]["pid"])
-    assert RunResult.read(lab.folders()[0].path).status == "interrupted"
+    result = RunResult.read(lab.folders()[0].path)
+    assert (result.status, result.message) == ("interrupted", "Stopped by Ctrl-C.")
 
 
 def test_a_full_disk_ends_the_command_with_a_true_record_and_no_traceback(lab):
@@ -57,6 +60,26 @@ def test_a_full_disk_ends_the_command_with_a_true_record_and_no_traceback(lab):
     assert (done.code, done.err, result.status) == (1, "", "crashed")
     assert 0 < result.steps == len(lab.folders()[0].curves()) < 1000
     assert "grpo-frontier sync" in done.out
+    assert "The disk is full" in result.message
+    assert f"resume={lab.folders()[0].path.relative_to(lab.path)}" in done.out
+
+
+@pytest.mark.parametrize("obstacle", ["no reader", "no room"])
+def test_a_run_goes_on_when_its_output_cannot_be_written(bare_lab, obstacle, monkeypatch):
+    if obstacle == "no reader":
+        reader, descriptor = os.pipe()
+        os.close(reader)
+    else:
+        descriptor = os.open("/dev/full", os.O_WRONLY)
+
+    def main(words):
+        with open(descriptor, "w") as output, contextlib.redirect_stdout(output):
+            return cli.main(words)
+
+    monkeypatch.setattr("tests.lab.harness.main", main)
+    assert bare_lab.run("train.steps=3").code == 0
+    result = RunResult.read(bare_lab.folders()[0].path)
+    assert (result.status, result.steps) == ("ok", 3)
 
 
 def test_a_token_reaches_no_file_and_no_output(lab):

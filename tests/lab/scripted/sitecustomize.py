@@ -62,9 +62,11 @@ def work(folder):
     hangs = False
     if starts := os.environ.get("SCRIPTED_STARTS"):
         line = {"pid": os.getpid(), "folder": str(folder.path), "hash": spec.hash()}
+        line["gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES")
+        line["threads"] = os.environ.get("OMP_NUM_THREADS")
         with open(starts, "a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(json.dumps(line | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}) + "\n")
+            file.write(json.dumps(line) + "\n")
             file.flush()
             number = Path(starts).read_text().count("\n")
         hangs = str(number) in os.environ.get("SCRIPTED_HANG_AT", "").split(",")
@@ -79,7 +81,11 @@ def work(folder):
     device = "cuda" if gpu else "cpu"
     folder.emit("setup", hardware={"device": device, "gpu": gpu}, effective={"device": device})
     budget = 1024 * (spec.budget.host_gib or spec.budget.device_gib or math.inf)
-    for step in range(1, spec.train.steps + 1):
+    done = 0
+    if spec.resume:
+        done = max(event.step for event in folder.read_events()[0] if event.kind == "checkpoint")
+        folder.emit("resume", done)
+    for step in range(done + 1, spec.train.steps + 1):
         for phase, peak in peaks(spec, step > 1).items():
             folder.emit("phase", phase=phase)
             names = ("memory/peak_mib", "memory/host_peak_mib", f"memory/{phase}_peak_mib")
@@ -128,5 +134,6 @@ if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker"]:
     from grpo_frontier.records import RunFolder
 
     run_folder = RunFolder(Path(sys.orig_argv[3]).parent)
-    run_folder.emit("end", **work(run_folder))
+    with run_folder.claim():
+        run_folder.record_end(**work(run_folder))
     os._exit(run_folder.conclude().status != "ok")

@@ -3,9 +3,11 @@
 import os
 import pwd
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -43,6 +45,60 @@ def test_jobs_end_when_their_sweep_is_killed(lab):
     child.kill()
     wait_for(lambda: is_gone(lab.starts()[0]["pid"]), "the worker to end")
     assert RunResult.read(lab.folders()[0].path).status == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("every", "requeues", "status", "steps"),
+    [
+        (1, 1, "ok", [1, 2]),
+        pytest.param(0, 1, "ok", [1, 1, 2], marks=pytest.mark.slow),
+        (1, 0, "timeout", [1]),
+    ],
+)
+def test_a_job_at_its_time_limit_is_taken_up_again_or_times_out(
+    bare_lab, every, requeues, status, steps
+):
+    """A job of five minutes takes submitit's warning signal for its time limit, whenever sent."""
+    sweep = (*SUBMITIT, "train.steps=2", f"train.checkpoint_every={every}")
+    sweep += (f"+hydra.launcher.max_num_timeout={requeues}",)
+
+    def warn():
+        wait_for(bare_lab.steps_recorded, "the job")
+        psutil.Process(bare_lab.starts()[0]["pid"]).parent().send_signal(signal.SIGUSR2)
+
+    with ThreadPoolExecutor(1) as pool:
+        warning = pool.submit(warn)
+        bare_lab.run(*sweep, "hydra.launcher.timeout_min=5", SCRIPTED_HANG_AT="1")
+        warning.result()
+    (folder,), (trial,) = bare_lab.folders(), bare_lab.sweep().trials
+    assert (trial.status, RunResult.read(folder.path).status) == (status, status)
+    assert [event.step for event in folder.read_events()[0] if event.kind == "step"] == steps
+    if status == "timeout":  # unlike budget.minutes, it says nothing about the setting
+        assert "hydra.launcher.timeout_min" in trial.message
+        assert bare_lab.run("-m", *sweep[3:5]).code == 0
+        assert len(bare_lab.starts()) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"], "tasks_per_node=2"),
+        (["hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2"], "nodes=2"),
+        (["hydra/launcher=submitit_slurm"], "srun is not on PATH"),
+    ],
+)
+def test_a_launcher_that_cannot_work_is_refused_before_any_trial(bare_lab, words, cause):
+    done = bare_lab.run("-m", "seed=0,1", *words, PATH=str(bare_lab.path))
+    assert (done.code, cause in done.err, bare_lab.outputs.exists()) == (2, True, False)
+
+
+def test_a_sweep_stops_at_the_first_job_that_slurm_rejects(bare_lab):
+    for name in ("srun", "sbatch"):
+        (bare_lab.path / name).write_text("#!/bin/sh\necho 'invalid partition: gpus' >&2; exit 1")
+        (bare_lab.path / name).chmod(0o755)
+    done = bare_lab.run("-m", "seed=0,1", "hydra/launcher=submitit_slurm", PATH=str(bare_lab.path))
+    assert (done.code, "invalid partition: gpus" in done.err) == (2, True)
+    assert [trial.status for trial in bare_lab.sweep().trials] == ["crashed"]
 
 
 @pytest.fixture

@@ -190,6 +190,17 @@ def test_parallel_runs_each_get_a_gpu_of_their_own(bare_lab):
     assert others == [({"4", "7"} - {waiting}).pop()] * 3
 
 
+@pytest.mark.parametrize(("asked", "threads"), [("", "2"), ("1", "1")])
+def test_parallel_runs_and_their_ranks_divide_the_cores_that_the_command_may_use(
+    bare_lab, monkeypatch, asked, threads
+):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    sweep = ("-m", "train.steps=1", "train.processes=2", "hydra.sweeper.parallel=2")
+    bare_lab.run(*sweep, OMP_NUM_THREADS=asked)
+    assert [start["threads"] for start in bare_lab.starts()] == [threads]
+
+
 def test_runs_that_share_a_device_are_marked(bare_lab, monkeypatch):
     def noticed():
         events = [event for folder in bare_lab.folders() for event in folder.read_events()[0]]
@@ -217,6 +228,21 @@ def test_runs_that_share_a_device_are_marked(bare_lab, monkeypatch):
             {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "2"},
             {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "3"},
             True,
+        ),
+        (
+            {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "2,3"},
+            {"CUDA_VISIBLE_DEVICES": "1", "SLURM_JOB_GPUS": "2,3"},
+            True,
+        ),
+        (
+            {"CUDA_VISIBLE_DEVICES": "1", "SLURM_STEP_GPUS": "2,3"},
+            {"CUDA_VISIBLE_DEVICES": "1", "SLURM_STEP_GPUS": "2,3"},
+            False,
+        ),
+        (
+            {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "2,3", "SLURM_STEP_GPUS": "3"},
+            {"CUDA_VISIBLE_DEVICES": "1", "SLURM_JOB_GPUS": "2,3"},
+            False,
         ),
     ],
 )

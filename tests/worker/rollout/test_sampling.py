@@ -1,4 +1,6 @@
+import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +10,23 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import CudaGraphSpec, RolloutIsSpec, RolloutSpec
+from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.rollout.samplers.native import graphs
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets, spaced
 from grpo_frontier.worker.rollout.samplers.sampling import choose
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.update.weights import sampler_mismatch
-from tests.models import END, accumulate, make_trainer, plain_logps, plain_model, save_tiny
+from tests.models import (
+    END,
+    accumulate,
+    make_trainer,
+    plain_logps,
+    plain_model,
+    quick_spec,
+    save_tiny,
+)
 from tests.sampling import (
     GRAPHS,
     PROMPTS,
@@ -259,6 +274,23 @@ def test_graphs_are_captured_again_when_the_weights_move(trainer_for):
     weight.data = weight.data.clone()
     sample(trainer)
     assert len(tracer.graphs) == 2 * captured > 0
+
+
+@pytest.mark.parametrize(("keep", "captures"), [(True, 1), (False, 3)])
+def test_graphs_that_an_evaluation_captures_count_in_the_capture_time(
+    keep, captures, tmp_path, monkeypatch
+):
+    ticks = SimpleNamespace(perf_counter=itertools.count().__next__)  # a second for each capture
+    monkeypatch.setattr(graphs, "time", ticks)
+    changes = {"cuda_graph.name": "linear", "cuda_graph.sizes": [2], "rollout.keep_cache": keep}
+    changes |= {"train.steps": 1, "train.prompts": 1, "train.group_size": 2, "probe.every": 0}
+    changes |= {"task.eval_size": 1, "rollout.max_new_tokens": 2}
+    spec, folder, cpu = quick_spec(changes), RunFolder(tmp_path), torch.device("cpu")
+    folder.write_spec(spec)
+    run = Run(spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda phase: None))
+    traced(run.trainer)
+    run.run()
+    assert folder.result().summary["cuda_graph/capture_s"] == captures
 
 
 def test_a_graph_that_replays_wrongly_is_dropped_with_a_notice(trainer_for, tmp_path):

@@ -3,6 +3,8 @@
 import signal
 from typing import Any, Self
 
+from grpo_frontier.records import stopped_by
+
 EXIT_CODE = 130
 
 
@@ -11,6 +13,7 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.count = 0
+        self.reason = ""  # names the first of them
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -24,5 +27,6 @@ class Interrupt:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def _note(self, *arguments: object) -> None:
+    def _note(self, number: int, frame: object) -> None:
+        self.reason = self.reason or stopped_by(number)
         self.count += 1

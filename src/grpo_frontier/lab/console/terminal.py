@@ -5,8 +5,10 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -16,7 +18,14 @@ from rich.text import Text
 from grpo_frontier.metrics import describe
 from grpo_frontier.redact import redact
 
-console = Console(markup=False, emoji=False, highlight=False)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit, and so `| head` would end a run."""
+        _discard(sys.stdout)
+
+
+console = _Console(markup=False, emoji=False, highlight=False)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNWRAPPED = 10_000  # columns, for output that goes to a file or a pipe
@@ -29,7 +38,8 @@ def clean(text: str) -> str:
 
 def say(text: str = "", style: str = "") -> None:
     """Print without breaking lines, so that commands and paths can be copied whole."""
-    console.print(Text(clean(text), style=style), soft_wrap=True)
+    with _if_writable(sys.stdout):
+        console.print(Text(clean(text), style=style), soft_wrap=True)
 
 
 def note(text: str) -> None:
@@ -37,7 +47,8 @@ def note(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    print(f"Error: {clean(text)}", file=sys.stderr)
+    with _if_writable(sys.stderr):
+        print(f"Error: {clean(text)}", file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
@@ -50,10 +61,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: in
             grid.add_column(Text(clean(title)), justify="right", no_wrap=True)
     for row in rows:
         grid.add_row(*(Text(clean(cell)) for cell in row))
-    if console.is_terminal:
-        console.print(grid)
-    else:
-        Console(width=_UNWRAPPED).print(grid)
+    with _if_writable(sys.stdout):
+        (console if console.is_terminal else _Console(width=_UNWRAPPED)).print(grid)
 
 
 def format_metric(name: str, value: float | None) -> str:
@@ -72,6 +81,20 @@ def command(subcommand: str, *arguments: str) -> str:
     else:
         words = [_program("grpo-frontier"), subcommand]
     return " ".join(_quoted(word) for word in (*words, *arguments))
+
+
+@contextmanager
+def _if_writable(stream: TextIO) -> Iterator[None]:
+    """Work goes on when its output's reader has left, or the disk under its log is full."""
+    try:
+        yield
+    except OSError:
+        _discard(stream)
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _program(name: str) -> str:

@@ -12,7 +12,6 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
-from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult, Status
@@ -28,7 +27,7 @@ _WRONG_SHAPE = (TypeError, ValueError, KeyError, AttributeError)  # valid JSON, 
 class Run:
     path: Path
     spec: RunSpec
-    result: RunResult  # its status may also be running or pruned
+    result: RunResult  # its status may also be pruned
     overrides: list[str]  # that run it again; for a trial of `fit`, the training that it stands for
     budget: BudgetSpec  # what it is judged against, which `fit` lifts for its last trial
     constraints: tuple[Constraint, ...] = ()
@@ -129,12 +128,7 @@ def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec)
 
 def _run(path: Path) -> Run:
     folder = RunFolder(path)
-    if folder.result_file.exists():
-        result = RunResult.read(path)
-    elif folder.spec_file.exists() and is_being_run(path):
-        result = folder.result(cast(Status, "running"), "")
-    else:
-        result = folder.result("interrupted", "The run was cut short, and recorded no end.")
+    result = folder.outcome()
     try:
         spec = RunSpec.from_dict(result.spec)
     except BadInput as error:

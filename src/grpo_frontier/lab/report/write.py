@@ -1,11 +1,11 @@
 """`grpo-frontier report`, and the report that ends a sweep: the page, its table and its plots."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.files import replace_file
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.report import page, plots, sources, table, wording
@@ -68,7 +68,7 @@ def _write(found: sources.Sources, folder: Path, noise: Noise) -> list[Analysis]
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
-        _replace(folder / name, data)
+        replace_file(folder / name, data)
     for file in folder.iterdir():
         if _OUR_PLOT.fullmatch(file.name) and file.name not in files:
             file.unlink(missing_ok=True)
@@ -84,15 +84,3 @@ def _place(folders: Sequence[Path], output_dir: Path) -> Path:
         return output_dir / "reports" / "all"
     name = f"{slug(resolved[0].name)}-{short_hash(list(map(str, resolved)))[:8]}"
     return output_dir / "reports" / name
-
-
-def _replace(file: Path, data: bytes) -> None:
-    """In one step: processes that share a sweep each write its report as they end."""
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(file)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(file)) from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,14 +1,16 @@
 """`grpo-frontier gate`: is a run worse than its baseline? Every check is one-sided."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
-from grpo_frontier.metrics import MEMORY, METRICS, PHASES, REWARD, TIME
+from grpo_frontier.metrics import MEMORY, METRICS, PHASES, REWARD, TIME, Metric
 from grpo_frontier.records import RunResult
 from grpo_frontier.spec import flatten
 
@@ -32,10 +34,11 @@ class Tolerances:
 @dataclass(frozen=True)
 class Check:
     metric: str
-    baseline: float
+    baseline: float | None
     run: float | None
-    limit: float
+    limit: float | None
     verdict: str  # ok, REGRESSED, NOT MEASURED or skipped
+    why_skipped: str = ""
 
     @property
     def failed(self) -> bool:
@@ -43,42 +46,52 @@ class Check:
 
 
 def compare(baseline: RunResult, run: RunResult, tolerances: Tolerances) -> list[Check]:
-    """A check for each gated metric of the baseline. Raises `BadInput` if they do not compare."""
+    """A check for each gated metric of either run. Raises `BadInput` if they do not compare."""
     for name, tolerance in asdict(tolerances).items():
         if not tolerance >= 0:
             raise BadInput(f"--{name} {tolerance} must be 0 or more.")
     if baseline.status != "ok":
         raise BadInput(f"The baseline ended as {baseline.status}. A baseline must have finished.")
-    if run.hardware != baseline.hardware and (run.hardware or run.status == "ok"):
+    unlike = run.hardware != baseline.hardware and (run.hardware or run.status == "ok")
+    if unlike and min(tolerances.memory, tolerances.time) < math.inf:
         differences = "; ".join(_differences(baseline.hardware, run.hardware))
         raise BadInput(
-            f"These runs are from unlike hardware ({differences}), so they do not compare. "
-            "Record a baseline on this hardware."
+            f"These runs are from unlike hardware ({differences}), so their memory and time do "
+            "not compare. Record a baseline on this hardware, or compare only reward and error "
+            "with --memory inf --time inf."
         )
-    shared = any(result.effective.get("shared_device") for result in (baseline, run))
-    checks = []
-    for name, metric in _GATED.items():
-        if name not in baseline.summary:
-            continue
-        before, after = baseline.summary[name], run.summary.get(name)
-        quantity, sign = metric.quantity, 1 if metric.better == "lower" else -1
-        tolerance = getattr(tolerances, quantity.name)
-        # A reward has no natural zero, so its tolerance is an amount and not a share.
-        allowed = tolerance if quantity is REWARD else before * tolerance + quantity.floor
-        limit = before + sign * allowed
-        if tolerance == float("inf") or (quantity is TIME and shared):
-            verdict = "skipped"
-        elif after is None:
-            verdict = "NOT MEASURED"
-        else:
-            verdict = "REGRESSED" if sign * after > sign * limit else "ok"
-        checks.append(Check(name, before, after, limit, verdict))
-    if not checks:
+    if not _GATED.keys() & baseline.summary.keys():
         raise BadInput(f"The baseline holds none of {', '.join(_GATED)}.")
-    return checks
+    shared = any(result.effective.get("shared_device") for result in (baseline, run))
+    return [
+        _check(metric, baseline.summary.get(name), run.summary.get(name), tolerances, shared)
+        for name, metric in _GATED.items()
+        if name in baseline.summary or name in run.summary
+    ]
 
 
-def check(baseline_path: Path, run_path: Path, tolerances: Tolerances) -> int:
+def _check(
+    metric: Metric, before: float | None, after: float | None, tolerances: Tolerances, shared: bool
+) -> Check:
+    quantity, sign = metric.quantity, 1 if metric.better == "lower" else -1
+    tolerance = getattr(tolerances, quantity.name)
+    skipped = partial(Check, metric.name, before, after, None, "skipped")
+    if tolerance == math.inf:
+        return skipped(f"--{quantity.name} inf")
+    if quantity is TIME and shared:
+        return skipped("a run shared its device")
+    if before is None:
+        return skipped("not in the baseline")
+    # A reward has no natural zero, so its tolerance is an amount and not a share.
+    allowed = tolerance if quantity is REWARD else before * tolerance + quantity.floor
+    limit = before + sign * allowed
+    if after is None:
+        return Check(metric.name, before, after, limit, "NOT MEASURED")
+    verdict = "REGRESSED" if sign * after > sign * limit else "ok"
+    return Check(metric.name, before, after, limit, verdict)
+
+
+def check(baseline_path: Path, run_path: Path, tolerances: Tolerances, strict: bool = False) -> int:
     """Print the comparison and return the exit code."""
     baseline, run = _read(baseline_path), _read(run_path)
     checks = compare(baseline, run, tolerances)
@@ -92,25 +105,39 @@ def check(baseline_path: Path, run_path: Path, tolerances: Tolerances) -> int:
     sections = {
         "Settings that differ": (_settings(baseline), _settings(run)),
         "What took effect differently": (baseline.effective, run.effective),
+        "Hardware that differs": (baseline.hardware, run.hardware or baseline.hardware),
         "Versions that differ": (baseline.versions, run.versions),
     }
     for title, pair in sections.items():
         if differences := _differences(*pair):
             say("\n  ".join([f"{title}:", *differences]))
 
-    failed = [item.metric for item in checks if item.failed]
+    verdict, passed = _verdict(run, checks, strict)
+    say(verdict, "bold green" if passed else "bold red")
+    return 0 if passed else 1
+
+
+def _verdict(run: RunResult, checks: list[Check], strict: bool) -> tuple[str, bool]:
     if run.status != "ok":
         where = f" in the {run.phase} phase" if run.phase else ""
-        say(f"Regression: the run ended as {run.status}{where}. {run.message or ''}", "bold red")
-    elif failed:
-        say(f"Regression in {', '.join(failed)}.", "bold red")
-    else:
-        say("No regression.", "bold green")
-    return 1 if failed or run.status != "ok" else 0
+        return f"Regression: the run ended as {run.status}{where}. {run.message or ''}", False
+    reasons = [f"{item.metric} ({item.why_skipped})" for item in checks if item.why_skipped]
+    skipped = f" Skipped: {', '.join(reasons)}." if reasons else ""
+    if failed := [item.metric for item in checks if item.failed]:
+        return f"Regression in {', '.join(failed)}.{skipped}", False
+    if not skipped:
+        return "No regression.", True
+    if strict:
+        return f"Failed, because --strict allows no skipped check.{skipped}", False
+    if len(reasons) == len(checks):
+        return f"Nothing was checked.{skipped}", True
+    return f"No regression in what was checked.{skipped}", True
 
 
 def _read(path: Path) -> RunResult:
     result = RunResult.read(path)
+    if result.status == "running":
+        raise BadInput(f"The run in {path} is still going. Compare it once it has ended.")
     parts = (result.spec, result.summary, result.effective, result.hardware, result.versions)
     if not all(isinstance(part, dict) for part in parts):
         raise BadInput(f"{path} is not a run's result: one of its sections is not a JSON object.")
@@ -121,14 +148,14 @@ def _read(path: Path) -> RunResult:
 
 
 def _row(item: Check) -> list[str]:
-    if item.run is None:
+    if item.run is None or item.baseline is None:
         change = "-"
     elif _GATED[item.metric].quantity in (MEMORY, TIME) and item.baseline:
         change = f"{item.run / item.baseline - 1:+.1%}"
     else:
         change = f"{item.run - item.baseline:+.3g}"
     before, after = format_metric(item.metric, item.baseline), format_metric(item.metric, item.run)
-    limit = "-" if item.verdict == "skipped" else format_metric(item.metric, item.limit)
+    limit = format_metric(item.metric, item.limit)
     return [item.metric, item.verdict, before, after, change, limit]
 
 

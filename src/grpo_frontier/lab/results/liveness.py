@@ -1,4 +1,4 @@
-"""Which run folders a worker on this machine is still writing to."""
+"""Which run folders a worker is still writing to."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,17 +6,19 @@ from pathlib import Path
 
 import psutil
 
+from grpo_frontier.records import RunFolder
+
 WORKER_MODULE = "grpo_frontier.worker"
 
 
 def is_being_run(folder: Path) -> bool:
-    """Whether a worker on this machine is writing to the run folder."""
-    return any(other == folder.resolve() for other, _ in workers())
+    return RunFolder(folder).is_being_run()
 
 
 def workers() -> Iterator[tuple[Path, psutil.Process]]:
+    """The processes of this machine's runs. A run has several, all with the same folder."""
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             words = process.cmdline()
             if words[-3:-1] == ["-m", WORKER_MODULE]:
                 yield Path(process.cwd(), words[-1]).resolve().parent, process

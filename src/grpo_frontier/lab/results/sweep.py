@@ -10,6 +10,7 @@ from grpo_frontier.records import write_json
 
 SWEEP_FILE = "sweep.json"
 MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same
+JOB_TIMEOUT = "The job reached its time limit. Raise hydra.launcher.timeout_min, and run it again."
 
 
 @dataclass(frozen=True)

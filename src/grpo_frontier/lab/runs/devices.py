@@ -35,16 +35,24 @@ def shares_device(folder: Path, environment: Mapping[str, str]) -> bool:
 
 def are_apart(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     """Whether two processes' environments confine them to different GPUs."""
-    mine, theirs = _confined_to(one), _confined_to(other)
+    mine, theirs = _allocated(one), _allocated(other)
+    # Every Slurm job calls its own GPU 0, so CUDA's numbers compare only inside one allocation.
+    if mine == theirs:
+        mine, theirs = (set(_listed(env.get("CUDA_VISIBLE_DEVICES", ""))) for env in (one, other))
     return bool(mine and theirs and not mine & theirs)
 
 
-def _confined_to(environment: Mapping[str, str]) -> set[str]:
-    # Under Slurm every job calls its own GPU 0, and only Slurm's variables tell them apart.
-    for variable in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"):
-        if variable in environment:
-            return set(_listed(environment[variable]))
-    return set()
+def threads_for_each(processes: int) -> int:
+    """A share of the cores that this process may use. More threads would wait for each other."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    share, asked = max(1, cores // processes), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(asked) or share) if asked.isdecimal() else share
+
+
+def _allocated(environment: Mapping[str, str]) -> set[str]:
+    return set(_listed(environment.get("SLURM_STEP_GPUS", environment.get("SLURM_JOB_GPUS", ""))))
 
 
 def _listed(text: str) -> list[str]:

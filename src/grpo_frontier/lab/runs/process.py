@@ -9,14 +9,18 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+import psutil
+
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.liveness import WORKER_MODULE
 from grpo_frontier.lab.runs import devices
-from grpo_frontier.records import RunFolder, RunResult, Status
+from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
 from grpo_frontier.redact import redact
 
 POLL_S = 0.05
 _GRACE_S = 20  # between asking a worker to stop and killing it
 _SHARING_CHECK_S = 2
+_REFUSED = 2  # the worker's exit code for bad input
 
 
 class Worker:
@@ -40,7 +44,7 @@ class Worker:
         self._last_line = ""
         self._logger = threading.Thread(target=self._keep_log, daemon=True)
         self._logger.start()
-        self._stop_reason: str | None = None
+        self._stopped: tuple[Status, str] | None = None
         self._kill_at = float("inf")
         self._check_sharing_at = 0.0
 
@@ -53,21 +57,41 @@ class Worker:
             return None
         self.kill()  # ranks that outlived it
         self._logger.join(timeout=5)
+        if self._process.returncode == _REFUSED and self.folder.is_being_run():
+            raise self.folder.still_going()  # the record is another worker's
         status, message = self._cause_of_death()
-        with suppress(OSError):  # a full disk may still have room for the result
-            self._record_unrecorded_end(status, message)
-        return self.folder.conclude(status, message)
+        try:
+            if not self._has_started():  # without it, the end of the run it resumes would stand
+                self.folder.emit("start", format=FORMAT, pid=self._process.pid)
+            self.folder.record_end(status, message)
+        except OSError as error:
+            message = message if self._stopped else self.folder.cannot_write(error)
+        try:  # a full disk may still have room for the result
+            return self.folder.conclude(status, message)
+        except OSError as error:
+            terminal.note(self.folder.cannot_write(error))
+            return self.folder.result(status, message)
 
-    def stop(self, reason: str) -> None:
-        """Ask the worker to end as `interrupted`. It is killed if it does not."""
-        if self._stop_reason is None:
-            self._stop_reason = reason
+    def stop(self, reason: str, status: Status = "interrupted") -> None:
+        """Record why the run ends, and ask the worker to stop. It is killed if it does not."""
+        if self._stopped is None:
+            self._stopped = status, reason
             self._kill_at = time.monotonic() + _GRACE_S
+            if self._has_started():
+                with suppress(OSError):
+                    self.folder.record_end(status, reason)
             self._process.terminate()
 
     def kill(self) -> None:
+        family = []
+        if self._process.poll() is None:  # a reward's processes may have left the group
+            with suppress(psutil.Error):
+                family = psutil.Process(self._process.pid).children(recursive=True)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
 
     def close(self) -> None:
         """For when the command itself is failing: end the worker now, and leave a true record."""
@@ -101,17 +125,13 @@ class Worker:
                 self.folder.emit("setup", effective={"shared_device": True})
                 self.folder.emit("notice", message=message)
 
-    def _record_unrecorded_end(self, status: Status, message: str) -> None:
-        kinds = {event.kind for event in self.folder.read_events(self._first_event)[0]}
-        if "start" not in kinds:  # without it, the end of the run it resumes would stand
-            self.folder.emit("start", format=1, pid=self._process.pid)
-        if "end" not in kinds:
-            self.folder.emit("end", status=status, message=message)
+    def _has_started(self) -> bool:
+        return any(event.kind == "start" for event in self.folder.read_events(self._first_event)[0])
 
     def _cause_of_death(self) -> tuple[Status, str]:
         code = self._process.returncode
-        if self._stop_reason:
-            return "interrupted", self._stop_reason
+        if self._stopped:
+            return self._stopped
         if code >= 0:
             said = f" Its last words: {self._last_line[:300]}" if self._last_line else ""
             return "crashed", f"The worker exited with code {code} and no result.{said}"

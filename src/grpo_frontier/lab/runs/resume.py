@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.files import lock
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting_of
-from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 
@@ -26,6 +27,7 @@ def has_checkpoint(folder: RunFolder) -> bool:
 class Resumption:
     folder: RunFolder
     spec: RunSpec
+    claim: ExitStack  # keeps other resumes out, until it is closed
     _contents: dict[Path, bytes | None]  # of the files that a worker replaces
     _sizes: dict[Path, int | None]  # of those that it appends to
 
@@ -35,25 +37,24 @@ class Resumption:
         folder = RunFolder(path)
         if not folder.spec_file.is_file():
             raise BadInput(f"resume={path} is not a run folder: it has no spec.json.")
-        stored = folder.read_spec()
-        changes = _changes(stored, composer, overrides)
-        spec = stored.with_values(changes | {"resume": str(path)})
-        if is_being_run(path):
-            raise BadInput(f"The run in {path} is still going. Stop it before you resume it.")
-        if not has_checkpoint(folder):
-            raise BadInput(
-                f"{path} holds no checkpoint to resume from. "
-                "A run writes them when it is started with train.checkpoint_every=<steps>."
-            )
-        fingerprints(spec)
-        replaced = (folder.spec_file, folder.result_file)
-        appended = (folder.events_file, folder.samples_file, folder.log_file)
-        return cls(
-            folder,
-            spec,
-            {file: file.read_bytes() if file.exists() else None for file in replaced},
-            {file: file.stat().st_size if file.exists() else None for file in appended},
-        )
+        with ExitStack() as claim:
+            descriptor = os.open(path, os.O_RDONLY)
+            claim.callback(os.close, descriptor)
+            if not lock(descriptor) or folder.is_being_run():
+                raise folder.still_going()
+            stored = folder.read_spec()
+            spec = stored.with_values(_changes(stored, composer, overrides) | {"resume": str(path)})
+            if not has_checkpoint(folder):
+                raise BadInput(
+                    f"{path} holds no checkpoint to resume from. "
+                    "A run writes them when it is started with train.checkpoint_every=<steps>."
+                )
+            fingerprints(spec)
+            replaced = (folder.spec_file, folder.result_file)
+            appended = (folder.events_file, folder.samples_file, folder.log_file)
+            contents = {file: file.read_bytes() if file.exists() else None for file in replaced}
+            sizes = {file: file.stat().st_size if file.exists() else None for file in appended}
+            return cls(folder, spec, claim.pop_all(), contents, sizes)
 
     @property
     def output_dir(self) -> Path:

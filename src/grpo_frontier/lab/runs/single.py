@@ -36,11 +36,12 @@ def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
 
 
 def run_resumed(resumption: Resumption) -> int:
-    # Not refused: mending the reward that stopped a run is a reason to resume it.
-    for name in changed_files(RunLabel.read(resumption.folder).inputs):
-        terminal.note(f"{name} has changed since this run began.")
-    resumption.folder.write_spec(resumption.spec)
-    return _run(resumption.folder, resumption.spec, resumption)
+    with resumption.claim:
+        # Not refused: mending the reward that stopped a run is a reason to resume it.
+        for name in changed_files(RunLabel.read(resumption.folder).inputs):
+            terminal.note(f"{name} has changed since this run began.")
+        resumption.folder.write_spec(resumption.spec)
+        return _run(resumption.folder, resumption.spec, resumption)
 
 
 def ending(status: str, phase: str | None, message: str | None) -> str:
@@ -77,7 +78,7 @@ def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int
                     if accepted:
                         tracker.follow(folder.path)
                     if signals.count:
-                        worker.stop("Stopped by the user.")
+                        worker.stop(signals.reason)
                     if signals.count > 1:
                         worker.kill()
                     time.sleep(POLL_S)

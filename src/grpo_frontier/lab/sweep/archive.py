@@ -11,11 +11,11 @@ from pathlib import Path
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import RunLabel, slug
 from grpo_frontier.lab.results.liveness import is_being_run
-from grpo_frontier.lab.results.sweep import MEASURED, SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, without_defaults
 
-_ORPHAN_EXIT_S = 60  # a worker notices that its parent is gone once its imports are done
+_ORPHAN_EXIT_S = 60  # a worker ends within seconds of its parent, and a job's soon after
 
 
 class Archive:
@@ -69,7 +69,8 @@ class Archive:
                 time.sleep(0.2)
             if folder.spec_file.exists():  # else it ran on a machine with its own output_dir
                 if not folder.result_file.exists():
-                    folder.conclude("interrupted", "The sweep's process was killed.")
+                    folder.record_end("interrupted", "The sweep's process was killed.")
+                    folder.conclude()
                 yield folder.path
 
 
@@ -77,8 +78,9 @@ def _measured(sweep: Path, spec: RunSpec, label: RunLabel) -> RunFolder | None:
     for file in sweep.glob(f"*-{label.identity}/result.json"):
         with suppress(BadInput):
             result = RunResult.read(file)
+            measured = result.status in MEASURED and result.message != JOB_TIMEOUT
             # It may have been resumed by hand since, to more steps.
-            if result.status in MEASURED and RunSpec.from_dict(result.spec).train == spec.train:
+            if measured and RunSpec.from_dict(result.spec).train == spec.train:
                 return RunFolder(file.parent)
     return None
 

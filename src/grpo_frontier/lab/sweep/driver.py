@@ -35,13 +35,13 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     plan = Plan.make(
         Composer(context.config_loader, config.hydra.job.config_name), settings, arguments
     )
+    placement = Placement(context, config, settings.parallel)
     archive = Archive(plan.output_dir, plan.record())
     url = storage_url(archive.path, settings.storage)
     with explained_storage_errors(url):
         study = Study(archive.path, settings.storage, settings.objectives)
         steps = plan.composer.values(plan.fixed)["train.steps"]
         study.optuna.pruner = MedianPruner(n_startup_trials=3, n_warmup_steps=max(2, steps // 3))
-        placement = Placement(context, config, settings.parallel)
         with interrupt.Interrupt() as signals, Tracker(plan.output_dir, signals) as tracker:
             with Board() as board:
                 bench = Bench(plan, study, archive, placement, tracker, board)
@@ -104,7 +104,7 @@ class _Sweep:
         while True:
             for running in list(self._active):
                 if self._signals.count:
-                    running.stop("Stopped by the user.")
+                    running.stop(self._signals.reason)
                 if self._signals.count > 1:
                     running.kill()
                 if trial := running.poll():
@@ -143,6 +143,7 @@ class _Sweep:
         settled = self._search.settled(self._save()).values()
         done = sum(other.status != "running" for other in settled)
         answer.announce(trial, done, self._search.total, self._bench.archive.record, reused)
+        self._bench.placement.check_launcher()
         if trial.status == "ok":
             self._refuse_mistyped_metrics(trial)
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import shutil
 import threading
 import time
 from collections import Counter
@@ -10,18 +11,20 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import psutil
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.process import POLL_S, Worker
+from grpo_frontier.lab.runs.resume import has_checkpoint
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief
-from grpo_frontier.records import RunFolder, RunResult, write_json
+from grpo_frontier.records import RunFolder, RunResult, Status, write_json
 from grpo_frontier.spec import RunSpec
 
 _LEASE = ".lease"  # a job goes on only while its sweep keeps touching this file
@@ -36,7 +39,7 @@ class Job:
         self._lease = folder.path / _LEASE
         write_json(self._lease, asdict(Owner.me()))
         self._renew_at = 0.0
-        self._failure = "It returned nothing."
+        self.failure: Exception | None = None  # what the launcher raised
         self._stop_reason: str | None = None
         self._abandoned = False
         # A launch blocks until its jobs end, and raises if one is killed: so one launch a run.
@@ -52,9 +55,11 @@ class Job:
                 self._lease.touch()
             return None
         self._lease.unlink(missing_ok=True)
-        if self._stop_reason:
-            return self.folder.conclude("interrupted", self._stop_reason)
-        return self.folder.conclude("crashed", f"The launcher's job ended early. {self._failure}")
+        self.folder.record_end(*self._ending())
+        return self.folder.conclude()
+
+    def has_started(self) -> bool:
+        return any(event.kind == "start" for event in self.folder.read_events()[0])
 
     def stop(self, reason: str) -> None:
         self._stop_reason = reason
@@ -64,14 +69,25 @@ class Job:
     def kill(self) -> None:
         self.stop(self._stop_reason or "The sweep stopped.")
         self._abandoned = True
+        with suppress(OSError):
+            self.folder.record_end(*self._ending())
 
     close = kill
+
+    def _ending(self) -> tuple[Status, str]:
+        """For a job that recorded no end of its own."""
+        if self._stop_reason:
+            return "interrupted", self._stop_reason
+        if self.failure and _is_timeout(self.failure):
+            return "timeout", JOB_TIMEOUT
+        cause = brief(self.failure) if self.failure else "It returned nothing."
+        return "crashed", f"The launcher's job ended early. {cause}"
 
     def _launch(self, launcher: Launcher, overrides: list[str]) -> None:
         try:
             launcher.launch([overrides], initial_job_idx=0)[0].return_value  # noqa: B018 (raises)
         except Exception as error:  # each launcher has its own
-            self._failure = brief(error)
+            self.failure = error
 
 
 class Placement:
@@ -83,27 +99,41 @@ class Placement:
         self._gpus = devices.gpus() if self._local and parallel != 1 else []
         self._held: dict[Path, list[str]] = {}
         self._parallel = parallel
+        self._jobs: list[Job] = []
+        _check_settings(config.hydra.launcher)
 
     def slots(self, processes: int) -> int:
         return self._parallel or max(1, len(self._gpus) // processes)
 
     def start(self, folder: RunFolder, spec: RunSpec) -> Worker | Job:
+        variables, at_once = {}, self.slots(spec.train.processes)
+        is_here = self._local or self._config.hydra.launcher._target_.endswith(".LocalLauncher")
+        if is_here and at_once > 1:
+            threads = devices.threads_for_each(at_once * spec.train.processes)
+            variables["OMP_NUM_THREADS"] = str(threads)
         if not self._local:
-            return self._submit(folder)
+            self._jobs.append(self._submit(folder, variables))
+            return self._jobs[-1]
         if self._gpus and spec.device != "cpu":
             load = Counter(gpu for gpus in self._held.values() for gpu in gpus)
             idlest = sorted(self._gpus, key=lambda gpu: load[gpu])[: spec.train.processes]
             self._held[folder.path] = idlest
-            return Worker(folder, {"CUDA_VISIBLE_DEVICES": ",".join(idlest)})
-        if self._parallel > 1:  # threads beyond the cores would spend their time waiting
-            threads = max(1, (psutil.cpu_count(logical=False) or 1) // self._parallel)
-            return Worker(folder, {"OMP_NUM_THREADS": str(threads)})
-        return Worker(folder)
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(idlest)
+        return Worker(folder, variables)
+
+    def check_launcher(self) -> None:
+        """A launcher that fails before any job has started would fail every trial alike."""
+        failure = next((job.failure for job in self._jobs if job.failure), None)
+        if failure and not any(job.has_started() for job in self._jobs):
+            raise BadInput(
+                f"The launcher could not start a job: {brief(failure)} "
+                "Check hydra.launcher's settings; the same command then continues the sweep."
+            )
 
     def release(self, folder: RunFolder) -> None:
         self._held.pop(folder.path, None)
 
-    def _submit(self, folder: RunFolder) -> Job:
+    def _submit(self, folder: RunFolder, variables: dict[str, str]) -> Job:
         """The launcher saves its config beside the job, so that holds no storage password."""
         place = str(folder.path.absolute())
         kept = [o for o in self._config.hydra.overrides.hydra if "hydra.sweeper" not in o]
@@ -113,21 +143,58 @@ class Placement:
             config.hydra.sweep.dir = place.replace("${", "\\${")
             config.hydra.overrides.hydra, config.hydra.overrides.task = kept, []
             config.hydra.job.override_dirname = ""
-        task = functools.partial(_supervise, place)
+        task = functools.partial(_supervise, place, variables)
         launcher = Plugins.instance().instantiate_launcher(self._context, task, config)
         return Job(folder, launcher, [f"hydra.sweep.dir={literal(place)}"])
 
 
-def _supervise(place: str, config: DictConfig) -> None:
+def _check_settings(launcher: DictConfig) -> None:
+    for key in ("tasks_per_node", "nodes"):
+        if (count := launcher.get(key, 1)) != 1:
+            raise BadInput(
+                f"hydra.launcher.{key}={count} would start {count} workers in one run's folder. "
+                "Leave it at 1. For several GPUs in a run set train.processes, and for several "
+                "runs at once hydra.sweeper.parallel."
+            )
+    if launcher._target_.endswith(".SlurmLauncher") and not shutil.which("srun"):
+        raise BadInput(
+            "hydra/launcher=submitit_slurm needs Slurm, and srun is not on PATH. Run this on the "
+            "cluster's login node, or try it here with hydra/launcher=submitit_local."
+        )
+
+
+def _is_timeout(error: BaseException) -> bool:
+    """submitit says so only in the text: of its signal handler's error, or of Slurm's state."""
+    return any(sign in str(error) for sign in ("because: timed-out", "state: TIMEOUT"))
+
+
+def _take_up_again(folder: RunFolder) -> bool:
+    """Have a requeued job go on from its checkpoint, or else start over. False if it is done."""
+    if folder.outcome().status not in ("interrupted", "crashed"):
+        return False
+    if has_checkpoint(folder):
+        folder.write_spec(folder.read_spec().with_values({"resume": str(folder.path)}))
+    elif folder.curves():
+        shutil.rmtree(folder.checkpoints_dir, ignore_errors=True)
+        folder.emit("resume", 0)
+        folder.emit(
+            "notice",
+            message="A requeued job had no checkpoint, and started over. "
+            "Set train.checkpoint_every to keep its steps.",
+        )
+    return True
+
+
+def _supervise(place: str, variables: dict[str, str], config: DictConfig) -> None:
     """What a launcher's job runs: the worker, for as long as the sweep lives and wants it."""
     folder, lease = RunFolder(Path(place)), Path(place, _LEASE)
     try:
         sweep = Owner(**json.loads(lease.read_bytes()))
     except FileNotFoundError:
         return
-    if sweep.is_alive() is False:
+    if sweep.is_alive() is False or not _take_up_again(folder):
         return
-    worker = Worker(folder)
+    worker = Worker(folder, variables)
     renewed, seen_at = 0.0, time.monotonic()
     try:
         while worker.poll() is None:
@@ -139,5 +206,11 @@ def _supervise(place: str, config: DictConfig) -> None:
             if not stamp or sweep.is_alive() is False or time.monotonic() - seen_at > SILENCE_S:
                 worker.stop("The sweep stopped it, or was killed.")
             time.sleep(10 * POLL_S)
+    except BaseException as error:  # submitit's signal handler exits to requeue, or else raises
+        if _is_timeout(error):
+            worker.stop(JOB_TIMEOUT, "timeout")
+        elif not isinstance(error, Exception):
+            worker.stop("The scheduler stopped its job.")
+        raise
     finally:
         worker.close()

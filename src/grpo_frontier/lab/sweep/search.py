@@ -19,7 +19,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import Dimension, Point, Value, as_overrides
 from grpo_frontier.lab.results.labels import name_from
-from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, Trial
 from grpo_frontier.lab.sweep.fit.strategy import next_trial
 from grpo_frontier.lab.sweep.plan import LARGEST_GRID, Plan
 from grpo_frontier.lab.sweep.study import Study
@@ -45,7 +45,9 @@ class Search:
         self._plan, self._study = plan, study
         self._mine: set[int] = set()
         # A crash measured nothing. Running the command again tries it again, once.
-        self._crashed_before = {t.number for t in study.trials() if t.status == "crashed"}
+        self._crashed_before = {
+            t.number for t in study.trials() if t.status == "crashed" or t.message == JOB_TIMEOUT
+        }
         self._exhausted = False
 
     @property

@@ -11,7 +11,7 @@ from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
 from grpo_frontier.lab.tracking.names import curve_name, metric_name, text_value
 from grpo_frontier.lab.tracking.store import Store
-from grpo_frontier.records import Event, RunFolder, RunResult
+from grpo_frontier.records import Event, RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import flatten
 
@@ -92,7 +92,7 @@ class Mirror:
             self._client.update_run(run.info.run_id, status="RUNNING")
 
     def _close(self, followed: _Followed, folder: RunFolder) -> None:
-        run, result = followed.run, final_result(folder)
+        run, result = followed.run, folder.outcome()
         events, _ = folder.read_events()
         ended = int(1000 * (events[-1].time if events else folder.spec_file.stat().st_mtime))
         metrics = []
@@ -215,15 +215,6 @@ class Mirror:
             many, few = _METRICS_A_BATCH, _PAIRS_A_BATCH
             self._client.log_batch(run.info.run_id, points[:many], pairs[:few], marks[:few])
             points, pairs, marks = points[many:], pairs[few:], marks[few:]
-
-
-def final_result(folder: RunFolder) -> RunResult:
-    """The result of a run that is over, even one cut short before it could write it."""
-    kinds = [event.kind for event in folder.read_events()[0]]
-    # After a resume that was cut short, result.json still describes the time before it.
-    if folder.result_file.exists() and "end" not in kinds and kinds.count("start") <= 1:
-        return RunResult.read(folder.result_file)  # whoever started the worker saw how it died
-    return folder.result("interrupted", "The run was cut short, and recorded no end.")
 
 
 def _curve_points(events: list[Event]) -> Iterator[Metric]:

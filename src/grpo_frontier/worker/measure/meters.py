@@ -74,6 +74,7 @@ class Meters:
         release_memory(self._device)
         yield
         release_memory(self._device)  # or the next phase would pay for it
+        reset_peaks(self._device)  # or the budget would
 
     def read(self) -> dict[str, float]:
         """The peaks since `take`, with the phase in progress so far."""

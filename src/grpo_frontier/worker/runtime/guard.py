@@ -1,25 +1,24 @@
-"""Ends a run with a true status: on success, an error, a signal, a budget, or a lost process."""
+"""Ends a run with a true status: on success, an error, a memory budget, or a lost process."""
 
-import errno
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from grpo_frontier.errors import BadInput, Diverged, is_out_of_memory
-from grpo_frontier.records import RunFolder, Status
+from grpo_frontier.files import is_disk_full
+from grpo_frontier.records import RunFolder, Status, stopped_by
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import BudgetSpec
 from grpo_frontier.worker.runtime.machine import resident_peak_mib
-from grpo_frontier.worker.runtime.ranks import PARENT_VARIABLE, Ranks
+from grpo_frontier.worker.runtime.ranks import Ranks
 
 _POLL_SECONDS = 0.05
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Guard:
@@ -28,27 +27,35 @@ class Guard:
     def __init__(self, folder: RunFolder, budget: BudgetSpec, ranks: Ranks) -> None:
         self._folder, self._budget, self._ranks = folder, budget, ranks
         self._ending = threading.RLock()
-        self._started = time.monotonic()
+        self._pid = os.getpid()
         self.phase = "load"
         self.on_cpu = False  # then the device's memory is the host's
         self.last_peaks: Callable[[], dict[str, float]] = dict
 
-    def watch(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
-        threading.Thread(target=self._poll, daemon=True).start()
+    def watch(self, must_stop: Callable[[], bool]) -> None:
+        threading.Thread(target=self._poll, args=(must_stop,), daemon=True).start()
 
     def check_memory(self) -> None:
+        """The probe belongs to the measuring, so its memory is in no peak and in no budget."""
+        self._leave_if_forked()
         limits = {"host_gib": self._budget.host_gib}
         if self.on_cpu:
             limits["device_gib"] = self._budget.device_gib
         for key, gib in limits.items():
-            if gib and (peak := resident_peak_mib()) > gib * 1024:
-                self.end(
-                    "oom", f"Resident memory reached {peak:,.0f} MiB, over budget.{key}={gib:g}."
-                )
+            if gib and self.phase != "probe":
+                peak = resident_peak_mib()
+                if peak > gib * 1024 and self.phase != "probe":  # it may have begun meanwhile
+                    message = f"Resident memory reached {peak:,.0f} MiB, over budget.{key}={gib:g}."
+                    self.end("oom", message)
 
-    def fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: BaseException) -> NoReturn:
+        self._leave_if_forked(error)
+        if isinstance(error, KeyboardInterrupt):
+            self.end("interrupted", stopped_by(signal.SIGINT))
+        if any(isinstance(cause, BrokenPipeError) for cause in _causes(error)):
+            time.sleep(
+                10 * _POLL_SECONDS
+            )  # if our output's reader was killed, the watchdog says so
         if isinstance(error, BadInput):
             self.end("crashed", str(error), bad_input=True)
         if isinstance(error, Diverged):
@@ -57,52 +64,61 @@ class Guard:
         text = (str(error).strip().splitlines() or [""])[0]
         if is_out_of_memory(error):
             self.end("oom", text or "Out of memory.")
-        if any(os.strerror(number) in text for number in _DISK_FULL):
-            self.end(
-                "crashed",
-                f"The disk is full ({text}). Free some space; any earlier checkpoint is whole, "
-                f"and resume={self._folder.path} goes on from it.",
-            )
+        if is_disk_full(error):
+            self.end("crashed", self._folder.cannot_write(error))
         # A lost peer shows here as a broken connection, a moment before its process is seen dead.
         self.end("crashed", self._ranks.failure(wait=1.0) or f"{type(error).__name__}: {text}")
 
     def end(self, status: Status, message: str | None = None, bad_input: bool = False) -> NoReturn:
+        self._leave_if_forked()
         with self._ending:
             try:
-                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
                 if message:
                     _log(message)
                 if self._ranks.is_first or status != "ok":
                     self._folder.emit("peaks", metrics=self.last_peaks())
-                    how = {"phase": self.phase, "message": message, "bad_input": bad_input}
-                    self._folder.emit("end", status=status, **({} if status == "ok" else how))  # type: ignore[arg-type]
+                    self._folder.record_end(status, message, self.phase, bad_input)
                 self._ranks.stop()
-                if self._ranks.is_first:
-                    bad_input = self._folder.conclude().bad_input
+                if self._ranks.is_first:  # another process may have recorded the end first
+                    result = self._folder.conclude()
+                    status, bad_input = result.status, result.bad_input
             except OSError as error:
-                _log(f"Cannot record the result in {self._folder.path}: {error}")
+                _log(self._folder.cannot_write(error))
                 status = "crashed"
             finally:
-                with suppress(OSError):
-                    sys.stdout.flush()
-                os._exit(0 if status == "ok" else 2 if bad_input else 1)
+                _exit(0 if status == "ok" else 2 if bad_input else 1)
 
-    def _on_signal(self, number: int, frame: Any) -> None:
-        self.end("interrupted", f"Stopped by {signal.Signals(number).name}.")
+    def _leave_if_forked(self, error: BaseException | None = None) -> None:
+        """A reward's `os.fork()` copies our stack. The copy exits as it would from a script."""
+        if os.getpid() == self._pid:
+            return
+        for cause in _causes(error):
+            if isinstance(cause, SystemExit):
+                _exit(cause.code if isinstance(cause.code, int) else int(cause.code is not None))
+        if error:
+            _log("".join(traceback.format_exception(error)))
+        _exit(int(error is not None))
 
-    def _poll(self) -> None:
-        parent, minutes = os.environ.get(PARENT_VARIABLE), self._budget.minutes
+    def _poll(self, must_stop: Callable[[], bool]) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
             self.check_memory()
-            if minutes and time.monotonic() - self._started > minutes * 60:
-                self.end("timeout", f"The run went over budget.minutes={minutes:g}.")
-            if parent and os.getppid() != int(parent):
-                if not self._ranks.is_first:
-                    os._exit(1)  # whoever started the run knows how its first process died
-                self.end("interrupted", "The process that started this run is gone.")
+            if must_stop():
+                self.end("interrupted")  # the watchdog has recorded the real reason
             if failure := self._ranks.failure():
                 self.end("crashed", failure)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__context__
+
+
+def _exit(code: int) -> NoReturn:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(code)
 
 
 def _log(text: str) -> None:

@@ -41,8 +41,8 @@ class Journal:
         if self.writes:
             append_lines(self.folder.samples_file, rows)
 
-    def sum_up(self) -> None:
-        curves = self.folder.curves().values()
+    def sum_up(self, after_the_steps: dict[str, float]) -> None:
+        curves = [*self.folder.curves().values(), after_the_steps]
         summary = {
             name: combine(values)
             for name, combine in OVER_THE_RUN.items()

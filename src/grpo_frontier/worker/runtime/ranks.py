@@ -24,6 +24,9 @@ class Ranks:
         if not self._launched:  # a scheduler's variables describe its own tasks, not this run
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         self.is_first = os.environ["RANK"] == "0"
+        # The process that the run must not outlive. One started by hand has none, as under nohup.
+        launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else 0
+        self.parent = int(os.environ.pop(PARENT_VARIABLE, launcher))
 
     def start(self, spec: RunSpec) -> None:
         count = spec.train.processes

@@ -1,0 +1,61 @@
+"""Writing files that a kill or a full disk cannot damage, and locking them."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """In one step, so that a reader sees the old or the new and never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    with _naming(path):
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def append_to_file(path: Path, lines: bytes) -> None:
+    """In one write, and on a fresh line even if the last writer was cut short."""
+    with _naming(path), path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            lines = lines if file.read(1) == b"\n" else b"\n" + lines
+        file.write(lines)
+
+
+def lock(descriptor: int, shared: bool = False, wait_s: float = 0.0) -> bool:
+    """Lock an open file or folder until it is closed. False if another process holds it."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.01)
+            continue
+        except OSError:  # some clusters' file systems have no locks, and runs must work there
+            pass
+        return True
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, because safetensors and torch raise errors of their own."""
+    return any(os.strerror(number) in str(error) for number in _DISK_FULL)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error of a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None

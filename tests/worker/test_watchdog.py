@@ -1,0 +1,94 @@
+"""Whatever a reward does with processes, the status is true and nothing outlives the run."""
+
+import os
+import signal
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from grpo_frontier.records import RunResult
+from tests.lab.forked import under_a_command
+from tests.lab.harness import is_gone
+from tests.runs import finish, start, wait_for
+
+REWARDS = Path(__file__).with_name("process_rewards.py")
+
+
+def prepare(pids_file, then):
+    os.environ["PIDS_FILE"] = str(pids_file)
+    if then:
+        then()
+
+
+class Scene:
+    def __init__(self, path):
+        self.path, self.file = path, path / "pids"
+
+    def start(self, reward, changes=None, then=None):
+        settings = {"task.name": "arithmetic", "task.rewards": [reward], "train.steps": 1}
+        ready = partial(prepare, self.file, then)
+        self.folder, self.process = start(self.path / "run", settings | (changes or {}), ready)
+
+    def start_stuck(self, changes=None, then=None):
+        self.start(f"{REWARDS}:holds_the_interpreter", changes, then)
+        wait_for((self.path / "stuck").exists)
+
+    def pids(self):
+        """Of the process that trains, and then of those that its reward left."""
+        return [int(word) for word in self.file.read_text().split()]
+
+    def ends(self):
+        return [event.info for event in self.folder.read_events()[0] if event.kind == "end"]
+
+    def survivors(self):
+        return [pid for pid in self.pids() if not is_gone(pid)]
+
+
+@pytest.fixture
+def scene(tmp_path):
+    yield (scene := Scene(tmp_path))
+    scene.process.kill()
+    for pid in scene.survivors():
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(pid).kill()
+
+
+def test_a_reward_may_fork_use_pools_set_alarms_and_end_its_children(scene):
+    scene.start("tests.worker.process_rewards:ends_its_children")
+    assert finish(scene.process) == 0
+    assert scene.ends() == [{"status": "ok"}]
+    assert (len(scene.pids()), scene.survivors()) == (3, [])
+
+
+def test_the_time_limit_holds_while_a_reward_holds_the_interpreter(scene):
+    scene.start_stuck({"budget.minutes": 0.08})
+    assert finish(scene.process) == 1
+    result = RunResult.read(scene.folder.result_file)
+    assert (result.status, result.phase, len(scene.ends())) == ("timeout", "rollout", 1)
+    assert scene.folder.result_file.exists()
+    assert scene.survivors() == []
+
+
+def test_a_stuck_run_and_all_that_it_started_end_with_their_command(scene):
+    scene.start_stuck(then=under_a_command)
+    (watchdog,) = psutil.Process(scene.process.pid).children()
+    scene.process.kill()
+    wait_for(lambda: is_gone(watchdog.pid))
+    result = RunResult.read(scene.folder.path)
+    assert (result.status, scene.survivors()) == ("interrupted", [])
+    assert "that started this run is gone" in result.message
+
+
+def test_a_stuck_run_is_running_until_it_is_killed_though_its_rewards_forks_live_on(scene):
+    scene.start_stuck()
+    assert RunResult.read(scene.folder.path).status == "running"
+    _, second = start(scene.folder.path)
+    assert (finish(second), scene.ends()) == (2, [])
+
+    scene.process.kill()
+    assert finish(scene.process) == -signal.SIGKILL
+    wait_for(lambda: is_gone(scene.pids()[0]))
+    assert RunResult.read(scene.folder.path).status == "interrupted"
