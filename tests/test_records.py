@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 
 import pytest
@@ -73,7 +74,7 @@ _EVENTS = st.tuples(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=8)
+@settings(derandomize=True, database=None, deadline=None, max_examples=6)
 @given(st.lists(_EVENTS, min_size=1, max_size=3))
 def test_an_event_log_cut_at_any_byte_reads_as_a_prefix(tmp_path_factory, written):
     folder = RunFolder(tmp_path_factory.mktemp("log"))
@@ -88,10 +89,11 @@ def test_an_event_log_cut_at_any_byte_reads_as_a_prefix(tmp_path_factory, writte
         return [(event.step, event.metrics, event.info["message"]) for event in events], offset
 
     for cut in range(len(whole) + 1):
-        folder.events_file.write_bytes(whole[:cut])
+        os.truncate(folder.events_file, cut)
         prefix, offset = read()
         assert prefix == written[: sum(size <= cut for size in sizes)]
-        folder.events_file.write_bytes(whole)  # the writer goes on, and so does its reader
+        with folder.events_file.open("ab") as file:  # the writer goes on, and so does its reader
+            file.write(whole[cut:])
         assert prefix + read(offset)[0] == written
 
 

@@ -2,14 +2,17 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from grpo_frontier.records import RunResult
+from grpo_frontier.worker.runtime import watchdog
 from tests.lab.forked import under_a_command
 from tests.lab.harness import is_gone
 from tests.runs import finish, start, wait_for
@@ -18,7 +21,13 @@ REWARDS = Path(__file__).with_name("process_rewards.py")
 
 
 def prepare(pids_file, then):
+    """The watchdog's clock stands still until the reward is stuck, and then jumps by an hour."""
     os.environ["PIDS_FILE"] = str(pids_file)
+    stuck = pids_file.with_name("stuck")
+    watchdog.time = SimpleNamespace(
+        monotonic=lambda: time.monotonic() + 3600 if stuck.exists() else began, sleep=time.sleep
+    )
+    watchdog._GRACE_S, began = 0.1, time.monotonic()
     if then:
         then()
 
@@ -29,6 +38,7 @@ class Scene:
 
     def start(self, reward, changes=None, then=None):
         settings = {"task.name": "arithmetic", "task.rewards": [reward], "train.steps": 1}
+        settings |= {"train.prompts": 1, "rollout.max_new_tokens": 1, "probe.every": 0}
         ready = partial(prepare, self.file, then)
         self.folder, self.process = start(self.path / "run", settings | (changes or {}), ready)
 
@@ -64,7 +74,7 @@ def test_a_reward_may_fork_use_pools_set_alarms_and_end_its_children(scene):
 
 
 def test_the_time_limit_holds_while_a_reward_holds_the_interpreter(scene):
-    scene.start_stuck({"budget.minutes": 0.08})
+    scene.start_stuck({"budget.minutes": 30})
     assert finish(scene.process) == 1
     result = RunResult.read(scene.folder.result_file)
     assert (result.status, result.phase, len(scene.ends())) == ("timeout", "rollout", 1)
@@ -74,9 +84,9 @@ def test_the_time_limit_holds_while_a_reward_holds_the_interpreter(scene):
 
 def test_a_stuck_run_and_all_that_it_started_end_with_their_command(scene):
     scene.start_stuck(then=under_a_command)
-    (watchdog,) = psutil.Process(scene.process.pid).children()
+    (worker,) = psutil.Process(scene.process.pid).children()
     scene.process.kill()
-    wait_for(lambda: is_gone(watchdog.pid))
+    wait_for(lambda: is_gone(worker.pid))
     result = RunResult.read(scene.folder.path)
     assert (result.status, scene.survivors()) == ("interrupted", [])
     assert "that started this run is gone" in result.message

@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m grpo_frontier.worker", description=__doc__)
     parser.add_argument("spec", type=Path, help="a spec.json, in the folder for this run's record")
     path = parser.parse_args().spec
-    folder = RunFolder(path.parent)
+    folder = RunFolder(path.absolute().parent)  # a reward may change the working folder
     try:
         if path.name != folder.spec_file.name:
             raise BadInput(f"{path} must be named spec.json, in a folder of its own.")

@@ -284,11 +284,15 @@ def test_graphs_that_an_evaluation_captures_count_in_the_capture_time(
     monkeypatch.setattr(graphs, "time", ticks)
     changes = {"cuda_graph.name": "linear", "cuda_graph.sizes": [2], "rollout.keep_cache": keep}
     changes |= {"train.steps": 1, "train.prompts": 1, "train.group_size": 2, "probe.every": 0}
-    changes |= {"task.eval_size": 1, "rollout.max_new_tokens": 2}
+    changes |= {
+        "task.eval_size": 1,
+        "rollout.max_new_tokens": 2,
+        "cuda_graph.mixed_prefill_count": 0,
+    }
     spec, folder, cpu = quick_spec(changes), RunFolder(tmp_path), torch.device("cpu")
     folder.write_spec(spec)
     run = Run(spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda phase: None))
-    traced(run.trainer)
+    run.trainer.collector.sampler.new_capture = Tracer if keep else lambda: lambda step: step
     run.run()
     assert folder.result().summary["cuda_graph/capture_s"] == captures
 

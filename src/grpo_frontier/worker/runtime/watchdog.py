@@ -46,6 +46,7 @@ class Watchdog:
     def fork(self) -> None:
         """Returns in the child only. The parent exits as the child did, once all is cleared up."""
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even in a new session
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, no exit status is kept
         if child := os.fork():
             self._exit(self._wait_for(child))
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
