@@ -80,7 +80,7 @@ class RunResult:
     @classmethod
     def _load(cls, path: Path) -> "RunResult":
         data = _read_versioned(path)
-        if not {"status", "spec"} <= data.keys():
+        if not isinstance(data.get("status"), str) or "spec" not in data:
             raise BadInput(f"{path} is not a run's result.json: it has no status or no spec.")
         return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from grpo_frontier.records import RunResult
-from grpo_frontier.worker.runtime import watchdog
+from grpo_frontier.worker.runtime import family, watchdog
 from tests.lab.forked import under_a_command
 from tests.lab.harness import is_gone
 from tests.runs import finish, start, wait_for
@@ -23,11 +23,11 @@ REWARDS = Path(__file__).with_name("process_rewards.py")
 def prepare(pids_file, then):
     """The watchdog's clock stands still until the reward is stuck, and then jumps by an hour."""
     os.environ["PIDS_FILE"] = str(pids_file)
-    stuck = pids_file.with_name("stuck")
+    stuck, began = pids_file.with_name("stuck"), time.monotonic()
     watchdog.time = SimpleNamespace(
-        monotonic=lambda: time.monotonic() + 3600 if stuck.exists() else began, sleep=time.sleep
+        monotonic=lambda: time.monotonic() + 3600 if stuck.exists() else began
     )
-    watchdog._GRACE_S, began = 0.1, time.monotonic()
+    family.GRACE_S = watchdog.GRACE_S = 0.1
     if then:
         then()
 
@@ -92,13 +92,15 @@ def test_a_stuck_run_and_all_that_it_started_end_with_their_command(scene):
     assert "that started this run is gone" in result.message
 
 
-def test_a_stuck_run_is_running_until_it_is_killed_though_its_rewards_forks_live_on(scene):
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_a_stuck_run_is_running_until_it_is_killed_and_then_leaves_nothing(scene, kill):
     scene.start_stuck()
     assert RunResult.read(scene.folder.path).status == "running"
     _, second = start(scene.folder.path)
     assert (finish(second), scene.ends()) == (2, [])
 
-    scene.process.kill()
+    kill(scene.process.pid, signal.SIGKILL)
     assert finish(scene.process) == -signal.SIGKILL
-    wait_for(lambda: is_gone(scene.pids()[0]))
     assert RunResult.read(scene.folder.path).status == "interrupted"
+    wait_for(lambda: not scene.survivors())
+    assert scene.ends() == []

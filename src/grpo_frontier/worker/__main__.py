@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -26,8 +25,7 @@ def main() -> None:
             raise BadInput(f"{path} must be named spec.json, in a folder of its own.")
         spec, ranks = folder.read_spec(), Ranks(folder)
         watchdog = Watchdog(folder, spec.budget, ranks)
-        with _begin(folder, spec) if ranks.is_first else nullcontext():
-            watchdog.fork()  # it keeps the claim, which a reward's processes must not inherit
+        watchdog.fork(_begin(folder, spec) if ranks.is_first else None)
     except BadInput as error:
         print(error, file=sys.stderr)
         sys.exit(2)

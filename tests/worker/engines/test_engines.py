@@ -189,7 +189,8 @@ def test_ranks_listen_on_loopback_only_and_a_dead_one_ends_the_run(tmp_path):
     folder, process = start(tmp_path, TWO | {"train.steps": 10**6})
     try:
         wait_for(folder.curves)
-        _, first, _, second = [watchdog := psutil.Process(process.pid), *watchdog.children(True)]
+        family = psutil.Process(process.pid).children(recursive=True)
+        first, second = family[1], family[-1]  # each trains under its watchdog and its reaper
         listening = [
             c for p in (first, second) for c in p.net_connections() if c.status == "LISTEN"
         ]

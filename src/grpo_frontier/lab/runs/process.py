@@ -9,8 +9,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-import psutil
-
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.liveness import WORKER_MODULE
 from grpo_frontier.lab.runs import devices
@@ -83,15 +81,9 @@ class Worker:
             self._process.terminate()
 
     def kill(self) -> None:
-        family = []
-        if self._process.poll() is None:  # a reward's processes may have left the group
-            with suppress(psutil.Error):
-                family = psutil.Process(self._process.pid).children(recursive=True)
+        """Its reaper is in no group of ours, and ends what a reward started in another."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        for process in family:
-            with suppress(psutil.Error):
-                process.kill()
 
     def close(self) -> None:
         """For when the command itself is failing: end the worker now, and leave a true record."""
