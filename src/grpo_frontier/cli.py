@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
@@ -14,6 +15,9 @@ from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.results import gate
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.fields import suggest
+
+if TYPE_CHECKING:
+    from grpo_frontier.lab.config.composer import Composer
 
 _OVERVIEW = """\
 Measure what each GRPO setting costs in memory, time and accuracy.
@@ -88,7 +92,6 @@ def _overview(words: list[str]) -> int:
 
 
 def _run(words: list[str]) -> int:
-    from grpo_frontier.lab.config.composer import Composer
     from grpo_frontier.lab.runs import launch
 
     parser = _parser(
@@ -101,21 +104,19 @@ def _run(words: list[str]) -> int:
     )
     if {"-h", "--help"} & set(words):
         parser.epilog = _run_examples()
-    given = parser.parse_intermixed_args(words)
-    composer = Composer.open(given.config_name, given.config_dir)
+    given, composer = _read_config_options(parser, words)
     if given.cfg:
         return launch.show(composer, given.overrides, given.cfg)
     return launch.run(composer, given.overrides, given.multirun)
 
 
 def _preview(words: list[str]) -> int:
-    from grpo_frontier.lab.config.composer import Composer
     from grpo_frontier.lab.runs import launch
 
     parser = _parser("preview", "Show prompts as the model will see them, and what answers earn.")
     _add_config_options(parser)
-    given = parser.parse_intermixed_args(words)
-    return launch.preview(Composer.open(given.config_name, given.config_dir), given.overrides)
+    given, composer = _read_config_options(parser, words)
+    return launch.preview(composer, given.overrides)
 
 
 def _report(words: list[str]) -> int:
@@ -212,11 +213,37 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 def _add_config_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument(
-        "-cn", "--config-name", default="config", metavar="NAME", help="a sweep, or your YAML file"
+        "-cn", "--config-name", action="append", metavar="NAME", help="a sweep, or your YAML file"
     )
     parser.add_argument(
-        "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs"
+        "-cd", "--config-dir", action="append", metavar="DIR", help="a folder of your own configs"
     )
+
+
+def _read_config_options(
+    parser: argparse.ArgumentParser, words: list[str]
+) -> tuple[argparse.Namespace, "Composer"]:
+    from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
+
+    given, unknown = parser.parse_known_intermixed_args(words)
+    names, folders = given.config_name or [BASE_CONFIG], given.config_dir or [None]
+    if len(set(names)) > 1:
+        raise BadInput(
+            f"-cn is given more than once ({', '.join(names)}), and takes one config. To combine "
+            "them, list both under `defaults:` in a YAML file of your own."
+        )
+    if len(set(folders)) > 1:
+        raise BadInput(
+            f"-cd is given more than once ({', '.join(folders)}). Put your configs in one folder."
+        )
+    composer = Composer.open(names[0], folders[0] and Path(folders[0]))
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise BadInput(
+            f"There is no option {flag}; --help lists them. Settings are written key=value. "
+            + composer.key_hint(flag.lstrip("-"))
+        )
+    return given, composer
 
 
 def _add_output_dir(

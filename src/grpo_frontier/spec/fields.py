@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import limits
 
 T = TypeVar("T")
 
@@ -92,4 +93,6 @@ def _checked(key: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
     for bound, holds in _BOUNDS.items():
         if bound in rules and not holds(value, rules[bound]):
             raise BadInput(f"{key}={value} must be {bound.replace('_', ' ')} {rules[bound]}.")
+    if kind is int:
+        limits.check(key, value, limits.BY_KEY.get(key, limits.WHOLE_NUMBER))
     return value

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import groups, sizing
+from grpo_frontier.spec import groups, limits, sizing
 from grpo_frontier.spec.fields import build, flatten, setting
 from grpo_frontier.spec.task import TaskSpec
 
@@ -42,6 +42,7 @@ class RunSpec:
         for group in spec._groups().values():
             group.check()
         spec._check_across_groups()
+        spec._check_sizes()
         return spec
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,18 +56,23 @@ class RunSpec:
             (data.setdefault(group, {}) if group else data)[name] = value
         return self.from_dict(data)
 
-    def active(self) -> dict[str, Any]:
-        """The flat settings that shape the run: no paths, labels or keys without effect."""
+    def inert(self) -> set[str]:
+        """The keys whose values change nothing that this run computes or measures."""
         idle = {f"{name}.{key}" for name, group in self._groups().items() for key in group.inert()}
         if not self.algo.beta or self.lora.rank:
             unused = replace(self.offload, reference=False).inert() | {"reference"}
             idle |= {f"offload.{key}" for key in unused}
         if not sizing.zero_stage(self.offload, self.train):
             idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
+        return idle
+
+    def active(self) -> dict[str, Any]:
+        """The flat settings that shape the run: no paths, labels or keys without effect."""
+        left_out = self.inert() | _PATHS
         flat = flatten(self.to_dict()) | {"entropy.name": self.entropy.estimator}
         if self.cuda_graph.name == "exponential" and self.cuda_graph.mixed_prefill_count:
             flat["cuda_graph.mixed_prefill_count"] = 1  # its grid only asks whether this is 0
-        return {key: value for key, value in flat.items() if key not in idle | _PATHS}
+        return {key: value for key, value in flat.items() if key not in left_out}
 
     def hash(self) -> str:
         """Equal for two specs that would do the same work on the same data."""
@@ -97,6 +103,22 @@ class RunSpec:
             raise BadInput(
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
                 f"Make it less than rollout.max_new_tokens={most}."
+            )
+
+    def _check_sizes(self) -> None:
+        train, task = self.train, self.task
+        completions = train.prompts * train.group_size
+        limits.check("train.prompts × train.group_size", completions, limits.COMPLETIONS)
+        if task.name == "synthetic":  # for other tasks these keys only cap what the data holds
+            limits.check(
+                "With task=synthetic, task.max_prompt_tokens",
+                task.max_prompt_tokens,
+                limits.SYNTHETIC_PROMPT,
+            )
+            limits.check(
+                "With task=synthetic, (train.prompts + task.eval_size) × task.max_prompt_tokens",
+                (train.prompts + task.eval_size) * task.max_prompt_tokens,
+                limits.SYNTHETIC_TOKENS,
             )
 
 

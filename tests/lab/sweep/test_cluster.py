@@ -6,12 +6,15 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import sqlalchemy
 
 from grpo_frontier.records import RunResult
 from tests.lab.harness import TINY, contents, finished, free_port, is_gone, wait_for
@@ -102,7 +105,7 @@ def test_a_sweep_stops_at_the_first_job_that_slurm_rejects(bare_lab):
 
 
 @pytest.fixture
-def postgres():
+def postgres_server():
     on_path = shutil.which("initdb")
     initdb = (
         Path(on_path)
@@ -122,17 +125,68 @@ def postgres():
             subprocess.run(command, check=True, user=user, cwd=scratch, stdout=subprocess.DEVNULL)
 
         pg("initdb", "-U", "lab", "-A", "password", "-E", "UTF8", f"--pwfile={scratch}/password")
-        pg(
-            "pg_ctl",
-            "-w",
-            "-l",
-            f"{scratch}/log",
-            "-o",
-            f"-h 127.0.0.1 -p {port} -k {scratch}",
-            "start",
+        options = ("-w", "-l", f"{scratch}/log", "-o", f"-h 127.0.0.1 -p {port} -k {scratch}")
+        server = SimpleNamespace(
+            url=f"postgresql+psycopg://lab:{PASSWORD}@127.0.0.1:{port}/postgres",
+            start=lambda: pg("pg_ctl", *options, "start"),
+            stop=lambda: pg("pg_ctl", "-m", "immediate", "stop"),
         )
-        yield f"postgresql+psycopg://lab:{PASSWORD}@127.0.0.1:{port}/postgres"
-        pg("pg_ctl", "-m", "immediate", "stop")
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    return postgres_server.url
+
+
+@pytest.mark.slow
+def test_a_search_survives_connections_that_are_dropped_at_any_moment(bare_lab, postgres):
+    engine = sqlalchemy.create_engine(postgres, isolation_level="AUTOCOMMIT")
+    drop = sqlalchemy.text(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+        "WHERE usename = 'lab' AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
+    )
+    child = bare_lab.spawn(
+        *("-m", "train.steps=4", "train.lr=interval(0,1e-3)", "hydra.sweeper.sampler=tpe"),
+        *("hydra.sweeper.n_trials=8", "hydra.sweeper.maximize=[reward/eval_after]"),
+        f"hydra.sweeper.storage={postgres}",
+    )
+    wait_for(bare_lab.starts, "the first run")
+    dropped = 0
+    with engine.connect() as connection:
+        while child.poll() is None:
+            dropped += len(connection.execute(drop).all())
+            time.sleep(0.1)
+    done = finished(child)
+    assert (done.code, done.err, dropped > 5) == (0, "", True)
+    assert len(bare_lab.starts()) == len(bare_lab.sweep().trials) == 8
+    assert {trial.status for trial in bare_lab.sweep().trials} <= {"ok", "pruned"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("comes_back", [True, False], ids=["back", "ctrl-c"])
+def test_runs_go_on_while_the_database_is_down(bare_lab, postgres_server, comes_back):
+    sweep = ("-m", "train.steps=2", "seed=0,1,2", "hydra.sweeper.parallel=2")
+    child = bare_lab.spawn(
+        *sweep, f"hydra.sweeper.storage={postgres_server.url}", SCRIPTED_HANG_AT="1,2"
+    )
+    wait_for(lambda: bare_lab.steps_recorded() == 2, "two runs")
+    postgres_server.stop()
+    try:
+        (bare_lab.path / "go-on").touch()
+        assert any("The runs go on" in line for line in child.stdout)
+        wait_for(lambda: bare_lab.steps_recorded() == 4, "both runs to end")
+        if not comes_back:
+            child.send_signal(signal.SIGINT)
+            assert child.wait(60) == 130
+    finally:
+        postgres_server.start()
+    if comes_back:
+        assert finished(child).code == 0
+        assert [trial.status for trial in bare_lab.sweep().trials] == ["ok"] * 3
+        assert len(bare_lab.starts()) == 3
 
 
 @pytest.mark.slow

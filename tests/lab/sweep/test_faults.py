@@ -9,7 +9,7 @@ from dataclasses import asdict
 import pytest
 from optuna.trial import TrialState
 
-from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.runs.devices import are_apart
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.study import Study
@@ -248,3 +248,18 @@ def test_runs_that_share_a_device_are_marked(bare_lab, monkeypatch):
 )
 def test_only_runs_confined_to_different_gpus_are_apart(one, other, apart):
     assert are_apart(one, other) == apart
+
+
+def test_a_killed_sweep_is_closed_by_the_next_one_and_a_living_one_is_not(lab):
+    child = lab.spawn(*GRID, SCRIPTED_HANG_AT="1")
+    wait_for(lambda: lab.mlflow().get_experiment_by_name("grpo-frontier"), "the experiment")
+    wait_for(lambda: len(lab.mlflow_runs()) == 2, "MLflow to show the first run")
+    first, changed = lab.outputs / "sweeps" / lab.sweep().name, ("-m", "train.steps=1", "seed=0")
+    lab.run(*changed)
+    assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 2, "RUNNING": 2}
+
+    child.kill()
+    child.wait()
+    lab.run(*changed)
+    assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 2, "KILLED": 2}
+    assert SweepRecord.read(first).status == "interrupted"

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -8,9 +9,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
+from mlflow.experiments import commands
 from mlflow.utils.validation import _validate_metric_name
 
+from grpo_frontier.lab.tracking.mirror import Mirror
 from grpo_frontier.lab.tracking.names import metric_name
+from grpo_frontier.lab.tracking.store import ExperimentDeleted, open_store
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec
 from tests.lab.harness import contents, finished, free_port, is_gone, wait_for
@@ -218,3 +223,61 @@ def test_ui_serves_the_runs_on_loopback_and_leaves_no_process(lab):
     child.send_signal(signal.SIGINT)
     assert finished(child).code == 0
     assert all(is_gone(process.pid) for process in family)
+
+
+def artifacts(run):
+    return {file.name for file in Path(run.info.artifact_uri.removeprefix("file://")).iterdir()}
+
+
+def test_statuses_are_true_where_artifacts_cannot_be_written_and_sync_attaches_them_later(lab):
+    lab.reports = False
+    (lab.outputs / "mlartifacts").write_text("a file in the folder's place")
+    done = lab.run("-m", "train.steps=1", "seed=0,1", SCRIPTED_FAULTS='{"1": "exit"}')
+    assert (done.code, done.out.count("cannot store files in")) == (0, 1)
+    bare_folder(lab.outputs / "unseen", [])
+    done = lab.call("sync")
+    assert (done.code, f"{lab.outputs}/mlartifacts" in done.err) == (1, True)
+    states = [run.info.status for run in lab.mlflow_runs()]
+    assert states == ["FINISHED", "FINISHED", "FAILED", "FINISHED"]
+
+    (lab.outputs / "mlartifacts").unlink()
+    assert lab.call("sync").code == 0
+    assert all({"spec.json", "sweep.json"} & artifacts(run) for run in lab.mlflow_runs())
+
+
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+def test_an_output_folder_that_was_moved_or_copied_keeps_its_artifacts_with_it(lab, carry):
+    bare_folder(lab.outputs / "before", [])
+    lab.call("sync")
+    old, lab.outputs = lab.outputs, Path(carry(lab.outputs, lab.path / "kept"))
+    left = contents(old)
+    assert lab.run("train.steps=1", "output_dir=kept").code == 0
+    assert (contents(old), old.exists()) == (left, carry is shutil.copytree)
+    runs = lab.mlflow_runs()
+    assert len(runs) == 2
+    for run in runs:
+        assert "result.json" in artifacts(run)
+        assert run.info.artifact_uri.startswith(lab.outputs.as_uri())
+        assert Path(run.data.tags["folder"]).is_relative_to(lab.outputs)
+
+
+def test_a_store_that_two_output_folders_share_is_left_pointing_at_the_first(lab, empty_store):
+    uri = f"sqlite:///{shutil.copy(empty_store, lab.path / 'shared.db')}"
+    for name in ("a", "b"):
+        bare_folder(lab.path / name / "run", [])
+        assert lab.call("sync", "--output-dir", name, MLFLOW_TRACKING_URI=uri).code == 0
+    assert ["result.json" in artifacts(run) for run in lab.mlflow_runs(uri)] == [True, True]
+
+
+def test_a_deleted_experiment_is_named_with_a_fix_that_works(lab):
+    mirror = Mirror(store := open_store(lab.outputs))
+    lab.mlflow().delete_experiment(store.experiment_id)
+    with pytest.raises(ExperimentDeleted):  # while a command is running
+        mirror.update(bare_folder(lab.outputs / "run", []).path, live=False)
+    done = lab.call("sync")
+    assert (done.code, "MLFLOW_EXPERIMENT_NAME" in done.err) == (1, True)
+
+    variable, _, _, _, _, *words = shlex.split(done.err.split("`")[1])
+    assert CliRunner().invoke(commands, words, env=dict([variable.split("=", 1)])).exit_code == 0
+    assert lab.call("sync").code == 0
+    assert [run.info.status for run in lab.mlflow_runs()] == ["FINISHED"]

@@ -1,9 +1,9 @@
 """From `conf/` and a command line's overrides to a `RunSpec`."""
 
-import difflib
 import functools
 import glob
 import json
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,8 +27,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import hints
 from grpo_frontier.lab.config.mappings import merged
-from grpo_frontier.lab.config.overrides import KEYS, is_plain, literal, parse, setting_of
+from grpo_frontier.lab.config.overrides import (
+    KEYS,
+    in_grammar,
+    is_plain,
+    parse,
+    setting_of,
+    value_of,
+    written,
+)
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.fields import MAPPING_KEYS, build, suggest
 
@@ -44,7 +53,7 @@ def config_root() -> Path:
 @dataclass(frozen=True)
 class _Composition:
     values: dict[str, Any]
-    is_sweep: bool
+    hydra: dict[str, Any]
 
 
 # By a config's name, then by overrides. A user's files may be edited between two calls in one
@@ -64,6 +73,7 @@ class Composer:
         self.name = name
         self._composed = _SHIPPED.setdefault(name, {}) if _reads_only_shipped(loader) else {}
         self._options = functools.cache(loader.get_group_options)
+        self._groups = functools.cache(loader.list_groups)
 
     @classmethod
     def open(cls, name: str = BASE_CONFIG, config_dir: Path | None = None) -> Self:
@@ -96,15 +106,20 @@ class Composer:
 
     def config(self, overrides: Sequence[str]) -> DictConfig:
         """Hydra's config under these overrides, leaving out sweeps and the run's plain keys."""
-        structure = list(self._structure(overrides))
+        structure = [in_grammar(text) for text in self._structure(overrides)]
         with _explained():
             return self.loader.load_configuration(self.name, structure, RunMode.RUN)
 
     def is_sweep(self, overrides: Sequence[str]) -> bool:
         """Whether the config turns multirun on by itself, as the files in `sweeps/` do."""
-        return self._compose(self._structure(overrides)).is_sweep
+        return bool(self._compose(self._structure(overrides)).hydra["mode"] == RunMode.MULTIRUN)
 
-    def values(self, overrides: Sequence[str]) -> dict[str, Any]:
+    def hydra_changes(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """Those of Hydra's own settings that the overrides or a user's file change, unresolved."""
+        asked, usual = self._compose(self._structure(overrides)), self._base._compose(())
+        return {f"hydra.{k}": v for k, v in asked.hydra.items() if v != usual.hydra.get(k, ...)}
+
+    def values(self, overrides: Sequence[str], resolve: bool = True) -> dict[str, Any]:
         """Every setting by its dotted key, not yet validated."""
         for text in overrides:
             if parse(text).is_sweep_override():
@@ -113,19 +128,14 @@ class Composer:
                     "key=[a,b], and text with a comma as \"key='a, b'\"."
                 )
         composed = self._compose(tuple(text for text in overrides if not is_plain(text))).values
-        if missing := [key for key in KEYS if key not in composed]:
-            raise BadInput(
-                f"{self.name} gives {missing[0]} no value. Start your file with "
-                "`defaults: [config, _self_]`."
-            )
         plain: dict[str, Any] = {}
         for override in map(parse, filter(is_plain, overrides)):
-            key, value = setting_of(override.key_or_group), override.value()
+            key, value = setting_of(override.key_or_group), value_of(override)
             in_mapping = key in MAPPING_KEYS
             plain[key] = merged(plain.get(key, composed[key]), override) if in_mapping else value
         _refuse_bare_labels(plain, composed)
         values = composed | plain
-        if "${" in json.dumps(values):
+        if resolve and "${" in json.dumps(values):
             with _explained():
                 values = flatten(plain_data(OmegaConf.create(_nested(values))))
         return {key: _as_declared(value, KEYS.get(key)) for key, value in values.items()}
@@ -147,7 +157,7 @@ class Composer:
             if is_plain(text) or (shipped / f"{text.replace('=', '/', 1)}.yaml").is_file()
         ]
         given = self._base.values(kept)
-        return kept + [f"{k}={literal(v)}" for k, v in wanted.items() if v != given.get(k)]
+        return kept + [written(k, v) for k, v in wanted.items() if v != given.get(k)]
 
     @functools.cached_property
     def _base(self) -> "Composer":
@@ -160,14 +170,21 @@ class Composer:
         if setting_of(key) in KEYS:
             return override
         if override.is_hydra_override() and override.is_sweep_override():
-            raise BadInput(f"{key} is one of Hydra's own settings, which cannot be swept.")
+            raise BadInput(
+                f"{key} is one of Hydra's own settings, which cannot be swept. "
+                f"Give it one value, or a list as {key}=[a,b]."
+            )
         if options := self._options(key):
             value = override.value()
             if isinstance(value, str | int | float) and str(value) not in options:
-                raise BadInput(f"{text} is not a valid choice. {_group_hint(key, value, options)}")
+                hint = hints.for_option(key, str(value), options)
+                raise BadInput(f"{text} is not a valid choice. {hint}")
         elif not (override.is_hydra_override() or _is_section(key)):
-            raise BadInput(f"Unknown key {key}. {self._key_hint(key)}")
+            raise BadInput(f"Unknown key {key}. {self.key_hint(key)}")
         return override
+
+    def key_hint(self, key: str) -> str:
+        return hints.for_key(key, [*KEYS, *self._groups("")])
 
     def _structure(self, overrides: Sequence[str]) -> tuple[str, ...]:
         """Check every override, and keep those that only Hydra can apply."""
@@ -178,18 +195,15 @@ class Composer:
         if structure not in self._composed:
             config = self.config(structure)
             data = plain_data(config, resolve=False)
-            del data["hydra"]
-            is_sweep = config.hydra.mode == RunMode.MULTIRUN
-            self._composed[structure] = _Composition(flatten(data), is_sweep)
+            hydra = flatten(data.pop("hydra"))
+            values = flatten(data)
+            if missing := [key for key in KEYS if key not in values]:
+                raise BadInput(
+                    f"{self.name} gives {missing[0]} no value. Start your file with "
+                    "`defaults: [config, _self_]`."
+                )
+            self._composed[structure] = _Composition(values, hydra)
         return self._composed[structure]
-
-    def _key_hint(self, key: str) -> str:
-        known = [*KEYS, *self.loader.list_groups("")]
-        close = [name for name in known if name.endswith(f".{key}")]
-        close = close or difflib.get_close_matches(key, known, n=1)
-        if close:
-            return f"Did you mean {' or '.join(close)}?"
-        return "To see every key, run with --cfg job."
 
 
 def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:
@@ -233,11 +247,6 @@ def _is_section(key: str) -> bool:
     return any(name.startswith(f"{key}.") for name in KEYS)
 
 
-def _group_hint(group: str, value: object, options: list[str]) -> str:
-    hint = suggest(str(value), options)
-    return f"{hint} Give any other model as model.name={value}." if group == "model" else hint
-
-
 def _as_declared(value: Any, kind: Any) -> Any:
     """Hydra reads `2024` as a number even where the key holds text, such as a column's name."""
     if isinstance(value, list) and kind == list[str]:
@@ -261,13 +270,16 @@ def _explained() -> Iterator[None]:
     except yaml.YAMLError as error:
         raise BadInput(f"A config is not valid YAML: {' '.join(str(error).split())}") from None
     except (HydraException, OmegaConfBaseException) as error:
-        cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+        cause = error if isinstance(error, OmegaConfBaseException) else error.__context__
         lines = str(error).split("\n\n")[0].splitlines()[:1]
         if isinstance(cause, OmegaConfBaseException):
-            lines = [] if cause is error else lines
+            lines = [] if cause is error else [re.sub(r": \w+ raised while.*", "", *lines)]
             lines.append(f"{cause.full_key}: {str(cause).splitlines()[0]}")
             if isinstance(cause, KeyError | AttributeError) and cause.parent_node is not None:
-                lines.append(suggest(str(cause.key), [str(key) for key in cause.parent_node]))
+                if str(cause.full_key).startswith("hydra."):
+                    lines.append(suggest(str(cause.key), [str(key) for key in cause.parent_node]))
+                else:
+                    lines.append(hints.for_key(str(cause.full_key), list(KEYS)))
         raise BadInput(" ".join(_sentence(line) for line in lines)) from None
 
 

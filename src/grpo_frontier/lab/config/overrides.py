@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, Transformer
 from hydra.errors import HydraException
 
 from grpo_frontier.errors import BadInput
@@ -25,6 +25,15 @@ def _key_types(cls: Any, prefix: str = "") -> dict[str, Any]:
 
 KEYS = _key_types(RunSpec)
 
+_TEXT = (str, str | None)
+_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
+_ITEM = re.compile(r"""\s*(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*|[^\[\],]+""", re.DOTALL)
+
+# Only a stop string is mostly white space. In a prompt or a path, \n begins \neq or \notes.
+_WITH_ESCAPES = "rollout.stop"
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+_LETTERS = {character: letter for letter, character in _ESCAPES.items()}
+
 
 def setting_of(key: str) -> str:
     """The key itself; or, for one entry of a setting that is a mapping, that setting's key."""
@@ -33,17 +42,26 @@ def setting_of(key: str) -> str:
 
 @functools.cache
 def parse(text: str) -> Override:
-    key, _, value = text.partition("=")
+    """Hydra's grammar wants quotes around é, < or ~. Where they are missing, they are supplied."""
+    key, equals, value = text.partition("=")
     if key.lstrip("+") in MAPPING_KEYS and re.match(r'\{\s*"', value):  # JSON, as vLLM takes it
-        text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    try:
-        return OverridesParser.create().parse_overrides([text])[0]
-    except HydraException as error:
-        cause = str(error).splitlines()[0]
+        text = f"{key}={_quoted(value)}"
+    if override := _parsed(text) or (equals and _parsed(f"{key}={_with_quotes(key, value)}")):
+        return override
+    if not (equals and _parsed(f"{key}=0")):
         raise BadInput(
-            f"Cannot read the override {text} ({cause}). Write key=value, and quote a value that "
-            "has spaces or punctuation twice, as in \"key='a value'\"."
-        ) from None
+            f"Cannot read the override {text}. Write key=value, with no space around the = and "
+            "with shell quotes around a value that has spaces."
+        )
+    raise BadInput(
+        f"Cannot read the value in {text}. Close each quote and bracket. Put text that holds one "
+        f"in quotes of another kind, as in \"{key}=['a]']\" or \"{key}='a]'\", or in a YAML file."
+    )
+
+
+def in_grammar(text: str) -> str:
+    """An override as Hydra itself can read it."""
+    return str(parse(text).input_line)
 
 
 def is_plain(text: str) -> bool:
@@ -51,6 +69,22 @@ def is_plain(text: str) -> bool:
     override = parse(text)
     known = setting_of(override.key_or_group) in KEYS
     return known and not override.is_delete() and not override.package
+
+
+def value_of(override: Override) -> Any:
+    key, value = override.key_or_group, override.value()
+    if KEYS.get(key) in _TEXT and type(value) in (int, float):
+        return override.get_value_string().strip()  # 2024.10 is not 2024.1
+    if key == _WITH_ESCAPES and isinstance(value, list):
+        return [_unescaped(item) if isinstance(item, str) else item for item in value]
+    return value
+
+
+def written(key: str, value: Any) -> str:
+    """The override that gives a key this value."""
+    if key == _WITH_ESCAPES and isinstance(value, list):
+        value = [_escaped(item) if isinstance(item, str) else item for item in value]
+    return f"{key}={literal(value)}"
 
 
 def literal(value: Any) -> str:
@@ -67,4 +101,67 @@ def literal(value: Any) -> str:
     bare = value.replace("/", "").replace(".", "").replace("-", "").isidentifier()
     if bare and value.isascii() and parse(f"key={value}").value() == value:
         return value
-    return QuotedString(value.replace("${", "\\${"), Quote.single).with_quotes()
+    return _quoted(uninterpolated(value))
+
+
+def as_typed(element: Any) -> str:
+    """One value of a sweep as a right-hand side. `choice()` has taken the quotes off its text."""
+    text = Transformer.str(element)
+    bare = _parsed(f"key={text}")
+    return (
+        text
+        if not isinstance(element, str) or (bare and bare.value() == element)
+        else _quoted(element)
+    )
+
+
+def uninterpolated(text: str) -> str:
+    """Text that OmegaConf resolves to `text`, even if that holds a ${."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _parsed(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException:
+        return None
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _with_quotes(key: str, value: str) -> str:
+    """Quotes around each item of a list or a sweep, or else around the whole value."""
+    is_text = KEYS.get(key.lstrip("+")) in _TEXT
+    if listed := re.fullmatch(r"choice\((.*)\)", value, re.DOTALL):
+        return f"choice({_ITEM.sub(_quoted_item, listed[1])})"
+    if _FUNCTION.match(value) or (value.startswith("{") and not is_text):
+        return value
+    is_list = value.startswith("[") and not is_text
+    is_sweep = re.fullmatch(r"[^\s,()\[\]{}]+(,[^\s,()\[\]{}]+)+", value)
+    if is_list or is_sweep or value.startswith(("'", '"')):
+        return _ITEM.sub(_quoted_item, value)
+    return _quoted(value)
+
+
+def _quoted_item(match: re.Match[str]) -> str:
+    item = match[0].strip(" ")
+    return item if item.startswith(("'", '"')) or _parsed(f"key={item}") else _quoted(item)
+
+
+def _unescaped(text: str) -> str:
+    """Before n, t or r, two backslashes stand for one. Anywhere else they are left alone."""
+
+    def read(match: re.Match[str]) -> str:
+        pairs, odd = divmod(len(match[1]), 2)
+        return "\\" * pairs + (_ESCAPES[match[2]] if odd else match[2])
+
+    return re.sub(r"(\\+)([ntr])", read, text)
+
+
+def _escaped(text: str) -> str:
+    def write(match: re.Match[str]) -> str:
+        return 2 * match[1] + (f"\\{_LETTERS[match[2]]}" if match[2] in _LETTERS else match[2])
+
+    return re.sub(r"(\\*)([ntr\n\t\r])", write, text)

@@ -10,12 +10,13 @@ from typing import Any, cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import KEYS, parse, setting_of
+from grpo_frontier.lab.config.overrides import KEYS, as_typed, in_grammar, parse, setting_of
 from grpo_frontier.redact import redact
+from grpo_frontier.spec import limits
 
 Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all
 Point = dict[str, Value]
@@ -67,9 +68,29 @@ def split(overrides: Sequence[str], loader: ConfigLoader) -> tuple[list[str], li
         for text in overrides
     }
     fixed = [text for text in last.values() if not parse(text).is_sweep_override()]
-    swept = [redact(text) for text in last.values() if text not in fixed]
+    swept = [in_grammar(redact(text)) for text in last.values() if text not in fixed]
     parsed = OverridesParser.create(config_loader=loader).parse_overrides(swept)
     return fixed, [_dimension(override) for override in parsed]
+
+
+def grid_size(dimensions: Sequence[Dimension]) -> float:
+    """How many combinations there are; infinite with an interval of reals."""
+    sizes = [len(item.values) for item in dimensions if item.values]
+    return math.prod(sizes) if len(sizes) == len(dimensions) else math.inf
+
+
+def check_grid(dimensions: Sequence[Dimension]) -> None:
+    for dimension in dimensions:
+        if dimension.values is None:
+            raise BadInput(
+                f"A grid cannot cover {dimension.key}={dimension.text}. List the values, or "
+                "search it with hydra.sweeper.sampler=tpe or random."
+            )
+    if (size := grid_size(dimensions)) > limits.GRID:
+        raise BadInput(
+            f"This grid has {size:,} combinations, and the limit is {limits.GRID:,}. "
+            "Make it smaller, or search it with hydra.sweeper.sampler=tpe or random."
+        )
 
 
 def _dimension(override: Override) -> Dimension:
@@ -87,7 +108,7 @@ def _dimension(override: Override) -> Dimension:
 
 
 def _primitive(value: Any) -> Value:
-    return value if value is None or isinstance(value, int | float) else Transformer.str(value)
+    return value if value is None or isinstance(value, int | float) else as_typed(value)
 
 
 def _interval(key: str, text: str, sweep: IntervalSweep) -> Dimension:
@@ -96,7 +117,7 @@ def _interval(key: str, text: str, sweep: IntervalSweep) -> Dimension:
     log = "log" in sweep.tags
     if isinstance(sweep.start, int) or KEYS.get(key) is int:
         low, high = math.ceil(sweep.start), math.floor(sweep.end)
-        return Dimension(key, text, IntDistribution(low, high, log), range(low, high + 1))
+        return _whole_numbers(key, text, range(low, high + 1), log)
     return Dimension(key, text, FloatDistribution(sweep.start, sweep.end, log), None)
 
 
@@ -104,14 +125,19 @@ def _range(key: str, text: str, sweep: RangeSweep) -> Dimension:
     """As in Python, the end is left out."""
     steps = sweep.range()
     if isinstance(steps, range):
-        if not steps:
-            raise ValueError("it holds no value")
-        low, high = sorted((steps[0], steps[-1]))
-        log = "log" in sweep.tags
-        return Dimension(key, text, IntDistribution(low, high, log, abs(steps.step)), steps)
+        return _whole_numbers(key, text, steps, "log" in sweep.tags)
     # In decimal, so that range(0, 0.4, 0.1) holds 0.3 and not 0.30000000000000004.
     start, stop, step = (Decimal(str(number)) for number in (sweep.start, sweep.stop, sweep.step))
     count = math.ceil((stop - start) / step)
-    if not 0 < count <= 10_000:
-        raise ValueError("it holds no value" if count <= 0 else "use interval() for so many values")
+    if count <= 0:
+        raise ValueError("it holds no value")
+    limits.check("the number of its values", count, limits.GRID, "Search an interval() instead.")
     return choice(key, [float(start + index * step) for index in range(count)], text)
+
+
+def _whole_numbers(key: str, text: str, steps: range, log: bool) -> Dimension:
+    if not steps:
+        raise ValueError("it holds no value")
+    low, high = sorted((steps[0], steps[-1]))
+    limits.check("the size of its furthest value", max(high, -low), limits.WHOLE_NUMBER)
+    return Dimension(key, text, IntDistribution(low, high, log, abs(steps.step)), steps)

@@ -107,6 +107,13 @@ def _program(name: str) -> str:
 
 
 def _quoted(word: str) -> str:
+    if _CONTROL.search(word) or re.search(r"\t|\s\n", word):  # printing would alter these
+        spelt = (c if c.isprintable() and c not in "\\'" else _as_bytes(c) for c in word)
+        return f"$'{''.join(spelt)}'"
     if "'" in word and not re.search(r'["$`\\!]', word):
         return f'"{word}"'  # easier to read than shlex's way with single quotes
     return shlex.quote(word)
+
+
+def _as_bytes(character: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in os.fsencode(character))

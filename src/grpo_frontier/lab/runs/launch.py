@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
@@ -12,10 +12,11 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import hydra_keys, unused
 from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.config.inputs import fingerprints
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import in_grammar, parse, value_of
+from grpo_frontier.lab.config.space import check_grid, split
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.runs.resume import Resumption
@@ -28,25 +29,16 @@ from grpo_frontier.spec import RunSpec
 @seldom_collected()
 def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
     """One run or a sweep. Returns the exit code."""
-    config = composer.config(overrides) if multirun or composer.is_sweep(overrides) else None
+    is_sweep = multirun or composer.is_sweep(overrides)
     settings = _without_hydras(overrides)
+    notices = hydra_keys.unused(composer, overrides, is_sweep) + unused.overridden(overrides)
+    _note(notices + unused.unread_line_breaks(settings))
     _note_masked(composer, settings)
-    if config is not None:
-        sweeper = Plugins.instance().instantiate_sweeper(
-            hydra_context=HydraContext(composer.loader, Callbacks(config)),
-            task_function=_run_job,
-            config=config,
-        )
-        outcome = sweeper.sweep(settings)
-        if isinstance(outcome, list):  # Hydra's basic sweeper: the jobs, batch by batch
-            return min(job.return_value for batch in outcome for job in batch)
-        return outcome if isinstance(outcome, int) else 0
-    if settings != list(overrides):
-        unused = next(text for text in overrides if text not in settings)
-        raise BadInput(f"{unused} has no effect on a single run. Add -m, or leave it out.")
+    if is_sweep:
+        return _sweep(composer, hydra_keys.sweep_config(composer, overrides), settings)
     if resume := composer.values(settings)["resume"]:
         return run_resumed(Resumption.check(Path(str(resume)).expanduser(), composer, settings))
-    return run_new(composer.spec(settings), composer.on_base(settings))
+    return _run_new(composer.spec(settings), composer.on_base(settings))
 
 
 def show(composer: Composer, overrides: Sequence[str], part: str) -> int:
@@ -61,15 +53,47 @@ def show(composer: Composer, overrides: Sequence[str], part: str) -> int:
 
 
 def preview(composer: Composer, overrides: Sequence[str]) -> int:
-    composer.config(overrides)
+    notices = hydra_keys.unused(composer, overrides, composer.is_sweep(overrides))
     spec = composer.spec(overrides)
     fingerprints(spec)
+    notices += unused.overridden(overrides) + unused.unread_line_breaks(overrides)
+    _note(notices + unused.without_effect(composer.on_base(overrides), [spec]))
     with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
         folder = RunFolder(Path(scratch))
         folder.write_spec(spec)
         module = "grpo_frontier.worker.preview"
         code = subprocess.run([sys.executable, "-m", module, str(folder.spec_file)]).returncode
     return code if code >= 0 else 128 - code
+
+
+def _sweep(composer: Composer, config: DictConfig, settings: Sequence[str]) -> int:
+    sweeper = plain_data(config.hydra.sweeper)  # Hydra would explain a bad ${…} by a traceback
+    if sweeper["_target_"].endswith(".BasicSweeper"):  # it lists every job before the first
+        space = [f"{key}={value}" for key, value in (sweeper["params"] or {}).items()]
+        check_grid(split([*space, *settings], composer.loader)[1])
+        settings = [in_grammar(text) for text in settings]
+    outcome = (
+        Plugins.instance()
+        .instantiate_sweeper(
+            hydra_context=HydraContext(composer.loader, Callbacks(config)),
+            task_function=_run_job,
+            config=config,
+        )
+        .sweep(list(settings))
+    )
+    if isinstance(outcome, list):  # Hydra's basic sweeper: the jobs, batch by batch
+        return min(job.return_value for batch in outcome for job in batch)
+    return outcome if isinstance(outcome, int) else 0
+
+
+def _run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
+    _note(unused.without_effect(overrides, [spec]))
+    return run_new(spec, overrides)
+
+
+def _note(notices: Iterable[str]) -> None:
+    for notice in notices:
+        terminal.note(notice)
 
 
 def _note_masked(composer: Composer, overrides: Sequence[str]) -> None:
@@ -88,4 +112,8 @@ def _without_hydras(overrides: Sequence[str]) -> list[str]:
 
 def _run_job(config: DictConfig) -> int:
     """The task function, for sweepers other than ours: each job is a single run."""
-    return run_new(RunSpec.from_dict(plain_data(config)), list(HydraConfig.get().overrides.task))
+    data, overrides = plain_data(config), list(HydraConfig.get().overrides.task)
+    for override in map(parse, overrides):
+        if override.key_or_group == "rollout.stop":  # Hydra reads no escapes
+            data["rollout"]["stop"] = [str(item) for item in value_of(override)]
+    return _run_new(RunSpec.from_dict(data), overrides)

@@ -3,14 +3,18 @@
 from collections import Counter
 from pathlib import Path
 
+from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.results.frontier import by_hardware, differ, interval, tightest_phase
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
+from grpo_frontier.lab.sweep import disk
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.live import ui_command
+from grpo_frontier.spec import RunSpec
 
 _USUAL_METRICS = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
 _LONGEST_TABLE = 30  # beyond it a search shows only its frontier
@@ -24,6 +28,9 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
         terminal.note("This is a new sweep. It takes over only runs that it would repeat exactly.")
     if plan.skipped:
         terminal.note(f"{len(plan.skipped)} invalid combinations are left out. {plan.skipped[0]}")
+    examples = plan.examples()
+    for notice in _without_effect(plan, examples):
+        terminal.note(notice)
     what = f"{total} setting{'' if total == 1 else 's'}" if total else "worst-case trials"
     seeds = f" × {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else ""
     say(f"Sweeping {what}{seeds} in {archive.path}")
@@ -31,6 +38,22 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
         say(f"{repeats} more would only repeat one of them.")
     if done:
         say(f"{done} already done. To measure afresh, add hydra.sweeper.name=<a new name>.")
+    if total and not plan.worst_case:  # a fit deletes what each trial saved
+        runs = (total - done) * max(1, len(plan.seeds))
+        if forecast := disk.forecast(examples, runs, archive.path):
+            terminal.note(forecast)
+
+
+def no_gpu_measured(record: SweepRecord) -> str | None:
+    """For a budget that reads as a GPU's, and that only runs on a CPU were held to."""
+    devices = {trial.hardware["device"] for trial in record.trials if "device" in trial.hardware}
+    if devices != {"cpu"} or not (gib := record.budget.get("device_gib")):
+        return None
+    return (
+        "This measured a CPU, and says nothing of what fits on a GPU: "
+        f"budget.device_gib={gib:g} was applied to the process's resident memory. "
+        "For a GPU's answer, run it on that GPU."
+    )
 
 
 def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, reused: bool) -> None:
@@ -49,6 +72,8 @@ def show(
     record: SweepRecord, plan: Plan, folder: Path, storage: str, page: Path | None = None
 ) -> None:
     say()
+    if caveat := no_gpu_measured(record):
+        say(f"{caveat}\n", "bold yellow")
     frontier = [trial for trial in record.trials if trial.frontier]
     if record.objectives:
         first, direction = next(iter(record.objectives.items()))
@@ -78,6 +103,22 @@ def show(
     say(f"Compare the runs:  {ui_command(plan.output_dir)}")
     if record.sampler in ("tpe", "nsga2", "random"):
         say(f"Optuna study {record.name}:  {storage}")
+
+
+def _without_effect(plan: Plan, examples: list[RunSpec]) -> list[str]:
+    swept = [] if plan.worst_case else [f"{d.key}={d.text}" for d in plan.dimensions]
+    notices = unused.without_effect([*plan.composer.on_base(plan.fixed), *swept], examples)
+    settings, usual = plan.settings, SweepSettings()
+    if settings.seeds and plan.seeds != settings.seeds:
+        notices.append("hydra.sweeper.seeds has no effect, because seed is set as well.")
+    if settings.headroom != usual.headroom and settings.sampler != "fit":
+        notices.append("hydra.sweeper.headroom has no effect. It needs -cn fit.")
+    if settings.sampler_seed != usual.sampler_seed and settings.sampler in ("grid", "fit"):
+        notices.append(
+            f"hydra.sweeper.sampler_seed has no effect: {settings.sampler} draws nothing. "
+            "For the runs' own seed, set seed."
+        )
+    return notices
 
 
 def _columns(record: SweepRecord) -> list[str]:
@@ -150,7 +191,11 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
     if frontier:
         best = frontier[0]
         step = format_metric("time/step_s", best.summary.get("time/step_s"))
-        say(f"The fastest setting that fits takes {step} a step in the worst case.", "bold green")
+        where = " on this CPU" if no_gpu_measured(record) else ""
+        say(
+            f"The fastest setting that fits{where} takes {step} a step in the worst case.",
+            "bold green",
+        )
         _against_budgets(record, best)
         say(f"\n  {terminal.command('run', *best.overrides)}\n")
         return
@@ -180,6 +225,9 @@ def _against_budgets(record: SweepRecord, trial: Trial) -> None:
         say(f"  It peaks at {shown}. No budget.device_gib or budget.host_gib was set.")
     for key, gib in budgets.items():
         peak, limit = trial.summary[_BUDGETS[key]], gib * 1024
+        if key == "device_gib" and peak <= limit and no_gpu_measured(record):
+            say(f"  It peaks at {peak:,.0f} MiB of resident memory, which is not GPU memory.")
+            continue
         side = "of headroom" if peak <= limit else "too much"
         say(
             f"  It peaks at {peak:,.0f} MiB against budget.{key}={gib:g}: "

@@ -17,13 +17,15 @@ from grpo_frontier.lab.results.frontier import with_frontier
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.runs.process import POLL_S
 from grpo_frontier.lab.sweep import answer
+from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.launchers import Placement
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.running import Bench, RunningTrial
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
-from grpo_frontier.lab.sweep.study import Study, explained_storage_errors, storage_url
+from grpo_frontier.lab.sweep.storage import explained_storage_errors, storage_url
+from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker, brief
 
 _ASK_AGAIN_S = 1  # while the only trials left are other processes'
@@ -38,7 +40,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     placement = Placement(context, config, settings.parallel)
     archive = Archive(plan.output_dir, plan.record())
     url = storage_url(archive.path, settings.storage)
-    with explained_storage_errors(url):
+    with explained_storage_errors(url), at_work(archive.path):
         study = Study(archive.path, settings.storage, settings.objectives)
         steps = plan.composer.values(plan.fixed)["train.steps"]
         study.optuna.pruner = MedianPruner(n_startup_trials=3, n_warmup_steps=max(2, steps // 3))
@@ -73,6 +75,7 @@ class _Sweep:
         self._active: list[RunningTrial] = []
         processes = bench.plan.composer.values(bench.plan.fixed)["train.processes"]
         self._slots = bench.placement.slots(processes)
+        bench.study.storage.meanwhile = self._while_storage_is_away
 
     def run(self) -> str:
         """Returns the sweep's status."""
@@ -89,6 +92,8 @@ class _Sweep:
 
     def _begin(self) -> None:
         bench = self._bench
+        for path in close_abandoned(bench.plan.output_dir):
+            bench.tracker.finish(path)
         self._repair()
         trials = self._save()
         bench.tracker.follow(bench.archive.path)
@@ -126,6 +131,12 @@ class _Sweep:
                 ask_at = time.monotonic() + _ASK_AGAIN_S
             time.sleep(POLL_S)
 
+    def _while_storage_is_away(self) -> None:
+        if self._signals.count:
+            raise KeyboardInterrupt
+        for running in self._active:
+            running.tend()
+
     def _repair(self) -> None:
         for lost in self._bench.study.repair():
             for path in self._bench.archive.close_runs_of(lost):
@@ -142,6 +153,8 @@ class _Sweep:
     def _finished(self, trial: Trial, reused: bool) -> None:
         settled = self._search.settled(self._save()).values()
         done = sum(other.status != "running" for other in settled)
+        if caveat := answer.no_gpu_measured(self._bench.archive.record):
+            self._bench.board.note_once(caveat)
         answer.announce(trial, done, self._search.total, self._bench.archive.record, reused)
         self._bench.placement.check_launcher()
         if trial.status == "ok":

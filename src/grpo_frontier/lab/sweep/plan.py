@@ -1,10 +1,11 @@
 """What a sweep will try: its space, its aims, and the runs that each point stands for."""
 
+import functools
 import itertools
-import math
 import random
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -13,17 +14,23 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints, identity, short_hash
 from grpo_frontier.lab.config.overrides import parse
-from grpo_frontier.lab.config.space import Dimension, Point, as_overrides, split
+from grpo_frontier.lab.config.space import (
+    Dimension,
+    Point,
+    as_overrides,
+    check_grid,
+    grid_size,
+    split,
+)
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
-from grpo_frontier.lab.sweep.settings import SweepSettings
+from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import redact
-from grpo_frontier.spec import RunSpec, without_defaults
+from grpo_frontier.spec import RunSpec, limits, without_defaults
 
-LARGEST_GRID = 10_000
 _PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
 
 
@@ -54,6 +61,7 @@ class Plan:
         for dimension in [item for item in dimensions if item.key == "seed"]:
             seeds = []
             if settings.objectives and dimension.values:  # to be averaged, not searched
+                check_seed_count(len(dimension.values))
                 seeds = [RunSpec().with_values({"seed": seed}).seed for seed in dimension.values]
                 dimensions.remove(dimension)
         constraints = [Constraint.parse(text) for text in settings.constraints]
@@ -62,7 +70,7 @@ class Plan:
             return plan._for_fit()
         return plan._with_grid() if settings.sampler == "grid" else plan._with_checked_values()
 
-    @property
+    @functools.cached_property  # it may hold the time, as ${now:%H%M%S}
     def output_dir(self) -> Path:
         return Path(str(self.composer.values(self.fixed)["output_dir"])).expanduser()
 
@@ -117,16 +125,28 @@ class Plan:
         return self.composer.on_base([*self.fixed, *as_overrides(point)])
 
     def all_points(self) -> Iterator[Point]:
+        """The first points of the space, as many as a grid may have."""
         keys = [dimension.key for dimension in self.dimensions]
-        for values in itertools.product(*(item.values or () for item in self.dimensions)):
+        axes = ((item.values or ())[: limits.GRID] for item in self.dimensions)
+        for values in itertools.islice(itertools.product(*axes), limits.GRID):
             yield dict(zip(keys, values, strict=True))
 
     @property
     def size(self) -> float:
-        return math.prod(len(item.values) if item.values else math.inf for item in self.dimensions)
+        return grid_size(self.dimensions)
 
     def random_point(self, rng: random.Random) -> Point:
         return {dimension.key: dimension.draw(rng) for dimension in self.dimensions}
+
+    def examples(self) -> list[RunSpec]:
+        """What the user asked for at each point of a grid, or at many points of a search."""
+        rng = random.Random(0)
+        points = list(self.grid.values()) or [self.random_point(rng) for _ in range(100)]
+        specs = []
+        for overrides in dict.fromkeys(tuple(as_overrides(point)) for point in points):
+            with suppress(BadInput):
+                specs.append(self.composer.spec([*self.fixed, *overrides]))
+        return specs
 
     def record(self) -> SweepRecord:
         """The sweep before any trial. Its name changes with whatever would change its results."""
@@ -180,17 +200,7 @@ class Plan:
         return self.composer.draft(self.runs(point)[0])
 
     def _with_grid(self) -> Self:
-        for dimension in self.dimensions:
-            if dimension.values is None:
-                raise BadInput(
-                    f"A grid cannot cover {dimension.key}={dimension.text}. List the values, or "
-                    "search it with hydra.sweeper.sampler=tpe or random."
-                )
-        if self.size > LARGEST_GRID:
-            raise BadInput(
-                f"This grid has {self.size:,} combinations, and the limit is {LARGEST_GRID:,}. "
-                "Make it smaller, or search it with hydra.sweeper.sampler=tpe or random."
-            )
+        check_grid(self.dimensions)
         grid: dict[str, Point] = {}
         data: dict[str, str] = {}
         skipped = []

@@ -44,6 +44,7 @@ class RunningTrial:
         self._to_run = bench.plan.runs(claim.trial.point)
         self._results: list[RunResult] = []
         self._run: tuple[Worker | Job, RunProgress] | None = None
+        self._ended: RunResult | None = None  # of the run in hand
         self._rewards: list[float] = []
         self._stop_reason: str | None = None
         self._beat_at = time.monotonic() + _BEAT_S
@@ -53,7 +54,7 @@ class RunningTrial:
         """The finished trial, once the study has been told of it."""
         if self._run:
             worker, progress = self._run
-            result = worker.poll()
+            result = self.tend()
             with suppress(UpdateFinishedTrialError):  # another process took this one for dead
                 self._keep_study_posted(progress.advance())
             if result is None:
@@ -66,6 +67,12 @@ class RunningTrial:
             if self._run:
                 return None
         return self._finish()
+
+    def tend(self) -> RunResult | None:
+        """Keep the run in hand going, without touching the study. Its result, once it has one."""
+        if self._run and self._ended is None:
+            self._ended = self._run[0].poll()
+        return self._ended
 
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
@@ -104,7 +111,7 @@ class RunningTrial:
         bench.tracker.follow(folder.path)
 
     def _end_run(self, worker: Worker | Job, progress: RunProgress, result: RunResult) -> None:
-        self._run = None
+        self._run = self._ended = None
         self._results.append(result)
         progress.close()
         self._bench.placement.release(worker.folder)

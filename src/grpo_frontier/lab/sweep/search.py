@@ -1,6 +1,5 @@
 """Choosing the next trial, so that no worker is spent on an invalid or a repeated setting."""
 
-import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,8 +20,9 @@ from grpo_frontier.lab.config.space import Dimension, Point, Value, as_overrides
 from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, Trial
 from grpo_frontier.lab.sweep.fit.strategy import next_trial
-from grpo_frontier.lab.sweep.plan import LARGEST_GRID, Plan
+from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.study import Study
+from grpo_frontier.spec import limits
 
 _DEFAULT_TRIALS = 20
 _NO_RUN = ("invalid", "duplicate")
@@ -55,7 +55,7 @@ class Search:
         """How many settings will be measured, where that is known."""
         settings = self._plan.settings
         if settings.sampler == "grid":
-            return min(len(self._plan.grid), settings.n_trials or LARGEST_GRID)
+            return min(len(self._plan.grid), settings.n_trials or limits.GRID)
         return settings.n_trials or (None if settings.sampler == "fit" else _DEFAULT_TRIALS)
 
     def settled(self, trials: list[Trial]) -> dict[str | None, Trial]:
@@ -67,7 +67,7 @@ class Search:
         while True:
             trials = self._study.trials()
             settled = self.settled(trials)
-            if len(settled) >= (self.total or LARGEST_GRID):
+            if len(settled) >= (self.total or limits.GRID):
                 return None
             point = self._determined(trials, settled)
             if point is None:
@@ -141,7 +141,7 @@ class Search:
         if earlier is None:
             return None
         settled = self.settled(earlier)
-        if trial.key in settled or len(settled) >= (self.total or LARGEST_GRID):
+        if trial.key in settled or len(settled) >= (self.total or limits.GRID):
             self._study.tell(handle, replace(trial, status="duplicate"), {})
             return None
         self._mine.add(trial.number)
@@ -160,7 +160,7 @@ class Search:
         for dimension in rng.choices(plan.dimensions, k=20) if plan.dimensions else ():
             yield plan.random_point(rng) | point | {dimension.key: dimension.draw(rng)}
         yield from (plan.random_point(rng) for _ in range(200 if plan.size > 200 else 20))
-        yield from itertools.islice(plan.all_points(), LARGEST_GRID)
+        yield from plan.all_points()
 
 
 def _suggest(handle: optuna.Trial, dimension: Dimension) -> Value:

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.config.overrides import written
+from grpo_frontier.spec import limits
 from grpo_frontier.spec.fields import build, flatten, setting
+
+
+def check_seed_count(count: int) -> None:
+    limits.check("The number of seeds", count, limits.SEEDS, "Name fewer.")
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class SweepSettings:
                 "hydra.sweeper.params must map keys to sweeps, as in `entropy.k: 64,256`."
             )
         values["params"] = [
-            f"{key}={value if isinstance(value, str) else literal(value)}"
+            f"{key}={value}" if isinstance(value, str) else written(key, value)
             for key, value in flatten(space, whole=()).items()
         ]
         if type(values.get("name")) is int:
@@ -52,6 +57,7 @@ class SweepSettings:
             raise BadInput(
                 "hydra.sweeper.minimize and .maximize name a metric twice. Name it once."
             )
+        check_seed_count(len(self.seeds))
         if len(set(self.seeds)) < len(self.seeds):
             raise BadInput(f"hydra.sweeper.seeds={self.seeds} repeats a seed. Name each once.")
         if self.sampler in ("tpe", "nsga2", "fit") and not self.objectives:

@@ -2,24 +2,22 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import optuna
 from filelock import FileLock
-from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import SQLAlchemyError
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import FORMAT
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
-from grpo_frontier.lab.tracking.live import brief
-from grpo_frontier.lab.tracking.store import sqlite_url
+from grpo_frontier.lab.sweep.storage import connect, storage_url
 from grpo_frontier.redact import redact
 
 _NO_OBJECTIVE = {"memory/peak_mib": "minimize"}  # Optuna needs one, even for a plain grid
@@ -27,28 +25,14 @@ _INFEASIBLE = ("oom", "timeout", "diverged", "invalid")
 _NAMING_S = 10  # the longest that a process may take between opening a trial and naming it
 
 
-def storage_url(folder: Path, storage: str | None) -> str:
-    return storage or sqlite_url(folder / "study.db")
-
-
-@contextmanager
-def explained_storage_errors(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (SQLAlchemyError, StorageInternalError) as error:
-        raise BadInput(
-            f"Cannot use the Optuna storage {url}: {brief(error.__cause__ or error)} "
-            "Finished runs are kept; the same command continues the sweep."
-        ) from None
-
-
 class Study:
     def __init__(self, folder: Path, storage: str | None, objectives: Mapping[str, str]) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._objectives = dict(objectives) or _NO_OBJECTIVE
         with FileLock(folder / ".study.lock"):  # processes that create the tables at once collide
+            self.storage = connect(storage_url(folder, storage))
             self.optuna = optuna.create_study(
-                storage=_connect(storage_url(folder, storage)),
+                storage=self.storage,
                 study_name=folder.name,
                 directions=[StudyDirection[way.upper()] for way in self._objectives.values()],
                 load_if_exists=True,
@@ -108,7 +92,7 @@ class Study:
     def repair(self) -> list[Trial]:
         """Fail the running trials whose process is gone, and return them."""
         running = self.optuna.get_trials(deepcopy=False, states=[TrialState.RUNNING])
-        lost = [frozen for frozen in running if _is_lost(frozen)]
+        lost = [frozen for frozen in running if _is_lost(frozen, self.storage.away_at)]
         for frozen in lost:
             self._give_up(frozen.number)
         return [_as_trial(frozen) for frozen in lost]
@@ -116,20 +100,6 @@ class Study:
     def _give_up(self, number: int) -> None:
         with suppress(UpdateFinishedTrialError):
             self.optuna.tell(number, state=TrialState.FAIL, skip_if_finished=True)
-
-
-def _connect(url: str) -> optuna.storages.RDBStorage:
-    options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
-    try:
-        try:
-            return optuna.storages.RDBStorage(url, options)
-        except SQLAlchemyError:  # another machine may be creating the same tables
-            time.sleep(1)
-            return optuna.storages.RDBStorage(url, options)
-    except ImportError as error:
-        raise BadInput(f"The storage {url} needs a database driver: {error.__cause__}.") from None
-    except (ValueError, RuntimeError) as error:  # a port that is no number; an older schema
-        raise BadInput(f"Cannot use the Optuna storage {url}: {brief(error)}") from None
 
 
 def _as_trial(frozen: FrozenTrial) -> Trial:
@@ -148,11 +118,12 @@ def _as_trial(frozen: FrozenTrial) -> Trial:
     return trial
 
 
-def _is_lost(frozen: FrozenTrial) -> bool:
+def _is_lost(frozen: FrozenTrial, away_at: float) -> bool:
+    """Silence counts from when the storage was last away, since no process could write then."""
     owner = dict(frozen.user_attrs.get("owner", {}))
     if not owner:
         opened = frozen.datetime_start.timestamp() if frozen.datetime_start else 0
-        return time.time() - opened > _NAMING_S
-    seen = owner.pop("seen")
+        return time.time() - max(opened, away_at) > _NAMING_S
+    seen = max(owner.pop("seen"), away_at)
     alive = Owner(**owner).is_alive()
     return time.time() - seen > SILENCE_S if alive is None else not alive

@@ -9,7 +9,12 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
-from grpo_frontier.lab.tracking.store import open_store, tracking_uri
+from grpo_frontier.lab.tracking.store import (
+    ExperimentDeleted,
+    FilesNotAttached,
+    open_store,
+    tracking_uri,
+)
 from grpo_frontier.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -25,7 +30,17 @@ def ui_command(output_dir: Path) -> str:
 
 def brief(error: BaseException) -> str:
     """MLflow's errors run to many lines of SQL or of retries."""
+    if isinstance(error, ExperimentDeleted):
+        return str(error)
     return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def not_attached(error: FilesNotAttached, output_dir: Path) -> str:
+    return (
+        f"MLflow has each status and metric, but cannot store files in {error} "
+        f"({brief(error.__cause__ or error)}). Make that writable, and then attach them with: "
+        + _command_for("sync", output_dir)
+    )
 
 
 class Tracker:
@@ -35,7 +50,7 @@ class Tracker:
         self._guard = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
-        self._warned = False
+        self._warned = self._warned_of_files = False
         self._progress_at = time.monotonic()
         self._mirror: Mirror | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -106,6 +121,10 @@ class Tracker:
             except BadInput as error:
                 terminal.note(f"Left out of MLflow: {error}")
                 live = False
+            except FilesNotAttached as error:
+                if not self._warned_of_files:
+                    self._warned_of_files = True
+                    terminal.note(not_attached(error, self._output_dir))
             self._progress_at = time.monotonic()
             if not live:
                 with self._guard:

@@ -1,16 +1,18 @@
 """Bringing MLflow up to date with a run's or a sweep's folder. Doing it twice changes nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
 from grpo_frontier.lab.tracking.names import curve_name, metric_name, text_value
-from grpo_frontier.lab.tracking.store import Store
+from grpo_frontier.lab.tracking.store import FilesNotAttached, Store
 from grpo_frontier.records import Event, RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import flatten
@@ -40,9 +42,14 @@ class Mirror:
 
     def update(self, path: Path, live: bool) -> bool:
         """Mirror a folder, and close its run unless it is `live`. False if nothing was missing."""
-        if (path / SWEEP_FILE).exists():
-            return self._update_sweep(path, live)
-        return self._update_run(RunFolder(path), live)
+        try:
+            if (path / SWEEP_FILE).exists():
+                return self._update_sweep(path, live)
+            return self._update_run(RunFolder(path), live)
+        except MlflowException as error:
+            if error.error_code == "INVALID_PARAMETER_VALUE":  # as for writing to what is deleted
+                self._store.require_experiment()
+            raise
 
     def _update_run(self, folder: RunFolder, live: bool) -> bool:
         # Taken out meanwhile: after a failure the run is looked up again, and may be found deleted.
@@ -52,7 +59,11 @@ class Mirror:
             run = self._find(label.id) or self._create_run(folder, label)
             size = str(folder.read_events()[1])
             closed = run.data.tags.get(_MIRRORED) == size and run.info.status != "RUNNING"
-            if run.info.lifecycle_stage == "deleted" or (closed and not live):
+            if run.info.lifecycle_stage == "deleted":
+                return False
+            if closed and not live:
+                if run.data.tags.get("folder") != (place := str(folder.path.absolute())):
+                    self._log(run, tags={"folder": place})
                 return False
             self._open(run, folder)
             followed = _Followed(run)
@@ -108,10 +119,9 @@ class Mirror:
         if result.notices:
             tags["notices"] = "\n".join(result.notices)
         self._log(run, metrics=metrics, tags=tags)
-        for file in (folder.spec_file, folder.result_file, folder.samples_file, folder.log_file):
-            if file.exists():
-                self._client.log_artifact(run.info.run_id, str(file))
         self._client.set_terminated(run.info.run_id, _STATES.get(result.status, "FAILED"), ended)
+        files = (folder.spec_file, folder.result_file, folder.samples_file, folder.log_file)
+        self._attach(run, files)
         self._client.set_tag(run.info.run_id, _MIRRORED, str(followed.offset))
 
     def _update_sweep(self, path: Path, live: bool) -> bool:
@@ -141,11 +151,19 @@ class Mirror:
         missing = {key: value for key, value in params.items() if key not in parent.data.params}
         self._log(parent, params=missing, tags={"folder": str(path.absolute())})
         changed |= self._tag_trials(record)
-        for file in sorted(path.iterdir()):
-            if file.is_file() and not file.name.startswith("."):
-                self._client.log_artifact(run_id, str(file))
         self._client.set_terminated(run_id, state, int(1000 * record.updated))
+        self._attach(parent, (file for file in sorted(path.iterdir()) if file.name[0] != "."))
         return changed
+
+    def _attach(self, run: Run, files: Iterable[Path]) -> None:
+        """Last, so that a run has its true status even where its files cannot be stored."""
+        place = run.info.artifact_uri  # the client would remember it from before a move
+        try:
+            artifacts = get_artifact_repository(place, self._client.tracking_uri)
+            for file in filter(Path.is_file, files):
+                artifacts.log_artifact(str(file))
+        except Exception as error:  # each kind of artifact store has its own
+            raise FilesNotAttached(place.partition(f"/{run.info.run_id}")[0]) from error
 
     def _tag_trials(self, record: SweepRecord) -> bool:
         trials = {own_id: trial for trial in record.trials for own_id in trial.runs.values()}

@@ -2,13 +2,17 @@
 
 import logging
 import os
+import shlex
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from filelock import FileLock
+
+from grpo_frontier.lab.tracking.moved import follow_move
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,11 +28,30 @@ _DEFAULTS = {
 }
 
 
+class ExperimentDeleted(Exception):
+    """The message names the fix."""
+
+
+class FilesNotAttached(Exception):
+    """A run's status, settings and metrics reached MLflow, and its artifacts did not."""
+
+
 @dataclass(frozen=True)
 class Store:
     client: "MlflowClient"
     experiment_id: str
     lock: FileLock  # around "find it or create it", for the processes that share an output_dir
+
+    def require_experiment(self) -> None:
+        experiment = self.client.get_experiment(self.experiment_id)
+        if experiment.lifecycle_stage == "deleted":
+            mlflow = shlex.join([sys.executable, "-m", "mlflow", "experiments", "restore"])
+            raise ExperimentDeleted(
+                f"The experiment {experiment.name} was deleted, and MLflow keeps its name taken. "
+                "Set MLFLOW_EXPERIMENT_NAME to a new name, or restore it with "
+                f"`MLFLOW_TRACKING_URI={shlex.quote(self.client.tracking_uri)} {mlflow} "
+                f"--experiment-id {self.experiment_id}`"
+            )
 
 
 def tracking_uri(output_dir: Path) -> str:
@@ -60,14 +83,20 @@ def open_store(output_dir: Path) -> Store:
                 MlflowClient(sqlite_url(Path(scratch, "new.db"))).search_experiments(max_results=1)
                 Path(scratch, "new.db").replace(database)
         client = MlflowClient(uri)
-        if client.get_experiment_by_name(name) is None:
-            artifacts = None if is_server(uri) else (output_dir / "mlartifacts").absolute().as_uri()
+        artifacts = (output_dir / "mlartifacts").absolute()
+        if found := client.get_experiment_by_name(name):
+            if uri.startswith("sqlite:///"):
+                file = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
+                follow_move(file, found.artifact_location, artifacts)
+        else:
             try:
                 kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on the runs
-                client.create_experiment(name, artifacts, kind)
+                client.create_experiment(name, None if is_server(uri) else artifacts.as_uri(), kind)
             except MlflowException as error:  # another machine was first
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
         experiment = client.get_experiment_by_name(name)
     assert experiment is not None
-    return Store(client, experiment.experiment_id, lock)
+    store = Store(client, experiment.experiment_id, lock)
+    store.require_experiment()
+    return store

@@ -9,8 +9,8 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
-from grpo_frontier.lab.tracking.live import brief, ui_command
-from grpo_frontier.lab.tracking.store import open_store, tracking_uri
+from grpo_frontier.lab.tracking.live import brief, not_attached, ui_command
+from grpo_frontier.lab.tracking.store import FilesNotAttached, open_store, tracking_uri
 
 
 @seldom_collected()
@@ -27,6 +27,7 @@ def sync(paths: Sequence[Path], output_dir: Path) -> int:
     live |= {folder.parent for folder in live}
 
     updated = skipped = 0
+    without_files = None
     try:
         store = open_store(output_dir)
         from grpo_frontier.lab.tracking.mirror import Mirror
@@ -38,13 +39,17 @@ def sync(paths: Sequence[Path], output_dir: Path) -> int:
             except BadInput as error:
                 terminal.complain(f"Skipped {folder}. {error}")
                 skipped += 1
+            except FilesNotAttached as error:
+                updated, without_files = updated + 1, not_attached(error, output_dir)
     except Exception as error:  # whatever MLflow, its database or the network raise
         terminal.complain(f"Cannot write to MLflow at {tracking_uri(output_dir)}: {brief(error)}")
         return 1
     unchanged = len(folders) - updated - skipped
     terminal.say(f"MLflow: {updated} added or updated, {unchanged} already there.")
     terminal.say(f"See them:  {ui_command(output_dir)}")
-    return 1 if skipped else 0
+    if without_files:
+        terminal.complain(without_files)
+    return 1 if skipped or without_files else 0
 
 
 def _folders(root: Path) -> Iterator[Path]:

@@ -104,3 +104,15 @@ def test_the_same_command_answers_again_without_a_run(lab):
     assert len(lab.starts()) == 3
     (command,) = printed_commands(first.out)
     assert printed_commands(again.out) == [command]
+
+
+@pytest.mark.parametrize("gpu", ["", "H100"])
+def test_a_gpus_budget_met_on_a_cpu_is_said_first_to_mean_nothing_for_a_gpu(bare_lab, gpu):
+    fit = ("-cn", "fit", "task=synthetic", "train.micro_batch_tokens=384", "budget.device_gib=16")
+    out = bare_lab.run(*fit, SCRIPTED_GPU=gpu).out
+    before_any_number, _, answer = out.partition("[1]")
+    warning = "This measured a CPU, and says nothing of what fits on a GPU"
+    assert (warning in before_any_number, warning in answer.partition("setting")[0]) == (
+        not gpu,
+    ) * 2
+    assert ("of headroom" in answer) == bool(gpu)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import literal, parse
+from grpo_frontier.lab.config.overrides import parse, written
 from grpo_frontier.lab.config.space import Dimension, Value, choice
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.records import RunFolder
@@ -99,7 +99,7 @@ def worst_case(spec: RunSpec) -> list[str]:
         "budget.minutes": None,
     }
     before = flatten(spec.to_dict())
-    return [f"{key}={literal(value)}" for key, value in changes.items() if value != before[key]]
+    return [written(key, value) for key, value in changes.items() if value != before[key]]
 
 
 def as_tried(command: list[str], spec: RunSpec, summary: Mapping[str, float]) -> list[str]:

@@ -1,0 +1,106 @@
+"""What to write instead of a key or an option that does not exist."""
+
+import difflib
+import re
+from collections.abc import Sequence
+
+from grpo_frontier.spec.fields import suggest
+
+# What TRL, verl, open-instruct, PEFT and vLLM call each setting. A name stands for any dotted key
+# that ends in it, since verl nests its keys deeply and moves them between versions.
+_ELSEWHERE = {
+    "model.name": "model_name_or_path model_name model_id model.path",
+    "model.dtype": "bf16 torch_dtype mixed_precision model_dtype",
+    "lora.rank": "lora_r lora_rank lora.r use_peft use_lora peft_config",
+    "lora.alpha": "lora_alpha",
+    "lora.targets": "lora_target_modules target_modules",
+    "task.path": "train_files train_file data_files data_path",
+    "task.eval_path": "val_files eval_file",
+    "task.dataset": "dataset_name train_dataset dataset_mixer_list",
+    "task.subset": "dataset_config dataset_config_name",
+    "task.split": "dataset_train_split",
+    "task.eval_split": "dataset_test_split",
+    "task.prompt_column": "prompt_key dataset_prompt_column",
+    "task.max_prompt_tokens": "max_prompt_length max_prompt_token_length",
+    "task.rewards": "reward reward_funcs reward_fn custom_reward_function apply_verifiable_reward "
+    "custom_reward_function.path custom_reward_function.name apply_r1_style_format_reward",
+    "train.steps": "max_steps num_steps total_training_steps",
+    "train.steps, which counts batches": "num_train_epochs total_epochs total_episodes epochs",
+    "train.prompts": "train_batch_size batch_size num_unique_prompts_rollout",
+    "train.prompts × train.group_size": "generation_batch_size gradient_accumulation_steps "
+    "steps_per_generation",
+    "train.group_size": "num_generations rollout.n num_samples_per_prompt_rollout",
+    "train.updates_per_batch": "num_iterations ppo_epochs num_epochs",
+    "train.micro_batch_tokens": "ppo_max_token_len_per_gpu pack_length",
+    "train.micro_batch_tokens, which counts tokens": "per_device_train_batch_size "
+    "micro_batch_size ppo_micro_batch_size ppo_micro_batch_size_per_gpu",
+    "train.lr": "learning_rate",
+    "train.schedule": "lr_scheduler_type lr_scheduler warmup_style",
+    "train.warmup_steps": "lr_warmup_steps warm_up_steps",
+    "train.warmup_steps, which counts steps": "warmup_ratio lr_warmup_steps_ratio",
+    "train.max_grad_norm": "grad_clip clip_grad",
+    "train.activation_checkpointing": "gradient_checkpointing enable_gradient_checkpointing",
+    "train.processes": "num_processes nproc_per_node n_gpus_per_node num_gpus",
+    "train.checkpoint_every": "save_steps save_freq save_strategy",
+    "rollout.max_new_tokens": "max_completion_length max_response_length response_length "
+    "max_tokens",
+    "rollout.max_sequences": "max_num_seqs",
+    "rollout.stop": "stop_strings stop_sequences",
+    "rollout.stop, rollout.top_p or rollout.top_k": "generation_kwargs",
+    "algo": "adv_estimator",
+    "algo, or algo.normalize alone": "loss_type",
+    "algo.normalize": "loss_agg_mode loss_denominator",
+    "algo.ratio": "importance_sampling_level loss_mode",
+    "algo.clip_low": "epsilon clip_ratio clip_ratio_low clip_lower",
+    "algo.clip_high": "epsilon_high clip_ratio_high clip_higher",
+    "algo.scale_rewards": "norm_adv_by_std_in_grpo advantage_normalization_type",
+    "algo.mask_truncated": "mask_truncated_completions",
+    "algo.beta": "kl_coef kl_loss_coef use_kl_loss",
+    "algo.kl_times_ratio": "use_bias_correction_kl",
+    "algo.entropy_coef": "entropy_coeff",
+    "rollout_is.level": "vllm_importance_sampling_correction vllm_importance_sampling_mode "
+    "rollout_is",
+    "rollout_is.threshold": "vllm_importance_sampling_cap vllm_importance_sampling_clip_max "
+    "rollout_is_threshold",
+    "offload": "deepspeed deepspeed_stage optimizer_offload param_offload",
+    "head=fused": "use_liger_kernel use_liger_loss use_fused_kernels",
+    "output_dir": "default_local_dir",
+    "resume": "resume_from_checkpoint resume_from_path",
+}
+_HERE = {name: key for key, names in _ELSEWHERE.items() for name in names.split()}
+_WITH_K = (("entropy", "topk"), ("entropy", "topk_tail"), ("head", "sparse"))
+
+
+def for_key(key: str, known: Sequence[str]) -> str:
+    parts = key.replace("-", "_").split(".")
+    for tail in (".".join(parts[start:]) for start in range(len(parts))):
+        if tail in _HERE:
+            return f"Here that is {_HERE[tail]}."
+        if same := [name for name in known if f".{name}".endswith(f".{tail}")]:
+            return f"Did you mean {' or '.join(same)}?"
+    if close := difflib.get_close_matches(key, known, n=1, cutoff=0.8):
+        return f"Did you mean {close[0]}?"
+    if close := difflib.get_close_matches(parts[-1], [*_HERE, *map(_last, known)], 1, 0.85):
+        return for_key(close[0], known)
+    return "To see every key, run with --cfg job."
+
+
+def for_option(group: str, value: str, options: Sequence[str]) -> str:
+    """An option is a file of ready values, and most wrong ones were meant for a key of it."""
+    number = re.fullmatch(r"(\D*?)[_-]?(\d+)", value)
+    if group == "lora" and number:
+        return f"Write lora.rank={number[2]}." if int(number[2]) else "Write lora=none."
+    if group == "lora":
+        return f"Choose from: {', '.join(options)}; or give any rank, as in lora.rank=64."
+    if number and (group, number[1]) in _WITH_K:
+        return f"Write {group}={number[1]} {group}.k={number[2]}."
+    if group == "offload" and number and number[2] in ("1", "2", "3"):
+        return f"For a ZeRO stage, write offload.zero_stage={number[2]}."
+    if group == "task" and re.search(r"[./]", value):
+        return f"Write task=file task.path={value}, or task.dataset= for one on the hub."
+    hint = suggest(value, options)
+    return f"{hint} Give any other model as model.name={value}." if group == "model" else hint
+
+
+def _last(key: str) -> str:
+    return key.rpartition(".")[2]

@@ -1,0 +1,89 @@
+"""Notices for settings that a user gave and that change nothing."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.spec import RunSpec
+
+_ZERO = "DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
+_GRAPHS = "cuda_graph=linear or exponential"
+_SECOND_UPDATE = "train.updates_per_batch above 1, since a batch's first update is never clipped"
+_NEEDS = {
+    "lora.alpha": "LoRA, as in lora.rank=16",
+    "lora.targets": "LoRA, as in lora.rank=16",
+    "head.k": "head=sparse",
+    "head.chunk_tokens": "head=fused, chunked or sparse",
+    "entropy.k": "entropy=topk or topk_tail",
+    "algo.kl_times_ratio": "algo.beta above 0",
+    "algo.clip_low": _SECOND_UPDATE,
+    "algo.clip_high": _SECOND_UPDATE,
+    "offload.reference": "a separate reference model: algo.beta above 0, and no LoRA",
+    "offload.pin_memory": "something offloaded to the host",
+    "offload.disk_buffer_mib": "offload=disk",
+    "offload.disk_dir": "offload=disk or offload.reference=true",
+    "offload.reduce_bucket_mib": _ZERO,
+    "offload.gather_bucket_mib": _ZERO,
+    "cuda_graph.count": f"{_GRAPHS}, with sizes left for it to choose",
+    "cuda_graph.max_requests": f"{_GRAPHS}, without cuda_graph.sizes",
+    "cuda_graph.max_tokens": f"{_GRAPHS}, with cuda_graph.mixed_prefill_count above 0",
+    "cuda_graph.sizes": _GRAPHS,
+    "cuda_graph.mixed_prefill_count": _GRAPHS,
+    "rollout.stop": "a task other than synthetic, whose completions all have the full length",
+    "rollout_is.mode": "rollout_is.level=token, sequence or geometric",
+    "probe.tokens": "probe.every above 0",
+    "task.free_tokens": "length_penalty in task.rewards",
+    "task.require_finished": "a built-in reward that compares answers",
+}
+
+
+def without_effect(overrides: Iterable[str], specs: Sequence[RunSpec]) -> list[str]:
+    """A notice for each override that changes none of these runs."""
+    idle = set.intersection(*map(_idle, specs)) if specs else set()
+    last = {parse(text).key_or_group: text for text in overrides}
+    return [
+        f"{text} has no effect{_reason(key, specs[0])}" for key, text in last.items() if key in idle
+    ]
+
+
+def overridden(overrides: Sequence[str]) -> list[str]:
+    """A notice for each override that a later one replaces. Those of a mapping add up."""
+    whole = [(text, parse(text)) for text in overrides if not isinstance(parse(text).value(), dict)]
+    last = {override.key_or_group: text for text, override in whole}
+    return [
+        f"{text} has no effect, because {last[override.key_or_group]} comes after it."
+        for text, override in whole
+        if text != last[override.key_or_group]
+    ]
+
+
+def unread_line_breaks(overrides: Sequence[str]) -> list[str]:
+    """A backslash and an n that begin no LaTeX command were probably meant as a line break."""
+    return [
+        "task.system_prompt keeps \\n as a backslash and an n. For a line break, put a real one "
+        "inside the quotes, or set the prompt in a YAML file."
+        for text in overrides
+        if text.startswith("task.system_prompt=") and re.search(r"\\n(?![a-z])", text)
+    ]
+
+
+def _idle(spec: RunSpec) -> set[str]:
+    """The inert keys, less labels and values that are inert because they were obeyed."""
+    idle = spec.inert() - {"algo.name", "offload.name"}
+    if spec.entropy.name in ("topk", "topk_tail"):  # k=0 asks for the exact entropy
+        idle.discard("entropy.k")
+    if spec.offload.moments_to_disk or (spec.offload.reference and "offload.reference" not in idle):
+        idle.discard("offload.disk_dir")
+    if spec.task.name == "synthetic":
+        idle.add("rollout.stop")
+    else:
+        idle.discard("task.reward_weights")
+    if spec.train.updates_per_batch == 1:
+        idle |= {"algo.clip_low", "algo.clip_high"}
+    return idle
+
+
+def _reason(key: str, spec: RunSpec) -> str:
+    if key.startswith("task.") and (spec.task.name == "synthetic" or key not in _NEEDS):
+        return f" with task={spec.task.name}."
+    return f". It needs {_NEEDS[key]}." if key in _NEEDS else " with these settings."

@@ -1,0 +1,51 @@
+"""Closing the sweeps that were killed and are not being continued."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.results.liveness import is_being_run
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.sweep.archive import Archive
+
+_LOCK = ".sweeping.lock"
+
+
+@contextmanager
+def at_work(sweep: Path) -> Iterator[None]:
+    """Each process of a sweep holds a shared lock, which the system releases however it dies."""
+    with (sweep / _LOCK).open("a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+
+
+def close_abandoned(output_dir: Path) -> Iterator[Path]:
+    """Mark as interrupted each sweep that no process works on. Yields the folders to mirror."""
+    for file in sorted(output_dir.glob(f"sweeps/*/{SWEEP_FILE}")):
+        # One that is locked, damaged or another user's is no reason to hold up this sweep.
+        with suppress(OSError, BadInput):
+            if SweepRecord.read(file.parent).status == "running":
+                with (file.parent / _LOCK).open("a+") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    yield from _close(file.parent)
+
+
+def _close(sweep: Path) -> list[Path]:
+    record = SweepRecord.read(sweep)  # it may have ended since it was last read
+    if record.status != "running" or record.name != sweep.name:
+        return []
+    archive = Archive(sweep.parents[1], record)
+    # One that has a result and is being run was resumed by hand, and has a command of its own.
+    theirs = [
+        p for p in archive.run_folders() if not ((p / "result.json").exists() and is_being_run(p))
+    ]
+    runs = list(archive.close_runs_of(Trial(0, runs={path.name: "" for path in theirs})))
+    trials = [
+        replace(trial, status="interrupted") if trial.status == "running" else trial
+        for trial in record.trials
+    ]
+    replace(record, status="interrupted", trials=trials).write(sweep)
+    return [*runs, sweep]
