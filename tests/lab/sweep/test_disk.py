@@ -7,15 +7,14 @@ from tests.models import make_trainer, save_tiny
 
 
 def test_a_sweep_says_before_its_first_run_what_it_will_write_and_how_not_to(bare_lab):
-    sweep = ("-m", "train.steps=1", "seed=0,1")
-    start = bare_lab.run(*sweep).out.partition("[1/2]")[0]
+    start = bare_lab.run("-m", "train.steps=1", "seed=0,1").out.partition("[1/2]")[0]
     assert "trained model: about 0.5 GB a run, and 1.1 GB for 2" in start
     assert "add train.save_model=false." in start
-    assert "will save" not in bare_lab.run(*sweep).out  # nothing is left to run
 
 
 def test_runs_that_save_nothing_get_no_notice(tmp_path):
     assert disk.forecast([RunSpec().with_values({"train.save_model": False})], 9, tmp_path) is None
+    assert disk.forecast([RunSpec()], 0, tmp_path) is None  # nothing is left to run
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,7 @@ class Storage(RDBStorage):
             try:
                 return call(*arguments, **options)
             except (StorageInternalError, DBAPIError) as error:
-                cause = error if isinstance(error, DBAPIError) else error.__cause__
-                if not _is_disconnect(cause) or time.monotonic() > deadline:
+                if not _is_disconnect(error) or time.monotonic() > deadline:
                     raise
             if not noted:
                 noted = True
@@ -87,6 +86,7 @@ def connect(url: str) -> Storage:
 
 def _is_disconnect(error: BaseException | None) -> bool:
     """The connection broke, or no new one could be made and so no statement was sent."""
-    if isinstance(error, OperationalError) and error.statement is None:
-        return True
-    return isinstance(error, DBAPIError) and error.connection_invalidated
+    if isinstance(error, DBAPIError):
+        unsent = isinstance(error, OperationalError) and error.statement is None
+        return unsent or error.connection_invalidated
+    return error is not None and _is_disconnect(error.__context__)  # Optuna wraps it, up to twice
