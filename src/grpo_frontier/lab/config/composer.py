@@ -273,7 +273,7 @@ def _explained() -> Iterator[None]:
         cause = error if isinstance(error, OmegaConfBaseException) else error.__context__
         lines = str(error).split("\n\n")[0].splitlines()[:1]
         if isinstance(cause, OmegaConfBaseException):
-            lines = [] if cause is error else [re.sub(r": \w+ raised while.*", "", *lines)]
+            lines = [] if cause is error else [re.sub(r": \w+ raised.*", "", x) for x in lines]
             lines.append(f"{cause.full_key}: {str(cause).splitlines()[0]}")
             if isinstance(cause, KeyError | AttributeError) and cause.parent_node is not None:
                 if str(cause.full_key).startswith("hydra."):
