@@ -7,6 +7,7 @@ import hashlib
 import itertools
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,10 +16,12 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.worker import build, train
+from grpo_frontier.worker.engines import plain
 from grpo_frontier.worker.engines.deepspeed_setup import deepspeed_config
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.types import Completion
 from tests import runs
 from tests.models import quick_spec
 
@@ -108,6 +111,14 @@ def measured(folder):
     return steady | result.effective | {"samples": folder.samples_file.read_text()}
 
 
+def rewards_of_right_answers(task):
+    """Random weights write none, and never stop early."""
+    (prompt,) = task.prompts(0, 1)
+    text = prompt.columns.get("answer", "")
+    written = [Completion([1] * n, [0.0] * n, text, truncated=n == 4) for n in (1, 3, 4)]
+    return task.score([prompt] * 3, written).rewards
+
+
 def is_a_cost(name):
     return name.startswith(("time/", "memory/")) or name.endswith(("_s", "_mib"))
 
@@ -116,6 +127,8 @@ def is_a_cost(name):
 def outcome(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(build.gc, "collect", lambda: None)  # most of a tiny run's time
+    on_disk = Mock(wraps=plain.DiskStorage)  # a tiny model's state fits any buffer
+    monkeypatch.setattr(plain, "DiskStorage", on_disk)
     numbers = itertools.count()
 
     def run(changes):
@@ -126,7 +139,11 @@ def outcome(tmp_path, monkeypatch):
         one.run()
         weights = torch.cat([p.detach().flatten() for p in one.trainer.policy.parameters()])
         assert all(step["grad_norm"] > 0 for step in folder.curves().values())
-        return measured(folder) | {"weights": hashlib.sha256(weights.numpy()).hexdigest()}
+        return measured(folder) | {
+            "weights": hashlib.sha256(weights.numpy()).hexdigest(),
+            "rewards": rewards_of_right_answers(one.trainer.task),
+            "disk buffer": on_disk.call_args.args[3] if spec.offload.moments_to_disk else None,
+        }
 
     return run
 
@@ -184,6 +201,6 @@ def test_inert_keys_change_no_run_under_deepspeed(tmp_path, context):
     context = context | {"train.checkpoint_every": 2}
     start = runs.run_two_ranks if "train.processes" in context else runs.run
     changes = with_inert_keys_changed(context) | {"offload.disk_dir": str(tmp_path / "scratch")}
-    plain, changed = start(tmp_path / "a", BASE | context), start(tmp_path / "b", changes)
-    assert measured(changed) == measured(plain)
-    assert (runs.stored(changed, "weight") == runs.stored(plain, "weight")).all()
+    usual, changed = start(tmp_path / "a", BASE | context), start(tmp_path / "b", changes)
+    assert measured(changed) == measured(usual)
+    assert (runs.stored(changed, "weight") == runs.stored(usual, "weight")).all()
