@@ -9,6 +9,7 @@ import pytest
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.spec import RunSpec, limits
+from grpo_frontier.worker.tasks.data import cells
 from grpo_frontier.worker.tasks.data.readers import record
 from tests.lab.harness import ROOT
 
@@ -29,10 +30,13 @@ def test_the_table_has_each_limit_of_the_code():
         "Combinations in a grid": limits.GRID,
         "Seeds of each setting": limits.SEEDS,
         "Characters in a row of data": record.MAX_ROW_CHARACTERS,
+        "Values in a row of data": record.MAX_ROW_VALUES,
+        "Characters in a prompt": record.MAX_PROMPT_CHARACTERS,
         "Levels of nesting in a row of data": record.MAX_DEPTH,
     }
-    assert limits.BY_KEY | named == STATED
-    in_code = [v for m in (limits, record) for k, v in vars(m).items() if k.isupper()]
+    in_a_cell = {"Values and marks in a cell in Python's notation": cells._MOST_TOKENS}
+    assert limits.BY_KEY | named | in_a_cell == STATED
+    in_code = [v for m in (limits, record) for k, v in vars(m).items() if k[0].isupper()]
     assert sorted(value for value in in_code if type(value) is int) == sorted(named.values())
 
 

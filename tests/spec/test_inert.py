@@ -58,6 +58,8 @@ OTHER = {
     "task.skip_bad_rows": True,
     "task.system_prompt": "Be brief.",
     "task.chat_template": "{% for m in messages %}Q: {{ m.content }}{% endfor %}",
+    "task.chat_template_kwargs": {"enable_thinking": False},
+    "task.prompt_template": "Q: {question}",
     "task.prompt_format": "chat",
     "task.rewards": ["exact"],
     "task.reward_weights": [1.0],
@@ -116,7 +118,7 @@ def rewards_of_right_answers(task):
     (prompt,) = task.prompts(0, 1)
     text = prompt.columns.get("answer", "")
     written = [Completion([1] * n, [0.0] * n, text, truncated=n == 4) for n in (1, 3, 4)]
-    return task.score([prompt] * 3, written).rewards
+    return task.score([prompt] * 3, written).total
 
 
 def is_a_cost(name):

@@ -44,6 +44,7 @@ def composer():
         (r"task.path=C:\données\new.csv", r"C:\données\new.csv"),
         ("task.split=train[:100]", "train[:100]"),
         ("task.subset=2024.10", "2024.10"),
+        ("model.revision=12e4567", "12e4567"),
         ("task.delimiter=;", ";"),
         ("task.delimiter=,", ","),
         (r"task.system_prompt=If a \neq b, use \boxed{}!", r"If a \neq b, use \boxed{}!"),
@@ -97,6 +98,7 @@ SETTINGS = st.fixed_dictionaries(
     optional={
         "output_dir": TEXT,
         "lora.targets": st.lists(TEXT, max_size=2),
+        "task.chat_template_kwargs": st.dictionaries(TEXT, TEXT | st.booleans(), max_size=2),
         "train.lr": st.floats(0, 1e20),
         "seed": st.integers(0, 2**32 - 1),
         "budget.minutes": st.none() | st.floats(1e-9, 1e9),

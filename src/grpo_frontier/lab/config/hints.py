@@ -10,6 +10,7 @@ from grpo_frontier.spec.fields import suggest
 # that ends in it, since verl nests its keys deeply and moves them between versions.
 _ELSEWHERE = {
     "model.name": "model_name_or_path model_name model_id model.path",
+    "model.revision": "model_revision",
     "model.dtype": "bf16 torch_dtype mixed_precision model_dtype",
     "lora.rank": "lora_r lora_rank lora.r use_peft use_lora peft_config",
     "lora.alpha": "lora_alpha",
@@ -21,6 +22,8 @@ _ELSEWHERE = {
     "task.split": "dataset_train_split",
     "task.eval_split": "dataset_test_split",
     "task.prompt_column": "prompt_key dataset_prompt_column",
+    "task.chat_template_kwargs": "apply_chat_template_kwargs",
+    "task.chat_template_kwargs.enable_thinking": "enable_thinking",
     "task.max_prompt_tokens": "max_prompt_length max_prompt_token_length",
     "task.rewards": "reward reward_funcs reward_fn custom_reward_function apply_verifiable_reward "
     "custom_reward_function.path custom_reward_function.name apply_r1_style_format_reward",

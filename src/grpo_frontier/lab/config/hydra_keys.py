@@ -67,7 +67,7 @@ def sweep_config(composer: Composer, overrides: Sequence[str]) -> DictConfig:
 
     scope = OmegaConf.create({"hydra": config.hydra})
     for key, value in values.items():
-        OmegaConf.update(scope, key, uninterpolated(value) if isinstance(value, str) else value)
+        OmegaConf.update(scope, key, uninterpolated(value))
     with flag_override(scope.hydra, "readonly", False):
         # A launcher is given Hydra's part alone, where only ${hydra.…} can still be looked up.
         for section, names in (("job", ["name"]), ("launcher", list(scope.hydra.launcher))):

@@ -71,6 +71,14 @@ def is_plain(text: str) -> bool:
     return known and not override.is_delete() and not override.package
 
 
+def slot(text: str) -> str:
+    """Equal for two overrides of which the later replaces the earlier. Mappings add up."""
+    override = parse(text)
+    key, value = override.key_or_group, override.value()
+    is_mapping = isinstance(value, dict) or (key in MAPPING_KEYS and isinstance(value, str))
+    return text if is_mapping else key
+
+
 def value_of(override: Override) -> Any:
     key, value = override.key_or_group, override.value()
     if KEYS.get(key) in _TEXT and type(value) in (int, float):
@@ -94,8 +102,8 @@ def literal(value: Any) -> str:
     if isinstance(value, dict):
         if all(literal(name) == name and "{" not in json.dumps(x) for name, x in value.items()):
             return "{" + ",".join(f"{name}:{literal(x)}" for name, x in value.items()) + "}"
-        as_json = json.dumps(value, ensure_ascii=False)  # Hydra cannot quote a name
-        return QuotedString(as_json.replace("${", "\\\\${"), Quote.single).with_quotes()
+        as_json = json.dumps(uninterpolated(value), ensure_ascii=False)  # Hydra cannot quote a name
+        return _quoted(as_json)
     if not isinstance(value, str):
         return json.dumps(value)
     bare = value.replace("/", "").replace(".", "").replace("-", "").isidentifier()
@@ -115,9 +123,13 @@ def as_typed(element: Any) -> str:
     )
 
 
-def uninterpolated(text: str) -> str:
-    """Text that OmegaConf resolves to `text`, even if that holds a ${."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def uninterpolated(value: Any) -> Any:
+    """What OmegaConf resolves to `value`, even if its text holds a ${."""
+    if isinstance(value, dict):
+        return {name: uninterpolated(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [uninterpolated(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _parsed(text: str) -> Override | None:

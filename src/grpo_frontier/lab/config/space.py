@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import KEYS, as_typed, in_grammar, parse, setting_of
+from grpo_frontier.lab.config.overrides import KEYS, as_typed, in_grammar, parse, setting_of, slot
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import limits
 
@@ -62,11 +62,7 @@ def choice(key: str, values: Sequence[Value], text: str | None = None) -> Dimens
 
 def split(overrides: Sequence[str], loader: ConfigLoader) -> tuple[list[str], list[Dimension]]:
     """The fixed overrides and the swept ones. Of two for the same key, the later holds."""
-    last = {
-        # Mappings add up.
-        text if isinstance(parse(text).value(), dict) else parse(text).key_or_group: text
-        for text in overrides
-    }
+    last = {slot(text): text for text in overrides}
     fixed = [text for text in last.values() if not parse(text).is_sweep_override()]
     swept = [in_grammar(redact(text)) for text in last.values() if text not in fixed]
     parsed = OverridesParser.create(config_loader=loader).parse_overrides(swept)

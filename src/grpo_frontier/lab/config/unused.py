@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import parse, setting_of, slot
 from grpo_frontier.spec import RunSpec
 
 _ZERO = "DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
@@ -40,20 +40,19 @@ _NEEDS = {
 def without_effect(overrides: Iterable[str], specs: Sequence[RunSpec]) -> list[str]:
     """A notice for each override that changes none of these runs."""
     idle = set.intersection(*map(_idle, specs)) if specs else set()
-    last = {parse(text).key_or_group: text for text in overrides}
+    keys = {text: setting_of(parse(text).key_or_group) for text in _last(overrides).values()}
     return [
-        f"{text} has no effect{_reason(key, specs[0])}" for key, text in last.items() if key in idle
+        f"{text} has no effect{_reason(key, specs[0])}" for text, key in keys.items() if key in idle
     ]
 
 
 def overridden(overrides: Sequence[str]) -> list[str]:
-    """A notice for each override that a later one replaces. Those of a mapping add up."""
-    whole = [(text, parse(text)) for text in overrides if not isinstance(parse(text).value(), dict)]
-    last = {override.key_or_group: text for text, override in whole}
+    """A notice for each override that a later one replaces."""
+    last = _last(overrides)
     return [
-        f"{text} has no effect, because {last[override.key_or_group]} comes after it."
-        for text, override in whole
-        if text != last[override.key_or_group]
+        f"{text} has no effect, because {last[slot(text)]} comes after it."
+        for text in overrides
+        if text != last[slot(text)]
     ]
 
 
@@ -65,6 +64,10 @@ def unread_line_breaks(overrides: Sequence[str]) -> list[str]:
         for text in overrides
         if text.startswith("task.system_prompt=") and re.search(r"\\n(?![a-z])", text)
     ]
+
+
+def _last(overrides: Iterable[str]) -> dict[str, str]:
+    return {slot(text): text for text in overrides}
 
 
 def _idle(spec: RunSpec) -> set[str]:
