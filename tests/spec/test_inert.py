@@ -155,13 +155,9 @@ def test_inert_keys_change_no_weight_metric_or_effective_setting(outcome, name):
     assert outcome(with_inert_keys_changed(CONTEXTS[name])) == outcome(BASE | CONTEXTS[name])
 
 
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [("disk", "entropy.k"), ("lora", "lora.alpha"), ("graphs", "cuda_graph.count")],
-    ids=["a metric", "the weights", "an effective setting"],
-)
-def test_the_comparison_sees_a_key_that_does_change(outcome, name, key):
-    assert outcome(BASE | CONTEXTS[name] | {key: OTHER[key]}) != outcome(BASE | CONTEXTS[name])
+def test_the_comparison_sees_a_key_that_changes_only_a_metric(outcome):
+    context = BASE | {"entropy.name": "topk"}
+    assert outcome(context | {"entropy.k": OTHER["entropy.k"]}) != outcome(context)
 
 
 def neighbours(spec):

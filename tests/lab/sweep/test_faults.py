@@ -252,8 +252,8 @@ def test_only_runs_confined_to_different_gpus_are_apart(one, other, apart):
 
 def test_a_killed_sweep_is_closed_by_the_next_one_and_a_living_one_is_not(lab):
     child = lab.spawn(*GRID, SCRIPTED_HANG_AT="1")
-    wait_for(lambda: lab.mlflow().get_experiment_by_name("grpo-frontier"), "the experiment")
-    wait_for(lambda: len(lab.mlflow_runs()) == 2, "MLflow to show the first run")
+    wait_for(lab.steps_recorded, "the first run")
+    lab.call("sync")  # sooner than the sweep would mirror itself
     first, changed = lab.outputs / "sweeps" / lab.sweep().name, ("-m", "train.steps=1", "seed=0")
     lab.run(*changed)
     assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 2, "RUNNING": 2}
