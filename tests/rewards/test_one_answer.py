@@ -80,6 +80,41 @@ def test_a_marked_answer_must_commit_to_one_number(reward):
     assert wrongly_scored(reward, "9", right, wrong) == []
 
 
+@pytest.mark.parametrize("reward", [rewards.number, rewards.math])
+def test_a_worked_solution_in_tags_is_no_list_of_guesses(reward):
+    right = """4 + 5 = 9. Lee earned $9 mowing lawns. ;; The 3 friends pay $9 ;; Answer - 9 ;;
+        So 20 - 11 = 9 pupils like chess or draughts. ;; With $18 he could buy 9 pens ;; __9__ ;;
+        It is 8.7, which rounds up to 9 ;; The total for 3 days: $9 ;; He needs at least 9 boxes ;;
+        4x=36 x=9 ;; 3 * 3 = 9 rings, or 9 years ;; 3 pens at $3 each, for $9"""
+    wrong = r"""It is 8. It is 9. ;; Answer: 8 Answer: 9 ;; 8 or 9, 9 ;; 8 red pens or 9 red pens ;;
+        It must be at least 9 ;; It is 8, or it is 9 ;; 7, 8 and 9 ;; \lt 9 ;; 8 pens and 9 pens"""
+    assert wrongly_scored(reward, "9", tagged(right), tagged(wrong)) == []
+
+
+def test_typesetting_and_a_rounded_value_do_not_hide_the_answer():
+    assert not wrongly_scored(rewards.number, "9", boxed(r"\large 9 ;; \color{red}{9} ;; 9 x-rays"))
+    assert not wrongly_scored(rewards.math, "1/3", boxed(r"\frac{1}{3} \approx 0.333"))
+    assert not wrongly_scored(rewards.math, "9", wrong=boxed(r"9 \approx 10"))
+
+
+@pytest.mark.parametrize("reward", [rewards.number, rewards.math, rewards.exact])
+def test_a_second_guess_beside_the_mark_earns_nothing(reward):
+    right = r"""\boxed{9} or 9.0 ;; \boxed{9} hours, or 540 minutes ;; \boxed{9} (or 900 cents) ;;
+        3 \times 3, or \boxed{9} ;; \boxed{9}. Or 4 + 5 = 9 ;; 540 minutes or \boxed{9} hours ;;
+        Whether 7 or 8 come, it is \boxed{9} ;; \boxed{9}, 3 for each ;; \boxed{9} or nine"""
+    wrong = r"""\boxed{9} or 10 ;; $10$ or $\boxed{9}$ ;; \(\boxed{9}\), or maybe \(10\). ;;
+        \boxed{9}, 10, 11 ;; \boxed{9} \text{ or } x = 10 ;; <answer>9</answer> or 10 ;;
+        \boxed{9} pens or 10 pens ;; \boxed{8} pens or \boxed{9} pens ;; \boxed{9} (or 10)"""
+    right, wrong = ([one.strip() for one in text.split(";;")] for text in (right, wrong))
+    assert wrongly_scored(reward, "9", right, wrong) == []
+    assert not wrongly_scored(reward, "1/3", [r"\boxed{1/3} or 0.33", r"\boxed{1/3}, or 33%"])
+
+
+def test_a_second_letter_beside_the_mark_earns_nothing():
+    wrong = [r"\boxed{C} or D", r"(B) or $\boxed{\text{C}}$"]
+    assert not wrongly_scored(rewards.choice, "C", [r"\boxed{C}, or I am wrong"], wrong)
+
+
 @pytest.mark.parametrize("reward", [rewards.number, rewards.math, rewards.exact])
 @pytest.mark.parametrize(
     "prompt", ["Add them. <think>\n", [{"role": "assistant", "content": "<think>\nWell,"}]]
@@ -131,6 +166,7 @@ def test_a_percentage_is_its_number_and_to_math_its_fraction_too():
         ("1, 2", r"2, 1 ;; 1} and \boxed{2", "2 ;; 1, 2, 3"),
         ("east", r"East ;; \text{east}", r"seat ;; \text{teas} ;; east or west ;; s e a t"),
         ("no", "No", "on"),
+        ("52_8", "52_{8}", "52_9"),
         ("east, west", "west, east", "seat, stew"),
         ("xy", r"yx ;; y \cdot x", "x"),
         ("2^{2^{100}}", "2^{2^{100}}", "2^{2^{101}}"),
@@ -147,6 +183,8 @@ def test_math_tells_equal_values_from_close_or_rearranged_ones(answer, right, wr
         (float32(0.1), "0.1", "0.11"),
         (str(float32(0.1)), "0.1", "0.1000001"),
         (float32(1234.56), "1234.56", "1234.57"),
+        (round(float32(0.1), 10), "0.1", "0.1000001"),  # as pandas writes it to JSON
+        (0.3333333333, "0.3333333333", "0.333333 ;; 0.33333334"),
         (float32(7.2e11), "720000000000", "720000000001"),
         (2.0**40, "1099511627776", "1099511600000"),
         (1e23, "1" + "0" * 23, "9" * 23),

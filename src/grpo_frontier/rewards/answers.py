@@ -18,13 +18,16 @@ _JOINER = re.compile(
     re.IGNORECASE,
 )
 
+_Mark = Literal["tags", "box", "####"]
 _Span = tuple[int, int, str]  # a mark's start and end, and the answer in it
 
 
 @dataclass(frozen=True)
 class Answer:
     text: str
-    mark: Literal["tags", "box", "####"] | None  # None: all that follows the reasoning
+    mark: _Mark | None  # None: all that follows the reasoning
+    before: str = ""  # the text outside the marks
+    after: str = ""
 
 
 def find_answer(text: str, numeric: bool = False) -> Answer:
@@ -37,12 +40,12 @@ def find_answer(text: str, numeric: bool = False) -> Answer:
         return Answer("", None)
     answer = Answer(text.strip(), None)
     if tags := [(tag.start(), tag.end(), tag[1]) for tag in _TAGS.finditer(text)]:
-        text = _last_run(tags, text)
-        answer = Answer(text, "tags")
+        answer = _last_run(tags, text, "tags", answer)
+        text = answer.text
     lines, boxes = _hash_lines(text, numeric), _boxes(text)
     if boxes and (not lines or boxes[-1][0] > lines[-1][0]):
-        return Answer(_last_run(boxes, text), "box")
-    return Answer(_last_run(lines, text), "####") if lines else answer
+        return _last_run(boxes, text, "box", answer)
+    return _last_run(lines, text, "####", answer) if lines else answer
 
 
 def final_answer(text: str) -> str:
@@ -58,11 +61,13 @@ def joins_a_list(between: str) -> bool:
     return bool(_JOINER.fullmatch(between))
 
 
-def _last_run(spans: list[_Span], text: str) -> str:
+def _last_run(spans: list[_Span], text: str, mark: _Mark, outer: Answer) -> Answer:
     first = len(spans) - 1
     while first and joins_a_list(text[spans[first - 1][1] : spans[first][0]]):
         first -= 1
-    return ", ".join(dict.fromkeys(inside.strip() for _, _, inside in spans[first:]))
+    listed = ", ".join(dict.fromkeys(inside.strip() for _, _, inside in spans[first:]))
+    before, after = text[: spans[first][0]], text[spans[-1][1] :]
+    return Answer(listed, mark, outer.before + before, after + outer.after)
 
 
 def _hash_lines(text: str, numeric: bool) -> list[_Span]:

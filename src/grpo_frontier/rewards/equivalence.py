@@ -38,6 +38,8 @@ _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '’][^\W\d_]+)*")
 _VARIABLES = re.compile(r"a?b?c?d?|a?[b-df-hj-np-tv-z]|[b-df-hj-np-tv-z]{1,4}|pi|oo|inf|infinity")
 _EULER = re.compile(r"(?<![\d.])\d+e[-+][1-9](?!\d)")  # 2e-1 is 0.2, and also 2e − 1
+_BASE = re.compile(r"\d_\{?(\d+)")  # as in 52_8, which math-verify reads as 52
+_APPROXIMATELY = re.compile(r"\\approx|≈")
 _VARIABLE_FACTOR = re.compile(
     r"\d[A-Za-z](?![A-Za-z\d+-]| ?10)|\d (?![ms])[A-Za-z]\^"
 )  # 2R, and 3 R^2
@@ -62,7 +64,8 @@ def equivalent(text: str, answer: str) -> bool | None:
         return verdict
     if not (parsed := within(_SECONDS, lambda: _parse(wanted))):
         return given.text == wanted or None
-    if _has_anagram(wanted, given.text):
+    ours, theirs = (set(_BASE.findall(one)) for one in (wanted, given.text))
+    if _has_anagram(wanted, given.text) or (ours and theirs and ours.isdisjoint(theirs)):
         return False
     return bool(within(_SECONDS, lambda: _verify(parsed, _parse(given.text), number)))
 
@@ -100,7 +103,11 @@ def _gives_number(given: Answer, wanted: str, number: Numeral) -> bool | None:
     is_product = not is_prose and _VARIABLE_FACTOR.search(text.rpartition("=")[2])
     if not is_product and (found := sole_number(given)) and found.value is not None:
         same = _same_number(found.value, found.percent, number)
-        return None if not same and _EULER.search(f"{text} {wanted}") else same
+        # In `\frac13 \approx 0.333`, the exact value comes first.
+        is_rounded = (
+            _APPROXIMATELY.search(text) and round(found.value - (number.value or 0), 1) == 0
+        )
+        return None if not same and (is_rounded or _EULER.search(f"{text} {wanted}")) else same
     if hedges(text) or is_arithmetic(text) or (is_prose and not _is_delimited(text)):
         return False
     return None

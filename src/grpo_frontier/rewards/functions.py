@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from grpo_frontier.rewards.answers import final_answer, without_fonts
-from grpo_frontier.rewards.letters import CHOICE_COLUMNS, letters_meant, picked_letter
+from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant, picked_letter
 from grpo_frontier.rewards.numerals import same_value
 from grpo_frontier.rewards.one_number import final_number, gives_one_number
 from grpo_frontier.rewards.references import accepted
+from grpo_frontier.rewards.rivals import has_rival
 
 Text = str | Sequence[Mapping[str, Any]]  # plain text, or chat messages
 
@@ -40,7 +41,9 @@ def choice(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> 
 
     With a `choices` column, the answer may also be an index from 0, or an option's text.
     """
-    options = next((given[name] for name in CHOICE_COLUMNS if name in given), [None] * len(answer))
+    options = next(
+        (given[name] for name in USUAL_CHOICE_COLUMNS if name in given), [None] * len(answer)
+    )
     letters = (
         [
             letter
@@ -83,7 +86,7 @@ def _judge(
     for prompt, completion, right in zip(prompts, completions, answers, strict=True):
         text = ("<think>" if opens_thought(prompt) else "") + _text(completion)
         verdicts = {same(text, one) for one in dict.fromkeys(right)} - {None}
-        rewards.append(float(True in verdicts) if verdicts else None)
+        rewards.append(float(True in verdicts and not has_rival(text)) if verdicts else None)
     return rewards
 
 

@@ -1,14 +1,14 @@
 """Multiple choice: the letter that a completion picks, and the letter that a row's answer means."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
 from grpo_frontier.rewards.answers import find_answer, joins_a_list, without_fonts
 from grpo_frontier.rewards.references import listed
 
-CHOICE_COLUMNS = ("choices", "options")
+USUAL_CHOICE_COLUMNS = ("choices", "options")
 
 _DRESSING = re.compile(r"[*_`$]|\\[][()]")
 # "A" and "I" are also words, as in "A whale is" and "I think".
@@ -72,7 +72,7 @@ def letters_meant(answer: Any, choices: Any) -> dict[str, str]:
     Where there are several, the likeliest is first: `2` is an index, and `"2"` a text.
     """
     labels, options = _options(choices)
-    letters = ascii_uppercase[: len(options)] if options else ascii_uppercase
+    letters = letters_for(labels, len(options)) if options else ascii_uppercase
     text = str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()
     if text in labels[: len(letters)]:
         return {"letter": letters[labels.index(text)]}
@@ -89,6 +89,13 @@ def letters_meant(answer: Any, choices: Any) -> dict[str, str]:
     if not found and (letter := picked_letter(text)) and letter in letters:
         return {"letter": letter}
     return found
+
+
+def letters_for(labels: Sequence[Any], count: int) -> str:
+    """The options' own labels if those are letters, and else A, B, C. Prompts show the same."""
+    own = [str(label).upper() for label in labels]
+    are_letters = len(own) == count and set(own) <= set(ascii_uppercase)
+    return "".join(own) if are_letters else ascii_uppercase[:count]
 
 
 def _options(choices: Any) -> tuple[list[str], list[str]]:

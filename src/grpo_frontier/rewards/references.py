@@ -40,10 +40,12 @@ def listed(cell: str) -> list[str] | None:
 def float_spellings(value: float) -> list[str]:
     """Without an exponent. A float32's 0.1 reaches Python as 0.10000000149011612: it has both."""
     texts = [repr(value)]
-    if abs(value) < 1e38 and _as_float32(value) == value:
-        # A whole number such as 2^40 fits a float32 by nature, so it needs stronger evidence.
-        for digits in range(1, 6 if value.is_integer() else 9):
-            if _as_float32(float(short := f"{value:.{digits}g}")) == value:
+    narrow = _as_float32(value) if abs(value) < 1e38 else 0.0
+    # pandas and `datasets` write JSON to ten places, which makes that 0.1000000015.
+    if narrow and value in (narrow, round(narrow, 10)):
+        # A whole number such as 2^40 fits a float32 by nature, and a rounded one may by chance.
+        for digits in range(1, 6 if value.is_integer() else 9 if value == narrow else 7):
+            if _as_float32(float(short := f"{value:.{digits}g}")) == narrow:
                 texts.insert(0, short)
                 break
     return list(dict.fromkeys(f"{Decimal(text).normalize():f}" for text in texts))
