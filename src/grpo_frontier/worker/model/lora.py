@@ -118,13 +118,17 @@ def plain_loras(model: nn.Module) -> dict[tuple[str, str | None], tuple[Tensor, 
     return found
 
 
+def adapted_weight(layer: Any) -> Tensor:
+    weight: Tensor = layer.get_param() if hasattr(layer, "get_param") else layer.base_layer.weight
+    return weight
+
+
 def merge_adapter(model: Any) -> Rounding:
     """Returns what the weights' precision lost of it."""
     untie_adapted_ends(model)
     rounding = Rounding()
     for name, layer in reversed(tuner_layers(model).items()):
-        weight = layer.get_param() if hasattr(layer, "get_param") else layer.base_layer.weight
-        rounding.add_change(weight, layer.get_delta_weight("default"))
+        rounding.add_change(adapted_weight(layer), layer.get_delta_weight("default"))
         layer.merge()
         model.set_submodule(name, layer.base_layer)
     del model.peft_config

@@ -39,12 +39,17 @@ class Rounding:
         start = sample_of(weight)
         self.add(start, start.float() + sample_of(change), weight.numel())
 
+    @property
+    def relative_error(self) -> float:
+        """0 if there is no loss to speak of."""
+        noticeable = self.error > _NOTICEABLE**2 * self.change
+        return (self.error / self.change) ** 0.5 if noticeable else 0.0
+
     def describe(self, dtype: str) -> str | None:
-        """None if there is no loss to speak of."""
-        if dtype == "float32" or self.error <= _NOTICEABLE**2 * self.change:
+        if dtype == "float32" or not self.relative_error:
             return None
         return (
             f"Saving in {dtype} rounded away part of the training: "
             f"{self.restored / self.moved:.0%} of the weights that moved are saved unchanged, and "
-            f"the saved change is off by {(self.error / self.change) ** 0.5:.0%}."
+            f"the saved change is off by {self.relative_error:.0%}."
         )

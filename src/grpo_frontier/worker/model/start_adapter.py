@@ -14,10 +14,12 @@ from grpo_frontier.worker.model.adapter_files import AdapterFiles
 from grpo_frontier.worker.model.adapter_names import match_names, without_wrappers
 from grpo_frontier.worker.model.lora import (
     Factors,
+    adapted_weight,
     low_rank_factors,
     tuner_layers,
     untie_adapted_ends,
 )
+from grpo_frontier.worker.model.rounding import Rounding
 
 # PEFT's other ways to start an adapter also change the base's weights, each time that it loads.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -30,6 +32,7 @@ class StartAdapter:
     factors: dict[tuple[str, str | None], Factors]  # see `low_rank_factors`
     rewritten: set[str]  # the modules whose change is not of low rank
     has_our_names: bool  # it was made on the class that it was applied to
+    rounding: Rounding  # what merging lost of its plain LoRA
 
     def rewrites(self, module: str) -> bool:
         return any(f"{module}.".startswith(f"{name}.") for name in self.rewritten)
@@ -73,7 +76,7 @@ def _apply(model: Any, files: AdapterFiles, resized: bool) -> StartAdapter:
     rewritten |= {name for name in layers if without_wrappers(name) not in low_rank}
     rewritten |= {n for n, m in model.named_modules() if isinstance(m, AuxiliaryTrainingWrapper)}
     rewritten = set(map(without_wrappers, rewritten))
-    start = StartAdapter(factors, rewritten, tensors.keys() == given.keys())
+    start = StartAdapter(factors, rewritten, tensors.keys() == given.keys(), Rounding())
 
     for name, module in model.named_modules():
         if quantized.holds_quantized(module) and start.rewrites(without_wrappers(name)):
@@ -82,6 +85,8 @@ def _apply(model: Any, files: AdapterFiles, resized: bool) -> StartAdapter:
         if quantized.holds_quantized(inner := layer.get_base_layer()):
             _keep_beside(inner, factors[without_wrappers(name), None], model.dtype)
             model.set_submodule(name, inner)
+        elif model.dtype != torch.float32 and without_wrappers(name) in low_rank:
+            start.rounding.add_change(adapted_weight(layer), layer.get_delta_weight("default"))
     untie_adapted_ends(model)
     adapted.merge_and_unload()
     if not capabilities.close(capabilities.some_logits(model), expected, model.dtype):

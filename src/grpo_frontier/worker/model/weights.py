@@ -52,6 +52,11 @@ def load_weights(
         if not is_quantized:
             whole.to(device)
         adapter = apply_adapter(whole, source.adapter, source.base, resized)
+        if error := adapter.rounding.relative_error:
+            notice(
+                f"Merging the adapter into {spec.model.dtype} weights rounds part of it away: its "
+                f"change is off by {error:.0%}. To keep all of it, set model.dtype=float32."
+            )
         whole.requires_grad_(not is_quantized)
 
     if others := multimodal.other_parts(whole):
