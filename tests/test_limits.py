@@ -31,6 +31,8 @@ def test_the_table_has_each_limit_of_the_code():
         "Seeds of each setting": limits.SEEDS,
         "Characters in a row of data": record.MAX_ROW_CHARACTERS,
         "Values in a row of data": record.MAX_ROW_VALUES,
+        "Characters in a JSON file that is one object": record.MAX_DOCUMENT_CHARACTERS,
+        "Values in a JSON file that is one object": record.MAX_DOCUMENT_VALUES,
         "Characters in a prompt": record.MAX_PROMPT_CHARACTERS,
         "Levels of nesting in a row of data": record.MAX_DEPTH,
     }

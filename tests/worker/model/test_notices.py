@@ -24,8 +24,11 @@ def test_a_token_without_an_embedding_is_refused_only_in_a_prompt(tmp_path):
     trainer = make_trainer(tmp_path, changes)
     assert len(trainer.collector.next_batch(1)[0].completions) == 12
     rows.write_text("prompt,answer\n1+1,2\nsee <image>,3\n1+3,4\n")
-    with pytest.raises(BadInput, match=r"rows\.csv.* 3.*<image>.*no embedding"):
+    with pytest.raises(BadInput, match=r"rows\.csv.* 3.*<image>.*no embedding.*skip_bad_rows"):
         make_trainer(tmp_path, changes)
+    task = make_trainer(tmp_path, changes | {"task.skip_bad_rows": True}).task
+    assert [prompt.content for prompt, _ in task.rows()] == ["1+1", "1+3"]
+    assert re.search(r"Left out 1 of 3 rows as bad.*<image>", notices_of(tmp_path))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -88,3 +88,16 @@ def test_rows_are_not_held_in_memory(load, write):
 
     peak(1)  # imports and caches
     assert peak(5000) - peak(1000) < 4000 * 100
+
+
+@pytest.mark.parametrize(
+    ("answers", "released"),
+    [
+        ([1.0, 2.5, 0.1, 100.0, -3.0, 0.0], "d7e70a412264"),
+        ([[str(i), str(i + 1)] for i in range(6)], "aa9b1dfe0baa"),
+        (["1,234", "$5", "007", "3/4", "-2", "x\n#### 5"], "18276bcfd52c"),
+    ],
+)
+def test_the_data_hash_is_the_one_that_stored_checkpoints_hold(load, answers, released):
+    rows = [{"question": f"What is {i} + 1? é", "answer": one} for i, one in enumerate(answers)]
+    assert load(rows).facts["task.data_hash"] == released

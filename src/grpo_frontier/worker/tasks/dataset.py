@@ -10,7 +10,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.tasks.data.examples import Example, Examples, text_of
+from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, Examples, text_of
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
@@ -98,16 +98,22 @@ class DatasetTask:
     ) -> PromptStore:
         store, limit = PromptStore(), self._spec.max_prompt_tokens
         count, longest, first = 0, 0, ""
+        bad = BadRows(self._spec.skip_bad_rows)
         for chunk in _chunks(examples):
             fitting = []
             for example, prompt in zip(chunk, encoder.encode(chunk), strict=True):
-                if len(prompt.ids) <= limit:
+                if isinstance(prompt, BadRow):
+                    bad.add(prompt)
+                elif len(prompt.ids) <= limit:
                     fitting.append((example, prompt))
                 else:
                     count, longest = count + 1, max(longest, len(prompt.ids))
                     first = first or example.where
             store.extend(fitting)
         fix = f"Set task.max_prompt_tokens={longest} to keep them all. {self._in_bytes}".strip()
+        if not store and not count:
+            raise bad.none_left(f"The {kind} data")
+        self.notices += bad.notices(len(store) + count)
         if not store:
             raise BadInput(f"Every {kind} prompt is over task.max_prompt_tokens={limit}. {fix}")
         if count:

@@ -1,7 +1,6 @@
 """A run's reward functions: what each is given, and the weighted sum of what they return."""
 
 import asyncio
-import contextlib
 import inspect
 import math
 import os
@@ -15,9 +14,9 @@ from grpo_frontier import rewards
 from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
-from grpo_frontier.worker.tasks.data.content import unpacked
-from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, reference_of
-from grpo_frontier.worker.tasks.data.readers.columns import answer_names, fold
+from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup, structured
+from grpo_frontier.worker.tasks.data.examples import REFERENCE, reference_of
+from grpo_frontier.worker.tasks.data.readers.columns import answer_names
 from grpo_frontier.worker.tasks.reward_calls import VERL, Batch, UserReward, Values, side_by_side
 from grpo_frontier.worker.tasks.reward_log import RewardLog
 from grpo_frontier.worker.tasks.user_rewards import import_reward
@@ -130,7 +129,7 @@ class Scorer:
             [_cell(prompt.columns, "data_source") for prompt in prompts],
             [completion.text for completion in completions],
             [_cell(prompt.columns, *answers) for prompt in prompts],
-            [_as_mapping(_cell(prompt.columns, "extra_info")) or {} for prompt in prompts],
+            [structured(_cell(prompt.columns, "extra_info"), "A row") or {} for prompt in prompts],
         )
         return Batch(columns, dict(zip(VERL, verl, strict=True)), state)
 
@@ -158,19 +157,5 @@ class Scorer:
 
 def _cell(columns: Mapping[str, Any], *names: str) -> Any:
     """The value under the first of these folded names. A dot steps into a nested value."""
-    folded = {fold(str(key)): value for key, value in columns.items()}
-    for name in names:
-        value, (outer, _, inner) = folded.get(name), name.partition(".")
-        if value is None and inner and isinstance(nested := _as_mapping(folded.get(outer)), dict):
-            value = _cell(nested, inner)
-        if value is not None:
-            return value
-    return None
-
-
-def _as_mapping(value: Any) -> Any:
-    """A table holds a mapping as text."""
-    if isinstance(value, str) and value.startswith("{"):
-        with contextlib.suppress(BadRow):
-            return unpacked(value, "A row")
-    return value
+    values = (lookup(columns, name, "A row") for name in names)
+    return next((value for value in values if value is not ABSENT and value is not None), None)

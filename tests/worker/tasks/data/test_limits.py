@@ -72,6 +72,22 @@ def test_a_table_is_refused_at_the_line_where_a_row_outgrows_a_limit(read, write
 
 
 @pytest.mark.usefixtures("small_limits")
+def test_a_file_that_is_one_object_has_limits_of_its_own(read, write, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT_CHARACTERS", 50_000)
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT_VALUES", 3_000)
+
+    def wrapped(count, prompt):
+        return write(json.dumps({"data": [{"prompt": prompt, "answer": 1}] * count}), "a.json")
+
+    assert read(wrapped(900, "a," * 10)) == [("a," * 10, "1")] * 900
+    for count, prompt, limit in ((900, "a" * 40, "50,000 characters"), (1100, "a", "3,000 values")):
+        with pytest.raises(BadInput, match=f"one JSON object.*limit of {limit}.*JSON Lines"):
+            read(wrapped(count, prompt), skip_bad_rows=True)
+    line = json.dumps({"tests": ["x" * 300], "prompt": "a", "answer": 1}) + "\n"
+    assert len(read(write(line * 200, "lines.json"))) == 200
+
+
+@pytest.mark.usefixtures("small_limits")
 def test_a_parquet_row_past_the_limit_is_left_out(read):
     rows = [
         {"prompt": p, "answer": 1, "x": "x" * n}

@@ -33,13 +33,13 @@ def test_a_template_joins_columns(read, write, template, text, suffix):
     write([ROW], "a.jsonl")
     pa.Table.from_pylist([ROW]).to_pandas().to_csv("a.csv")
     assert read(f"a.{suffix}", prompt_template=template) == [(text, "1")]
-    assert bool(read.notices) == ("otter" not in text)
+    assert ("does not see" in "".join(read.notices)) == ("otter" not in text)
 
 
 @pytest.mark.parametrize(
     ("options", "lines"),
     [
-        ({"text": ["x", "y"], "label": ["1", "2"]}, "1. x\n2. y"),
+        ({"text": ["x", "y"], "label": ["1", "2"]}, "A. x\nB. y"),
         ({"A": "x", "B": "y", "C": None}, "A. x\nB. y"),
         ([{"label": "A", "text": "x"}, {"label": "B", "text": "y"}], "A. x\nB. y"),
         ({"choices": ["x", "y"], "labels": [1, 0]}, "A. x\nB. y"),
@@ -131,7 +131,8 @@ def test_a_messages_image_and_an_unknown_role_are_named(read, write):
 def test_the_template_that_a_notice_offers_ends_the_notice(read, write):
     read(name := write([ROW]))
     offered = read.notices[0].partition("prompt_template='")[2].partition("'")[0]
-    assert read(name, prompt_template=offered) == [("Which?\n\nA. trout\nB. otter", "1")]
+    lettered = read(name, prompt_template=offered, rewards=["choice"])
+    assert lettered == [("Which?\n\nA. trout\nB. otter", "B")]
     assert read.notices == []
 
 
@@ -171,3 +172,25 @@ def test_a_key_that_the_source_ignores_is_named(load, write, key, value, others)
     (notice,) = load(**keys, **{key: value}).notices
     assert notice.startswith(f"task.{key}")
     assert "has no effect" in notice
+
+
+@pytest.mark.parametrize(
+    ("column", "choices", "answer"),
+    [
+        ("choices", {"text": ["oak", "elm"], "label": ["1", "2"]}, "2"),
+        ("choices", [{"label": "B", "text": "elm"}, {"label": "A", "text": "oak"}], "B"),
+        ("options", {"A": "oak", "B": None, "C": "elm"}, "elm"),
+        ("options", {"first": "oak", "second": "elm"}, "second"),
+        ("endings", ["oak", "elm"], "1"),
+    ],
+)
+def test_the_reward_expects_the_label_that_the_prompt_shows(read, write, column, choices, answer):
+    name = write([{column: choices, "answer": answer}])
+    ((prompt, letter),) = read(name, prompt_template=f"{{{column}}}", rewards=["choice"])
+    assert f"{letter}. elm" in prompt.splitlines()
+    assert not read.notices
+
+
+def test_lettered_choices_under_another_reward_get_a_notice(read, write):
+    read(write([{"choices": ["oak", "elm"], "answer": 1}]), prompt_template="{choices}")
+    assert "task.rewards=[choice]" in read.notices[0]

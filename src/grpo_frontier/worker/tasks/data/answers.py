@@ -5,12 +5,13 @@ import re
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.rewards.letters import CHOICE_COLUMNS, letters_meant
+from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant
 from grpo_frontier.rewards.one_number import gives_one_number
 from grpo_frontier.rewards.references import accepted, float_spellings
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS
 from grpo_frontier.worker.tasks.data.cells import unpacked
+from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
 from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import fold
 from grpo_frontier.worker.tasks.data.readers.record import Record, shown
@@ -155,7 +156,8 @@ class References:
 
 def _choices(record: Record) -> Any:
     columns = {fold(name): value for name, value in record.values.items()}
-    choices = next((columns[name] for name in CHOICE_COLUMNS if name in columns), None)
+    names = (*USUAL_CHOICE_COLUMNS, *filter(CHOICE_COLUMNS.fullmatch, columns))
+    choices = next((columns[name] for name in names if name in columns), None)
     if isinstance(choices, str) and choices.startswith(("{", "[{")):
         return unpacked(choices, record.where)
     return choices

@@ -5,6 +5,8 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
+from grpo_frontier.rewards.letters import letters_for
+
 CHOICE_COLUMNS = re.compile(
     r"(.*[._])?(choices|options|endings|candidates|alternatives)(\.texts?)?|mc\d_targets"
 )
@@ -48,4 +50,9 @@ def lettered(choices: Any) -> Any:
 
 
 def _lines(pairs: Iterable[tuple[Any, Any]]) -> str:
-    return "\n".join(f"{label}. {text}" for label, text in pairs)
+    """With the letters that the reward `choice` expects, even where the data numbers them."""
+    options = list(pairs)
+    if len(options) <= len(string.ascii_uppercase):
+        letters = letters_for([label for label, _ in options], len(options))
+        options = list(zip(letters, (text for _, text in options), strict=True))
+    return "\n".join(f"{label}. {text}" for label, text in options)

@@ -43,5 +43,29 @@ class BadRow(BadInput):
     """A fault in one row, which `task.skip_bad_rows` may leave out."""
 
 
+@dataclass
+class BadRows:
+    """Refuses the first bad row, or else counts those that are left out."""
+
+    skip: bool
+    count: int = 0
+    first: str = ""
+
+    def add(self, fault: BadRow) -> None:
+        if not self.skip:
+            raise BadInput(
+                f"{fault}. Fix the row, or set task.skip_bad_rows=true to leave such rows out."
+            ) from None
+        self.count, self.first = self.count + 1, self.first or str(fault)
+
+    def none_left(self, source: str) -> BadInput:
+        cause = f" that can be used. The first: {self.first}" if self.count else ""
+        return BadInput(f"{source} has no rows{cause}. Give data with at least one prompt.")
+
+    def notices(self, kept: int) -> list[str]:
+        share = f"{self.count:,} of {kept + self.count:,}"
+        return [f"Left out {share} rows as bad. The first: {self.first}."] if self.count else []
+
+
 def text_of(message: Mapping[str, Any]) -> str:
     return str(message["content"])

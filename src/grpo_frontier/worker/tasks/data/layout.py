@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.answers import References
 from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup
+from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
 from grpo_frontier.worker.tasks.data.content import to_content
-from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, Example
+from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, BadRows, Example
 from grpo_frontier.worker.tasks.data.other_columns import OtherColumns
 from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
 from grpo_frontier.worker.tasks.data.readers.columns import (
@@ -28,7 +28,7 @@ def examples_from(
 ) -> Iterator[Example]:
     references = References(spec)
     layout: _Layout | None = None
-    kept, skipped, first_fault = 0, 0, ""
+    kept, bad = 0, BadRows(spec.skip_bad_rows)
     for record in records:
         try:
             if record.fault:
@@ -37,23 +37,14 @@ def examples_from(
             layout = layout or _Layout(record, name, spec, template)
             example = layout.example(record, size, references if spec.needs_answers else None)
         except BadRow as fault:
-            if not spec.skip_bad_rows:
-                raise BadInput(
-                    f"{fault}. Fix the row, or set task.skip_bad_rows=true to leave such rows out."
-                ) from None
-            skipped, first_fault = skipped + 1, first_fault or str(fault)
+            bad.add(fault)
         else:
             kept += 1
             yield example
     references.finish()
     if not (kept and layout):
-        cause = f" that can be used. The first: {first_fault}" if skipped else ""
-        raise BadInput(f"{name} has no rows{cause}. Give data with at least one prompt.")
-    notices += layout.notices()
-    if skipped:
-        notices.append(
-            f"Left out {skipped:,} of {kept + skipped:,} rows as bad. The first: {first_fault}."
-        )
+        raise bad.none_left(name)
+    notices += [*layout.notices(), *bad.notices(kept)]
 
 
 class _Layout:
@@ -84,6 +75,12 @@ class _Layout:
         self._note_choice("answer", answers if spec.needs_answers else [])
         if template and self._answer in template.paths:
             self._notices.append(f"task.prompt_template puts {self._answer} into the prompt.")
+        shows_choices = template and any(map(CHOICE_COLUMNS.fullmatch, template.paths))
+        if shows_choices and spec.needs_answers and "choice" not in spec.rewards:
+            self._notices.append(
+                "task.prompt_template shows the choices. If the model is to answer with a "
+                "letter, set task.rewards=[choice]."
+            )
         used = {*(template.columns if template else prompts), *answers}
         self._others = OtherColumns(used, self._prompt)
 

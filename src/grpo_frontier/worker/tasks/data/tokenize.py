@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.chat_template import ChatTemplate
-from grpo_frontier.worker.tasks.data.examples import Content, Example, as_chat, text_of
+from grpo_frontier.worker.tasks.data.examples import BadRow, Content, Example, as_chat, text_of
 from grpo_frontier.worker.tasks.data.readers.record import shown
 from grpo_frontier.worker.types import Prompt
 
@@ -42,7 +41,7 @@ class PromptEncoder:
         printed = self._template.prints_date
         return {DATE_FACT: self._date.isoformat(timespec="seconds")} if printed else {}
 
-    def encode(self, examples: Sequence[Example]) -> list[Prompt]:
+    def encode(self, examples: Sequence[Example]) -> list[Prompt | BadRow]:
         contents = [self._content(example) for example in examples]
         encoded = self._tokenizer(
             self._render(contents, examples),
@@ -50,23 +49,20 @@ class PromptEncoder:
             return_attention_mask=False,
             verbose=False,
         )
-        prompts = []
-        for example, content, ids in zip(examples, contents, encoded["input_ids"], strict=True):
-            if not ids:
-                raise BadInput(f"{example.where}: the prompt has no tokens. Fix or remove the row.")
-            if ids[: len(self._start)] != self._start:
-                ids = self._start + ids
-            self._check_embedded(ids, example.where)
-            prompts.append(Prompt(ids, content, example.columns))
-        return prompts
+        return list(map(self._prompt, examples, contents, encoded["input_ids"]))
 
-    def _check_embedded(self, ids: list[int], where: str) -> None:
+    def _prompt(self, example: Example, content: Content, ids: list[int]) -> Prompt | BadRow:
+        if not ids:
+            return BadRow(f"{example.where}: the prompt has no tokens")
+        if ids[: len(self._start)] != self._start:
+            ids = self._start + ids
         if max(ids) >= self._vocab_size:
             token = self._tokenizer.convert_ids_to_tokens(max(ids))
-            raise BadInput(
-                f"{where}: the prompt has the token {shown(token)}, which the tokenizer knows but "
-                "the model has no embedding for. Remove it from the prompt."
+            return BadRow(
+                f"{example.where}: the prompt has the token {shown(token)}, which the tokenizer "
+                "knows but the model has no embedding for"
             )
+        return Prompt(ids, content, example.columns)
 
     def _content(self, example: Example) -> Content:
         spec, content = self._spec, example.content

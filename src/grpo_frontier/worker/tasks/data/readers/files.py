@@ -19,6 +19,7 @@ _OTHER_FORMATS = {
     b"%PDF": "a PDF",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY&SY": "compressed with bzip2",
     b"ARROW1": "an Arrow file",
     b"\xff\xff\xff\xff": "an Arrow stream",
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",

@@ -10,9 +10,12 @@ from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, USUAL_PROMPTS, fold, listed
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
 from grpo_frontier.worker.tasks.data.readers.record import (
+    MAX_DOCUMENT_CHARACTERS,
+    MAX_DOCUMENT_VALUES,
     MAX_ROW_CHARACTERS,
     Record,
     check_values,
+    has_more_values,
     shown,
     too_deep,
     too_large,
@@ -37,9 +40,9 @@ def read_json(text: TextIO, name: str, reading: Reading, may_be_document: bool) 
         count += 1
         where = f"{name}, line {window.line}" + (f" (row {count})" if in_array else "")
         outermost = count == 1 and not in_array
-        any_size = outermost and may_be_document and not _begins_like_a_row(window.view(), reading)
+        may_wrap = outermost and may_be_document and not _begins_like_a_row(window.view(), reading)
         try:
-            value = window.value(where, any_size)
+            value = window.value(where, may_wrap)
         except BadRow as fault:
             if in_array or not window.in_a_line_of_its_own():
                 raise BadInput(f"{fault}. Make it smaller, or remove it.") from None
@@ -95,11 +98,14 @@ class _Window:
             self._read(_WINDOW)
         self._at = end if end >= 0 else len(self._buffer)
 
-    def value(self, where: str, any_size: bool = False) -> Any:
+    def value(self, where: str, may_wrap: bool) -> Any:
+        """`may_wrap`: it may hold all the rows, and so obeys the limits of a whole file."""
         while (found := self._decode(where)) is None:
             held = len(self._buffer) - self._at
-            if any_size:
-                self._read(-1)
+            if may_wrap and held < 4 * _WINDOW:  # it may yet be one long line of many
+                self._read(held)
+            elif may_wrap:
+                self._read_document()
             elif held > MAX_ROW_CHARACTERS:
                 raise too_large(where)
             else:
@@ -113,7 +119,25 @@ class _Window:
         if row:
             check_values(self._buffer, row)
         more = self._text.read(count)
-        self._buffer, self._ended = self._buffer + more, not more or count < 0
+        self._buffer, self._ended = self._buffer + more, not more
+
+    def _read_document(self) -> None:
+        """In blocks: as one string, a single emoji would make every character take four bytes."""
+        blocks = [self.view()]
+        size = len(blocks[0])
+        for block in iter(lambda: self._text.read(_WINDOW), ""):
+            if (size := size + len(block)) > MAX_DOCUMENT_CHARACTERS:
+                raise self._too_large(f"{MAX_DOCUMENT_CHARACTERS:,} characters")
+            blocks.append(block)
+        self._buffer, self._at, self._ended = "".join(blocks), 0, True
+        if has_more_values(self._buffer, MAX_DOCUMENT_VALUES):
+            raise self._too_large(f"{MAX_DOCUMENT_VALUES:,} values")
+
+    def _too_large(self, limit: str) -> BadInput:
+        return BadInput(
+            f"{self._name} is one JSON object, which is read whole, and is over the limit of "
+            f"{limit}. Save its rows as JSON Lines or as an array, which may be of any length."
+        )
 
     def _decode(self, where: str) -> tuple[Any, int] | None:
         """The next value and its end, or None if it runs past the window."""

@@ -12,6 +12,9 @@ MAX_ROW_CHARACTERS = 100_000_000
 MAX_ROW_VALUES = 5_000_000
 MAX_DEPTH = 200
 MAX_PROMPT_CHARACTERS = 1_000_000  # a tokenizer takes far more memory than the text does
+# A JSON file that is one object is parsed whole.
+MAX_DOCUMENT_CHARACTERS = 250_000_000
+MAX_DOCUMENT_VALUES = 15_000_000
 
 _BLOCK = 1 << 20
 
@@ -58,12 +61,17 @@ def check_limits(value: Any, where: str) -> int:
 
 
 def check_values(text: str, where: str, marks: str = ",[{", escapes: bool = True) -> None:
+    if has_more_values(text, MAX_ROW_VALUES, marks, escapes):
+        raise too_many_values(where)
+
+
+def has_more_values(text: str, most: int, marks: str = ",[{", escapes: bool = True) -> bool:
     """Counts `marks` outside double quotes. Parsed, the values would take twenty times the memory.
 
     `escapes`: whether a backslash may stand before a quote, as in JSON.
     """
     count, start, quoted = 0, 0, 0
-    while len(text) > MAX_ROW_VALUES and start < len(text):
+    while len(text) > most >= count and start < len(text):
         block = text[start : start + _BLOCK]
         start += _BLOCK
         if escapes:
@@ -72,8 +80,7 @@ def check_values(text: str, where: str, marks: str = ",[{", escapes: bool = True
         parts = block.split('"')
         count += sum(map("".join(parts[quoted::2]).count, marks))
         quoted = (quoted + len(parts) - 1) % 2
-        if count > MAX_ROW_VALUES:
-            raise too_many_values(where)
+    return count > most
 
 
 def shown(value: Any) -> str:
