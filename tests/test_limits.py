@@ -8,13 +8,14 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.sweep.settings import SweepSettings
+from grpo_frontier.rewards import equivalence, magnitudes, numerals
 from grpo_frontier.spec import RunSpec, limits
 from grpo_frontier.worker.tasks.data import cells
 from grpo_frontier.worker.tasks.data.readers import record
 from tests.lab.harness import ROOT
 
 STATED = {
-    what.strip("`"): int(limit.replace(",", ""))
+    what.replace("`", ""): int(limit.replace(",", ""))
     for what, limit in re.findall(
         r"^\| (.*?) \| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text(), re.M
     )
@@ -37,7 +38,15 @@ def test_the_table_has_each_limit_of_the_code():
         "Levels of nesting in a row of data": record.MAX_DEPTH,
     }
     in_a_cell = {"Values and marks in a cell in Python's notation": cells._MOST_TOKENS}
-    assert limits.BY_KEY | named | in_a_cell == STATED
+    in_an_answer = {
+        "Characters in an answer's number": numerals._MOST_DIGITS,
+        "Exponent of ten in an answer's number": numerals._LARGEST_EXPONENT,
+        "Characters in an expression for math": equivalence._LONGEST,
+        "Levels of brackets in an expression for math": equivalence._DEEPEST,
+        "Digits in an expression's value for math": magnitudes._MOST_DIGITS,
+        "Seconds of processor time for one comparison by math": equivalence._SECONDS,
+    }
+    assert limits.BY_KEY | named | in_a_cell | in_an_answer == STATED
     in_code = [v for m in (limits, record) for k, v in vars(m).items() if k[0].isupper()]
     assert sorted(value for value in in_code if type(value) is int) == sorted(named.values())
 
@@ -57,6 +66,11 @@ def test_a_key_may_reach_its_stated_limit_and_not_pass_it(key):
 def test_the_largest_published_batches_are_within_the_limits():
     sizes = {"train.prompts": 8192, "train.group_size": 64, "rollout.max_new_tokens": 131_072}
     assert RunSpec().with_values(sizes | {"task.max_prompt_tokens": 10**9}).train.prompts == 8192
+
+
+def test_a_run_may_ask_for_more_steps_or_trials_than_it_has_time_for():
+    assert RunSpec().with_values({"train.steps": 10**9, "budget.minutes": 60}).train.steps == 10**9
+    assert SweepSettings.from_dict({"n_trials": 10**9}).n_trials == 10**9
 
 
 AIM = "hydra.sweeper.minimize=[time/step_s]"

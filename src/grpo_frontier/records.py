@@ -103,7 +103,7 @@ class RunFolder:
     def read_spec(self) -> RunSpec:
         data = _read_versioned(self.spec_file)
         data.pop("format", None)
-        return RunSpec.from_dict(data)
+        return RunSpec.from_record(data)
 
     def emit(
         self,
@@ -210,6 +210,18 @@ def stopped_by(number: int) -> str:
     names = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}
     known = signal.Signals(number)
     return f"Stopped by {names.get(known, known.name)}."
+
+
+def killed_by(number: int) -> str:
+    """The message of a run whose worker died of this signal."""
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    message = f"The worker was killed by {name}."
+    if number == signal.SIGKILL:
+        message += (
+            " The system does that when memory runs out; with budget.host_gib set, a run stops "
+            "first and names the phase."
+        )
+    return message
 
 
 def _has_ended(events: list[Event]) -> bool:

@@ -10,6 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
+
 
 def ends_its_children(completions, **_):
     fork = multiprocessing.get_context("fork")
@@ -36,6 +38,12 @@ def ends_its_children(completions, **_):
         time.sleep(600)
     except ZeroDivisionError:
         return leaves_children(completions)
+
+
+def kills_every_child(completions, **_):
+    for child in psutil.Process().children(recursive=True):
+        child.kill()
+    return [len(str(completion)) for completion in completions]
 
 
 def leaves_children(completions, **_):

@@ -104,3 +104,14 @@ def test_a_stuck_run_is_running_until_it_is_killed_and_then_leaves_nothing(scene
     assert RunResult.read(scene.folder.path).status == "interrupted"
     wait_for(lambda: not scene.survivors())
     assert scene.ends() == []
+
+
+@pytest.mark.parametrize("generation", [0, 1], ids=["trainer", "reaper"])
+def test_the_watchdog_records_a_crash_where_no_command_does(scene, generation):
+    scene.start_stuck()
+    trainer = psutil.Process(scene.pids()[0])
+    (trainer, trainer.parent())[generation].kill()
+    assert finish(scene.process) == -signal.SIGKILL
+    result = RunResult.read(scene.folder.path)
+    assert (result.status, result.phase, scene.survivors()) == ("crashed", "rollout", [])
+    assert "killed by SIGKILL" in result.message

@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import limits
 
 T = TypeVar("T")
 
@@ -75,11 +74,10 @@ def _checked(key: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
         if not isinstance(value, Mapping):
             raise BadInput(f"{key}={value!r} must be a mapping, as in {key}={{name:value}}.")
         try:
-            return json.loads(
-                json.dumps(dict(value), allow_nan=False)
-            )  # as spec.json gives it back
+            text = json.dumps(dict(value), allow_nan=False)
         except (TypeError, ValueError) as error:
             raise BadInput(f"{key} may hold only what JSON can: {error}.") from None
+        return json.loads(text)  # as spec.json gives it back
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return build(kind, value, f"{key}.")
 
@@ -93,6 +91,4 @@ def _checked(key: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
     for bound, holds in _BOUNDS.items():
         if bound in rules and not holds(value, rules[bound]):
             raise BadInput(f"{key}={value} must be {bound.replace('_', ' ')} {rules[bound]}.")
-    if kind is int:
-        limits.check(key, value, limits.BY_KEY.get(key, limits.WHOLE_NUMBER))
     return value

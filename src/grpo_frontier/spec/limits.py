@@ -1,14 +1,16 @@
 """How large a setting may be. Each limit lies far above real use, and docs/limits.md lists them.
 
-They catch a slip of some zeros, which would otherwise fill the memory or never end.
+They catch a slip of some zeros, which would otherwise fill the memory.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 from grpo_frontier.errors import BadInput
 
 BY_KEY = {
     "train.prompts": 65_536,
     "train.group_size": 16_384,
-    "train.steps": 100_000_000,
     "train.updates_per_batch": 10_000,
     "train.processes": 128,
     "rollout.max_new_tokens": 2**21,
@@ -17,7 +19,6 @@ BY_KEY = {
     "cuda_graph.max_tokens": 2**20,
     "offload.reduce_bucket_mib": 65_536,
     "offload.gather_bucket_mib": 65_536,
-    "hydra.sweeper.n_trials": 100_000,
     "hydra.sweeper.parallel": 1024,
 }
 WHOLE_NUMBER = 10**15  # of any other key, where a huge value only means "no cap"
@@ -26,6 +27,14 @@ SYNTHETIC_PROMPT = 2**21  # tokens
 SYNTHETIC_TOKENS = 2**27  # in a step's prompts and the held-out ones together
 SEEDS = 1000
 GRID = 10_000
+
+
+def check_keys(values: Mapping[str, Any]) -> None:
+    """Each whole number of these dotted keys, alone or in a list."""
+    for key, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            if type(item) is int:
+                check(key, item, BY_KEY.get(key, WHOLE_NUMBER))
 
 
 def check(what: str, amount: int, limit: int, fix: str = "Lower it.") -> None:

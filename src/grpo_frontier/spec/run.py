@@ -38,11 +38,17 @@ class RunSpec:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """A validated spec from nested plain data. Raises `BadInput`. Touches no file."""
+        spec = cls.from_record(data)
+        spec.check_limits()
+        return spec
+
+    @classmethod
+    def from_record(cls, data: Mapping[str, Any]) -> Self:
+        """The same for a stored run, which may be older than a limit that it is over."""
         spec = build(cls, data)
         for group in spec._groups().values():
             group.check()
         spec._check_across_groups()
-        spec._check_sizes()
         return spec
 
     def to_dict(self) -> dict[str, Any]:
@@ -54,7 +60,10 @@ class RunSpec:
         for key, value in changes.items():
             group, _, name = key.rpartition(".")
             (data.setdefault(group, {}) if group else data)[name] = value
-        return self.from_dict(data)
+        spec = self.from_record(data)
+        if spec.resume is None:  # a run that has begun keeps its sizes
+            spec.check_limits()
+        return spec
 
     def inert(self) -> set[str]:
         """The keys whose values change nothing that this run computes or measures."""
@@ -105,7 +114,8 @@ class RunSpec:
                 f"Make it less than rollout.max_new_tokens={most}."
             )
 
-    def _check_sizes(self) -> None:
+    def check_limits(self) -> None:
+        limits.check_keys(flatten(self.to_dict()))
         train, task = self.train, self.task
         completions = train.prompts * train.group_size
         limits.check("train.prompts × train.group_size", completions, limits.COMPLETIONS)

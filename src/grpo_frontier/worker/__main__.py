@@ -23,7 +23,10 @@ def main() -> None:
     try:
         if path.name != folder.spec_file.name:
             raise BadInput(f"{path} must be named spec.json, in a folder of its own.")
-        spec, ranks = folder.read_spec(), Ranks(folder)
+        spec = folder.read_spec()
+        if spec.resume is None:
+            spec.check_limits()
+        ranks = Ranks(folder, spec.train.processes)
         watchdog = Watchdog(folder, spec.budget, ranks)
         watchdog.fork(_begin(folder, spec) if ranks.is_first else None)
     except BadInput as error:
@@ -42,7 +45,7 @@ def main() -> None:
     guard = Guard(folder, spec.budget, ranks)
     try:
         guard.watch(watchdog.wants_an_end)
-        ranks.start(spec)
+        ranks.check_count()
         from grpo_frontier.worker.train import train  # torch: slow, and reads the settings above
 
         train(spec, folder, guard)

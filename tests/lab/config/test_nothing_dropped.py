@@ -77,6 +77,19 @@ def test_a_launchers_settings_see_the_overrides_too(composer):
     assert (config.hydra.launcher.gpus_per_node, config.hydra.launcher.name) == (2, "s3")
 
 
+@pytest.mark.parametrize("is_sweep", [False, True])
+def test_hydras_keys_may_ask_for_what_happens_anyway(composer, is_sweep):
+    usual = ["hydra.job.chdir=false", "hydra.run.dir=.", "hydra.output_subdir=null"]
+    assert hydra_keys.unused(composer, usual, is_sweep) == []
+
+
+def test_hydras_own_sweeper_still_obeys_hydras_keys(bare_lab):
+    basic = ("-m", "hydra/sweeper=basic", "train.steps=1", "hydra.sweep.dir=there")
+    done = bare_lab.run(*basic, "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=5")
+    assert (done.code, notes(done), bare_lab.starts()[0]["gpus"]) == (0, [], "5")
+    assert (bare_lab.path / "there" / "multirun.yaml").exists()
+
+
 @pytest.mark.parametrize(
     ("words", "fix"),
     [

@@ -44,6 +44,8 @@ def composer():
         (r"task.path=C:\données\new.csv", r"C:\données\new.csv"),
         ("task.split=train[:100]", "train[:100]"),
         ("task.subset=2024.10", "2024.10"),
+        ("rollout.stop=[1.10, 1e3,12,'x, 1.10']", ["1.10", "1e3", "12", "x, 1.10"]),
+        (r"task.system_prompt=a\,1.10", "a,1.10"),
         ("model.revision=12e4567", "12e4567"),
         ("task.delimiter=;", ";"),
         ("task.delimiter=,", ","),
@@ -65,6 +67,9 @@ def test_a_value_means_what_was_typed(composer, typed, value):
         (r"rollout.stop=[</a>],[\n,<b>],[]", [["</a>"], ["\n", "<b>"], []]),
         ("rollout.stop=choice([</a>],[<b>,c])", [["</a>"], ["<b>", "c"]]),
         ("task.subset=choice('null','007')", ["null", "007"]),
+        ("task.subset=2024.10,2024.1,INF", ["2024.10", "2024.1", "INF"]),
+        ("model.revision=choice(12e4567, 1_000, é)", ["12e4567", "1_000", "é"]),
+        ("rollout.stop=[1.10],[1.1,2.50]", [["1.10"], ["1.1", "2.50"]]),
         (r"rollout.stop=['\\n'],[\n]", [[r"\n"], ["\n"]]),
     ],
 )

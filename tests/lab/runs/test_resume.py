@@ -1,8 +1,10 @@
 import os
 import signal
+import sys
 
 import pytest
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources
 from grpo_frontier.lab.runs.resume import Resumption
@@ -104,3 +106,15 @@ def test_an_edited_reward_is_named_and_the_run_goes_on(bare_lab):
     done = bare_lab.run(f"resume={bare_lab.folders()[0].path}", "train.steps=2")
     assert done.code == 0
     assert "mine.py has changed" in done.out
+
+
+def test_a_stored_run_over_a_limit_is_read_and_resumed_but_not_started_afresh(bare_lab):
+    bare_lab.run("train.steps=1", "train.checkpoint_every=1")
+    (folder,) = bare_lab.folders()
+    for file in (folder.spec_file, folder.result_file):
+        old, new = '"max_prompt_tokens": 256', f'"max_prompt_tokens": {sys.maxsize}'
+        file.write_text(file.read_text().replace(old, new))
+    assert bare_lab.run(f"resume={folder.path}", "train.steps=2").code == 0
+    assert folder.outcome().spec["task"]["max_prompt_tokens"] == sys.maxsize
+    with pytest.raises(BadInput, match="the limit is"):
+        folder.read_spec().with_values({"resume": None})

@@ -4,13 +4,14 @@ import os
 import signal
 import time
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from optuna.trial import TrialState
 
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.runs.devices import are_apart
+from grpo_frontier.lab.sweep.abandoned import close_abandoned
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.records import RunResult
@@ -248,6 +249,18 @@ def test_runs_that_share_a_device_are_marked(bare_lab, monkeypatch):
 )
 def test_only_runs_confined_to_different_gpus_are_apart(one, other, apart):
     assert are_apart(one, other) == apart
+
+
+def test_closing_a_killed_sweep_leaves_alone_its_run_that_was_resumed_by_hand(bare_lab):
+    bare_lab.run("-m", "train.steps=1")
+    (folder,) = bare_lab.folders()
+    replace(bare_lab.sweep(), status="running").write(folder.path.parent)
+    folder.write_spec(folder.read_spec().with_values({"resume": str(folder.path)}))
+    with folder.claim():  # what a worker does as it begins
+        folder.emit("start")
+        folder.result_file.unlink()
+        assert list(close_abandoned(bare_lab.outputs)) == [folder.path.parent]
+        assert folder.outcome().status == "running"
 
 
 def test_a_killed_sweep_is_closed_by_the_next_one_and_a_living_one_is_not(lab):

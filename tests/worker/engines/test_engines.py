@@ -185,12 +185,19 @@ def test_deepspeed_applies_no_gradient_that_is_not_finite(name, tmp_path):
     assert "gradient at step 1 is not finite" in folder.result().message
 
 
-def test_ranks_listen_on_loopback_only_and_a_dead_one_ends_the_run(tmp_path):
-    folder, process = start(tmp_path, TWO | {"train.steps": 10**6})
+def runs_the_module(process):
+    """As a rank does. The tests' first rank is forked."""
+    return "grpo_frontier.worker" in process.cmdline()
+
+
+def test_ranks_listen_on_loopback_only_survive_a_reward_and_end_the_run_if_one_dies(tmp_path):
+    reward = {"task.name": "arithmetic", "task.max_prompt_tokens": 256, "train.steps": 10**6}
+    reward["task.rewards"] = ["tests.worker.process_rewards:kills_every_child"]
+    folder, process = start(tmp_path, TWO | reward)
     try:
-        wait_for(folder.curves)
-        family = psutil.Process(process.pid).children(recursive=True)
-        first, second = family[1], family[-1]  # each trains under its watchdog and its reaper
+        wait_for(lambda: folder.curves() or not process.is_alive())
+        reaper, watchdog = sorted(psutil.Process(process.pid).children(), key=runs_the_module)
+        (first,), (second,) = reaper.children(), watchdog.children()[0].children()
         listening = [
             c for p in (first, second) for c in p.net_connections() if c.status == "LISTEN"
         ]

@@ -23,23 +23,42 @@ _BOOKKEEPING = (
     *("hydra.job.config_name", "hydra.job.override_dirname"),
 )
 _OF_A_SWEEP = ("hydra.sweeper.", "hydra.launcher.")
-_OF_A_LAUNCHER = ("hydra.job.name", "hydra.job.env_", "hydra.callbacks.")
+_OF_A_LAUNCHER = ("hydra.job.name", "hydra.job.chdir", "hydra.job.env_", "hydra.callbacks.")
+_OF_ANOTHER_SWEEPER = ("hydra.sweep.", "hydra.job.", "hydra.callbacks.", "hydra.output_subdir")
+_NO_FOLDER = (".", "./", "", None, "${output_dir}")
+# Values that ask for what happens anyway: no folder of Hydra's, and no change of folder.
+_HARMLESS = {
+    "hydra.run.dir": _NO_FOLDER,
+    "hydra.sweep.dir": _NO_FOLDER,
+    "hydra.sweep.subdir": _NO_FOLDER,
+    "hydra.output_subdir": (None,),
+    "hydra.job.chdir": (False, None),
+}
 
 
 def unused(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> list[str]:
     """Notices for settings without effect. Raises `BadInput` for those that a user relies on."""
     changes = composer.hydra_changes(overrides)
-    obeyed: tuple[str, ...] = _BOOKKEEPING
-    if is_sweep:
-        obeyed += _OF_A_SWEEP + (_OF_A_LAUNCHER if "hydra.launcher._target_" in changes else ())
-    idle = [key for key in changes if not key.startswith(obeyed)]
+    obeyed: tuple[str, ...] = _OF_A_SWEEP
+    if "hydra.launcher._target_" in changes:
+        obeyed += _OF_A_LAUNCHER
+    if "hydra.sweeper._target_" in changes:
+        obeyed += _OF_ANOTHER_SWEEPER
+    idle = [
+        key
+        for key, value in changes.items()
+        if not key.startswith(_BOOKKEEPING + (obeyed if is_sweep else ()))
+        and value not in _HARMLESS.get(key, ())
+    ]
     for key in idle:
         for start, fix in _REFUSED.items():
-            if key.startswith(start):
+            if key.startswith(start) and not key.startswith(obeyed):
                 raise BadInput(f"{key} has no effect here. {fix}")
-    given = [text for text in overrides if parse(text).is_hydra_override()]
-    if given and not is_sweep:
-        raise BadInput(f"{given[0]} has no effect on a single run. Add -m, or leave it out.")
+    for item in map(parse, () if is_sweep else overrides):
+        if item.is_hydra_override() and item.value() not in _HARMLESS.get(item.key_or_group, ()):
+            raise BadInput(
+                f"{item.input_line} has no effect on a single run. Add -m, or leave it out."
+            )
     sections = dict.fromkeys(re.sub(r"^(hydra\.(job\.)?\w+).*", r"\1", key) for key in idle)
     return [
         f"{name} has no effect on a single run. Add -m to sweep."

@@ -28,6 +28,7 @@ KEYS = _key_types(RunSpec)
 _TEXT = (str, str | None)
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
 _ITEM = re.compile(r"""\s*(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*|[^\[\],]+""", re.DOTALL)
+_WORD = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?:\\.|[^\[\](),'"])+""", re.DOTALL)
 
 # Only a stop string is mostly white space. In a prompt or a path, \n begins \neq or \notes.
 _WITH_ESCAPES = "rollout.stop"
@@ -47,7 +48,7 @@ def parse(text: str) -> Override:
     if key.lstrip("+") in MAPPING_KEYS and re.match(r'\{\s*"', value):  # JSON, as vLLM takes it
         text = f"{key}={_quoted(value)}"
     if override := _parsed(text) or (equals and _parsed(f"{key}={_with_quotes(key, value)}")):
-        return override
+        return _with_numbers_as_typed(override)
     if not (equals and _parsed(f"{key}=0")):
         raise BadInput(
             f"Cannot read the override {text}. Write key=value, with no space around the = and "
@@ -81,8 +82,6 @@ def slot(text: str) -> str:
 
 def value_of(override: Override) -> Any:
     key, value = override.key_or_group, override.value()
-    if KEYS.get(key) in _TEXT and type(value) in (int, float):
-        return override.get_value_string().strip()  # 2024.10 is not 2024.1
     if key == _WITH_ESCAPES and isinstance(value, list):
         return [_unescaped(item) if isinstance(item, str) else item for item in value]
     return value
@@ -141,6 +140,21 @@ def _parsed(text: str) -> Override | None:
 
 def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _with_numbers_as_typed(override: Override) -> Override:
+    """Where a key holds text, 2024.10 is not 2024.1, be it alone, in a list or in a sweep."""
+    key, _, value = str(override.input_line).partition("=")
+    holds_text = KEYS.get(override.key_or_group) in (*_TEXT, list[str])
+    if not holds_text or "${" in value or override.is_range_sweep() or override.is_interval_sweep():
+        return override
+
+    def as_text(match: re.Match[str]) -> str:
+        word = match[0].strip()
+        number = alone.value() if (alone := _parsed(f"key={word}")) else None
+        return _quoted(word) if type(number) in (int, float) and str(number) != word else match[0]
+
+    return _parsed(f"{key}={_WORD.sub(as_text, value)}") or override
 
 
 def _with_quotes(key: str, value: str) -> str:

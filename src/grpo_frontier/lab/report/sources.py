@@ -130,7 +130,7 @@ def _run(path: Path) -> Run:
     folder = RunFolder(path)
     result = folder.outcome()
     try:
-        spec = RunSpec.from_dict(result.spec)
+        spec = RunSpec.from_record(result.spec)
     except BadInput as error:
         raise BadInput(f"{path} has settings that this version cannot read: {error}") from None
     if not isinstance(result.status, str):

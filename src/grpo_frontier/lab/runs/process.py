@@ -12,7 +12,7 @@ from contextlib import suppress
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.liveness import WORKER_MODULE
 from grpo_frontier.lab.runs import devices
-from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
+from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, killed_by
 from grpo_frontier.redact import redact
 
 POLL_S = 0.05
@@ -127,11 +127,5 @@ class Worker:
         if code >= 0:
             said = f" Its last words: {self._last_line[:300]}" if self._last_line else ""
             return "crashed", f"The worker exited with code {code} and no result.{said}"
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        message = f"The worker was killed by {name}."
-        if name == "SIGKILL":
-            message += (
-                " The system does that when memory runs out; with budget.host_gib set, a run stops "
-                "first and names the phase."
-            )
-        return "interrupted" if name in ("SIGINT", "SIGTERM") else "crashed", message
+        asked_to_stop = -code in (signal.SIGINT, signal.SIGTERM)
+        return "interrupted" if asked_to_stop else "crashed", killed_by(-code)

@@ -1,13 +1,14 @@
 """Closing the sweeps that were killed and are not being continued."""
 
 import fcntl
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.results.liveness import is_being_run
+from grpo_frontier.files import lock
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.lab.sweep.archive import Archive
 
@@ -17,8 +18,8 @@ _LOCK = ".sweeping.lock"
 @contextmanager
 def at_work(sweep: Path) -> Iterator[None]:
     """Each process of a sweep holds a shared lock, which the system releases however it dies."""
-    with (sweep / _LOCK).open("a+") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
+    with (sweep / _LOCK).open("a+") as file:
+        lock(file.fileno(), shared=True, wait_s=math.inf)
         yield
 
 
@@ -28,8 +29,9 @@ def close_abandoned(output_dir: Path) -> Iterator[Path]:
         # One that is locked, damaged or another user's is no reason to hold up this sweep.
         with suppress(OSError, BadInput):
             if SweepRecord.read(file.parent).status == "running":
-                with (file.parent / _LOCK).open("a+") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with (file.parent / _LOCK).open("a+") as held:
+                    # Not `lock`: where the file system has no locks, nothing may be closed.
+                    fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     yield from _close(file.parent)
 
 
@@ -38,11 +40,8 @@ def _close(sweep: Path) -> list[Path]:
     if record.status != "running" or record.name != sweep.name:
         return []
     archive = Archive(sweep.parents[1], record)
-    # One that has a result and is being run was resumed by hand, and has a command of its own.
-    theirs = [
-        p for p in archive.run_folders() if not ((p / "result.json").exists() and is_being_run(p))
-    ]
-    runs = list(archive.close_runs_of(Trial(0, runs={path.name: "" for path in theirs})))
+    names = {path.name: "" for path in archive.run_folders()}
+    runs = list(archive.close_runs_of(Trial(0, runs=names)))
     trials = [
         replace(trial, status="interrupted") if trial.status == "running" else trial
         for trial in record.trials

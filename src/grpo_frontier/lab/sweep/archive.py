@@ -10,7 +10,6 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import RunLabel, slug
-from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, without_defaults
@@ -64,8 +63,10 @@ class Archive:
         """Give the runs of a trial whose process was killed their results."""
         for name in lost.runs:
             folder = RunFolder(self.path / name)
+            if folder.is_being_run() and folder.read_spec().resume:
+                continue  # whoever resumed it records its end
             deadline = time.monotonic() + _ORPHAN_EXIT_S
-            while is_being_run(folder.path) and time.monotonic() < deadline:
+            while folder.is_being_run() and time.monotonic() < deadline:
                 time.sleep(0.2)
             if folder.spec_file.exists():  # else it ran on a machine with its own output_dir
                 if not folder.result_file.exists():
@@ -80,7 +81,7 @@ def _measured(sweep: Path, spec: RunSpec, label: RunLabel) -> RunFolder | None:
             result = RunResult.read(file)
             measured = result.status in MEASURED and result.message != JOB_TIMEOUT
             # It may have been resumed by hand since, to more steps.
-            if measured and RunSpec.from_dict(result.spec).train == spec.train:
+            if measured and RunSpec.from_record(result.spec).train == spec.train:
                 return RunFolder(file.parent)
     return None
 

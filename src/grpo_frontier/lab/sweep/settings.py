@@ -57,6 +57,7 @@ class SweepSettings:
             raise BadInput(
                 "hydra.sweeper.minimize and .maximize name a metric twice. Name it once."
             )
+        limits.check_keys(flatten(vars(self), "hydra.sweeper."))
         check_seed_count(len(self.seeds))
         if len(set(self.seeds)) < len(self.seeds):
             raise BadInput(f"hydra.sweeper.seeds={self.seeds} repeats a seed. Name each once.")

@@ -27,6 +27,7 @@ class Family:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no exit code is kept
         self.child = os.fork()
         self.code = 0  # the child's exit code, or minus its signal
+        self.other_codes: dict[int, int] = {}  # of our other children, by process id
         self._known: list[psutil.Process] = []
 
     def while_running(self) -> Iterator[None]:
@@ -36,9 +37,11 @@ class Family:
             if pid == self.child:
                 self.code = os.waitstatus_to_exitcode(status)
                 return
-            yield
-            if not pid:
+            if pid:
+                self.other_codes[pid] = os.waitstatus_to_exitcode(status)
+            else:
                 time.sleep(_POLL_S)
+            yield
 
     def remember(self) -> None:
         """Off Linux, a process can no longer be found once its parent has gone."""

@@ -19,6 +19,7 @@ from grpo_frontier.worker.runtime.machine import resident_peak_mib
 from grpo_frontier.worker.runtime.ranks import Ranks
 
 _POLL_SECONDS = 0.05
+_NEWS_SECONDS = 1.0  # for the watchdog to notice a process that has gone, and name it
 
 
 class Guard:
@@ -53,9 +54,7 @@ class Guard:
         if isinstance(error, KeyboardInterrupt):
             self.end("interrupted", stopped_by(signal.SIGINT))
         if any(isinstance(cause, BrokenPipeError) for cause in _causes(error)):
-            time.sleep(
-                10 * _POLL_SECONDS
-            )  # if our output's reader was killed, the watchdog says so
+            time.sleep(_NEWS_SECONDS)  # our output's reader may have been killed
         if isinstance(error, BadInput):
             self.end("crashed", str(error), bad_input=True)
         if isinstance(error, Diverged):
@@ -66,8 +65,9 @@ class Guard:
             self.end("oom", text or "Out of memory.")
         if is_disk_full(error):
             self.end("crashed", self._folder.cannot_write(error))
-        # A lost peer shows here as a broken connection, a moment before its process is seen dead.
-        self.end("crashed", self._ranks.failure(wait=1.0) or f"{type(error).__name__}: {text}")
+        if self._ranks.count > 1:
+            time.sleep(_NEWS_SECONDS)  # a lost peer shows here first, as a broken connection
+        self.end("crashed", f"{type(error).__name__}: {text}")
 
     def end(self, status: Status, message: str | None = None, bad_input: bool = False) -> NoReturn:
         self._leave_if_forked()
@@ -78,7 +78,6 @@ class Guard:
                 if self._ranks.is_first or status != "ok":
                     self._folder.emit("peaks", metrics=self.last_peaks())
                     self._folder.record_end(status, message, self.phase, bad_input)
-                self._ranks.stop()
                 if self._ranks.is_first:  # another process may have recorded the end first
                     result = self._folder.conclude()
                     status, bad_input = result.status, result.bad_input
@@ -105,8 +104,6 @@ class Guard:
             self.check_memory()
             if must_stop():
                 self.end("interrupted")  # the watchdog has recorded the real reason
-            if failure := self._ranks.failure():
-                self.end("crashed", failure)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,14 +1,16 @@
-"""Starting the other processes of a run on this machine. Under torchrun, it starts them itself."""
+"""Starting the other processes of a run on this machine. Under torchrun, it starts them itself.
+
+They are children of the first rank's watchdog, where a reward that ends its children misses them.
+"""
 
 import os
 import signal
 import subprocess
 import sys
-import time
+from collections.abc import Mapping
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.runtime.machine import usable_cores
 
 PARENT_VARIABLE = "GRPO_FRONTIER_PARENT"
@@ -16,8 +18,8 @@ STORE_VARIABLE = "GRPO_FRONTIER_STORE"
 
 
 class Ranks:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, count: int) -> None:
+        self._folder, self.count = folder, count
         self._store = folder.path.resolve() / ".rendezvous"
         self._children: list[subprocess.Popen[bytes]] = []
         self._launched = "TORCHELASTIC_RUN_ID" in os.environ or STORE_VARIABLE in os.environ
@@ -27,35 +29,35 @@ class Ranks:
         # The process that the run must not outlive. One started by hand has none, as under nohup.
         launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else 0
         self.parent = int(os.environ.pop(PARENT_VARIABLE, launcher))
+        if not self._launched and count > 1:
+            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
+            os.environ.update({STORE_VARIABLE: str(self._store), "WORLD_SIZE": str(count)})
 
-    def start(self, spec: RunSpec) -> None:
-        count = spec.train.processes
-        if self._launched and (size := int(os.environ["WORLD_SIZE"])) != count:
+    def check_count(self) -> None:
+        if (size := int(os.environ["WORLD_SIZE"])) != self.count:
             raise BadInput(
-                f"torchrun started {size} processes, and the spec has train.processes={count}. "
-                "Make them equal."
+                f"torchrun started {size} processes, and the spec has "
+                f"train.processes={self.count}. Make them equal."
             )
-        if self._launched or count == 1:
+
+    def forget_earlier_meeting(self) -> None:
+        if not self._launched:
+            self._store.unlink(missing_ok=True)
+
+    def start(self) -> None:
+        if self._launched:
             return
-        self._store.unlink(missing_ok=True)
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
-        os.environ.update({STORE_VARIABLE: str(self._store), "WORLD_SIZE": str(count)})
         command = [sys.executable, "-m", "grpo_frontier.worker", str(self._folder.spec_file)]
-        for rank in map(str, range(1, count)):
+        for rank in map(str, range(1, self.count)):
             own = {"RANK": rank, "LOCAL_RANK": rank, PARENT_VARIABLE: str(os.getpid())}
             self._children.append(subprocess.Popen(command, env=os.environ | own))
 
-    def failure(self, wait: float = 0.0) -> str | None:
-        """How a process that we started has failed, if one has or does within `wait` seconds."""
-        deadline = time.monotonic() + wait
-        while self._children:
-            for rank, child in enumerate(self._children, 1):
-                if code := child.poll():
-                    how = f"signal {signal.Signals(-code).name}" if code < 0 else f"status {code}"
-                    return f"The process of rank {rank} ended with {how}."
-            if time.monotonic() >= deadline:
-                break
-            time.sleep(0.02)
+    def failure(self, codes: Mapping[int, int]) -> str | None:
+        """How a rank has failed, if one has, given the exit code of each process that has ended."""
+        for rank, child in enumerate(self._children, 1):
+            if code := codes.get(child.pid):
+                how = f"signal {signal.Signals(-code).name}" if code < 0 else f"status {code}"
+                return f"The process of rank {rank} ended with {how}."
         return None
 
     def stop(self) -> None:

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import IO
 
-from grpo_frontier.records import RunFolder, Status, stopped_by
+from grpo_frontier.records import RunFolder, Status, killed_by, stopped_by
 from grpo_frontier.spec import BudgetSpec
 from grpo_frontier.worker.runtime.family import GRACE_S, Family, exit_with, fork_under_a_reaper
 from grpo_frontier.worker.runtime.ranks import Ranks
@@ -37,8 +37,10 @@ class Watchdog:
 
     def fork(self, claim: IO[bytes] | None) -> None:
         """Returns in the process that is to train. The claim on the folder stays with this one."""
+        self._ranks.forget_earlier_meeting()
         watchdog, family = os.getpid(), Family()
         if family.child:
+            self._ranks.start()
             exit_with(self._watch(family))
         if claim:
             claim.close()
@@ -54,7 +56,7 @@ class Watchdog:
         """Returns the worker's exit code."""
         kill_at = float("inf")
         for _ in family.while_running():
-            if not self._stopping[0] and (reason := self._reason_to_stop()):
+            if not self._stopping[0] and (reason := self._reason_to_stop(family)):
                 family.remember()
                 kill_at = time.monotonic() + GRACE_S
                 if reason[1] == _PARENT_GONE and not self._ranks.is_first:
@@ -65,6 +67,10 @@ class Watchdog:
                 family.kill_child()
         if -family.code in self._handlers and not self._stopping[0]:
             self._stop("interrupted", stopped_by(-family.code))
+        elif family.code < 0 and self._ranks.is_first:
+            with suppress(OSError):  # under torchrun or nohup, no command is there to record it
+                self._folder.record_end("crashed", killed_by(-family.code))
+        self._ranks.stop()
         family.end()
         if family.code >= 0 or not self._stopping[0]:
             return family.code
@@ -73,13 +79,15 @@ class Watchdog:
                 return int(self._folder.conclude().status != "ok")
         return 1
 
-    def _reason_to_stop(self) -> tuple[Status, str] | None:
+    def _reason_to_stop(self, family: Family) -> tuple[Status, str] | None:
         if self._signals:
             return "interrupted", stopped_by(self._signals[0])
         if self._minutes and time.monotonic() - self._started > self._minutes * 60:
             return "timeout", f"The run went over budget.minutes={self._minutes:g}."
         if self._ranks.parent and os.getppid() != self._ranks.parent:
             return "interrupted", _PARENT_GONE
+        if failure := self._ranks.failure(family.other_codes):
+            return "crashed", failure
         return None
 
     def _stop(self, status: Status, message: str) -> None:
