@@ -73,7 +73,9 @@ def test_a_resume_keeps_it_and_refuses_another(composer, tmp_path):
     folder.emit("checkpoint", 1)
     folder.checkpoints_dir.mkdir()
     for overrides in ([], [f"{KEY}.enable_thinking=false"]):
-        assert Resumption.check(tmp_path, composer, overrides).spec.task.chat_template_kwargs == OFF
+        resumption = Resumption.check(tmp_path, composer, overrides)
+        resumption.claim.close()
+        assert resumption.spec.task.chat_template_kwargs == OFF
     with pytest.raises(BadInput, match=r"it was \{enable_thinking:false\}"):
         Resumption.check(tmp_path, composer, [f"{KEY}.enable_thinking=true"])
 
