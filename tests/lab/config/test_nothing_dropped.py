@@ -85,7 +85,9 @@ def test_hydras_keys_may_ask_for_what_happens_anyway(composer, is_sweep):
 
 def test_hydras_own_sweeper_still_obeys_hydras_keys(bare_lab):
     basic = ("-m", "hydra/sweeper=basic", "train.steps=1", "hydra.sweep.dir=there")
-    done = bare_lab.run(*basic, "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=5")
+    entry = "task.chat_template_kwargs.enable_thinking=false"
+    done = bare_lab.run(*basic, "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=5", entry)
+    assert bare_lab.folders()[0].read_spec().task.chat_template_kwargs == {"enable_thinking": False}
     assert (done.code, notes(done), bare_lab.starts()[0]["gpus"]) == (0, [], "5")
     assert (bare_lab.path / "there" / "multirun.yaml").exists()
 

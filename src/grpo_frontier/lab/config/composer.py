@@ -107,7 +107,7 @@ class Composer:
     def config(self, overrides: Sequence[str]) -> DictConfig:
         """Hydra's config under these overrides, leaving out sweeps and the run's plain keys."""
         structure = [in_grammar(text) for text in self._structure(overrides)]
-        with _explained():
+        with explained():
             return self.loader.load_configuration(self.name, structure, RunMode.RUN)
 
     def is_sweep(self, overrides: Sequence[str]) -> bool:
@@ -136,7 +136,7 @@ class Composer:
         _refuse_bare_labels(plain, composed)
         values = composed | plain
         if resolve and "${" in json.dumps(values):
-            with _explained():
+            with explained():
                 values = flatten(plain_data(OmegaConf.create(_nested(values))))
         return {key: _as_declared(value, KEYS.get(key)) for key, value in values.items()}
 
@@ -207,7 +207,7 @@ class Composer:
 
 
 def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:
-    with _explained():
+    with explained():
         return typing.cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
 
 
@@ -263,7 +263,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     """Turn Hydra's, OmegaConf's and YAML's complaints into one line."""
     try:
         yield

@@ -65,6 +65,12 @@ def in_grammar(text: str) -> str:
     return str(parse(text).input_line)
 
 
+def for_hydra_alone(text: str) -> str:
+    """The same for Hydra to apply too. It wants ++ before an entry that a mapping lacks."""
+    in_mapping = setting_of(parse(text).key_or_group) in MAPPING_KEYS
+    return f"++{in_grammar(text).lstrip('+')}" if in_mapping else in_grammar(text)
+
+
 def is_plain(text: str) -> bool:
     """Whether an override sets one of the run's keys, rather than a group or one of Hydra's."""
     override = parse(text)

@@ -13,9 +13,9 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.lab.config import hydra_keys, unused
-from grpo_frontier.lab.config.composer import Composer, plain_data
+from grpo_frontier.lab.config.composer import Composer, explained, plain_data
 from grpo_frontier.lab.config.inputs import fingerprints
-from grpo_frontier.lab.config.overrides import in_grammar, parse, value_of
+from grpo_frontier.lab.config.overrides import for_hydra_alone, parse, value_of
 from grpo_frontier.lab.config.space import check_grid, split
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
@@ -71,16 +71,14 @@ def _sweep(composer: Composer, config: DictConfig, settings: Sequence[str]) -> i
     if sweeper["_target_"].endswith(".BasicSweeper"):  # it lists every job before the first
         space = [f"{key}={value}" for key, value in (sweeper["params"] or {}).items()]
         check_grid(split([*space, *settings], composer.loader)[1])
-        settings = [in_grammar(text) for text in settings]
-    outcome = (
-        Plugins.instance()
-        .instantiate_sweeper(
-            hydra_context=HydraContext(composer.loader, Callbacks(config)),
-            task_function=_run_job,
-            config=config,
-        )
-        .sweep(list(settings))
+        settings = [for_hydra_alone(text) for text in settings]
+    instance = Plugins.instance().instantiate_sweeper(
+        hydra_context=HydraContext(composer.loader, Callbacks(config)),
+        task_function=_run_job,
+        config=config,
     )
+    with explained():
+        outcome = instance.sweep(list(settings))
     if isinstance(outcome, list):  # Hydra's basic sweeper: the jobs, batch by batch
         return min(job.return_value for batch in outcome for job in batch)
     return outcome if isinstance(outcome, int) else 0
