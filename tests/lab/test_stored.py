@@ -66,7 +66,9 @@ def test_stored_runs_are_mirrored_reported_and_gated(lab):
 def test_a_stored_baseline_passes_its_run_and_fails_a_larger_one(lab):
     unpack("format-1-run", lab)
     (folder,) = lab.folders()
-    assert lab.call("gate", "baseline.json", folder.path).code == 0
+    folder.conclude()  # with every key of this version
+    done = lab.call("gate", "baseline.json", folder.path)
+    assert (done.code, "Settings that differ" in done.out) == (0, False)
     folder.emit("peaks", metrics={"memory/peak_mib": 9000})
     folder.conclude()
     done = lab.call("gate", "baseline.json", folder.path)

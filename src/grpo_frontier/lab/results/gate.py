@@ -12,7 +12,7 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.metrics import MEMORY, METRICS, PHASES, REWARD, TIME, Metric
 from grpo_frontier.records import RunResult
-from grpo_frontier.spec import flatten
+from grpo_frontier.spec import RunSpec, flatten
 
 MEANINGS = {
     "memory": "share by which a peak may grow",
@@ -172,7 +172,9 @@ def _grown_phases(baseline: RunResult, run: RunResult, tolerance: float) -> str:
 
 
 def _settings(result: RunResult) -> dict[str, Any]:
-    return {k: v for k, v in flatten(result.spec).items() if k not in ("output_dir", "resume")}
+    """A baseline from before a key was added ran with that key's default."""
+    settings = flatten(RunSpec().to_dict()) | flatten(result.spec)
+    return {key: value for key, value in settings.items() if key not in ("output_dir", "resume")}
 
 
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
