@@ -44,7 +44,7 @@ class Updater:
 
     def with_old_logp(self, rollouts: Rollouts, ref_logp: Tensor | None) -> Batch:
         """Score what the first update needs beforehand or will skip. It scores the rest itself."""
-        batch = Batch(rollouts, ref_logp, self._assemble(rollouts, []))
+        batch = Batch(rollouts, ref_logp, self._unknown(rollouts))
         wanted = torch.ones_like(rollouts.truncated)
         if not weights.depend_on_the_policy(self.spec):
             wanted = ~_with_gradient(rollouts, self.weigh(batch))
@@ -106,11 +106,15 @@ class Updater:
 
     def _assemble(self, rollouts: Rollouts, parts: list[_Part]) -> TokenStats:
         """Every process's parts as per-token tensors, with NaN where there is none."""
+        stats = self._unknown(rollouts)
+        for tokens, logp, entropy in self.world.gather(parts):
+            stats.logp[tokens] = logp
+            if stats.entropy is not None and entropy is not None:
+                stats.entropy[tokens] = entropy
+        return stats
+
+    def _unknown(self, rollouts: Rollouts) -> TokenStats:
         logp, entropy = torch.full((2, rollouts.starts[-1]), torch.nan)
-        for tokens, part_logp, part_entropy in self.world.gather(parts):
-            logp[tokens] = part_logp
-            if part_entropy is not None:
-                entropy[tokens] = part_entropy
         return TokenStats(logp, None if self.spec.entropy.name == "none" else entropy)
 
     def _activation_offload(self) -> AbstractContextManager[object]:
