@@ -205,6 +205,12 @@ class RunFolder:
         return result
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Those that interrupt a run. SIGHUP does not where it is ignored, as under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
 def stopped_by(number: int) -> str:
     """The message of a run that this signal interrupted."""
     names = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}

@@ -3,7 +3,7 @@
 import signal
 from typing import Any, Self
 
-from grpo_frontier.records import stopped_by
+from grpo_frontier.records import stop_signals, stopped_by
 
 EXIT_CODE = 130
 
@@ -17,10 +17,7 @@ class Interrupt:
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
-            numbers.append(signal.SIGHUP)
-        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        self._previous = {number: signal.signal(number, self._note) for number in stop_signals()}
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from grpo_frontier.lab.results.liveness import workers
+WORKER_MODULE = "grpo_frontier.worker"
 
 
 def gpus() -> list[str]:
@@ -57,3 +57,12 @@ def _allocated(environment: Mapping[str, str]) -> set[str]:
 
 def _listed(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip() not in ("", "-1")]
+
+
+def workers() -> Iterator[tuple[Path, psutil.Process]]:
+    """The processes of this machine's runs. A run has several, all with the same folder."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            words = process.cmdline()
+            if words[-3:-1] == ["-m", WORKER_MODULE]:
+                yield Path(process.cwd(), words[-1]).resolve().parent, process

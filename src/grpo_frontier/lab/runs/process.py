@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.results.liveness import WORKER_MODULE
 from grpo_frontier.lab.runs import devices
+from grpo_frontier.lab.runs.devices import WORKER_MODULE
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, killed_by
 from grpo_frontier.redact import redact
 

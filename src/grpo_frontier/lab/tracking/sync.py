@@ -7,10 +7,10 @@ from pathlib import Path
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
-from grpo_frontier.lab.results.liveness import is_being_run
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.tracking.live import brief, not_attached, ui_command
 from grpo_frontier.lab.tracking.store import FilesNotAttached, open_store, tracking_uri
+from grpo_frontier.records import RunFolder
 
 
 @seldom_collected()
@@ -23,7 +23,7 @@ def sync(paths: Sequence[Path], output_dir: Path) -> int:
     folders = list(dict.fromkeys(folder for root in roots for folder in _folders(root.resolve())))
     if not folders:
         raise BadInput(f"There is no run folder under {', '.join(map(str, roots))}.")
-    live = {folder for folder in folders if is_being_run(folder)}
+    live = {folder for folder in folders if RunFolder(folder).is_being_run()}
     live |= {folder.parent for folder in live}
 
     updated = skipped = 0

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import IO
 
-from grpo_frontier.records import RunFolder, Status, killed_by, stopped_by
+from grpo_frontier.records import RunFolder, Status, killed_by, stop_signals, stopped_by
 from grpo_frontier.spec import BudgetSpec
 from grpo_frontier.worker.runtime.family import GRACE_S, Family, exit_with, fork_under_a_reaper
 from grpo_frontier.worker.runtime.ranks import Ranks
@@ -27,12 +27,9 @@ class Watchdog:
         self._started = time.monotonic()
         self._stopping = mmap.mmap(-1, 1)  # a flag that the training process sees too
         self._signals: list[int] = []
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
-            numbers.append(signal.SIGHUP)
         self._handlers = {
             number: signal.signal(number, lambda caught, _: self._signals.append(caught))
-            for number in numbers
+            for number in stop_signals()
         }
 
     def fork(self, claim: IO[bytes] | None) -> None:
