@@ -2,6 +2,7 @@
 defaults:
   - schema
   - _self_
+  - optimizer: adamw
   - model: smollm2_135m
   - lora: none
   - task: arithmetic
@@ -19,7 +20,7 @@ train:
   group_size: 8                    # completions per prompt
   updates_per_batch: 1             # optimizer steps on each batch; clipping acts from the second
   micro_batch_tokens: 384          # tokens per forward pass; a longer sequence goes alone
-  lr: 1.0e-5                       # AdamW's peak learning rate
+  lr: 1.0e-5                       # the peak learning rate; each optimizer sets its own
   schedule: constant               # constant, linear or cosine, after the warm-up
   warmup_steps: 0                  # steps over which the learning rate rises to lr
   adam_beta1: 0.9                  # decay of Adam's first moment

@@ -27,6 +27,10 @@ from tests.models import quick_spec
 
 # For each key, a value that would show if it had any effect.
 OTHER = {
+    "model.master_weights": False,
+    "optimizer.rounding": "nearest",
+    "train.adam_beta1": 0.5,
+    "train.adam_beta2": 0.5,
     "lora.alpha": 3.0,
     "lora.targets": ["q_proj"],
     "head.k": 3,

@@ -21,16 +21,37 @@ class Group:
 @dataclass(frozen=True)
 class ModelSpec(Group):
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    dtype: str = setting("float32", choices=("float32", "bfloat16"))
+    dtype: str = setting("float32", choices=("float32", "bfloat16", "float16", "auto"))
     init: str = setting("pretrained", choices=("pretrained", "random"))
     trust_remote_code: bool = False
     revision: str | None = None
+    master_weights: bool = True
+    quantize: str = setting("none", choices=("none", "nf4"))
+
+    @property
+    def rounds_updates(self) -> bool:
+        """Whether 16-bit weights take each update themselves."""
+        return not self.master_weights and self.dtype != "float32"
 
     def check(self) -> None:
         if not self.name.strip():
             raise BadInput("model.name is empty. Give a hub id or a folder.")
         if self.revision and self.name == "tiny":
             raise BadInput("model.revision is for a model on the hub, and tiny is built in.")
+
+    def inert(self) -> set[str]:
+        return {"master_weights"} if self.dtype == "float32" else set()
+
+
+@dataclass(frozen=True)
+class OptimizerSpec(Group):
+    name: str = setting("adamw", choices=("adamw", "adamw_8bit", "adafactor", "sgd"))
+    in_backward: bool = False
+    rounding: str = setting("stochastic", choices=("stochastic", "nearest"))
+
+    @property
+    def is_adam(self) -> bool:
+        return self.name in ("adamw", "adamw_8bit")
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class RunSpec:
     device: str = setting("auto", choices=("auto", "cpu", "cuda"))
     output_dir: str = "outputs"
     resume: str | None = None
+    optimizer: groups.OptimizerSpec = field(default_factory=groups.OptimizerSpec)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -73,7 +74,31 @@ class RunSpec:
             idle |= {f"offload.{key}" for key in unused}
         if not sizing.zero_stage(self.offload, self.train):
             idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
+        if not self.model.rounds_updates:
+            idle.add("optimizer.rounding")
+        if not self.optimizer.is_adam:
+            idle |= {"train.adam_beta1", "train.adam_beta2"}
         return idle
+
+    def lossy(self) -> dict[str, Any]:
+        """The settings that give up part of the update for memory. With none, a run is exact.
+
+        Exact means the update of float32 AdamW on every weight, for the run's own objective.
+        """
+        estimates_entropy = self.algo.trains_on_entropy and self.entropy.estimator != "exact"
+        changes_update = {
+            "model.dtype": self.model.dtype != "float32",
+            "model.master_weights": self.model.rounds_updates,
+            "model.quantize": self.model.quantize != "none",
+            "lora.rank": self.lora.rank > 0,
+            "optimizer.name": self.optimizer.name != "adamw",
+            "optimizer.in_backward": self.optimizer.in_backward,
+            "optimizer.rounding": self.model.rounds_updates,
+            "head.name": self.head.name == "sparse",
+            "entropy.name": estimates_entropy,
+        }
+        flat = flatten(self.to_dict())
+        return {key: flat[key] for key, changes in changes_update.items() if changes}
 
     def active(self) -> dict[str, Any]:
         """The flat settings that shape the run: no paths, labels or keys without effect."""

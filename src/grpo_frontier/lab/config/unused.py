@@ -9,7 +9,12 @@ from grpo_frontier.spec import RunSpec
 _ZERO = "DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
 _GRAPHS = "cuda_graph=linear or exponential"
 _SECOND_UPDATE = "train.updates_per_batch above 1, since a batch's first update is never clipped"
+_ADAM = "optimizer=adamw or adamw_8bit"
 _NEEDS = {
+    "model.master_weights": "model.dtype=bfloat16, float16 or auto",
+    "optimizer.rounding": "16-bit weights with model.master_weights=false",
+    "train.adam_beta1": _ADAM,
+    "train.adam_beta2": _ADAM,
     "lora.alpha": "LoRA, as in lora.rank=16",
     "lora.targets": "LoRA, as in lora.rank=16",
     "head.k": "head=sparse",

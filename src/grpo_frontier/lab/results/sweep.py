@@ -32,6 +32,9 @@ class Trial:
     hardware: dict[str, Any] = field(default_factory=dict)
     shared_device: bool = False
     frontier: bool = False
+    tuned: dict[str, Any] = field(default_factory=dict)  # the chosen value of each tuned key
+    tuning: list[dict[str, Any]] = field(default_factory=list)  # values, status, score and runs
+    at_edge: list[str] = field(default_factory=list)  # tuned keys whose best may lie further out
 
     @property
     def feasible(self) -> bool:
@@ -61,6 +64,7 @@ class SweepRecord:
     trials: list[Trial] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)  # a digest of each swept group option
     format: int = FORMAT
+    tune: list[str] = field(default_factory=list)  # keys whose best value stands for each setting
 
     def write(self, folder: Path) -> None:
         write_json(folder / SWEEP_FILE, asdict(self))

@@ -1,0 +1,5 @@
+# @package _global_
+optimizer:
+  name: sgd  # no state at all; lossy
+train:
+  lr: 0.03  # the step's length when the gradient is clipped to a norm of 1
