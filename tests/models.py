@@ -102,6 +102,12 @@ def plain_logps(model, rollouts, temperature=1.0):
     return results
 
 
+def weights_of(trainer):
+    """A float32 copy of all trained weights, from their masters if they have any."""
+    weights = (trainer.engine.get_state(name, "weight") for name in trainer.engine.layout)
+    return torch.cat([weight.flatten().float() for weight in weights])
+
+
 def gradient_of(model):
     trained = (p for _, p in sorted(model.named_parameters()) if p.requires_grad)
     return torch.cat(
@@ -116,11 +122,11 @@ def batch_of(trainer, rollouts, ref_logp=None, old_logp=None):
     return Batch(rollouts, ref_logp, TokenStats(old_logp, None), on_policy=False)
 
 
-def accumulate(trainer, rollouts, ref_logp=None, old_logp=None):
+def accumulate(trainer, rollouts, ref_logp=None, old_logp=None, lr=0.0):
     """What one update gives (its outcome, `batch` and `objective`), and its raw gradient."""
     trainer.policy.zero_grad()
     batch = batch_of(trainer, rollouts, ref_logp, old_logp)
     objective = trainer.updater.weigh(batch)
-    outcome = trainer.updater.backward(batch, objective)
+    outcome = trainer.updater.backward(batch, objective, lr)
     update = SimpleNamespace(**vars(outcome), batch=batch, objective=objective)
     return update, gradient_of(trainer.policy.model)

@@ -7,8 +7,9 @@ force_ds_cpu_optimizer: false  # have DeepSpeed reject any other offloaded optim
 pin_memory: true               # page-lock offloaded tensors (CUDA only)
 reduce_bucket_mib: 64          # gradients reduced at once, counted as float32
 gather_bucket_mib: 64          # weights gathered or prefetched at once, counted as float32
-moments_to_disk: false         # Adam's moments in a file
-disk_dir: null                 # where that file goes; null is the run folder
-disk_buffer_mib: 16            # moments in memory at once
+moments_to_disk: false         # the optimizer's state in a file
+moments_to_host: false         # the optimizer's state in host memory, without DeepSpeed
+disk_dir: null                 # where its file goes; null is the run folder
+disk_buffer_mib: 16            # state from the disk or the host that is on the device at once
 reference: false               # move the reference model away between uses: to the host, or on a CPU to disk
 activations: false             # keep saved activations on the host (CUDA only)

@@ -37,6 +37,7 @@ class Summary(Enum):
     WARM_MEDIAN = "median without the first step"
     POOLED = "over all probes"
     MAX = "largest step"
+    LAST = "last step"
     MEDIAN = "median step"
     MEAN = "mean of the steps"
     SUM = "sum of the steps"
@@ -114,6 +115,10 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         _peak("memory/host_peak_mib", "The resident peak, on any device", gated=True),
         _peak("memory/allocated_peak_mib", "On CUDA, the peak in live tensors"),
         *(_peak(phase.peak, f"The peak during {phase.meaning}") for phase in PHASES.values()),
+        Metric("memory/state_bytes_per_parameter",
+               "The weights, master weights, gradients and optimizer state that a process holds "
+               "on the device, counted from tensors, over the model's parameters",
+               "bytes", "lower", Summary.MAX),
     ),
     "Time": (
         Metric("time/step_s", "The sum of the phases below",
@@ -138,6 +143,16 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         _error("gradient/error",
                "The relative L2 error of the loss gradient at the final hidden states",
                unit="", gated=True),
+        Metric("update/error",
+               "‖Δ − Δ*‖ / ‖Δ*‖, for the weights' change so far, Δ, and the change Δ* that float32 "
+               "AdamW makes on the same gradients", "", "lower", Summary.LAST, ERROR),
+        Metric("update/kept", "Δ·Δ* / ‖Δ*‖²: the share of that change that was really made",
+               "share", summary=Summary.LAST),
+        Metric("update/cosine", "The cosine between Δ and Δ*, whatever their sizes",
+               "", "higher", Summary.LAST),
+        Metric("update/rounded_away_share",
+               "With `optimizer.rounding=nearest`: the share of the rule's own float32 update "
+               "that rounding lost", "share", "lower", Summary.MEAN),
     ),
     "Reward": (
         _reward("reward/eval_before", "Held-out reward before the first step", Summary.ONCE),
@@ -165,6 +180,9 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "get a forward pass, so no metric leaves them out", "share"),
         Metric("update/largest_micro_batch", "Its size, which `train.micro_batch_tokens` bounds",
                "tokens", summary=Summary.MAX),
+        Metric("update/loss_scale", "In float16, the factor on the loss"),
+        Metric("update/overflows", "In float16, how often the loss scale had to be halved",
+               "", "lower", Summary.SUM),
     ),
     "Sampling": (
         Metric("completion/length_mean", "A completion's mean length, with its end token",
@@ -220,6 +238,7 @@ _UNKNOWN = Metric("", "Not one of this version's metrics")
 
 _COMBINE: dict[Summary, Callable[[list[float]], float]] = {
     Summary.MAX: max,
+    Summary.LAST: lambda values: values[-1],
     Summary.MEDIAN: statistics.median,
     Summary.MEAN: statistics.fmean,
     Summary.SUM: sum,

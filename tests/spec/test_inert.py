@@ -93,6 +93,7 @@ CONTEXTS = {
     | {"cuda_graph.name": "linear", "cuda_graph.sizes": [8], "cuda_graph.mixed_prefill_count": 0}
     | {"rollout_is.level": "token", "rollout_is.threshold": 1.0},
     "graphs": {"cuda_graph.name": "exponential", "algo.beta": 0.1, "offload.reference": True},
+    "sgd": {"optimizer.name": "sgd", "model.dtype": "bfloat16"},
 }
 UNDER_DEEPSPEED = [{"train.processes": 2}, {"offload.zero_stage": 1}, {"offload.zero_stage": 3}]
 
@@ -133,8 +134,8 @@ def is_a_cost(name):
 def outcome(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(build.gc, "collect", lambda: None)  # most of a tiny run's time
-    on_disk = Mock(wraps=plain.DiskStorage)  # a tiny model's state fits any buffer
-    monkeypatch.setattr(plain, "DiskStorage", on_disk)
+    on_disk = Mock(wraps=plain.StreamedStorage)  # a tiny model's state fits any buffer
+    monkeypatch.setattr(plain, "StreamedStorage", on_disk)
     numbers = itertools.count()
 
     def run(changes):
@@ -143,7 +144,7 @@ def outcome(tmp_path, monkeypatch):
         cpu = torch.device("cpu")
         one = train.Run(spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda _: None))
         one.run()
-        weights = torch.cat([p.detach().flatten() for p in one.trainer.policy.parameters()])
+        weights = torch.cat([p.detach().float().flatten() for p in one.trainer.policy.parameters()])
         assert all(step["grad_norm"] > 0 for step in folder.curves().values())
         return measured(folder) | {
             "weights": hashlib.sha256(weights.numpy()).hexdigest(),

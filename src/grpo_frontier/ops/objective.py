@@ -41,6 +41,14 @@ class Objective:
     def to(self, device: torch.device) -> "Objective":
         return self._map(lambda tensor: tensor.to(device))
 
+    def scaled(self, factor: float) -> "Objective":
+        """The same loss times a positive factor."""
+        entropy_weight = None if self.entropy_weight is None else self.entropy_weight * factor
+        advantage, kl_weight = self.advantage * factor, self.kl_weight * factor
+        return replace(
+            self, advantage=advantage, kl_weight=kl_weight, entropy_weight=entropy_weight
+        )
+
     @property
     def is_per_token(self) -> bool:
         """If not, `__call__` must be given whole sequences."""

@@ -126,6 +126,12 @@ class OffloadSpec(Group):
     disk_buffer_mib: int = setting(16, at_least=1)
     reference: bool = False
     activations: bool = False
+    moments_to_host: bool = False
+
+    @property
+    def streams_state(self) -> bool:
+        """Whether the optimizer's state passes through a buffer."""
+        return self.moments_to_disk or self.moments_to_host
 
     def check(self) -> None:
         conflicts = (
@@ -154,6 +160,16 @@ class OffloadSpec(Group):
                 "offload.moments_to_disk needs offload.zero_stage=0: "
                 "under ZeRO, DeepSpeed holds the optimizer's state itself.",
             ),
+            (
+                self.moments_to_host and self.zero_stage > 0,
+                "offload.moments_to_host needs offload.zero_stage=0. "
+                "Under ZeRO, use offload=optimizer instead.",
+            ),
+            (
+                self.moments_to_host and self.moments_to_disk,
+                "offload.moments_to_host and offload.moments_to_disk name two places for the "
+                "optimizer's state. Choose offload=host or offload=disk.",
+            ),
         )
         for conflict, message in conflicts:
             if conflict:
@@ -161,9 +177,10 @@ class OffloadSpec(Group):
 
     def inert(self) -> set[str]:
         keys = {"name", "disk_dir"}
-        if not self.moments_to_disk:
+        if not self.streams_state:
             keys.add("disk_buffer_mib")
-        if not (self.optimizer_to_cpu or self.params_to_cpu or self.activations or self.reference):
+        by_deepspeed = self.optimizer_to_cpu or self.params_to_cpu
+        if not (by_deepspeed or self.moments_to_host or self.activations or self.reference):
             keys.add("pin_memory")
         return keys
 

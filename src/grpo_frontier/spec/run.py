@@ -127,16 +127,44 @@ class RunSpec:
                 f"rollout.max_sequences={self.rollout.max_sequences} cannot hold one group. "
                 f"Make it at least train.group_size={self.train.group_size}, or 0 for no cap."
             )
-        if self.offload.moments_to_disk and self.train.processes > 1:
+        if self.offload.streams_state and self.train.processes > 1:
             raise BadInput(
-                "offload=disk runs in one process. With train.processes above 1, shard the "
-                "optimizer instead: offload=none offload.zero_stage=2."
+                f"offload={'disk' if self.offload.moments_to_disk else 'host'} runs in one "
+                "process. With train.processes above 1, shard the optimizer instead: "
+                "offload=none offload.zero_stage=2."
             )
+        if sizing.zero_stage(self.offload, self.train):
+            self._check_under_deepspeed()
         free, most = self.task.free_tokens, self.rollout.max_new_tokens
         if "length_penalty" in self.task.rewards and free >= most:
             raise BadInput(
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
                 f"Make it less than rollout.max_new_tokens={most}."
+            )
+
+    def _check_under_deepspeed(self) -> None:
+        name, model = self.optimizer.name, self.model
+        reasons = {
+            f"optimizer={name}": name in ("adamw_8bit", "adafactor")
+            and "steps on flat shards of float32 state",
+            "optimizer.in_backward=true": self.optimizer.in_backward
+            and "sums the whole gradient before it steps",
+            "model.master_weights=false": model.rounds_updates and "always keeps master weights",
+            "model.dtype=float16": model.dtype == "float16"
+            and "is set up here without loss scaling",
+        }
+        processes, stage = self.train.processes, self.offload.zero_stage
+        cause = f"offload.zero_stage={stage}" if stage else f"train.processes={processes}"
+        for chosen, reason in reasons.items():
+            if reason:
+                raise BadInput(
+                    f"{chosen} does not work with {cause}, which takes DeepSpeed: it {reason}. "
+                    "Use one process, with offload=none, host or disk."
+                )
+        if self.offload.cpu_adam and name != "adamw":
+            raise BadInput(
+                f"optimizer={name} does not work with offload.cpu_adam=true, which is an AdamW. "
+                "Use offload=optimizer_torch, or offload=none."
             )
 
     def check_limits(self) -> None:

@@ -10,10 +10,13 @@ from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import Engine, checkpoint, make_engine
 from grpo_frontier.worker.engines.checkpoint import Progress
+from grpo_frontier.worker.engines.types import trained_parameters
 from grpo_frontier.worker.measure.meters import release_memory
 from grpo_frontier.worker.measure.probe import Findings
+from grpo_frontier.worker.measure.update_probe import UpdateProbe
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.reference import Reference, make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source
 from grpo_frontier.worker.optim import make_optimizer
@@ -30,6 +33,7 @@ from grpo_frontier.worker.update.passes import Updater
 
 @dataclass(frozen=True)
 class Trainer:
+    spec: RunSpec  # with the dtype that this device takes
     source: ModelSource
     task: Task
     policy: Policy
@@ -38,17 +42,20 @@ class Trainer:
     collector: Collector
     updater: Updater
     findings: Findings  # of the probes so far
+    update_probe: UpdateProbe
     steps_done: int  # before this process started
 
     def progress(self, step: int) -> Progress:
         """For a checkpoint after that step."""
         updates, data_hash = self.engine.optimizer.updates, self.task.facts.get("task.data_hash")
-        return Progress(step, updates, self.collector.cursor, data_hash, asdict(self.findings))
+        findings, scalars = asdict(self.findings), self.engine.get_scalars()
+        return Progress(step, updates, self.collector.cursor, data_hash, findings, scalars)
 
 
 def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
+    spec = with_dtype_for(world.device, spec)
     saved = checkpoint.latest(journal.folder.checkpoints_dir, spec.train) if spec.resume else None
     source = open_source(spec.model)
     task = load_task(spec, source.tokenizer, journal.folder)
@@ -65,10 +72,17 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     reference, place = make_reference(policy, spec, scratch, lambda: engine.whole_weights())
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
-    engine: Engine = make_engine(policy, make_optimizer(spec), spec, world, scratch, journal.notice)
+    update_probe, optimizer = (
+        UpdateProbe(spec, trained_parameters(policy), world),
+        make_optimizer(spec),
+    )
+    engine: Engine = make_engine(
+        policy, optimizer, spec, world, scratch, journal.notice, update_probe.sample
+    )
     if saved:
         release_memory(world.device)  # or the checkpoint would lie on top of the checks' leftovers
         checkpoint.restore(saved, engine, policy.origin.frozen)
+        update_probe.restore(saved.probe_state())
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
@@ -77,6 +91,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     gc.collect()
     gc.freeze()  # the libraries' objects would otherwise be walked, mid-step, by full collections
     return Trainer(
+        spec,
         source,
         task,
         policy,
@@ -85,6 +100,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         Collector(spec, sampler, task, world, progress.cursor),
         Updater(spec, policy, engine, world),
         Findings(**progress.findings),
+        update_probe,
         progress.step,
     )
 
@@ -104,6 +120,7 @@ def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) ->
     effective: dict[str, Any] = {
         "device": world.device.type,
         "memory.measure": "reserved by the CUDA allocator" if on_cuda else "resident",
+        "model.dtype": spec.model.dtype,
         "model.parameters": sum(p.numel() for p in policy.parameters()),
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
         "train.processes": world.size,

@@ -47,6 +47,7 @@ class Run:
         self.capture_s = 0.0  # of graphs that an evaluation captured, until it is recorded
         with meters.phase("load"):
             self.trainer = assemble(spec, world, journal)
+        self.spec = self.trainer.spec
 
     def run(self) -> None:
         train, done = self.spec.train, self.trainer.steps_done
@@ -89,11 +90,13 @@ class Run:
         for mini_batch in mini_batches(batch, self.spec.train):
             with phase("update"):
                 objective = updater.weigh(mini_batch)
-                outcomes.append(updater.backward(mini_batch, objective))
+                outcomes.append(updater.backward(mini_batch, objective, lr))
             with phase("optimizer"):
                 norms.append(engine.step(lr))
             _require_finite(norms[-1], step)
+            self.trainer.update_probe.follow(step, norms[-1])
 
+        metrics |= self.probe_update(step) | engine.take_metrics()
         metrics |= reward_metrics(rollouts) | policy_metrics(self.spec, batch)
         return metrics | update_metrics(outcomes, norms) | {"lr": lr}
 
@@ -103,8 +106,18 @@ class Run:
         with self.meters.phase("reference"), self.trainer.reference() as reference:
             return self.trainer.updater.reference_logp(reference, rollouts)
 
+    def is_probed(self, step: int) -> bool:
+        return bool(self.spec.probe.every) and (step - 1) % self.spec.probe.every == 0
+
+    def probe_update(self, step: int) -> dict[str, float]:
+        if not (self.is_probed(step) or (self.spec.probe.every and step == self.spec.train.steps)):
+            return {}
+        with self.meters.unmetered("probe"):
+            engine = self.trainer.engine
+            return self.trainer.update_probe.compare(lambda name: engine.get_state(name, WEIGHT))
+
     def probe(self, step: int, batch: Batch) -> dict[str, float]:
-        if not self.spec.probe.every or (step - 1) % self.spec.probe.every:
+        if not self.is_probed(step):
             return {}
         trainer = self.trainer
         with self.meters.unmetered("probe"), trainer.engine.whole_weights():
@@ -150,7 +163,8 @@ class Run:
     def save_checkpoint(self, step: int) -> None:
         folder, progress = self.journal.folder.checkpoints_dir, self.trainer.progress(step)
         with self.meters.phase("save"):
-            checkpoint.save(folder, progress, self.trainer.engine, self.journal.writes)
+            probe_state = self.trainer.update_probe.state()
+            checkpoint.save(folder, progress, self.trainer.engine, self.journal.writes, probe_state)
         self.journal.emit("checkpoint", step)
 
     def save_model(self) -> None:

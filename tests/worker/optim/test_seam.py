@@ -17,7 +17,7 @@ class Stateless(Optimizer):
         return {}
 
     def update(self, pieces, lr, divisor):
-        for weight, gradient, _ in pieces:
+        for weight, gradient, *_ in pieces:
             weight -= lr * gradient / divisor
 
 
@@ -28,7 +28,7 @@ class Narrow(Stateless):
         return {"mean": TensorType(shape, torch.bfloat16), "votes": TensorType(shape, torch.int8)}
 
     def update(self, pieces, lr, divisor):
-        for weight, gradient, state in pieces:
+        for weight, gradient, state, *_ in pieces:
             state["mean"] += gradient / divisor
             state["votes"] += gradient.sign().char()
             weight -= lr * (state["mean"].float() + 0.1 * state["votes"].float())
@@ -42,7 +42,7 @@ class Factored(Optimizer):
         return kept | {"steps": TensorType((), torch.int64), "last": TensorType(shape, torch.half)}
 
     def update(self, pieces, lr, divisor):
-        for weight, gradient, state in pieces:
+        for weight, gradient, state, *_ in pieces:
             state["steps"] += 1
             if "rows" in state:
                 state["rows"] += gradient.square().sum(1, keepdim=True)

@@ -25,7 +25,7 @@ _NEEDS = {
     "algo.clip_high": _SECOND_UPDATE,
     "offload.reference": "a separate reference model: algo.beta above 0, and no LoRA",
     "offload.pin_memory": "something offloaded to the host",
-    "offload.disk_buffer_mib": "offload=disk",
+    "offload.disk_buffer_mib": "offload=disk or host",
     "offload.disk_dir": "offload=disk or offload.reference=true",
     "offload.reduce_bucket_mib": _ZERO,
     "offload.gather_bucket_mib": _ZERO,

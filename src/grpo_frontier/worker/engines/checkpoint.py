@@ -1,8 +1,8 @@
 """Checkpoints, in one layout whatever the engine, the optimizer and the number of processes.
 
-`checkpoints/step-N/` holds `state.json`, safetensors shards, and the SHA-256 of each of them in
-`SHA256SUMS`. Random draws follow from the seed and the step, and the reference from the starting
-model, so neither is stored.
+`checkpoints/step-N/` holds `state.json`, safetensors shards, the update probe's sample, and the
+SHA-256 of each of them in `SHA256SUMS`. Random draws follow from the seed and the step, and the
+reference from the starting model, so neither is stored.
 """
 
 import hashlib
@@ -10,11 +10,11 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
@@ -24,7 +24,7 @@ from grpo_frontier.worker.engines.types import WEIGHT, Engine
 from grpo_frontier.worker.optim.types import Layout
 
 FORMAT = 2
-_STATE, _SUMS = "state.json", "SHA256SUMS"
+_STATE, _SUMS, _PROBE = "state.json", "SHA256SUMS", "update_probe.safetensors"
 _SHARD_BYTES = 64 * 2**20
 
 
@@ -37,6 +37,7 @@ class Progress:
     cursor: int  # training prompts drawn
     data_hash: str | None
     findings: dict[str, list[float]]  # of the probes
+    scalars: dict[str, float] = field(default_factory=dict)  # the engine's
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Checkpoint:
     progress: Progress
     tensors: dict[str, tuple[list[int], str]]  # each "name/parameter": its shape and dtype
     shards: list[str]
+
+    def probe_state(self) -> dict[str, Tensor]:
+        """Empty if the run had no update probe."""
+        return (
+            load_file(self.path / _PROBE, backend="pread") if (self.path / _PROBE).exists() else {}
+        )
 
 
 def latest(folder: Path, train: TrainSpec) -> Checkpoint:
@@ -81,6 +88,7 @@ def restore(saved: Checkpoint, engine: Engine, frozen: tuple[str, ...] = ()) -> 
                 f"optimizer: they differ in {key}. Restore that model."
             )
     engine.set_updates(saved.progress.updates)
+    engine.set_scalars(saved.progress.scalars)
     for key, value in _read(saved):
         name, _, parameter = key.partition("/")
         if key in held:
@@ -88,7 +96,13 @@ def restore(saved: Checkpoint, engine: Engine, frozen: tuple[str, ...] = ()) -> 
         del value  # or it would be held while the next is read
 
 
-def save(folder: Path, progress: Progress, engine: Engine, writes: bool) -> None:
+def save(
+    folder: Path,
+    progress: Progress,
+    engine: Engine,
+    writes: bool,
+    probe_state: dict[str, Tensor] | None = None,
+) -> None:
     """Every process calls this, and one `writes`. Older checkpoints go once this one is whole."""
     shards = _plan_shards(engine.layout)
     if not writes:
@@ -104,8 +118,12 @@ def save(folder: Path, progress: Progress, engine: Engine, writes: bool) -> None
         (partial / _STATE).write_text(json.dumps({"format": FORMAT} | asdict(progress) | contents))
         for file, shard in shards.items():
             _write_shard(partial / file, shard, engine)
-            shutil.copymode(partial / _STATE, partial / file)  # safetensors makes it private
-        sums = (f"{_digest(partial / file)}  {file}\n" for file in (_STATE, *shards))
+        if probe_state:
+            save_file(probe_state, partial / _PROBE)
+        files = sorted(partial.iterdir())
+        for path in files:
+            shutil.copymode(partial / _STATE, path)  # safetensors makes its files private
+        sums = (f"{_digest(path)}  {path.name}\n" for path in files)
         (partial / _SUMS).write_text("".join(sums))
         _flush(*partial.iterdir(), partial)
         partial.rename(final)
@@ -123,7 +141,8 @@ def _open(path: Path, train: TrainSpec) -> Checkpoint:
     elif state["format"] == FORMAT:
         lines = (line.partition("  ") for line in (path / _SUMS).read_text().splitlines())
         sums = {file: digest for digest, _, file in lines}
-        for file in (_STATE, *state["shards"]):
+        probed = _PROBE in sums or (path / _PROBE).exists()
+        for file in (_STATE, *state["shards"], *([_PROBE] if probed else [])):
             if _digest(path / file) != sums.get(file):
                 raise ValueError(f"{file} does not match its checksum in {_SUMS}")
     else:

@@ -24,7 +24,7 @@ def import_deepspeed(device: torch.device) -> Any:
     except ImportError as error:
         raise BadInput(
             f"DeepSpeed cannot be imported ({error}). It needs Linux; without it, use "
-            "offload=none or offload=disk, and train.processes=1."
+            "offload=none, host or disk, and train.processes=1."
         ) from error
     # Its shared-memory collectives take two minutes to compile on any CPU start; gloo does as well.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -94,6 +94,7 @@ def deepspeed_config(spec: RunSpec, stage: int, device: torch.device) -> dict[st
         "managed_gradient_accumulation": False,  # the number of micro-batches varies by step
         "gradient_clipping": spec.train.max_grad_norm,
         "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,  # it has not tested SGD; we have
         "zero_force_ds_cpu_optimizer": offload.force_ds_cpu_optimizer,
         "bf16": {"enabled": spec.model.dtype == "bfloat16", "check_grad_overflow": True},
         "data_types": {"grad_accum_dtype": "fp32"},

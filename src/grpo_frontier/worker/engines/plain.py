@@ -1,7 +1,9 @@
-"""One process, with the optimizer's state in memory or on disk."""
+"""One process, with the optimizer's state beside the weights, on the host or on disk."""
 
 import math
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,37 +12,50 @@ from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.engines.types import WEIGHT, layout_of, trained_parameters
+from grpo_frontier.worker.engines.loss_scale import LossScale
+from grpo_frontier.worker.engines.sample import WeightSample
+from grpo_frontier.worker.engines.types import WEIGHT, bytes_on, layout_of, trained_parameters
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.optim.storage import DiskStorage, MemoryStorage
-from grpo_frontier.worker.optim.types import Gradients, Layout, Optimizer, Storage
+from grpo_frontier.worker.optim.storage import MemoryStorage, OnDisk, OnHost, StreamedStorage
+from grpo_frontier.worker.optim.types import Gradients, Layout, Optimizer, Storage, runs_of
 from grpo_frontier.worker.types import MicroBatch
 
 
 class PlainEngine:
+    """Each parameter has a master: a float32 copy, or else the parameter itself.
+
+    The optimizer updates the master, and its `grad` is the gradient's sum.
+    """
+
     lockstep = False
 
-    def __init__(self, policy: Policy, optimizer: Optimizer, spec: RunSpec, scratch: Path) -> None:
-        self._policy, self._max_norm, self.optimizer = policy, spec.train.max_grad_norm, optimizer
+    def __init__(
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        spec: RunSpec,
+        scratch: Path,
+        sample: WeightSample,
+    ) -> None:
+        self._policy, self._max_norm = policy, spec.train.max_grad_norm
+        self.optimizer, self.sample = optimizer, sample
+        self._scale = LossScale.for_dtype(spec.model.dtype)
         self._trained = trained_parameters(policy)
-        self.layout = layout_of(self._trained, optimizer)
+        self.layout = layout_of(self._trained, optimizer, spec.model.master_weights)
         self._masters: dict[Tensor, Tensor] = {}
         for parameter in self._trained.values():
             parameter.data = parameter.data.contiguous()
             self._masters[parameter] = parameter
-            if parameter.dtype != torch.float32:
+            if parameter.dtype != torch.float32 and spec.model.master_weights:
                 self._masters[parameter] = parameter.detach().float()
                 parameter.register_post_accumulate_grad_hook(self._widen_gradient)
-
-        on_disk, buffer_mib = spec.offload.moments_to_disk, spec.offload.disk_buffer_mib
-
-        def place(state: Layout) -> Storage:
-            if on_disk:
-                return DiskStorage(state, policy.device, scratch, buffer_mib, optimizer.elementwise)
-            return MemoryStorage(state, policy.device)
-
-        optimizer.attach({name: self._masters[p] for name, p in self._trained.items()}, place)
-        self.effective: dict[str, Any] = {"engine": "plain", "offload.moments_to_disk": on_disk}
+        masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
+        optimizer.attach(masters, partial(self._place, spec, scratch))
+        self._gradient_bytes = 0  # the most that existed at once
+        self.effective: dict[str, Any] = {
+            "engine": "plain",
+            "offload.moments_to_disk": spec.offload.moments_to_disk,
+        }
 
         # Tied to the head, the embeddings' few rows of gradient can go straight into the head's.
         embeddings, head = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
@@ -49,28 +64,35 @@ class PlainEngine:
         ):
             embeddings.sparse = True
 
+    def attempts(self, lr: float, micro_batches: int) -> Iterator[None]:
+        yield
+        while self._scale.is_dynamic and not math.isfinite(self._norm()) and self._scale.lower():
+            for master in self._masters.values():
+                master.grad = None
+            yield
+
     def accumulate(
         self, batch: MicroBatch, objective: Objective
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        output = self._policy(batch, objective, self._sum_of)
-        output[0].backward()
-        return output
+        # Inside the objective, since the fused head takes its gradient in the forward pass.
+        loss, logp, entropy = self._policy(batch, objective.scaled(self._scale.value), self._sum_of)
+        loss.backward()
+        return loss.detach() / self._scale.value, logp, entropy
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        gradients = {}
-        for name, parameter in self._trained.items():
-            master = self._masters[parameter]
-            # A gradient that was skipped is zero, and momentum still moves the weight.
-            total = torch.zeros_like(master) if master.grad is None else master.grad.contiguous()
-            gradients[name], master.grad = total, None
-        norm = _norm([gradient.view(-1) for gradient in gradients.values()])
+        scale = self._scale.value
+        norm = self._norm() / scale
+        gradients = {name: self._take_gradient(name) for name in self._trained}
+        self._gradient_bytes = sum(gradient.nbytes for gradient in gradients.values())
         if math.isfinite(norm):
-            divisor = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
+            for name, gradient in gradients.items():
+                self.sample.add_gradient(name, gradient, 1 / scale)
+            divisor = scale * clipping_divisor(norm, self._max_norm)
             self.optimizer.step(Gradients(gradients, divisor), lr)
-            for weight, master in self._masters.items():
-                if master is not weight:
-                    weight.copy_(master)
+            for name in self._trained:
+                self._follow_master(name)
+            self._scale.count_update()
         return norm
 
     def whole_weights(self) -> AbstractContextManager[object]:
@@ -84,19 +106,64 @@ class PlainEngine:
     @torch.no_grad()
     def set_state(self, parameter: str, name: str, value: Tensor) -> None:
         if name == WEIGHT:
-            weight = self._trained[parameter]
-            weight.copy_(self._masters[weight].copy_(value))
+            self._masters[self._trained[parameter]].copy_(value)
+            self._follow_master(parameter)
         else:
             self.optimizer.storage.write(parameter, name, value)
 
     def set_updates(self, count: int) -> None:
         self.optimizer.updates = count
 
+    def get_scalars(self) -> dict[str, float]:
+        return {"loss_scale": self._scale.value, "quiet_updates": self._scale.quiet_updates}
+
+    def set_scalars(self, scalars: Mapping[str, float]) -> None:
+        if self._scale.is_dynamic and scalars:
+            self._scale.value = scalars["loss_scale"]
+            self._scale.quiet_updates = int(scalars["quiet_updates"])
+
+    def take_metrics(self) -> dict[str, float]:
+        model = self._policy.model
+        held = [*model.parameters(), *self._masters.values(), *self.optimizer.storage.resident]
+        total = bytes_on(self._policy.device, held) + self._gradient_bytes
+        count = sum(p.numel() for p in model.parameters())
+        metrics = self._scale.take_metrics() | self.optimizer.rounding.take_metrics()
+        return metrics | {"memory/state_bytes_per_parameter": total / count}
+
+    def _place(self, spec: RunSpec, scratch: Path, state: Layout) -> Storage:
+        offload, device = spec.offload, self._policy.device
+        granule = self.optimizer.granule if self.optimizer.elementwise else None
+        size = offload.disk_buffer_mib
+        if offload.moments_to_disk:
+            return StreamedStorage(state, device, partial(OnDisk, scratch), size, granule)
+        if offload.moments_to_host:
+            return StreamedStorage(state, device, OnHost, size, granule, offload.pin_memory)
+        return MemoryStorage(state, device)
+
+    def _norm(self) -> float:
+        """Of the sums as they are, with the loss scale in them."""
+        sums = (master.grad for master in self._masters.values() if master.grad is not None)
+        parts = [square for total in sums for square in squares_of(total)]
+        return math.sqrt(float(torch.stack(parts).double().sum())) if parts else 0.0
+
+    def _take_gradient(self, name: str) -> Tensor:
+        """A gradient that was skipped is zero, and momentum still moves the weight."""
+        master = self._masters[self._trained[name]]
+        total, master.grad = master.grad, None
+        return torch.zeros_like(master) if total is None else total.contiguous()
+
+    def _follow_master(self, name: str) -> None:
+        weight = self._trained[name]
+        if self._masters[weight] is not weight:
+            weight.copy_(self._masters[weight])
+
     def _sum_of(self, parameter: Any) -> Tensor | None:
+        """In float32 even without master weights, since the head adds to it chunk by chunk."""
         if (master := self._masters.get(parameter)) is None:
             return None
         if master.grad is None:
-            master.grad = torch.zeros_like(master)
+            master.grad_dtype = torch.float32
+            master.grad = torch.zeros_like(master, dtype=torch.float32)
         return master.grad
 
     def _widen_gradient(self, parameter: Any) -> None:
@@ -105,8 +172,13 @@ class PlainEngine:
         parameter.grad = None
 
 
-def _norm(gradients: list[Tensor]) -> float:
-    # By pieces on a CPU, whose float32 norm of millions of values is off in the fourth digit.
-    pieces = [p for g in gradients for p in ((g,) if g.is_cuda else g.split(2**18))]
-    squares = torch.stack([piece.dot(piece) for piece in pieces])
-    return math.sqrt(float(squares.double().sum()))
+def clipping_divisor(norm: float, max_norm: float) -> float:
+    return max(1.0, (norm + 1e-6) / max_norm) if max_norm else 1.0
+
+
+def squares_of(gradient: Tensor) -> list[Tensor]:
+    """Parts of its squared norm. A CPU's float32 sum of millions is off in the fourth digit."""
+    if gradient.is_cuda:
+        return [torch.linalg.vector_norm(gradient, dtype=torch.float32).square()]
+    flat = gradient.reshape(-1)
+    return [(part := flat[run].float()).dot(part) for run in runs_of(flat)]

@@ -1,5 +1,6 @@
 """What the trainer needs from an engine."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -7,15 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
+from grpo_frontier.worker.engines.sample import WeightSample
 from grpo_frontier.worker.optim import Optimizer, TensorType
 from grpo_frontier.worker.optim.types import Layout
 from grpo_frontier.worker.types import MicroBatch
 
-WEIGHT = "weight"  # among the names of a parameter's state: its master weight
+WEIGHT = "weight"  # among the names of a parameter's state: its master, or without one itself
+HOST_IS_THE_DEVICE = (
+    "On a CPU, offloading to the host frees nothing. offload=disk saves memory here."
+)
 
 
 class Engine(Protocol):
-    """Keeps float32 master weights and gradient sums, and places the optimizer's state.
+    """Keeps master weights and gradient sums, and places the optimizer's state.
 
     Every process makes the same calls in the same order, and each sees whole tensors.
     """
@@ -24,6 +29,10 @@ class Engine(Protocol):
     effective: dict[str, Any]
     optimizer: Optimizer
     layout: Layout  # all that `get_state` gives: each trained parameter's weight and state
+    sample: WeightSample  # every gradient that is applied is added to it
+
+    def attempts(self, lr: float, micro_batches: int) -> Iterator[None]:
+        """Yields when an update's micro-batches are to be accumulated: again after an overflow."""
 
     def accumulate(
         self, batch: MicroBatch, objective: Objective
@@ -43,15 +52,29 @@ class Engine(Protocol):
     def set_updates(self, count: int) -> None:
         """Say how many steps lie behind the state that is about to be set."""
 
+    def get_scalars(self) -> dict[str, float]:
+        """What else carries over from step to step, such as the loss scale."""
+
+    def set_scalars(self, scalars: Mapping[str, float]) -> None: ...
+
+    def take_metrics(self) -> dict[str, float]:
+        """Of the steps since the last call."""
+
 
 def trained_parameters(policy: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in policy.named_parameters() if p.requires_grad}
 
 
-def layout_of(trained: dict[str, nn.Parameter], optimizer: Optimizer) -> Layout:
+def layout_of(trained: dict[str, nn.Parameter], optimizer: Optimizer, masters: bool) -> Layout:
     """Call it before ZeRO-3 has emptied the parameters."""
-    shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}
-    return {
-        name: {WEIGHT: TensorType(shape, torch.float32), **optimizer.state_for(shape)}
-        for name, shape in shapes.items()
+    weights = {
+        name: TensorType(tuple(parameter.shape), torch.float32 if masters else parameter.dtype)
+        for name, parameter in trained.items()
     }
+    return {name: {WEIGHT: w, **optimizer.state_for(w.shape)} for name, w in weights.items()}
+
+
+def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    """The memory under these tensors on that device. What several share counts once."""
+    storages = (t.untyped_storage() for t in tensors if t.device.type == device.type)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -2,8 +2,9 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,14 @@ from torch import Tensor, nn
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import deepspeed_setup
-from grpo_frontier.worker.engines.types import WEIGHT, layout_of, trained_parameters
+from grpo_frontier.worker.engines.sample import WeightSample
+from grpo_frontier.worker.engines.types import (
+    HOST_IS_THE_DEVICE,
+    WEIGHT,
+    bytes_on,
+    layout_of,
+    trained_parameters,
+)
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.runtime.world import World
@@ -31,12 +39,17 @@ class ZeroEngine:
         spec: RunSpec,
         world: World,
         notice: Callable[[str], None],
+        sample: WeightSample,
     ) -> None:
         self._policy, self._world, self.optimizer = policy, world, optimizer
         self._deepspeed = deepspeed = deepspeed_setup.import_deepspeed(world.device)
         self._stage = sizing.zero_stage(spec.offload, spec.train)
         self._trained = trained_parameters(policy)
-        self.layout = layout_of(self._trained, optimizer)
+        self.layout = layout_of(self._trained, optimizer, masters=True)
+        self._count, self._state_bytes = sum(p.numel() for p in policy.model.parameters()), 0
+        self.sample = sample
+        for name, parameter in self._trained.items():
+            parameter.register_hook(partial(sample.add_gradient, name, factor=1 / world.size))
         self._sharded = optimizer.for_deepspeed(list(self._trained.values()))
         if spec.offload.cpu_adam:
             self._sharded = deepspeed_setup.as_cpu_adam(self._sharded, notice)
@@ -54,9 +67,10 @@ class ZeroEngine:
             "offload.frees_device_memory": on_cuda and spec.offload.optimizer_to_cpu,
         }
         if not on_cuda and (spec.offload.optimizer_to_cpu or spec.offload.params_to_cpu):
-            notice(
-                "On a CPU, offloading to the host frees nothing. offload=disk saves memory here."
-            )
+            notice(HOST_IS_THE_DEVICE)
+
+    def attempts(self, lr: float, micro_batches: int) -> Iterator[None]:
+        yield
 
     def accumulate(
         self, batch: MicroBatch, objective: Objective
@@ -69,7 +83,11 @@ class ZeroEngine:
     def step(self, lr: float) -> float:
         for group in self._sharded.param_groups:
             group["lr"] = lr
+        # The sums exist only before a step, and the state only after the first.
+        before = 0 if self._state_bytes else self._bytes_but_state()
         self._engine.step()
+        state = _tensors_in(self._sharded.state)
+        self._state_bytes = self._state_bytes or before + bytes_on(self._world.device, state)
         if not self._engine.was_step_applied():
             return math.inf
         self.optimizer.updates += 1
@@ -115,6 +133,21 @@ class ZeroEngine:
         for state in self._sharded.state.values():
             state["step"] = state["step"] * 0 + count  # a tensor for torch, a number for DeepSpeed
 
+    def get_scalars(self) -> dict[str, float]:
+        return {}
+
+    def set_scalars(self, scalars: Mapping[str, float]) -> None:
+        """Nothing else carries over."""
+
+    def take_metrics(self) -> dict[str, float]:
+        most = max(self._world.gather([self._state_bytes]))
+        return {"memory/state_bytes_per_parameter": most / self._count}
+
+    def _bytes_but_state(self) -> int:
+        """Weights, and all that ZeRO holds: masters, gradient sums and its buffers for them."""
+        weights = [getattr(p, "ds_tensor", p) for p in self._policy.parameters()]
+        return bytes_on(self._world.device, _tensors_in([weights, vars(self._engine.optimizer)]))
+
     def _hooks(self) -> list[tuple[nn.Module, str, Any]]:
         return [
             (m, name, OrderedDict(getattr(m, name)))
@@ -127,3 +160,13 @@ class ZeroEngine:
         for module, name, registered in hooks:
             getattr(module, name).clear()
             getattr(module, name).update(registered)
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    """Through lists and mappings, with each tensor's gradient."""
+    if isinstance(value, Tensor):
+        yield value
+        yield from _tensors_in(value.grad if value.is_leaf else None)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)

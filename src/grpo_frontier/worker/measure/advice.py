@@ -1,11 +1,13 @@
 """Telling the user when the last steps' metrics show that nothing can be learned."""
 
+import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from grpo_frontier.spec import RunSpec
 
 _PATIENCE = 3  # steps in a row before advice is given: one flat batch is only chance
+_ROUNDED, _NOTICEABLE = "update/rounded_away_share", 0.2
 
 
 class Advisor:
@@ -18,16 +20,26 @@ class Advisor:
 
     def watch(self, metrics: dict[str, float]) -> None:
         self._recent.append(metrics)
-        message = _advice(self._spec, self._recent)
-        if message and (opening := message[:20]) not in self._given:
-            self._given.add(opening)
-            self._notice(message)
+        if len(self._recent) < min(_PATIENCE, self._spec.train.steps):
+            return
+        for message in (_advice(self._spec, self._recent), _on_rounding(self._recent)):
+            if message and (opening := message[:20]) not in self._given:
+                self._given.add(opening)
+                self._notice(message)
+
+
+def _on_rounding(recent: Sequence[dict[str, float]]) -> str | None:
+    shares = [metrics[_ROUNDED] for metrics in recent if _ROUNDED in metrics]
+    if not shares or min(shares) < _NOTICEABLE:
+        return None
+    return (
+        f"Rounding to the nearest 16-bit weight loses {statistics.fmean(shares):.0%} of each "
+        "update. Set optimizer.rounding=stochastic, or model.master_weights=true."
+    )
 
 
 def _advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
     """What to change, given the last steps' metrics."""
-    if len(recent) < min(_PATIENCE, spec.train.steps):
-        return None
 
     def always(name: str, value: float | None) -> bool:
         return all(metrics.get(name) == value for metrics in recent)

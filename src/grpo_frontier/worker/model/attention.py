@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.widening import needs_widening
 
 IMPLEMENTATION = "grpo_frontier"
 
@@ -47,6 +48,9 @@ class Layout(Protocol):
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
     """`mask` is additive, or None for causal attention among tokens that see nothing else."""
+    if needs_widening(query):
+        mask = None if mask is None else mask.float()
+        return attend(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
     repeats = query.shape[1] // key.shape[1]
     if query.is_cuda and repeats > 1:  # CUDA's lean kernel for masks lacks grouped queries
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

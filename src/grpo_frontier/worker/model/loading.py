@@ -14,6 +14,7 @@ from grpo_frontier.worker.model.narrow import use_narrow_linears
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.weights import load_weights
+from grpo_frontier.worker.model.widening import use_widened_linears
 
 
 def load_policy(
@@ -34,6 +35,7 @@ def load_policy(
     if not origin.is_quantized:  # or it was loaded there
         model.to(device)
     use_narrow_linears(model)
+    use_widened_linears(model)
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -7,11 +7,16 @@ from torch import Tensor, nn
 _ROWS = range(4, 57)
 
 
+def times_transposed(rows: Tensor, weight: Tensor) -> Tensor:
+    """rows · weightᵀ in float32, by the faster order. The result may be a transposed view."""
+    return torch.mm(weight, rows.T).T if len(rows) in _ROWS else torch.mm(rows, weight.T)
+
+
 class NarrowLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled() or input.numel() // self.in_features not in _ROWS:
             return super().forward(input)
-        output = torch.mm(self.weight, input.reshape(-1, self.in_features).T).T.contiguous()
+        output = times_transposed(input.reshape(-1, self.in_features), self.weight).contiguous()
         if self.bias is not None:
             output += self.bias
         return output.view(*input.shape[:-1], -1)

@@ -11,11 +11,15 @@ _NOTICEABLE = 0.05  # the saved change's error, relative to the change
 
 def sample_of(tensor: Tensor) -> Tensor:
     """The same few elements of any tensor of that size, on the host."""
+    return tensor.detach().take(spread_over(tensor, _SAMPLE)).cpu()
+
+
+def spread_over(tensor: Tensor, most: int) -> Tensor:
+    """The flat indices of that many different elements, or of all."""
     count = tensor.numel()
-    places = torch.arange(min(count, _SAMPLE), device=tensor.device)
-    if count > _SAMPLE:
-        places = places * 2_654_435_761 % count  # a prime, so that no row or column is favoured
-    return tensor.detach().reshape(-1)[places].cpu()
+    places = torch.arange(min(count, most), device=tensor.device)
+    # A prime, so that no row or column is favoured.
+    return places * 2_654_435_761 % count if count > most else places
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """AdamW with float32 moments, by torch's fused kernel."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.optim.types import Optimizer, Piece, TensorType
+from grpo_frontier.worker.optim.types import Divisor, Optimizer, Piece, TensorType
 
 _EPSILON = 1e-8
 
@@ -21,8 +21,19 @@ class AdamW(Optimizer):
     def state_for(self, shape: tuple[int, ...]) -> dict[str, TensorType]:
         return dict.fromkeys(("exp_avg", "exp_avg_sq"), TensorType(shape, torch.float32))
 
-    def update(self, pieces: list[Piece], lr: float, divisor: float) -> None:
+    def update(self, pieces: list[Piece], lr: float, divisor: Divisor) -> None:
+        if all(piece.weight.dtype == torch.float32 for piece in pieces):
+            self._fused(pieces, lr, divisor)
+            return
+        for piece in pieces:
+            for run, weights, gradient in self.in_float32(piece, divisor):
+                moments = {name: values[run] for name, values in piece.state.items()}
+                self._fused([Piece(weights, gradient, moments)], lr)
+
+    def _fused(self, pieces: list[Piece], lr: float, divisor: Divisor = 1.0) -> None:
+        """For pieces that are float32 throughout."""
         device = pieces[0].weight.device
+        divides = isinstance(divisor, Tensor) or divisor != 1
         adamw(
             [piece.weight for piece in pieces],
             [piece.gradient for piece in pieces],
@@ -31,7 +42,7 @@ class AdamW(Optimizer):
             [],
             list(torch.full((len(pieces),), float(self.updates), device=device)),
             fused=True,
-            grad_scale=torch.tensor(divisor, device=device) if divisor > 1 else None,
+            grad_scale=torch.as_tensor(divisor, device=device) if divides else None,
             amsgrad=False,
             beta1=self._betas[0],
             beta2=self._betas[1],

@@ -1,13 +1,13 @@
-"""Where optimizer state is kept: in memory, or in files that pass through a small buffer.
+"""Where optimizer state is kept: beside the weights, or on the host or a disk behind a buffer.
 
 Either way, the tensors of one name and dtype lie end to end in one flat array.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from grpo_frontier.worker.optim.types import Layout, Span
 from grpo_frontier.worker.runtime.scratch import read_tensor, scratch_file, write_tensor
 
 _Array = tuple[str, torch.dtype]
+_WHOLE = slice(None)
 
 
 class _Place(NamedTuple):
@@ -38,13 +39,15 @@ class MemoryStorage:
         arrays = {
             key: torch.zeros(size, dtype=key[1], device=device) for key, size in sizes.items()
         }
+        self.resident = list(arrays.values())
         self._state = {
             parameter: {name: arrays[at.array][at.start : at.stop] for name, at in own.items()}
             for parameter, own in places.items()
         }
 
-    def windows(self) -> Iterator[list[Span]]:
-        yield [Span(parameter, slice(None), state) for parameter, state in self._state.items()]
+    def windows(self, only: str | None = None) -> Iterator[list[Span]]:
+        wanted = [only] if only else self._state
+        yield [Span(parameter, _WHOLE, self._state[parameter]) for parameter in wanted]
 
     def read(self, parameter: str, name: str) -> Tensor:
         return self._state[parameter][name].view(self._layout[parameter][name].shape)
@@ -53,48 +56,99 @@ class MemoryStorage:
         self.read(parameter, name).copy_(value)
 
 
-class DiskStorage:
-    """The state of an `elementwise` rule is cut to fit the buffer. Any other is kept whole."""
+class Backing(Protocol):
+    """Bytes that start as zeros, away from the device."""
+
+    resident: list[Tensor]
+
+    def read(self, into: Tensor, offset: int) -> None: ...
+
+    def write(self, values: Tensor, offset: int) -> None: ...
+
+
+class OnDisk:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._file = scratch_file(folder, size)
+        self.resident: list[Tensor] = []
+
+    def read(self, into: Tensor, offset: int) -> None:
+        read_tensor(self._file, into, offset)
+
+    def write(self, values: Tensor, offset: int) -> None:
+        write_tensor(self._file, values, offset)
+
+
+class OnHost:
+    """Only the buffer is pinned: torch rounds pinned memory up to a power of two."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = torch.zeros(size, dtype=torch.uint8)
+        self.resident = [self._bytes]
+
+    def read(self, into: Tensor, offset: int) -> None:
+        into.copy_(self._like(into, offset))
+
+    def write(self, values: Tensor, offset: int) -> None:
+        self._like(values, offset).copy_(values)
+
+    def _like(self, tensor: Tensor, offset: int) -> Tensor:
+        return self._bytes[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+
+
+class StreamedStorage:
+    """State is cut to fit the buffer between blocks of `granule` elements, or with None not cut."""
 
     def __init__(
-        self, layout: Layout, device: torch.device, folder: Path, buffer_mib: int, elementwise: bool
+        self,
+        layout: Layout,
+        device: torch.device,
+        backing: Callable[[int], Backing],
+        buffer_mib: int,
+        granule: int | None,
+        pin_memory: bool = True,
     ) -> None:
         self._layout, self._device = layout, device
         self._places, sizes = _arrange(layout)
-        self._files = {key: scratch_file(folder, n * key[1].itemsize) for key, n in sizes.items()}
-        self._windows = list(_windows(self._places, buffer_mib * 2**20, elementwise))
-        longest: Counter[_Array] = Counter()
-        for window in self._windows:
-            longest |= Counter({key: len(run) for key, run in _extents(window).items()})
-        self._buffers = {
-            key: torch.empty(longest[key], dtype=key[1], pin_memory=device.type == "cuda")
-            for key in sizes
+        self._arrays = {key: backing(n * key[1].itemsize) for key, n in sizes.items()}
+        choices = {None: self._places} | {name: {name: own} for name, own in self._places.items()}
+        self._windows = {
+            only: list(_windows(places, buffer_mib * 2**20, granule))
+            for only, places in choices.items()
         }
+        longest: Counter[_Array] = Counter()
+        for window in (window for windows in self._windows.values() for window in windows):
+            longest |= Counter({key: len(run) for key, run in _extents(window).items()})
+        pinned = pin_memory and device.type == "cuda"
+        self._buffers = {
+            key: torch.empty(longest[key], dtype=key[1], pin_memory=pinned) for key in sizes
+        }
+        kept = (tensor for array in self._arrays.values() for tensor in array.resident)
+        self.resident = [*self._buffers.values(), *kept]
 
-    def windows(self) -> Iterator[list[Span]]:
+    def windows(self, only: str | None = None) -> Iterator[list[Span]]:
         # A file and a thread for each array, since writers of one file wait for each other.
-        with ThreadPoolExecutor(max(1, len(self._files))) as threads:
-            for window in self._windows:
+        with ThreadPoolExecutor(max(1, len(self._arrays))) as threads:
+            for window in self._windows[only]:
                 extents = _extents(window)
-                files = [self._files[key] for key in extents]
+                arrays = [self._arrays[key] for key in extents]
                 hosts = [self._buffers[key][: len(run)] for key, run in extents.items()]
                 offsets = [run.start * key[1].itemsize for key, run in extents.items()]
-                list(threads.map(read_tensor, files, hosts, offsets))
+                list(threads.map(lambda array, *at: array.read(*at), arrays, hosts, offsets))
                 loaded = {key: h.to(self._device) for key, h in zip(extents, hosts, strict=True)}
                 yield [_span(part, loaded, extents) for part in window]
                 for host, updated in zip(hosts, loaded.values(), strict=True):
-                    if updated is not host:
-                        host.copy_(updated)
-                list(threads.map(write_tensor, files, hosts, offsets))
+                    host.copy_(updated)  # on a CPU they are one tensor, and this does nothing
+                list(threads.map(lambda array, *at: array.write(*at), arrays, hosts, offsets))
 
     def read(self, parameter: str, name: str) -> Tensor:
         (shape, dtype), at = self._layout[parameter][name], self._places[parameter][name]
-        into = torch.empty(shape, dtype=dtype)
-        return read_tensor(self._files[at.array], into, at.start * dtype.itemsize)
+        values = torch.empty(shape, dtype=dtype)
+        self._arrays[at.array].read(values, at.start * dtype.itemsize)
+        return values
 
     def write(self, parameter: str, name: str, value: Tensor) -> None:
         at = self._places[parameter][name]
-        write_tensor(self._files[at.array], value, at.start * value.itemsize)
+        self._arrays[at.array].write(value, at.start * value.itemsize)
 
 
 def _arrange(layout: Layout) -> tuple[dict[str, dict[str, _Place]], Counter[_Array]]:
@@ -110,30 +164,32 @@ def _arrange(layout: Layout) -> tuple[dict[str, dict[str, _Place]], Counter[_Arr
 
 
 def _windows(
-    places: dict[str, dict[str, _Place]], capacity: int, elementwise: bool
+    places: dict[str, dict[str, _Place]], capacity: int, granule: int | None
 ) -> Iterator[list[_Part]]:
     """Consecutive parts of at most `capacity` bytes, unless one that cannot be cut is larger."""
     window: list[_Part] = []
     room = capacity
     for parameter, own in places.items():
         nbytes = sum((at.stop - at.start) * at.array[1].itemsize for at in own.values())
-        cuts = elementwise and nbytes > 0
-        units = next(at.stop - at.start for at in own.values()) if cuts else 1
+        cuts = granule is not None and nbytes > 0
+        units = max(at.stop - at.start for at in own.values()) // (granule or 1) if cuts else 1
         unit_bytes, done = nbytes // units, 0
         while done < units:
             if window and room < unit_bytes:
                 yield window
                 window, room = [], capacity
             count = min(units - done, room // unit_bytes) if cuts else 1
-            run = slice(done, done + count) if cuts else slice(None)
-            window.append(_Part(parameter, run, {n: _cut(at, run) for n, at in own.items()}))
+            run = slice(done * granule, (done + count) * granule) if granule and cuts else _WHOLE
+            parts = {name: _cut(at, done, count, units) for name, at in own.items()}
+            window.append(_Part(parameter, run, parts))
             done, room = done + count, room - count * unit_bytes
     yield window
 
 
-def _cut(place: _Place, elements: slice) -> _Place:
-    run = range(place.start, place.stop)[elements]
-    return _Place(place.array, run.start, run.stop)
+def _cut(place: _Place, first: int, count: int, units: int) -> _Place:
+    """Of the `units` equal parts of a place, `count` from the `first` on."""
+    size = (place.stop - place.start) // units
+    return _Place(place.array, place.start + first * size, place.start + (first + count) * size)
 
 
 def _extents(window: list[_Part]) -> dict[_Array, range]:

@@ -57,18 +57,14 @@ class Updater:
             entropy = self._score_now(batch.rollouts, everything).entropy
         return weights.objective_of(self.spec, batch, entropy)
 
-    def backward(self, batch: Batch, objective: Objective) -> Outcome:
-        """Leave the gradient in the engine, and fill in the old log-probs that are missing."""
+    def backward(self, batch: Batch, objective: Objective, lr: float) -> Outcome:
+        """Give the engine the gradient, and fill in the old log-probs that are missing."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
         mine = self._my_micro_batches(rollouts, _indices(trained))
         # Agreed before any pass, since under ZeRO each pass waits for the other processes.
         passes = max(1, *self.world.gather([len(mine)])) if self.engine.lockstep else len(mine)
-        loss, parts = 0.0, []
-        with self._activation_offload():
-            for micro_batch in mine:
-                value, logp, entropy = self.engine.accumulate(micro_batch, objective)
-                loss += float(value.detach())
-                parts.append(_on_cpu(micro_batch, logp, entropy))
+        for _ in self.engine.attempts(lr, passes):
+            loss, parts = self._accumulate(mine, objective)
         for _ in range(passes - len(mine)):
             self._idle_pass(rollouts, objective)
         stats = self._assemble(rollouts, parts)
@@ -77,6 +73,17 @@ class Updater:
         losses, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
         clipped = float(objective.is_clipped(stats.logp).float().mean())
         return Outcome(sum(losses), clipped, trained, max(sizes))
+
+    def _accumulate(
+        self, mine: list[MicroBatch], objective: Objective
+    ) -> tuple[float, list[_Part]]:
+        loss, parts = 0.0, []
+        with self._activation_offload():
+            for micro_batch in mine:
+                value, logp, entropy = self.engine.accumulate(micro_batch, objective)
+                loss += float(value.detach())
+                parts.append(_on_cpu(micro_batch, logp, entropy))
+        return loss, parts
 
     def _idle_pass(self, rollouts: Rollouts, objective: Objective) -> None:
         """A pass with no gradient, to match one that another process takes."""

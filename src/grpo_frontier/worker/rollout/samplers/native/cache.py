@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_frontier.worker.model.attention import Call, Layout, additive, attend, tree_mask
+from grpo_frontier.worker.model.widening import needs_widening
 
 
 class KVCache:
@@ -105,9 +106,11 @@ class StepLayout:
         query = call.query[0, :, :count].transpose(0, 1).unflatten(1, (kv_heads, -1))
         keys, values = keys[:count, :, : self.span], values[:count, :, : self.span]
         mask = self._masks[call.window]
+        if needs_widening(query):
+            query, keys, values = query.float(), keys.float(), values.float()
         if query.is_cpu and query.dtype == torch.float32:  # faster than SDPA for so few queries
             scores = (query * (call.scale or query.shape[-1] ** -0.5)) @ keys.mT
             output = scores.add_(mask).softmax(-1) @ values
         else:
             output = F.scaled_dot_product_attention(query, keys, values, mask, scale=call.scale)
-        return output.flatten(1, 2).transpose(0, 1)[None]
+        return output.flatten(1, 2).transpose(0, 1)[None].to(call.query.dtype)
