@@ -31,6 +31,7 @@ OURS = {
     "ours": [],
     "ours-disk": ["offload=disk"],
     "ours-lean": ["preset=lean"],
+    "ours-minimal": ["preset=minimal"],
 }
 TRL = {
     "trl-fastest": {"micro_batch": 32, "checkpointing": False},

@@ -6,7 +6,14 @@ import torch
 
 from grpo_frontier.ops import head_loss, quantiles
 from grpo_frontier.ops.head import backend
-from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model, save_tiny
+from tests.models import (
+    accumulate,
+    fixed_rollouts,
+    make_trainer,
+    plain_model,
+    save_tiny,
+    weights_of,
+)
 from tests.runs import curve, run, stored
 from tests.sampling import (
     GRAPHS,
@@ -72,6 +79,32 @@ def test_the_packed_update_equals_the_cpus(dtype, rounding, tmp_path, monkeypatc
     assert relative(got, expected) < rounding
 
 
+def weights_change(trainer, lr):
+    before = weights_of(trainer)
+    for rewards in (range(12), [1, 0, 0] * 4):
+        accumulate(trainer, fixed_rollouts(rewards), lr=lr)
+        trainer.engine.step(lr)
+    return (weights_of(trainer) - before).cpu()
+
+
+@pytest.mark.parametrize("rule", ["adamw", "adamw_8bit", "adafactor", "sgd"])
+@pytest.mark.parametrize(
+    ("changes", "rounding"),
+    [
+        ({}, 0.02),
+        ({"offload.moments_to_host": True, "optimizer.in_backward": True}, 0.02),
+        ({"model.dtype": "float16"}, 0.2),
+        ({"model.dtype": "float16", "model.master_weights": False}, 0.3),
+    ],
+    ids=["float32", "host-in-backward", "float16", "float16-no-masters"],
+)
+def test_each_rule_makes_the_cpus_update(rule, changes, rounding, tmp_path):
+    changes = changes | {"model.name": save_tiny(tmp_path / "model"), "optimizer.name": rule}
+    lr = 0.3 if rule == "sgd" else 1e-3
+    got, expected = (weights_change(make_trainer(tmp_path, changes | on), lr) for on in (CUDA, {}))
+    assert relative(got, expected) < rounding
+
+
 @pytest.mark.parametrize("setting", GRAPHS)
 def test_real_graphs_give_generates_greedy_output(setting, tmp_path):
     name = save_uneven(tmp_path / "model")
@@ -130,6 +163,7 @@ _ZERO = _SMALL_BUCKETS | {"offload.optimizer_to_cpu": True}
     ("lever", "models_saved"),
     [
         ({"offload.moments_to_disk": True}, 1.5),
+        ({"offload.moments_to_host": True}, 1.5),
         ({"offload.reference": True}, 0.8),
         ({"offload.activations": True}, 0.3),
         ({"train.activation_checkpointing": True}, 0.3),
@@ -140,7 +174,7 @@ _ZERO = _SMALL_BUCKETS | {"offload.optimizer_to_cpu": True}
             1.5,
         ),
     ],
-    ids=["disk", "reference", "activations", "checkpointing", "optimizer", "params"],
+    ids=["disk", "host", "reference", "activations", "checkpointing", "optimizer", "params"],
 )
 def test_each_lever_frees_gpu_memory_and_keeps_the_update(lever, models_saved, baseline, tmp_path):
     if "offload.zero_stage" in lever:

@@ -261,6 +261,36 @@ def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
 
+NO_MASTERS = {"model.dtype": "bfloat16", "model.master_weights": False}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"optimizer.name": "sgd", "optimizer.in_backward": True} | NO_MASTERS,
+        *(
+            pytest.param({"optimizer.name": name} | more, marks=pytest.mark.slow)
+            for name in ("adamw", "adamw_8bit", "adafactor", "sgd")
+            for more in (
+                {},
+                NO_MASTERS | {"offload.moments_to_disk": True},
+                {"model.dtype": "float16", "optimizer.in_backward": True, "lora.rank": 2},
+            )
+        ),
+    ],
+    ids=lambda changes: ",".join(f"{key.partition('.')[2]}={x}" for key, x in changes.items()),
+)
+def test_a_killed_run_resumes_to_the_same_bits_under_each_optimizer(tmp_path, changes):
+    changes = changes | {"train.checkpoint_every": 1, "train.steps": 3}
+    killed = run(tmp_path / "killed", changes, die_in_the_second_checkpoint, status="crashed")
+    run(killed.path, changes | {"resume": str(killed.path)})
+    whole = run(tmp_path / "whole", changes)
+    sums = [(f.checkpoints_dir / "step-3/SHA256SUMS").read_text() for f in (killed, whole)]
+    assert sums[0] == sums[1]
+    assert killed.result().summary["update/error"] == whole.result().summary["update/error"]
+    assert min(curve(whole, "grad_norm")) > 0
+
+
 def test_a_kill_or_a_full_disk_during_a_checkpoint_loses_nothing_older(tmp_path):
     changes = {"train.checkpoint_every": 1, "train.steps": 3}
     folder = run(tmp_path / "hurt", changes, die_in_the_second_checkpoint, status="crashed")

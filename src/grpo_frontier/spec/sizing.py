@@ -3,7 +3,15 @@
 The worker allocates by these, and whatever reasons about a run without running it reads them too.
 """
 
-from grpo_frontier.spec.groups import CudaGraphSpec, HeadSpec, OffloadSpec, RolloutSpec, TrainSpec
+from grpo_frontier.spec.groups import (
+    CudaGraphSpec,
+    HeadSpec,
+    ModelSpec,
+    OffloadSpec,
+    OptimizerSpec,
+    RolloutSpec,
+    TrainSpec,
+)
 
 
 def prompts_per_process(train: TrainSpec) -> int:
@@ -64,3 +72,13 @@ def zero_stage(offload: OffloadSpec, train: TrainSpec) -> int:
     Several processes take stage 2: stage 0 has no float32 gradient sums for bfloat16.
     """
     return offload.zero_stage or (2 if train.processes > 1 else 0)
+
+
+def optimizer_bytes(optimizer: OptimizerSpec) -> float:
+    """Of its state, for each parameter. Adafactor's rows and columns are too few to count."""
+    return {"adamw": 8, "adamw_8bit": 2.125, "adafactor": 0, "sgd": 0}[optimizer.name]
+
+
+def checkpoint_bytes(model: ModelSpec, optimizer: OptimizerSpec) -> float:
+    """For each trained parameter."""
+    return (2 if model.rounds_updates else 4) + optimizer_bytes(optimizer)

@@ -71,6 +71,7 @@ def assert_same_run(got, expected, tolerance=1e-5):
         assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), key
     for name in ("grad_norm", "entropy/mean", "reward/mean", "rollout_is/max"):
         assert curve(got, name) == pytest.approx(curve(expected, name), rel=tolerance), name
+    assert got.result().summary["update/error"] < 100 * tolerance
     assert curve(got, "kl") == pytest.approx(curve(expected, "kl"), rel=100 * tolerance, abs=1e-9)
 
 
@@ -167,6 +168,23 @@ def test_three_steps_resumed_for_three_equal_six(name, plain, tmp_path):
     assert (
         saved.lm_head.weight - wanted.lm_head.weight
     ).norm() < 1e-5 * wanted.lm_head.weight.norm()
+
+
+@pytest.mark.parametrize("name", ["two", _slow("optimizer_torch"), _slow("stage 3")])
+def test_sgd_under_deepspeed_is_the_plain_engines(name, plain, tmp_path):
+    settings, expected = plain({"optimizer.name": "sgd", "train.lr": 0.03})
+    engines = {"two": {}, "stage 3": {"offload.zero_stage": 3}}
+    settings = settings | (engines[name] if name in engines else preset(name))
+    begin = run_two_ranks if name == "two" else run
+    if name != "two":
+        run(tmp_path, settings | {"train.steps": 2})
+        settings |= {"resume": str(tmp_path)}
+    got = begin(tmp_path, settings)
+    a, b = stored(got, "weight"), stored(expected, "weight")
+    assert np.linalg.norm(a - b) <= 1e-6 * np.linalg.norm(b)
+    for metric in ("update/error", "update/kept", "update/cosine"):
+        values = [folder.result().summary[metric] for folder in (got, expected)]
+        assert values[0] == pytest.approx(values[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["none", "params"])

@@ -11,7 +11,10 @@ from grpo_frontier.spec.fields import suggest
 _ELSEWHERE = {
     "model.name": "model_name_or_path model_name model_id model.path",
     "model.revision": "model_revision",
-    "model.dtype": "bf16 torch_dtype mixed_precision model_dtype",
+    "model.dtype": "bf16 fp16 torch_dtype mixed_precision model_dtype",
+    "model.quantize": "load_in_4bit quantization_config bnb_4bit_quant_type use_qlora",
+    "optimizer": "optim",
+    "optimizer.in_backward": "optimizer_in_bwd",
     "lora.rank": "lora_r lora_rank lora.r use_peft use_lora peft_config",
     "lora.alpha": "lora_alpha",
     "lora.targets": "lora_target_modules target_modules",

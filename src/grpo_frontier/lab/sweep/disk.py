@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 
 # The models in conf/, which may not have been downloaded yet.
 _PARAMETERS = {
@@ -19,7 +19,6 @@ _PARAMETERS = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": 361_821_120,
     "Qwen/Qwen3-0.6B": 596_049_920,
 }
-_CHECKPOINT_BYTES = 12  # for each trained parameter: its weight and Adam's two moments, in float32
 
 
 def forecast(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
@@ -44,10 +43,10 @@ def forecast(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
     )
 
 
-def _bytes_kept(spec: RunSpec) -> int | None:
-    each = (4 if spec.model.dtype == "float32" else 2) if spec.train.save_model else 0
+def _bytes_kept(spec: RunSpec) -> float | None:
+    each: float = (4 if spec.model.dtype == "float32" else 2) if spec.train.save_model else 0
     if spec.train.checkpoint_every and not spec.lora.rank:  # an adapter's is small beside these
-        each += _CHECKPOINT_BYTES
+        each += sizing.checkpoint_bytes(spec.model, spec.optimizer)
     count = _parameters(spec.model.name)
     return None if count is None else count * each
 

@@ -12,6 +12,7 @@ from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.lora import add_lora
 from grpo_frontier.worker.model.narrow import use_narrow_linears
 from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.model.precision import limit_kernel_caches
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.weights import load_weights
 from grpo_frontier.worker.model.widening import use_widened_linears
@@ -26,6 +27,7 @@ def load_policy(
 ) -> Policy:
     """`longest` is the most tokens that a prompt and its completion can have."""
     _check_length(source.config, spec, longest)
+    limit_kernel_caches()
     torch.manual_seed(spec.seed)
     model, origin = load_weights(spec, source, device, notice)
     if spec.lora.rank:

@@ -1,5 +1,7 @@
 """Which floating-point type a run takes on a device."""
 
+import os
+
 import torch
 
 from grpo_frontier.errors import BadInput
@@ -12,6 +14,16 @@ def with_dtype_for(device: torch.device, spec: RunSpec) -> RunSpec:
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     dtype = choose_dtype(spec.model, capability)
     return spec if dtype == spec.model.dtype else spec.with_values({"model.dtype": dtype})
+
+
+def limit_kernel_caches() -> None:
+    """Call it before a CPU's first 16-bit product.
+
+    oneDNN keeps a kernel for each shape, and nearly every micro-batch has new shapes. At its
+    default of 1,024 kernels the process grows by some 30 MiB a step. One pass needs about a dozen.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "32")
 
 
 def choose_dtype(model: ModelSpec, capability: tuple[int, int] | None) -> str:

@@ -17,7 +17,10 @@ from grpo_frontier.spec import RunSpec, TaskSpec, flatten, sizing
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
 _TRIAL_STEPS = 3
-_GPU_ONLY = (("offload", "optimizer"), ("offload", "params"), ("offload.activations", True))
+_GPU_ONLY = (
+    *(("offload", option) for option in ("host", "optimizer", "optimizer_torch", "params")),
+    ("offload.activations", True),
+)
 _PLACEMENT_KEYS = {"offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam"}
 _ALWAYS = ("load", "rollout", "reference", "update", "optimizer")
 
@@ -44,11 +47,9 @@ def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
     groups, at_once = sizing.prompts_per_process(train), sizing.slots(train, spec.rollout)
     tokens, batch = train.micro_batch_tokens, sizing.sequences_per_process(train) * sequence
 
-    state: list[Value] = ["optimizer", "disk", "params"]
-    if train.processes > 1:
-        state.remove("disk")
-    if offload.zero_stage or offload.moments_to_disk or pinned & _PLACEMENT_KEYS:
-        state = []
+    placed = offload.zero_stage or offload.streams_state or pinned & _PLACEMENT_KEYS
+    if spec.optimizer.in_backward:  # then each micro-batch is a step, so their size is not exact
+        pinned = pinned | {"train.micro_batch_tokens"}
     smaller = {max(tokens // 2, sequence), sequence}
     fewer = {max(groups // 2, 1) * train.group_size, train.group_size}
     has_reference = spec.algo.beta > 0 and not spec.lora.rank
@@ -61,7 +62,7 @@ def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
             _switch(not train.activation_checkpointing),
             ("update",),
         ),
-        Lever("offload", state, _ALWAYS),
+        Lever("offload", [] if placed else _placements(spec), _ALWAYS),
         Lever("rollout.max_sequences", _below(at_once, fewer), ("rollout",)),
         Lever(
             "train.micro_batch_tokens",
@@ -124,6 +125,18 @@ def _longest_prompt(spec: RunSpec) -> int:
         said = done.stderr.strip().splitlines() or [f"Reading the task failed ({done.returncode})."]
         raise BadInput(said[-1].removeprefix("Error: "))
     return int(done.stdout.split()[-1])
+
+
+def _placements(spec: RunSpec) -> list[Value]:
+    """The options of `offload` that this run's optimizer and precision allow."""
+    streams = spec.train.processes == 1 and sizing.optimizer_bytes(spec.optimizer) > 0
+    try:
+        spec.with_values({"offload.zero_stage": 2})
+    except BadInput:
+        return ["host", "disk"] if streams else []
+    if spec.optimizer.name != "adamw":  # the other two take DeepSpeedCPUAdam
+        return ["optimizer_torch"]
+    return ["optimizer", "disk", "params"] if streams else ["optimizer", "params"]
 
 
 def _switch(can_turn_on: bool) -> list[Value]:
