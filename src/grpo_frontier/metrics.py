@@ -153,6 +153,10 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("update/rounded_away_share",
                "With `optimizer.rounding=nearest`: the share of the rule's own float32 update "
                "that rounding lost", "share", "lower", Summary.MEAN),
+        Metric("quantize/kl",
+               "With `model.quantize=nf4`: KL(quantised ‖ original) over the whole vocabulary, as "
+               "a mean over the first probe's tokens",
+               "nats", "lower", Summary.ONCE, ERROR),
     ),
     "Reward": (
         _reward("reward/eval_before", "Held-out reward before the first step", Summary.ONCE),

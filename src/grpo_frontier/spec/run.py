@@ -135,6 +135,17 @@ class RunSpec:
             )
         if sizing.zero_stage(self.offload, self.train):
             self._check_under_deepspeed()
+        if self.model.quantize != "none" and not self.lora.rank:
+            raise BadInput(
+                f"model.quantize={self.model.quantize} freezes the weights, so nothing would "
+                "train. Add lora=r16, or set model.quantize=none."
+            )
+        if self.model.quantize != "none" and sizing.zero_stage(self.offload, self.train) == 3:
+            raise BadInput(
+                f"ZeRO-3 (offload=params or offload.zero_stage=3) cannot shard the weights of "
+                f"model.quantize={self.model.quantize}. Set offload=none offload.zero_stage=2, "
+                "or model.quantize=none."
+            )
         free, most = self.task.free_tokens, self.rollout.max_new_tokens
         if "length_penalty" in self.task.rewards and free >= most:
             raise BadInput(

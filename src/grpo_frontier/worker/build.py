@@ -14,6 +14,7 @@ from grpo_frontier.worker.engines.types import trained_parameters
 from grpo_frontier.worker.measure.meters import release_memory
 from grpo_frontier.worker.measure.probe import Findings
 from grpo_frontier.worker.measure.update_probe import UpdateProbe
+from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.precision import with_dtype_for
@@ -121,13 +122,14 @@ def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) ->
         "device": world.device.type,
         "memory.measure": "reserved by the CUDA allocator" if on_cuda else "resident",
         "model.dtype": spec.model.dtype,
-        "model.parameters": sum(p.numel() for p in policy.parameters()),
+        "model.parameters": quantized.parameter_count(policy),
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
         "train.processes": world.size,
         "train.share_prefixes": policy.packed,
         "entropy.name": spec.entropy.estimator,
         "offload.activations": spec.offload.activations and on_cuda,
     }
+    effective |= quantized.describe(policy)
     if (weight := head.weight) is not None:
         if spec.entropy.k >= len(weight) and spec.entropy.name != "none":
             effective["entropy.name"] = "exact"

@@ -14,6 +14,7 @@ from grpo_frontier.worker.engines.types import WEIGHT
 from grpo_frontier.worker.measure.advice import Advisor
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.measure.probe import probe
+from grpo_frontier.worker.measure.quantization import probe_quantization
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
 from grpo_frontier.worker.model.saving import master_rounding, save_model
 from grpo_frontier.worker.optim.schedule import learning_rate
@@ -124,6 +125,10 @@ class Run:
             try:
                 objective = trainer.updater.weigh(batch)
                 found = probe(trainer.policy, self.spec, batch.rollouts, objective, step)
+                if trainer.policy.origin.originals and not trainer.findings.quantize_kls:
+                    found.extend(
+                        probe_quantization(trainer.policy, self.spec, batch.rollouts, step)
+                    )
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -26,6 +26,7 @@ class Findings:
     kept_masses: list[float] = field(default_factory=list)  # per token
     gradient_errors: list[float] = field(default_factory=list)  # per probe
     mask_mismatches: list[float] = field(default_factory=list)  # per probe
+    quantize_kls: list[float] = field(default_factory=list)  # per token of the first probe
 
     def extend(self, other: "Findings") -> None:
         for name, values in vars(other).items():
@@ -39,6 +40,7 @@ class Findings:
             "entropy/kept_mass": self.kept_masses,
             "entropy/mask_mismatch": self.mask_mismatches,
             "gradient/error": self.gradient_errors,
+            "quantize/kl": self.quantize_kls,
         }
         metrics = {name: statistics.fmean(values) for name, values in averaged.items() if values}
         if sizes:
@@ -52,7 +54,7 @@ def probe(
     policy: Policy, spec: RunSpec, rollouts: Rollouts, objective: Objective, step: int
 ) -> Findings:
     with torch.no_grad():
-        features, targets, tokens = _sample(policy, spec, rollouts, step)
+        features, targets, tokens = sample_tokens(policy, spec, rollouts, step)
         head = policy.head()
     weight, bias = (t if t is None else t.detach() for t in (head.weight, head.bias))
     head = replace(head, weight=weight, bias=bias)
@@ -88,7 +90,7 @@ def probe(
     return findings
 
 
-def _sample(
+def sample_tokens(
     policy: Policy, spec: RunSpec, rollouts: Rollouts, step: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Features, targets and places of tokens, drawn by a random stream of the probe's own."""

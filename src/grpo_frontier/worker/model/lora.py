@@ -1,7 +1,8 @@
 """Adding and merging the run's LoRA adapter. PEFT is imported only by runs that use one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -83,6 +84,18 @@ def tuner_layers(model: nn.Module) -> dict[str, Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     return {name: m for name, m in model.named_modules() if isinstance(m, BaseTunerLayer)}
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    layers = tuner_layers(model).values()
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
 
 
 def low_rank_factors(model: nn.Module) -> dict[tuple[str, str | None], Factors]:

@@ -1,10 +1,11 @@
-"""Checkpoints whose weights are already quantised. Those stay frozen, under a LoRA adapter."""
+"""Quantised weights, which stay frozen under a LoRA adapter: which can train, and their size."""
 
 import importlib
 import importlib.util
 import logging
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec import ModelSpec, RunSpec, sizing
+from grpo_frontier.worker.model.adapter_files import AdapterFiles
 
 # Formats whose kernels have no backward pass, and which transformers can expand as it loads.
 _EXPANDED = ("fp8", "mxfp4")
@@ -37,6 +39,15 @@ def prepare_config(config: Any, spec: RunSpec, notice: Callable[[str], None]) ->
             f"{name} is quantised in a format that transformers does not read "
             f"({method or settings}). Give the unquantised checkpoint."
         )
+    if spec.model.quantize != "none":
+        kind = (
+            settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "int8"
+        )
+        if (held := kind if is_bitsandbytes else method) != spec.model.quantize:
+            raise BadInput(
+                f"{name} is already quantised as {held}, and model.quantize={spec.model.quantize} "
+                "would round it twice. Set model.quantize=none, or give the unquantised checkpoint."
+            )
     if method in _EXPANDED:
         settings["dequantize"] = True
         notice(f"The {method} weights are expanded to {spec.model.dtype}, and are saved as that.")
@@ -61,6 +72,29 @@ def prepare_config(config: Any, spec: RunSpec, notice: Callable[[str], None]) ->
     return True
 
 
+def check_nf4(spec: ModelSpec, adapter: AdapterFiles | None) -> None:
+    """Refuse what model.quantize=nf4 cannot do, as far as that is known without the weights."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise BadInput(
+            "model.quantize=nf4 needs bitsandbytes, which is not installed. "
+            "Run pip install bitsandbytes, or set model.quantize=none."
+        )
+    if not adapter:
+        return
+    if spec.init == "random":
+        raise BadInput(
+            f"With model.quantize=nf4, the adapter {adapter.name} needs its own base. "
+            "Set model.init=pretrained, or give the base as model.name."
+        )
+    config = adapter.config()
+    kind = "DoRA" if getattr(config, "use_dora", False) else config.peft_type.value
+    if kind not in ("LORA", "TRAINABLE_TOKENS"):
+        raise BadInput(
+            f"model.quantize=nf4 takes only a plain LoRA adapter, and {adapter.name} is {kind}. "
+            "Merge it into its base and give that folder, or set model.quantize=none."
+        )
+
+
 def prepare_layers(model: Any, name: str) -> None:
     """Give every quantised layer a gradient, and an output that no other token changes."""
     if not model.hf_quantizer.is_trainable:
@@ -81,6 +115,29 @@ def holds_quantized(layer: nn.Module) -> bool:
     return hasattr(layer, "qweight") or any(type(weight) is not nn.Parameter for weight in own)
 
 
+def parameter_count(model: nn.Module) -> int:
+    """Of the model that it stands for, however its weights are packed or sharded."""
+    return sum(map(_logical_size, model.parameters()))
+
+
+def held_tensors(model: nn.Module) -> list[Tensor]:
+    """Every parameter, and the scales and tables that expand the quantised ones. Each once."""
+    return _with_states(model.parameters())
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """For a run's effective settings. Empty unless bitsandbytes holds some of the weights."""
+    weights = [weight for weight in model.parameters() if _states(weight)]
+    if not weights:
+        return {}
+    count, size = sum(map(_logical_size, weights)), sum(t.nbytes for t in _with_states(weights))
+    return {
+        "model.quantize": getattr(weights[0], "quant_type", "int8"),
+        "model.quantized_parameters": count,
+        "model.bytes_per_quantized_parameter": round(size / count, 4),
+    }
+
+
 def import_bitsandbytes() -> None:
     """PEFT imports it if it is installed, and it would then ask the hub for an unused kernel."""
     if not importlib.util.find_spec("bitsandbytes"):
@@ -94,6 +151,24 @@ def import_bitsandbytes() -> None:
         del sys.modules["kernels"]
         if kernels:
             sys.modules["kernels"] = kernels
+
+
+def _logical_size(weight: Tensor) -> int:
+    if state := getattr(weight, "quant_state", None):
+        return math.prod(state.shape)
+    return getattr(weight, "ds_numel", weight.numel())  # ZeRO-3 leaves it empty
+
+
+def _states(weight: Tensor) -> list[Tensor]:
+    found, state = [getattr(weight, "SCB", None)], getattr(weight, "quant_state", None)
+    while state:  # the scales may be quantised in their turn
+        found += [state.absmax, state.code, state.offset]
+        state = state.state2
+    return [tensor for tensor in found if isinstance(tensor, Tensor)]
+
+
+def _with_states(weights: Iterable[Tensor]) -> list[Tensor]:
+    return list(dict.fromkeys(t for weight in weights for t in (weight, *_states(weight))))
 
 
 def _int8_forward(layer: Any, inputs: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model.lora import tuner_layers
+from grpo_frontier.worker.model.lora import adapter_off
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.runtime.scratch import scratch_file, write_tensor
 
@@ -62,15 +62,8 @@ def _copy_with(policy: Policy, weights: list[Tensor]) -> Policy:
 def _adapter_off(
     policy: Policy, whole_weights: Callable[[], AbstractContextManager[object]]
 ) -> Iterator[Policy]:
-    layers = tuner_layers(policy).values()
-    with whole_weights():
-        for layer in layers:
-            layer.enable_adapters(False)
-        try:
-            yield policy
-        finally:
-            for layer in layers:
-                layer.enable_adapters(True)
+    with whole_weights(), adapter_off(policy):
+        yield policy
 
 
 @contextmanager

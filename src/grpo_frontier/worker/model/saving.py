@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import multimodal
-from grpo_frontier.worker.model.lora import low_rank_factors, merge_adapter
+from grpo_frontier.worker.model.lora import low_rank_factors, merge_adapter, tuner_layers
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.rounding import Rounding, sample_of
 from grpo_frontier.worker.model.saved_adapter import save_adapter, save_joined_adapter
 from grpo_frontier.worker.model.source import ModelSource, optional_file
-from grpo_frontier.worker.model.weights import Origin
+from grpo_frontier.worker.model.weights import Origin, has_random_weights
 
 # What a text-and-vision checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = (
@@ -36,7 +37,9 @@ def save_model(
     partial_folder = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial_folder, ignore_errors=True)
     try:
-        if spec.lora.rank:
+        if policy.origin.is_quantized and has_random_weights(spec.model):
+            _save_with_base(policy, source, partial_folder, folder)
+        elif spec.lora.rank:
             _save_adapted(policy.model, policy.origin, source, spec, partial_folder, notice)
         else:
             _save_whole(policy.origin, source, partial_folder)
@@ -70,7 +73,12 @@ def _save_adapted(
         save_adapter(model, source, folder / "adapter")
     trained = low_rank_factors(model) if start else {}
     if origin.is_quantized:
-        notice("The base is quantised, so only the adapter is saved. Merging would round it away.")
+        message = (
+            "The base is quantised, so only the adapter is saved. Merging would round it away."
+        )
+        if spec.model.quantize != "none":
+            message += f" Load it with model.quantize={spec.model.quantize} for the same policy."
+        notice(message)
     else:
         loss = merge_adapter(model).describe(spec.model.dtype)
         _save_whole(origin, source, folder)
@@ -83,6 +91,19 @@ def _save_adapted(
         save_joined_adapter(host, start, trained, source, folder / "adapter")
     if origin.is_quantized:  # where `from_pretrained` finds it, and the base through it
         shutil.copytree(folder / "adapter", folder, dirs_exist_ok=True)
+
+
+def _save_with_base(policy: Policy, source: ModelSource, folder: Path, final: Path) -> None:
+    """A random base exists nowhere else, and cannot be merged into: it is saved in its 4 bits."""
+    model = policy.model
+    save_adapter(model, replace(source, base=str(final.absolute() / "base"), revision=None), folder)
+    for name, layer in reversed(tuner_layers(model).items()):
+        model.set_submodule(name, layer.base_layer)
+    for weight in model.parameters():
+        if state := getattr(weight, "quant_state", None):
+            state.code = state.code.clone()  # safetensors refuses a tensor under several names
+    policy.origin.whole.save_pretrained(folder / "base")
+    source.tokenizer.save_pretrained(folder / "base")
 
 
 def _save_whole(origin: Origin, source: ModelSource, folder: Path) -> None:

@@ -3,14 +3,16 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model import multimodal, quantized, shapes
+from grpo_frontier.spec import ModelSpec, RunSpec
+from grpo_frontier.worker.model import multimodal, nf4, quantized, shapes
+from grpo_frontier.worker.model.lazy_weights import random_weights, stored_weights
 from grpo_frontier.worker.model.rounding import sample_of
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure
 from grpo_frontier.worker.model.start_adapter import StartAdapter, apply_adapter
@@ -26,20 +28,33 @@ class Origin:
     adapter: StartAdapter | None
     is_quantized: bool
     samples: dict[str, Tensor]  # of the weights that train in 16 bits
+    originals: nf4.Originals  # empty unless this run quantised the model
 
 
 def load_weights(
     spec: RunSpec, source: ModelSource, device: torch.device, notice: Callable[[str], None]
 ) -> tuple[Any, Origin]:
     config = copy.deepcopy(source.config)
-    is_quantized = quantized.prepare_config(config, spec, notice)
+    if spec.model.quantize == "nf4":
+        quantized.check_nf4(spec.model, source.adapter)
+    came_quantized = quantized.prepare_config(config, spec, notice)
+    is_quantized = came_quantized or spec.model.quantize == "nf4"
     if spec.lora.rank or source.adapter:
         quantized.import_bitsandbytes()
     with explaining_failure(spec.model):
-        place = {"device_map": {"": device}} if is_quantized else {}
-        whole = _load_checkpoint(spec, source, config, place, notice).eval()
-    if is_quantized:
+        if is_quantized and not came_quantized:
+            whole, originals = _load_as_nf4(spec, source, config, device, notice)
+        else:
+            place = {"device_map": {"": device}} if is_quantized else {}
+            whole, originals = _load_checkpoint(spec, source, config, place, notice).eval(), {}
+    if came_quantized:
         quantized.prepare_layers(whole, spec.model.name)
+    if is_quantized and not originals and spec.probe.every:
+        cause = "is already quantised" if came_quantized else "is stored in another layout"
+        notice(
+            f"quantize/kl is not measured: {source.base} {cause}, so there are no original "
+            "layers to compare with."
+        )
 
     adapter = None
     if source.adapter:  # it becomes part of the starting point, and so of the reference
@@ -67,7 +82,11 @@ def load_weights(
     if spec.model.dtype != "float32" and not spec.lora.rank:
         samples = {name: sample_of(p) for name, p in model.named_parameters() if p.requires_grad}
     frozen = tuple(f"model.{name}" for name in others)
-    return model, Origin(whole, towers, frozen, adapter, is_quantized, samples)
+    return model, Origin(whole, towers, frozen, adapter, is_quantized, samples, originals)
+
+
+def has_random_weights(spec: ModelSpec) -> bool:
+    return spec.init == "random" or shapes.is_built_in(spec)
 
 
 def _load_checkpoint(
@@ -77,15 +96,8 @@ def _load_checkpoint(
     place: dict[str, Any],
     notice: Callable[[str], None],
 ) -> Any:
-    options = {
-        "dtype": getattr(torch, spec.model.dtype),
-        "trust_remote_code": spec.model.trust_remote_code,
-    }
-    classes = [AutoModelForCausalLM]
-    if multimodal.is_multimodal(config):  # a folder may hold only the text model of one
-        text_class = classes if multimodal.has_text_class(config) else []
-        classes = [AutoModelForImageTextToText, *text_class]
-    if spec.model.init == "random" or shapes.is_built_in(spec.model):
+    options, classes = _options(spec), _classes(config)
+    if has_random_weights(spec.model):
         return classes[-1].from_config(config, **options)
 
     options |= {"revision": source.revision, "output_loading_info": True, **place}
@@ -93,8 +105,59 @@ def _load_checkpoint(
         config.get_text_config(), "quantization_config"
     ):
         options["config"] = config
+    return _first_complete(classes, lambda c: c.from_pretrained(source.base, **options), notice)
+
+
+def _load_as_nf4(
+    spec: RunSpec,
+    source: ModelSource,
+    config: Any,
+    device: torch.device,
+    notice: Callable[[str], None],
+) -> tuple[Any, nf4.Originals]:
+    """Each weight is read or drawn, quantised and dropped before the next."""
+
+    def maker(auto_class: Any) -> Callable[[], Any]:
+        return partial(auto_class.from_config, copy.deepcopy(config), **_options(spec))
+
+    classes = _classes(config)
+    if has_random_weights(spec.model):
+        classes, weights = classes[-1:], random_weights(maker(classes[-1]))
+    else:
+        weights = stored_weights(source)
+    whole = _first_complete(
+        classes, lambda c: nf4.load_quantized(maker(c), weights, device), notice
+    )
+    if not has_random_weights(spec.model):  # it may name more end tokens than the config does
+        whole.generation_config = nf4.stored_generation_config(source) or whole.generation_config
+    quantized.prepare_layers(whole, spec.model.name)
+    nf4.check_quantized(whole, spec.model.name, notice)
+    return whole, nf4.find_originals(whole, weights)
+
+
+def _options(spec: RunSpec) -> dict[str, Any]:
+    return {
+        "dtype": getattr(torch, spec.model.dtype),
+        "trust_remote_code": spec.model.trust_remote_code,
+    }
+
+
+def _classes(config: Any) -> list[Any]:
+    if not multimodal.is_multimodal(config):
+        return [AutoModelForCausalLM]
+    # A folder may hold only the text model of one.
+    text_class = [AutoModelForCausalLM] if multimodal.has_text_class(config) else []
+    return [AutoModelForImageTextToText, *text_class]
+
+
+def _first_complete(
+    classes: list[Any],
+    load: Callable[[Any], tuple[Any, dict[str, Any]]],
+    notice: Callable[[str], None],
+) -> Any:
+    """The model in the first class for which the checkpoint has every weight."""
     for auto_class in classes:
-        model, report = auto_class.from_pretrained(source.base, **options)
+        model, report = load(auto_class)
         if not (missing := sorted(report["missing_keys"])):
             if unused := sorted(report["unexpected_keys"]):
                 notice(

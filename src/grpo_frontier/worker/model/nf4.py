@@ -1,0 +1,111 @@
+"""model.quantize=nf4: quantising a model as it loads, and running its original again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, GenerationConfig
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
+
+from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.worker.model import capabilities
+from grpo_frontier.worker.model.lazy_weights import LazyWeight
+from grpo_frontier.worker.model.source import ModelSource, optional_file
+
+# Where each quantised layer's original weight can be read again.
+Originals = dict[nn.Module, LazyWeight]
+
+
+def load_quantized(
+    make: Callable[[], Any], weights: dict[str, LazyWeight], device: torch.device
+) -> tuple[Any, dict[str, Any]]:
+    """The model that `make` builds, with those weights, and transformers' report of its keys."""
+    with torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            empty = make()
+        # With a float32 scale for every 64 weights, 0.5625 bytes each. Quantising the scales too
+        # would save 0.05 more, and add an operation to every product.
+        settings = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=empty.dtype
+        )
+        model, report = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict=weights,
+            dtype=empty.dtype,
+            quantization_config=settings,
+            device_map={"": device},
+            output_loading_info=True,
+        )
+    states = [layer.weight.quant_state for layer in _layers(model).values()]
+    for state in filter(None, states):  # the 16 values of the format are held once
+        state.code = next(filter(None, states)).code
+    return model, report
+
+
+def stored_generation_config(source: ModelSource) -> GenerationConfig | None:
+    if not optional_file(source.base, source.revision, "generation_config.json"):
+        return None
+    return GenerationConfig.from_pretrained(source.base, revision=source.revision)
+
+
+def check_quantized(model: Any, name: str, notice: Callable[[str], None]) -> None:
+    if not _layers(model):
+        raise BadInput(f"{name} has no linear layer to quantise. Set model.quantize=none.")
+    try:
+        capabilities.some_logits(model)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise BadInput(
+            f"The code of {name} does not run on 4-bit layers ({str(error).splitlines()[0]}). "
+            "Set model.quantize=none."
+        ) from error
+    fused = sum(p.numel() for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1)
+    if fused:
+        notice(
+            f"model.quantize=nf4 takes only linear layers. {fused:,} parameters in fused tensors, "
+            f"such as experts, stay in {str(model.dtype).removeprefix('torch.')}."
+        )
+
+
+def find_originals(model: Any, weights: dict[str, LazyWeight]) -> Originals:
+    """Empty if transformers built some layer's weight from parts, and did not only rename it."""
+    used, state = model._weight_conversions, model.state_dict()
+    renamings = [rule for rule in used if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in used if isinstance(rule, WeightConverter)]
+    renamed = {}
+    for key, weight in weights.items():
+        name, built = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if not built:
+            renamed[name if name in state else key] = weight
+    layers = {f"{name}.weight": layer for name, layer in _layers(model).items()}
+    if layers.keys() - renamed.keys():
+        return {}
+    return {layer: renamed[key] for key, layer in layers.items()}
+
+
+@contextmanager
+def unquantized(originals: Originals) -> Iterator[None]:
+    """Each layer reads its original weight when it is called, and drops it after the product."""
+    for layer, weight in originals.items():
+        layer.forward = partial(_original_forward, layer, weight)
+    try:
+        yield
+    finally:
+        for layer in originals:
+            del layer.forward
+
+
+def _original_forward(layer: Any, original: LazyWeight, inputs: Tensor) -> Tensor:
+    weight = original.read().to(inputs)
+    return F.linear(inputs, weight.T if layer.source_cls is Conv1D else weight, layer.bias)
+
+
+def _layers(model: nn.Module) -> dict[str, Any]:
+    return {name: m for name, m in model.named_modules() if type(m).__name__ == "Linear4bit"}
