@@ -1,8 +1,6 @@
 """Peak memory and time, phase by phase."""
 
 import contextlib
-import ctypes
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,9 +9,7 @@ from pathlib import Path
 import torch
 
 from grpo_frontier.metrics import PHASES
-from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
-
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib, trim_heap
 
 
 def reset_peaks(device: torch.device) -> bool:
@@ -31,8 +27,7 @@ def release_memory(device: torch.device) -> None:
     """Give freed memory back, so that one phase's leftovers are not counted in the next."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    if trim := getattr(_LIBC, "malloc_trim", None):
-        trim(0)
+    trim_heap()
 
 
 def clock(device: torch.device) -> float:

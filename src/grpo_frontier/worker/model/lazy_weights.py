@@ -16,13 +16,18 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
 from grpo_frontier.worker.model.source import ModelSource, optional_file
+from grpo_frontier.worker.runtime.machine import trim_heap
 
 
 @dataclass(frozen=True)
 class LazyWeight:
     """transformers takes it for a tensor in a file, which it reads as `weight[...]`."""
 
-    read: Callable[[], Tensor]
+    make: Callable[[], Tensor]
+
+    def read(self) -> Tensor:
+        trim_heap()  # or the holes left by the weights before it would add up to the whole model
+        return self.make()
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.read()[index]

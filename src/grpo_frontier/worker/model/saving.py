@@ -99,10 +99,11 @@ def _save_with_base(policy: Policy, source: ModelSource, folder: Path, final: Pa
     save_adapter(model, replace(source, base=str(final.absolute() / "base"), revision=None), folder)
     for name, layer in reversed(tuner_layers(model).items()):
         model.set_submodule(name, layer.base_layer)
-    for weight in model.parameters():
+    multimodal.put_back(policy.origin.whole, policy.origin.towers)
+    for weight in policy.origin.whole.parameters():
         if state := getattr(weight, "quant_state", None):
             state.code = state.code.clone()  # safetensors refuses a tensor under several names
-    policy.origin.whole.save_pretrained(folder / "base")
+    _save_whole(policy.origin, source, folder / "base")
     source.tokenizer.save_pretrained(folder / "base")
 
 

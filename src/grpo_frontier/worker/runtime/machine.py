@@ -1,6 +1,7 @@
 """The machine that a run is measured on. Importing this module does not import torch."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 MIB = 2**20
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def resident_mib() -> float:
@@ -67,3 +69,9 @@ def describe_versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+def trim_heap() -> None:
+    """Give the pages of freed host memory back to the system."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
