@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import GenerationConfig
+from transformers import BitsAndBytesConfig, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from grpo_frontier.errors import BadInput
@@ -81,8 +82,8 @@ def loaded(changes):
 def test_it_trains_as_the_rounded_model_and_what_is_saved_loads_on_either_base(tmp_path):
     name = save_tiny(tmp_path / "model", "qwen2", num_hidden_layers=1)
     GenerationConfig(eos_token_id=[256, 7]).save_pretrained(name)
-    changes = QLORA | {"algo.beta": 0.1, "train.activation_checkpointing": True}
-    trainer = make_trainer(tmp_path, changes | {"model.name": name, "algo.beta": 0.0})
+    changes = QLORA | {"train.activation_checkpointing": True}
+    trainer = make_trainer(tmp_path, changes | {"model.name": name})
     train_once(trainer)
     effective = RunFolder(tmp_path).result().effective
     adapter = effective["model.trained_parameters"]
@@ -100,8 +101,15 @@ def test_it_trains_as_the_rounded_model_and_what_is_saved_loads_on_either_base(t
     base = rounded(plain_model(name))
     adapted = PeftModel.from_pretrained(base, tmp_path / "saved", is_trainable=True)
     assert_same_as_plain(trainer, adapted.base_model.model)
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    theirs = PeftModel.from_pretrained(
+        plain_model(name, quantization_config=settings), tmp_path / "saved"
+    )
+    assert_scores(theirs.train(), trained)  # in training mode it computes in float32 on every CPU
 
-    again = make_trainer(tmp_path, changes | {"model.name": str(tmp_path / "saved")})
+    again = make_trainer(
+        tmp_path, changes | {"model.name": str(tmp_path / "saved"), "algo.beta": 0.1}
+    )
     assert relative(scores(again), trained) < 1e-6
     train_once(again)
     with again.reference() as reference:
@@ -219,6 +227,13 @@ def test_refusals_come_before_any_weight_is_read(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # as if it were not installed
     with pytest.raises(BadInput, match="pip install bitsandbytes"):
         loaded(QLORA)
+
+
+def test_a_missing_weight_is_named(tmp_path):
+    name, file = save_tiny(tmp_path), tmp_path / "model.safetensors"
+    save_file({k: v for k, v in load_file(file).items() if "1.mlp.up_proj" not in k}, file)
+    with pytest.raises(BadInput, match=r"no weights for model\.layers\.1\.mlp\.up_proj"):
+        loaded(QLORA | {"model.name": name})
 
 
 RUN = QLORA | {"algo.beta": 0.1, "probe.every": 1, "train.checkpoint_every": 1}

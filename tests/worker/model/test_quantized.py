@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.model.quantized import held_tensors, parameter_count
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from tests.models import make_trainer, plain_model, save_tiny
 from tests.tensors import relative
@@ -62,6 +63,12 @@ def test_lora_has_the_gradient_of_the_expanded_model(options, tmp_path):
     adapter = {k: v for k, v in trainer.policy.model.named_parameters() if v.requires_grad}
     assert not model.load_state_dict(adapter, strict=False).unexpected_keys
     assert_same_as_plain(trainer, model)
+    assert parameter_count(trainer.policy) == model.num_parameters()
+    # All that the file holds but the 4-bit layers' settings, which are text.
+    file = load_file(f"{name}/model.safetensors")
+    size = sum(t.nbytes for key, t in file.items() if "quant_state" not in key)
+    frozen = sum(t.nbytes for t in held_tensors(trainer.policy) if not t.requires_grad)
+    assert frozen == pytest.approx(size, abs=7 * 4)  # a layer's offset or format
 
 
 def test_a_qlora_adapter_is_kept_exactly_and_what_is_saved_loads(tmp_path):

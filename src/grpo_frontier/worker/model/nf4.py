@@ -42,9 +42,9 @@ def load_quantized(
             device_map={"": device},
             output_loading_info=True,
         )
-    states = [layer.weight.quant_state for layer in _layers(model).values()]
-    for state in filter(None, states):  # the 16 values of the format are held once
-        state.code = next(filter(None, states)).code
+    states = [p.quant_state for p in model.parameters() if getattr(p, "quant_state", None)]
+    for state in states:  # the 16 values of the format are held once
+        state.code = states[0].code
     return model, report
 
 

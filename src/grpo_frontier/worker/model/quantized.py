@@ -40,10 +40,10 @@ def prepare_config(config: Any, spec: RunSpec, notice: Callable[[str], None]) ->
             f"({method or settings}). Give the unquantised checkpoint."
         )
     if spec.model.quantize != "none":
-        kind = (
-            settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "int8"
-        )
-        if (held := kind if is_bitsandbytes else method) != spec.model.quantize:
+        held = "int8" if is_bitsandbytes else method
+        if settings.get("load_in_4bit"):
+            held = settings.get("bnb_4bit_quant_type", "fp4")
+        if held != spec.model.quantize:
             raise BadInput(
                 f"{name} is already quantised as {held}, and model.quantize={spec.model.quantize} "
                 "would round it twice. Set model.quantize=none, or give the unquantised checkpoint."
