@@ -35,7 +35,7 @@ class LazyWeight:
 
 def stored_weights(source: ModelSource) -> dict[str, LazyWeight]:
     """By the checkpoint's own keys. No map outlives a read: its pages would count as resident."""
-    weights = {}
+    weights: dict[str, LazyWeight] = {}
     for file in _weight_files(source):
         if file.endswith(".safetensors"):
             opened = safe_open(file, "pt", backend="pread")
@@ -53,7 +53,8 @@ def random_weights(make: Callable[[], nn.Module]) -> dict[str, LazyWeight]:
         is_new = isinstance(module, nn.Linear) and name == "weight" and not hasattr(module, name)
         return nn.Parameter(weight.to("meta")) if is_new else None
 
-    with register_module_parameter_registration_hook(without_memory), _Recorder() as recorder:
+    hook = register_module_parameter_registration_hook(without_memory)  # type: ignore[arg-type]
+    with hook, _Recorder() as recorder:
         model = make()
     return {
         key: LazyWeight(partial(recorder.replay, tensor) if tensor.is_meta else tensor.detach)
