@@ -177,6 +177,19 @@ def test_neither_loading_nor_the_original_holds_more_than_a_few_layers(init, tmp
     assert tensor_peak(load_and_run_the_original) < 0.7 * in_16_bits
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_are_widened_on_a_cpu_without_instructions_for_them(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    name = save_tiny(tmp_path / "model", "qwen2", num_hidden_layers=1)  # it has biases
+    trainer = make_trainer(tmp_path, QLORA | {"model.name": name, "model.dtype": dtype})
+    assert {layer.compute_dtype for layer in trainer.policy.origin.originals} == {torch.float32}
+    before = scores(trainer)
+    train_once(trainer)
+    assert not scores(trainer).equal(before)
+    expected = exact_kls(rounded(plain_model(name)), plain_model(name))
+    assert sum(probed_kls(trainer)) == pytest.approx(sum(expected), rel=0.1)
+
+
 def test_a_random_base_is_saved_in_4_bits_beside_its_adapter(tmp_path):
     trainer = make_trainer(tmp_path, QLORA)
     train_once(trainer)

@@ -103,8 +103,10 @@ def unquantized(originals: Originals) -> Iterator[None]:
 
 
 def _original_forward(layer: Any, original: LazyWeight, inputs: Tensor) -> Tensor:
-    weight = original.read().to(inputs)
-    return F.linear(inputs, weight.T if layer.source_cls is Conv1D else weight, layer.bias)
+    weight, dtype = original.read().to(inputs), layer.compute_dtype
+    weight = weight.T if layer.source_cls is Conv1D else weight
+    bias = None if layer.bias is None else layer.bias.to(dtype)
+    return F.linear(inputs.to(dtype), weight.to(dtype), bias).to(inputs.dtype)
 
 
 def _layers(model: nn.Module) -> dict[str, Any]:

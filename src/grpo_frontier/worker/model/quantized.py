@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import ModelSpec, RunSpec, sizing
 from grpo_frontier.worker.model.adapter_files import AdapterFiles
+from grpo_frontier.worker.model.widening import needs_widening
 
 # Formats whose kernels have no backward pass, and which transformers can expand as it loads.
 _EXPANDED = ("fp8", "mxfp4")
@@ -106,6 +107,8 @@ def prepare_layers(model: Any, name: str) -> None:
         if type(module).__name__ == "Linear4bit":
             # Or on some CPUs it would repack its weight into a form that has no backward pass.
             module.support_avx512bf16_for_cpu = False
+            if needs_widening(model.get_input_embeddings().weight):
+                module.compute_dtype = torch.float32  # the output still has the input's type
         elif type(module).__name__ == "Linear8bitLt":
             module.forward = _int8_forward.__get__(module)
 
