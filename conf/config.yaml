@@ -48,6 +48,13 @@ rollout_is:                        # correcting for sampler and trainer disagree
   threshold: 2.0                   # the largest weight
   veto: 1.0e-4                     # drop a sequence with any token ratio under this; 0 never does
 
+eval:                              # on the task's held-out prompts
+  every: 0                         # steps between evaluations; 0 is only before and after training
+  samples: 1                       # completions per held-out prompt, and the k of eval/pass_at_k
+  temperature: null                # for evaluation; 0 is greedy, and null is rollout.temperature
+  keep_best: false                 # also save the model of the best evaluation, in best_model/
+  only: false                      # evaluate and do not train; `grpo-frontier eval` sets it
+
 probe:                             # entropy and gradient error against float64
   every: 5                         # steps between probes, from the first; 0 turns them off
   tokens: 256                      # completion tokens per probe

@@ -79,7 +79,7 @@ def test_the_readme_lists_every_page():
 def test_every_command_uses_keys_and_options_that_exist():
     scripts = "".join(block for page in PAGES for block in blocks(page, "bash"))
     commands = re.findall(
-        r"(?:python run\.py|grpo-frontier (?:run|preview))(.*)", scripts.replace("\\\n", "")
+        r"(?:python run\.py|grpo-frontier (?:run|preview|eval))(.*)", scripts.replace("\\\n", "")
     )
     assert len(commands) > 20
     composer = Composer.open()

@@ -25,6 +25,8 @@ STATED = {
 def test_the_table_has_each_limit_of_the_code():
     named = {
         "Completions in a step": limits.COMPLETIONS,
+        "Held-out prompts": limits.HELD_OUT_PROMPTS,
+        "Completions in an evaluation": limits.HELD_OUT_COMPLETIONS,
         "Tokens in a synthetic prompt": limits.SYNTHETIC_PROMPT,
         "Tokens in all synthetic prompts": limits.SYNTHETIC_TOKENS,
         "Any other whole number": limits.WHOLE_NUMBER,
@@ -80,6 +82,7 @@ TOO_LARGE = [
     "train.prompts=60000 train.group_size=10000",
     "task.name=synthetic task.max_prompt_tokens=1000000000",
     "task.name=synthetic task.eval_size=1000000000",
+    "task.name=synthetic task.eval_size=10000 eval.samples=10000",
     "head.chunk_tokens=100000000000000000000",
     "-m seed=range(0,1000000000)",
     "-m seed=range(0,1000000000) hydra/sweeper=basic",

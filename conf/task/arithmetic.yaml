@@ -1,5 +1,5 @@
 name: arithmetic        # generated sums of two numbers up to 20
-eval_size: 64           # held-out prompts, scored before and after training; 0 skips both
+eval_size: 64           # held-out prompts, scored before and after training; 0 skips evaluation
 max_prompt_tokens: 256  # longer prompts are left out, and counted
 rewards: [number]       # number, math, exact, choice, r1_format, length_penalty, module:function or file.py:function
 reward_weights: []      # one per reward; empty weighs each 1

@@ -33,6 +33,7 @@ class Summary(Enum):
 
     NONE = "by step only"
     ONCE = "measured once"
+    LAST = "last evaluation"
     PEAK = "peak of the run"
     WARM_MEDIAN = "median without the first step"
     POOLED = "over all probes"
@@ -53,6 +54,7 @@ class Metric:
     quantity: Quantity = OTHER
     gated: bool = False  # `gate` checks it, with the tolerance that is named after its quantity
     suffixed: bool = False  # MLflow names its curve …_by_step although it has no summary
+    curve: str | None = None  # the metric whose steps it summarises, if not its own
 
     def __post_init__(self) -> None:
         if self.gated and (self.quantity is OTHER or self.better is None):
@@ -164,11 +166,28 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                 gated=True),
         _reward("reward/mean", "The mean over the completions that have a reward", Summary.NONE),
         _reward("reward/by_function/<name>", "The same for one reward function", Summary.NONE),
+        Metric("reward/area", "`reward/mean` over the whole run. Of two runs that end level, it is "
+               "higher for the one that learned sooner",
+               "", "higher", Summary.MEAN, REWARD, curve="reward/mean"),
         Metric("reward/logged/<name>",
                "The mean of what reward functions gave `log_metric`, or returned beside `score`"),
         Metric("reward/std", "The standard deviation of those rewards"),
         Metric("reward/missing_share", "Completions without a reward", "share", "lower"),
         Metric("reward/flat_group_share", "Groups whose rewards are all equal", "share", "lower"),
+    ),
+    "Evaluation": (
+        _reward("eval/reward", "The mean over the held-out prompts of each one's mean reward",
+                Summary.LAST),
+        Metric("eval/reward_se", "The standard error of that mean over the prompts",
+               summary=Summary.LAST),
+        Metric("eval/prompts", "The held-out prompts that got a reward", summary=Summary.LAST),
+        _reward("eval/pass_at_k", "The chance that one of k = `eval.samples` completions passes",
+                Summary.LAST),
+        _reward("eval/pass_at/<k>", "The same for k = 1, 2, 4 and so on, below `eval.samples`",
+                Summary.LAST),
+        Metric("eval/best_reward", "With `eval.keep_best`, the highest `eval/reward`. It is "
+               "optimistic, being the best of several", summary=Summary.ONCE),
+        Metric("eval/best_step", "The step of that evaluation", summary=Summary.ONCE),
     ),
     "Training": (
         Metric("loss", "The objective, as a mean over the batch's updates"),

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 import statistics
 import time
@@ -13,7 +14,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import append_to_file, is_disk_full, lock, replace_file
-from grpo_frontier.metrics import METRICS, Summary
+from grpo_frontier.metrics import METRICS, Summary, describe
 from grpo_frontier.metrics import OVER_THE_RUN as OVER_THE_RUN
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
@@ -21,13 +22,17 @@ from grpo_frontier.spec import RunSpec
 FORMAT = 1
 _NO_END = "The worker stopped without a result."
 _CUT_SHORT = "The run was cut short, and recorded no end."
+_OF_THE_END = ("reward/eval_after", "reward/area")  # a resume outdates them
+# Control characters that JSON leaves bare, and those at which `str.splitlines` would break.
+_UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _WARM_MEDIANS = [name for name, metric in METRICS.items() if metric.summary is Summary.WARM_MEDIAN]
 
 # Only `RunFolder.outcome` gives "running". No file holds it.
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted", "running"]
 EventKind = Literal[
-    "start", "resume", "setup", "phase", "peaks", "step", "summary", "notice", "checkpoint", "end"
-]
+    "start", "resume", "setup", "phase", "peaks", "step", "eval", "summary", "notice",
+    "checkpoint", "end",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Event:
     phase       info: phase, which lasts until the next one
     peaks       metrics: memory peaks so far
     step        step (from 1) and its metrics
+    eval        step (from 0) and the metrics of the held-out prompts after it
     summary     metrics: whole-run metrics
     notice      info: message, for the user
     checkpoint  step: a checkpoint is complete
@@ -94,7 +100,17 @@ class RunFolder:
         self.log_file = path / "worker.log"
         self.result_file = path / "result.json"
         self.model_dir = path / "model"
+        self.best_model_dir = path / "best_model"
+        self.best_score_file = self.best_model_dir / "evaluation.json"
         self.checkpoints_dir = path / "checkpoints"
+
+    @classmethod
+    def of_model(cls, name: str) -> "RunFolder | None":
+        """The run that saved this model folder, if it still lies in one."""
+        path = Path(os.path.realpath(os.path.expanduser(name)))
+        run = cls(path.parent)
+        is_saved = path in (run.model_dir, run.best_model_dir) and run.spec_file.is_file()
+        return run if is_saved else None
 
     def write_spec(self, spec: RunSpec) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -136,6 +152,23 @@ class RunFolder:
     def curves(self) -> dict[int, dict[str, float]]:
         """Each recorded step's metrics."""
         return {number: step.metrics for number, step in _steps(self.read_events()[0]).items()}
+
+    def evaluations(self) -> dict[int, dict[str, float]]:
+        """The held-out curve: each evaluation's metrics, by the steps done before it."""
+        found: dict[int, dict[str, float]] = {}
+        for event in self.read_events()[0]:
+            if event.kind == "resume":
+                found = {n: metrics for n, metrics in found.items() if n <= (event.step or 0)}
+            elif event.kind == "eval":
+                found[event.step or 0] = event.metrics
+        return found
+
+    def best_score(self) -> tuple[int, float] | None:
+        """The step and the held-out reward of the model in `best_model/`."""
+        if not self.best_score_file.exists():
+            return None
+        data = _read_versioned(self.best_score_file)
+        return data["step"], data["reward"]
 
     def result(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """What the events amount to. The arguments apply only if the worker recorded no end."""
@@ -277,7 +310,11 @@ def _fold(spec: dict[str, Any], events: list[Event], unrecorded_end: dict[str, A
         match event.kind:
             case "start":
                 end, phase = None, None
-                summary.pop("reward/eval_after", None)  # it described weights that now move on
+                summary = {
+                    name: value
+                    for name, value in summary.items()
+                    if name not in _OF_THE_END and describe(name).summary is not Summary.LAST
+                }
             case "resume" | "step":
                 steps = event.step or 0
             case "setup":
@@ -314,7 +351,9 @@ def _fold(spec: dict[str, Any], events: list[Event], unrecorded_end: dict[str, A
 
 
 def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    append_to_file(path, "".join(json.dumps(row) + "\n" for row in redact(list(rows))).encode())
+    """As UTF-8, with the letters of every language unescaped."""
+    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in redact(list(rows)))
+    append_to_file(path, _UNSAFE_IN_A_LINE.sub(lambda m: f"\\u{ord(m[0]):04x}", text).encode())
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:

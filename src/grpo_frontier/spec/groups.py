@@ -260,6 +260,20 @@ class TrainSpec(Group):
 
 
 @dataclass(frozen=True)
+class EvalSpec(Group):
+    every: int = setting(0, at_least=0)
+    samples: int = setting(1, at_least=1)
+    temperature: float | None = setting(None, at_least=0)
+    keep_best: bool = False
+    only: bool = False
+
+    @property
+    def draws(self) -> int:
+        """The completions sampled for each prompt. Greedy ones would all be the same."""
+        return 1 if self.temperature == 0 else self.samples
+
+
+@dataclass(frozen=True)
 class ProbeSpec(Group):
     every: int = setting(5, at_least=0)
     tokens: int = setting(256, at_least=1)

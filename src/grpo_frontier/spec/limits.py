@@ -14,6 +14,7 @@ BY_KEY = {
     "train.updates_per_batch": 10_000,
     "train.processes": 128,
     "rollout.max_new_tokens": 2**21,
+    "eval.samples": 16_384,
     "lora.rank": 16_384,
     "cuda_graph.count": 1024,
     "cuda_graph.max_tokens": 2**20,
@@ -23,6 +24,8 @@ BY_KEY = {
 }
 WHOLE_NUMBER = 10**15  # of any other key, where a huge value only means "no cap"
 COMPLETIONS = 2**20  # in a step
+HELD_OUT_PROMPTS = 2**20
+HELD_OUT_COMPLETIONS = 2**24  # in one evaluation
 SYNTHETIC_PROMPT = 2**21  # tokens
 SYNTHETIC_TOKENS = 2**27  # in a step's prompts and the held-out ones together
 SEEDS = 1000
@@ -35,6 +38,12 @@ def check_keys(values: Mapping[str, Any]) -> None:
         for item in value if isinstance(value, list) else [value]:
             if type(item) is int:
                 check(key, item, BY_KEY.get(key, WHOLE_NUMBER))
+
+
+def check_held_out(prompts: int, samples: int) -> None:
+    check("The number of held-out prompts", prompts, HELD_OUT_PROMPTS, "Lower task.eval_size.")
+    fix = "Lower eval.samples or task.eval_size."
+    check("Held-out prompts × eval.samples", prompts * samples, HELD_OUT_COMPLETIONS, fix)
 
 
 def check(what: str, amount: int, limit: int, fix: str = "Lower it.") -> None:

@@ -35,6 +35,7 @@ class RunSpec:
     output_dir: str = "outputs"
     resume: str | None = None
     optimizer: groups.OptimizerSpec = field(default_factory=groups.OptimizerSpec)
+    eval: groups.EvalSpec = field(default_factory=groups.EvalSpec)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -74,6 +75,8 @@ class RunSpec:
             idle |= {f"offload.{key}" for key in unused}
         if not sizing.zero_stage(self.offload, self.train):
             idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
+        if not self.task.eval_size:
+            idle |= {"eval.every", "eval.samples", "eval.temperature", "eval.keep_best"}
         if not self.model.rounds_updates:
             idle.add("optimizer.rounding")
         if not self.optimizer.is_adam:
@@ -125,7 +128,7 @@ class RunSpec:
         if 0 < self.rollout.max_sequences < self.train.group_size:
             raise BadInput(
                 f"rollout.max_sequences={self.rollout.max_sequences} cannot hold one group. "
-                f"Make it at least train.group_size={self.train.group_size}, or 0 for no cap."
+                f"Make it at least train.group_size (now {self.train.group_size}), or 0 for no cap."
             )
         if self.offload.streams_state and self.train.processes > 1:
             raise BadInput(
@@ -150,7 +153,12 @@ class RunSpec:
         if "length_penalty" in self.task.rewards and free >= most:
             raise BadInput(
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
-                f"Make it less than rollout.max_new_tokens={most}."
+                f"Make it less than rollout.max_new_tokens (now {most})."
+            )
+        if self.eval.only and not self.task.eval_size:
+            raise BadInput(
+                "There is nothing to evaluate, because task.eval_size is 0. "
+                "Set it to the number of prompts to score, as in task.eval_size=64."
             )
 
     def _check_under_deepspeed(self) -> None:
@@ -194,6 +202,7 @@ class RunSpec:
                 (train.prompts + task.eval_size) * task.max_prompt_tokens,
                 limits.SYNTHETIC_TOKENS,
             )
+            limits.check_held_out(task.eval_size, self.eval.draws)
 
 
 _DEFAULTS = flatten(RunSpec().to_dict())

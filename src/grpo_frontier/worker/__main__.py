@@ -56,7 +56,7 @@ def main() -> None:
 
 def _begin(folder: RunFolder, spec: RunSpec) -> IO[bytes]:
     claim = folder.claim()
-    if spec.resume is None and folder.curves():
+    if spec.resume is None and (folder.curves() or (spec.eval.only and folder.evaluations())):
         raise BadInput(
             f"{folder.path} already holds a run. Copy spec.json to a new folder, or set its "
             '"resume" to this one.'

@@ -5,14 +5,15 @@ import math
 from torch import Tensor
 
 from grpo_frontier.errors import Diverged, is_out_of_memory
-from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.types import WEIGHT
+from grpo_frontier.worker.evaluation.alone import evaluate_alone
+from grpo_frontier.worker.evaluation.schedule import Evaluations
 from grpo_frontier.worker.measure.advice import Advisor
-from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.measure.probe import probe
 from grpo_frontier.worker.measure.quantization import probe_quantization
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
@@ -23,8 +24,6 @@ from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.types import Rollouts
 from grpo_frontier.worker.update.batching import Batch, mini_batches
-
-_CAPTURE = "cuda_graph/capture_s"
 
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
@@ -38,14 +37,16 @@ def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
 
     meters = Meters(world.device, enter)
     guard.on_cpu, guard.last_peaks = world.device.type == "cpu", meters.read
-    Run(spec, world, journal, meters).run()
+    if spec.eval.only:
+        evaluate_alone(spec, world, journal, meters)
+    else:
+        Run(spec, world, journal, meters).run()
     guard.check_memory()
 
 
 class Run:
     def __init__(self, spec: RunSpec, world: World, journal: Journal, meters: Meters) -> None:
         self.spec, self.world, self.journal, self.meters = spec, world, journal, meters
-        self.capture_s = 0.0  # of graphs that an evaluation captured, until it is recorded
         with meters.phase("load"):
             self.trainer = assemble(spec, world, journal)
         self.spec = self.trainer.spec
@@ -55,22 +56,21 @@ class Run:
         advisor = Advisor(self.spec, self.journal.notice)
         if done:
             self.journal.emit("resume", done)
-        else:
-            self.evaluate("reward/eval_before", step=0)
+        evaluations = Evaluations(self.trainer, self.journal, self.meters)
+        evaluations.before_training()
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
-            metrics = self.with_capture_time(self.step(step)) | self.measure()
+            metrics = self.step(step) | self.measure()
             self.journal.emit("step", step, metrics=metrics)
             advisor.watch(metrics)
             if train.checkpoint_every and (
                 step % train.checkpoint_every == 0 or step == train.steps
             ):
                 self.save_checkpoint(step)
-        self.journal.sum_up({})
+            evaluations.after_step(step)
+        self.journal.sum_up()
         self.journal.emit("setup", effective=self.trainer.collector.sampler.effective)
-        self.evaluate("reward/eval_after", step=train.steps)
-        if self.capture_s:
-            self.journal.sum_up(self.with_capture_time({}))
+        evaluations.after_training()
         if train.save_model:
             self.save_model()
         self.measure()
@@ -140,30 +140,8 @@ class Run:
         self.journal.emit("summary", metrics=trainer.findings.metrics())
         return found.metrics()
 
-    def evaluate(self, name: str, step: int) -> None:
-        """One completion per held-out prompt, with the same random draws before and after."""
-        if held_out := self.trainer.task.held_out:
-            with self.meters.phase("rollout"), self.trainer.engine.whole_weights():
-                rollouts, metrics = self.trainer.collector.collect(held_out, 1, "held out", step)
-            self.capture_s += metrics.get(_CAPTURE, 0.0)
-            self.journal.samples(step, "held_out", rollouts)
-            self.journal.emit(
-                "summary", metrics={name: reward_metrics(rollouts).get("reward/mean", math.nan)}
-            )
-
-    def with_capture_time(self, metrics: dict[str, float]) -> dict[str, float]:
-        seconds, self.capture_s = self.capture_s + metrics.get(_CAPTURE, 0.0), 0.0
-        return metrics | {_CAPTURE: seconds} if seconds else metrics
-
     def measure(self) -> dict[str, float]:
-        """The worst process's peaks and times since the last call."""
-        taken = self.world.gather([self.meters.take()])
-        worst = {name: max(metrics[name] for metrics in taken) for name in taken[0]}
-        if peaks := {
-            name: x for name, x in worst.items() if describe(name).summary is Summary.PEAK
-        }:
-            self.journal.emit("peaks", metrics=peaks)
-        return worst
+        return record_peaks(self.meters, self.world, self.journal)
 
     def save_checkpoint(self, step: int) -> None:
         folder, progress = self.journal.folder.checkpoints_dir, self.trainer.progress(step)

@@ -3,13 +3,19 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from grpo_frontier.lab.config.overrides import parse, setting_of, slot
+from grpo_frontier.lab.config.overrides import KEYS, parse, setting_of, slot
 from grpo_frontier.spec import RunSpec
 
 _ZERO = "DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
 _GRAPHS = "cuda_graph=linear or exponential"
 _SECOND_UPDATE = "train.updates_per_batch above 1, since a batch's first update is never clipped"
 _ADAM = "optimizer=adamw or adamw_8bit"
+# What `eval` reads. The sizes of a training batch are also those of the sampler.
+_FOR_EVALUATION = (
+    *("model.", "lora.", "task.", "rollout.", "cuda_graph.", "budget."),
+    *("eval.samples", "eval.temperature", "eval.only", "seed", "device", "output_dir"),
+    *("train.prompts", "train.group_size", "train.processes", "train.share_prefixes"),
+)
 _NEEDS = {
     "model.master_weights": "model.dtype=bfloat16, float16 or auto",
     "optimizer.rounding": "16-bit weights with model.master_weights=false",
@@ -37,6 +43,7 @@ _NEEDS = {
     "rollout.stop": "a task other than synthetic, whose completions all have the full length",
     "rollout_is.mode": "rollout_is.level=token, sequence or geometric",
     "probe.tokens": "probe.every above 0",
+    **{key: "held-out prompts: task.eval_size above 0" for key in KEYS if key.startswith("eval.")},
     "task.free_tokens": "length_penalty in task.rewards",
     "task.require_finished": "a built-in reward that compares answers",
 }
@@ -49,6 +56,10 @@ def without_effect(overrides: Iterable[str], specs: Sequence[RunSpec]) -> list[s
     return [
         f"{text} has no effect{_reason(key, specs[0])}" for text, key in keys.items() if key in idle
     ]
+
+
+def for_training_only() -> set[str]:
+    return {key for key in KEYS if not key.startswith(_FOR_EVALUATION)}
 
 
 def overridden(overrides: Sequence[str]) -> list[str]:
@@ -88,10 +99,25 @@ def _idle(spec: RunSpec) -> set[str]:
         idle.discard("task.reward_weights")
     if spec.train.updates_per_batch == 1:
         idle |= {"algo.clip_low", "algo.clip_high"}
-    return idle
+    if spec.eval.temperature == 0:
+        idle.add("eval.samples")
+    return idle | _idle_in_evaluation(spec)
+
+
+def _idle_in_evaluation(spec: RunSpec) -> set[str]:
+    """Keys, and groups as a whole. An adapter comes from the model, and `lora=none` merges it."""
+    if not spec.eval.only:
+        return set()
+    keys = for_training_only() | {"model.master_weights", "lora.alpha", "lora.targets"}
+    keys |= {key.partition(".")[0] for key in for_training_only()}
+    return keys | ({"lora", "lora.rank"} if spec.lora.rank else set())
 
 
 def _reason(key: str, spec: RunSpec) -> str:
+    if key in _idle_in_evaluation(spec):
+        return ", because an evaluation does not train."
+    if key == "eval.samples" and spec.task.eval_size:
+        return ", because eval.temperature=0 gives the same completion every time."
     if key.startswith("task.") and (spec.task.name == "synthetic" or key not in _NEEDS):
         return f" with task={spec.task.name}."
     return f". It needs {_NEEDS[key]}." if key in _NEEDS else " with these settings."

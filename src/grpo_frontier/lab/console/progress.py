@@ -41,12 +41,15 @@ class Board:
 
 
 class RunProgress:
-    """Follows one run's events from now on. `lines` prints steps when there is no terminal."""
+    """Follows one run's events from now on.
+
+    `lines` prints each evaluation, and steps too when there is no terminal.
+    """
 
     def __init__(
         self, board: Board, folder: RunFolder, title: str, steps: int, lines: bool = False
     ) -> None:
-        self._board, self._folder, self._steps = board, folder, steps
+        self._board, self._folder, self._steps, self._lines = board, folder, steps, lines
         _, self._offset = folder.read_events()
         self._bar = board.bars.add_task(terminal.clean(title), total=steps, state="starting")
         self._next_line_at = 0.0 if lines and not terminal.console.is_terminal else float("inf")
@@ -67,6 +70,13 @@ class RunProgress:
                 self._phase = event.info["phase"]
             elif event.kind == "step":
                 self._show_step(event)
+            elif event.kind == "eval" and self._lines and "eval/reward" in event.metrics:
+                error = event.metrics.get("eval/reward_se")
+                terminal.say(
+                    f"step {event.step}/{self._steps}  held-out reward "
+                    f"{event.metrics['eval/reward']:.3f}"
+                    + ("" if error is None else f" (standard error {error:.3f})")
+                )
         if events:
             self._board.bars.update(
                 self._bar, state=terminal.clean(f"{self._state()} {self._phase}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -40,6 +40,12 @@ def say(text: str = "", style: str = "") -> None:
     """Print without breaking lines, so that commands and paths can be copied whole."""
     with _if_writable(sys.stdout):
         console.print(Text(clean(text), style=style), soft_wrap=True)
+
+
+def show(renderable: RenderableType) -> None:
+    """Print wrapped to the terminal's width. The caller has cleaned the text in it."""
+    with _if_writable(sys.stdout):
+        console.print(renderable)
 
 
 def note(text: str) -> None:

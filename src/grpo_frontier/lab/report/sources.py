@@ -81,6 +81,11 @@ def read(paths: Sequence[Path]) -> Sources:
         elif resolved.parent not in found:
             with _noting_damage(sources, folder):
                 sources.runs.append(_run(folder))
+    if not all(run.spec.eval.only for run in sources.runs):  # it would be the leanest of all
+        for run in [run for run in sources.runs if run.spec.eval.only]:
+            sources.runs.remove(run)
+            reason = f"{run.path} holds an evaluation, whose memory is not that of training."
+            sources.unreadable.append((run.path, reason))
     if sources.unreadable and not sources.runs:
         raise BadInput(f"No run could be read. {sources.unreadable[0][1]}")
     if not sources.runs:

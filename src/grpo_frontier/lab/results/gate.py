@@ -53,7 +53,8 @@ def compare(baseline: RunResult, run: RunResult, tolerances: Tolerances) -> list
     if baseline.status != "ok":
         raise BadInput(f"The baseline ended as {baseline.status}. A baseline must have finished.")
     unlike = run.hardware != baseline.hardware and (run.hardware or run.status == "ok")
-    if unlike and min(tolerances.memory, tolerances.time) < math.inf:
+    mixed = _only_evaluated(baseline) != _only_evaluated(run)
+    if unlike and not mixed and min(tolerances.memory, tolerances.time) < math.inf:
         differences = "; ".join(_differences(baseline.hardware, run.hardware))
         raise BadInput(
             f"These runs are from unlike hardware ({differences}), so their memory and time do "
@@ -64,10 +65,16 @@ def compare(baseline: RunResult, run: RunResult, tolerances: Tolerances) -> list
         raise BadInput(f"The baseline holds none of {', '.join(_GATED)}.")
     shared = any(result.effective.get("shared_device") for result in (baseline, run))
     return [
-        _check(metric, baseline.summary.get(name), run.summary.get(name), tolerances, shared)
+        Check(name, *values, None, "skipped", "only one of the two trained")
+        if mixed and metric.quantity is not REWARD
+        else _check(metric, *values, tolerances, shared)
         for name, metric in _GATED.items()
-        if name in baseline.summary or name in run.summary
+        if (values := (baseline.summary.get(name), run.summary.get(name))) != (None, None)
     ]
+
+
+def _only_evaluated(result: RunResult) -> bool:
+    return bool(_settings(result)["eval.only"])
 
 
 def _check(

@@ -30,10 +30,10 @@ from grpo_frontier.spec import RunSpec
 def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
     """One run or a sweep. Returns the exit code."""
     is_sweep = multirun or composer.is_sweep(overrides)
-    settings = _without_hydras(overrides)
+    settings = without_hydras(overrides)
     notices = hydra_keys.unused(composer, overrides, is_sweep) + unused.overridden(overrides)
-    _note(notices + unused.unread_line_breaks(settings))
-    _note_masked(composer, settings)
+    note_all(notices + unused.unread_line_breaks(settings))
+    note_masked(composer, settings)
     if is_sweep:
         return _sweep(composer, hydra_keys.sweep_config(composer, overrides), settings)
     if resume := composer.values(settings)["resume"]:
@@ -47,7 +47,7 @@ def show(composer: Composer, overrides: Sequence[str], part: str) -> int:
         hydra = plain_data(composer.config(overrides).hydra, resolve=False)
         data = {"hydra": {key: hydra[key] for key in ("sweeper", "launcher")}}
     else:
-        data = composer.spec(_without_hydras(overrides)).to_dict()
+        data = composer.spec(without_hydras(overrides)).to_dict()
     print(OmegaConf.to_yaml(redact(data)), end="")
     return 0
 
@@ -57,7 +57,7 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
     spec = composer.spec(overrides)
     fingerprints(spec)
     notices += unused.overridden(overrides) + unused.unread_line_breaks(overrides)
-    _note(notices + unused.without_effect(composer.on_base(overrides), [spec]))
+    note_all(notices + unused.without_effect(composer.on_base(overrides), [spec]))
     with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
         folder = RunFolder(Path(scratch))
         folder.write_spec(spec)
@@ -85,16 +85,16 @@ def _sweep(composer: Composer, config: DictConfig, settings: Sequence[str]) -> i
 
 
 def _run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
-    _note(unused.without_effect(overrides, [spec]))
+    note_all(unused.without_effect(overrides, [spec]))
     return run_new(spec, overrides)
 
 
-def _note(notices: Iterable[str]) -> None:
+def note_all(notices: Iterable[str]) -> None:
     for notice in notices:
         terminal.note(notice)
 
 
-def _note_masked(composer: Composer, overrides: Sequence[str]) -> None:
+def note_masked(composer: Composer, overrides: Sequence[str]) -> None:
     values = composer.values([text for text in overrides if not parse(text).is_sweep_override()])
     for key, masked in redact(values).items():
         if isinstance(masked, str | list | dict) and masked != values[key]:
@@ -104,7 +104,7 @@ def _note_masked(composer: Composer, overrides: Sequence[str]) -> None:
             )
 
 
-def _without_hydras(overrides: Sequence[str]) -> list[str]:
+def without_hydras(overrides: Sequence[str]) -> list[str]:
     return [text for text in overrides if not parse(text).is_hydra_override()]
 
 

@@ -12,6 +12,7 @@ from grpo_frontier.files import lock
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting_of
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 
@@ -43,6 +44,11 @@ class Resumption:
             if not lock(descriptor) or folder.is_being_run():
                 raise folder.still_going()
             stored = folder.read_spec()
+            if stored.eval.only:
+                raise BadInput(
+                    f"{path} holds an evaluation, which has no training to resume. "
+                    f"Repeat it: {terminal.command('eval', str(path))}"
+                )
             spec = stored.with_values(_changes(stored, composer, overrides) | {"resume": str(path)})
             if not has_checkpoint(folder):
                 raise BadInput(

@@ -28,11 +28,15 @@ _ENDINGS = {
 
 
 def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
-    label = RunLabel.of(spec, name_from(overrides), overrides)
+    return start(create(spec, overrides, name_from(overrides)), spec)
+
+
+def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
+    label = RunLabel.of(spec, name, overrides)
     folder = _new_folder(Path(spec.output_dir).expanduser() / "runs", label.name)
     folder.write_spec(spec)
     label.write(folder)
-    return _run(folder, spec, None)
+    return folder
 
 
 def run_resumed(resumption: Resumption) -> int:
@@ -41,7 +45,7 @@ def run_resumed(resumption: Resumption) -> int:
         for name in changed_files(RunLabel.read(resumption.folder).inputs):
             terminal.note(f"{name} has changed since this run began.")
         resumption.folder.write_spec(resumption.spec)
-        return _run(resumption.folder, resumption.spec, resumption)
+        return start(resumption.folder, resumption.spec, resumption)
 
 
 def ending(status: str, phase: str | None, message: str | None) -> str:
@@ -63,13 +67,18 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
     return RunFolder(path)
 
 
-def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int:
-    verb = "Resuming" if resumption else "Training"
-    say(f"{verb} {spec.model.name} on {spec.task.name}, {spec.train.steps} steps, in {folder.path}")
+def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None) -> int:
+    """Run a worker to its end, showing and mirroring what it records. Returns the exit code."""
+    what, steps = f"{spec.model.name} on {spec.task.name}", spec.train.steps
+    if spec.eval.only:
+        say(f"Evaluating {what}, in {folder.path}")
+    else:
+        say(f"{'Resuming' if resumption else 'Training'} {what}, {steps} steps, in {folder.path}")
     output_dir = resumption.output_dir if resumption else Path(spec.output_dir).expanduser()
     with interrupt.Interrupt() as signals, Tracker(output_dir, signals) as tracker:
         with Board() as board:
-            progress = RunProgress(board, folder, "step", spec.train.steps, lines=True)
+            title, total = ("eval", 1) if spec.eval.only else ("step", steps)
+            progress = RunProgress(board, folder, title, total, lines=not spec.eval.only)
             worker = Worker(folder)
             accepted = resumption is None  # until then, a refusal must leave no trace
             try:
@@ -94,34 +103,54 @@ def _run(folder: RunFolder, spec: RunSpec, resumption: Resumption | None) -> int
         terminal.complain(result.message or "The worker refused the run.")
         return 2
     _summarise(folder, spec, result)
-    say(f"See the curves:  {ui_command(output_dir)}")
+    if folder.samples_file.exists():
+        say(f"Read its completions:  {terminal.command('samples', str(folder.path))}")
+    say(f"{'See it in MLflow' if spec.eval.only else 'See the curves'}:  {ui_command(output_dir)}")
     return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(result.status, 1)
 
 
 def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
     say()
     if result.status == "ok":
-        say(f"Finished {result.steps} steps.", "bold green")
+        say("Finished." if spec.eval.only else f"Finished {result.steps} steps.", "bold green")
     else:
         how = ending(result.status, result.phase, result.message)
-        say(f"After {result.steps} of {spec.train.steps} steps, the run {how}", "bold red")
-    for title, text in _facts(folder, result).items():
+        when = f"After {result.steps} of {spec.train.steps} steps, the run"
+        say(f"{'The evaluation' if spec.eval.only else when} {how}", "bold red")
+    for title, text in (_scores(folder, spec, result) | _facts(folder, result)).items():
         say(f"  {title:<17}{text}")
 
     say()
     if result.status != "ok" and has_checkpoint(folder):
         say(f"Continue it:  {terminal.command('run', f'resume={literal(str(folder.path))}')}")
-    if result.status == "oom":
+    if result.status == "oom" and not spec.eval.only:
         overrides = RunLabel.read(folder).overrides
         say(f"Find settings that fit:  {terminal.command('run', '-cn', 'fit', *overrides)}")
 
 
-def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
+def _scores(folder: RunFolder, spec: RunSpec, result: RunResult) -> dict[str, str]:
     shown = {name: format_metric(name, value) for name, value in result.summary.items()}
     facts = {}
     if "reward/eval_before" in shown:
         after = f", {shown['reward/eval_after']} after" if "reward/eval_after" in shown else ""
         facts["held-out reward"] = f"{shown['reward/eval_before']} before{after}"
+    elif "eval/reward" in shown:
+        facts["held-out reward"] = shown["eval/reward"]
+    if "eval/reward_se" in shown:
+        facts["standard error"] = f"{shown['eval/reward_se']}, over {shown['eval/prompts']} prompts"
+    if spec.eval.draws > 1 and "eval/pass_at_k" in shown:
+        facts[f"pass@{spec.eval.draws}"] = shown["eval/pass_at_k"]
+    if best := folder.best_score():
+        facts["best model"] = (
+            f"{folder.best_model_dir} (step {best[0]}, {best[1]:.3g}: optimistic, as the best of "
+            "several scores)"
+        )
+    return facts
+
+
+def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
+    shown = {name: format_metric(name, value) for name, value in result.summary.items()}
+    facts = {}
     if "memory/peak_mib" in shown:
         on_gpu = str(result.effective.get("device")).startswith("cuda")
         host = shown.get("memory/host_peak_mib", "-")

@@ -23,9 +23,11 @@ _PARAMETERS = {
 
 def forecast(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
     """For `runs` runs that are like these. None if they keep only their small records."""
-    kept = {}
+    specs, kept = [spec for spec in specs if not spec.eval.only], {}
     if any(spec.train.save_model for spec in specs):
         kept["its trained model"] = "train.save_model=false"
+    if any(spec.eval.keep_best for spec in specs):
+        kept["its best model"] = "eval.keep_best=false"
     if any(spec.train.checkpoint_every for spec in specs):
         kept["its last checkpoint"] = "train.checkpoint_every=0"
     if not kept or runs < 1:
@@ -44,7 +46,8 @@ def forecast(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
 
 
 def _bytes_kept(spec: RunSpec) -> float | None:
-    each: float = (4 if spec.model.dtype == "float32" else 2) if spec.train.save_model else 0
+    models = spec.train.save_model + (spec.eval.keep_best and not spec.lora.rank)
+    each: float = (4 if spec.model.dtype == "float32" else 2) * models
     if spec.train.checkpoint_every and not spec.lora.rank:  # an adapter's is small beside these
         each += sizing.checkpoint_bytes(spec.model, spec.optimizer)
     count = _parameters(spec.model.name)

@@ -118,6 +118,7 @@ class RunningTrial:
         self._bench.tracker.finish(worker.folder.path)
         if self._bench.plan.worst_case:  # written only for the memory that writing them takes
             shutil.rmtree(worker.folder.model_dir, ignore_errors=True)
+            shutil.rmtree(worker.folder.best_model_dir, ignore_errors=True)
             shutil.rmtree(worker.folder.checkpoints_dir, ignore_errors=True)
 
     def _keep_study_posted(self, events: list[Event]) -> None:

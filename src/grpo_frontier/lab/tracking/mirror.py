@@ -238,6 +238,6 @@ class Mirror:
 def _curve_points(events: list[Event]) -> Iterator[Metric]:
     """With the event's own time, a point sent twice is the same point, and MLflow keeps one."""
     for event in events:
-        if event.kind == "step":
+        if event.kind in ("step", "eval"):
             for name, value in event.metrics.items():
                 yield Metric(curve_name(name), value, int(1000 * event.time), event.step or 0)

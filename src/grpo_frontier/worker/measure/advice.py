@@ -49,7 +49,8 @@ def _advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
         stuck = all_flat or spec.algo.mask_truncated
         return (
             f"Every completion is cut off{', so nothing is being learned' if stuck else ''}. "
-            f"Raise rollout.max_new_tokens={spec.rollout.max_new_tokens}, or set rollout.stop."
+            f"Raise rollout.max_new_tokens (now {spec.rollout.max_new_tokens}), "
+            "or set rollout.stop."
         )
     if always("reward/missing_share", 1):
         return "No completion gets a reward, so nothing is being learned. Check task.rewards."

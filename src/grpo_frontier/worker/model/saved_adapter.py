@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo_frontier.worker.model.adapter_names import PREFIX, module_names, without_wrappers
@@ -14,9 +14,33 @@ from grpo_frontier.worker.model.lora import Factors, plain_loras, tuner_layers, 
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.start_adapter import StartAdapter
 
+_TENSORS = "adapter_model.safetensors"
+_AS_TRAINED = "as_trained"
+
+
+def save_as_trained(model: Any, folder: Path) -> None:
+    """The run's own adapter, where the saved one is absent or joined with the starting one."""
+    (folder / _AS_TRAINED).mkdir(parents=True)
+    save_file(adapter_tensors(model), folder / _AS_TRAINED / _TENSORS)
+
+
+def read_as_trained(folder: Path, has_plain_base: bool) -> dict[str, Tensor] | None:
+    """The tensors of the adapter that trained, from a model folder that a run saved."""
+    places = [_AS_TRAINED, "adapter", "."] if has_plain_base else [_AS_TRAINED]
+    files = (folder / place / _TENSORS for place in places)
+    return next((load_file(file) for file in files if file.exists()), None)
+
+
+def set_adapter_tensors(model: Any, tensors: dict[str, Tensor]) -> None:
+    from peft import set_peft_model_state_dict
+
+    if tensors.keys() != adapter_tensors(model).keys():
+        raise ValueError("its adapter is not the one that its run's settings describe")
+    set_peft_model_state_dict(model, {name.removeprefix(PREFIX): x for name, x in tensors.items()})
+
 
 def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
-    _write(model.peft_config["default"], _tensors(model), source, folder)
+    _write(model.peft_config["default"], adapter_tensors(model), source, folder)
 
 
 @torch.no_grad()
@@ -73,12 +97,12 @@ def save_joined_adapter(
         for factors in pieces.get(key, ()):
             place = slice(used, used := used + factors.down.shape[1])
             down[:, place], up[:, :, place] = factors.down, factors.up / scaling
-    _write(config, _tensors(model), source, folder)
+    _write(config, adapter_tensors(model), source, folder)
     if source.tokenizer.name_or_path != source.base:  # the starting adapter's own
         source.tokenizer.save_pretrained(folder)
 
 
-def _tensors(model: Any) -> dict[str, Tensor]:
+def adapter_tensors(model: Any) -> dict[str, Tensor]:
     from peft import get_peft_model_state_dict
 
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -90,4 +114,4 @@ def _write(config: Any, tensors: dict[str, Tensor], source: ModelSource, folder:
     config.base_model_name_or_path = str(local.absolute()) if local.is_dir() else source.base
     config.revision, config.task_type = source.revision, "CAUSAL_LM"
     config.save_pretrained(folder)
-    save_file(tensors, folder / "adapter_model.safetensors")
+    save_file(tensors, folder / _TENSORS)

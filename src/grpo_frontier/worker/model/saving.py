@@ -1,21 +1,29 @@
 """From a trained policy to a folder that loads wherever its source did."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import multimodal
-from grpo_frontier.worker.model.lora import low_rank_factors, merge_adapter, tuner_layers
+from grpo_frontier.worker.model.lora import add_lora, low_rank_factors, merge_adapter, tuner_layers
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.rounding import Rounding, sample_of
-from grpo_frontier.worker.model.saved_adapter import save_adapter, save_joined_adapter
+from grpo_frontier.worker.model.saved_adapter import (
+    adapter_tensors,
+    save_adapter,
+    save_as_trained,
+    save_joined_adapter,
+    set_adapter_tensors,
+)
 from grpo_frontier.worker.model.source import ModelSource, optional_file
-from grpo_frontier.worker.model.weights import Origin, has_random_weights
+from grpo_frontier.worker.model.weights import Origin, has_random_weights, load_weights
 
 # What a text-and-vision checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = (
@@ -34,9 +42,7 @@ def save_model(
     notice: Callable[[str], None] = lambda message: None,
 ) -> None:
     """Replaces `folder` in one step. With an adapter, `policy` is of no further use."""
-    partial_folder = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial_folder, ignore_errors=True)
-    try:
+    with replacing(folder) as partial_folder:
         if policy.origin.is_quantized and has_random_weights(spec.model):
             _save_with_base(policy, source, partial_folder, folder)
         elif spec.lora.rank:
@@ -44,10 +50,56 @@ def save_model(
         else:
             _save_whole(policy.origin, source, partial_folder)
         source.tokenizer.save_pretrained(partial_folder)
-        shutil.rmtree(folder, ignore_errors=True)
+
+
+def save_snapshot(policy: Policy, source: ModelSource, spec: RunSpec, folder: Path) -> None:
+    """Write the model as it stands, and leave it fit to train on. An adapter is not merged."""
+    origin = policy.origin
+    if not spec.lora.rank:
+        _save_whole(origin, source, folder)
+        multimodal.set_towers_aside(origin.whole)
+    elif _has_plain_base(origin, spec):
+        save_adapter(policy.model, source, folder)
+    else:  # the adapter alone would load on no stored model, so a second copy takes it
+        with torch.random.fork_rng([policy.device] if policy.device.type == "cuda" else []):
+            torch.manual_seed(spec.seed)
+            model, origin = load_weights(spec, source, policy.device, lambda message: None)
+            add_lora(model, spec.lora, lambda message: None)
+            set_adapter_tensors(model, adapter_tensors(policy.model))
+            _save_adapted(model, origin, source, spec, folder, lambda message: None)
+    source.tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write, which takes the place of `folder` once it is whole."""
+    recover(folder)
+    partial_folder, previous = _beside(folder)
+    try:
+        yield partial_folder
+        if folder.exists():
+            folder.rename(previous)
         partial_folder.rename(folder)
     finally:
-        shutil.rmtree(partial_folder, ignore_errors=True)
+        recover(folder)
+
+
+def recover(folder: Path) -> None:
+    """Clear up after `replacing`, wherever it was stopped."""
+    partial_folder, previous = _beside(folder)
+    if previous.exists() and not folder.exists():
+        previous.rename(folder)
+    for leftover in (partial_folder, previous):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _beside(folder: Path) -> tuple[Path, Path]:
+    return folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.previous")
+
+
+def _has_plain_base(origin: Origin, spec: RunSpec) -> bool:
+    """Whether the trained adapter is all that sets the model apart from a stored one."""
+    return spec.model.init == "pretrained" and spec.model.name != "tiny" and not origin.adapter
 
 
 def master_rounding(policy: Policy, spec: RunSpec, master: Callable[[str], Tensor]) -> str | None:
@@ -71,6 +123,8 @@ def _save_adapted(
     has_base, start = spec.model.init == "pretrained", origin.adapter
     if has_base and not start:
         save_adapter(model, source, folder / "adapter")
+    if not _has_plain_base(origin, spec):
+        save_as_trained(model, folder)
     trained = low_rank_factors(model) if start else {}
     if origin.is_quantized:
         message = (

@@ -26,14 +26,25 @@ class Collector:
         return self.collect(prompts, self.spec.train.group_size, f"step {step}", step - 1)
 
     def collect(
-        self, prompts: Sequence[Prompt], group_size: int, stream: str, steps_done: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        group_size: int,
+        stream: str,
+        steps_done: int = 0,
+        temperature: float | None = None,
+        first: tuple[int, int] = (0, 0),
     ) -> tuple[Rollouts, dict[str, float]]:
-        """Every process gets all the rollouts. The same `stream` gives the same random draws."""
+        """Every process gets all the rollouts. The same `stream` gives the same random draws.
+
+        For a stream that is collected in parts, `first` numbers this one's first group and member.
+        """
         seed, limit = f"{self.spec.seed}/{stream}", self.spec.rollout.max_new_tokens
         requests = [
-            Request(prompts[group].ids, f"{seed}/{group}/{member}", limit, group)
+            Request(
+                prompts[group].ids, f"{seed}/{first[0] + group}/{member}", limit, group, temperature
+            )
             for group in self.world.share(range(len(prompts)))
-            for member in range(group_size)
+            for member in range(first[1], first[1] + group_size)
         ]
         start = time.perf_counter()
         self.sampler.sync_weights()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, limits
 from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, Examples, text_of
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
@@ -32,7 +32,7 @@ class DatasetTask:
         in_bytes: str,
     ) -> None:
         self._spec = spec.task
-        self._seed = spec.seed
+        self._seed, self._trains = spec.seed, not spec.eval.only
         self._scorer, self._per_step = scorer, spec.train.prompts
         self._in_bytes = in_bytes
         self._too_long = 0
@@ -49,6 +49,7 @@ class DatasetTask:
 
         source = self._stores[-1]
         chosen = self._carve() if given is None else self._first_distinct(given)
+        limits.check_held_out(len(chosen), spec.eval.draws)
         self.held_out = [source[index] for index in chosen]
         self._rows = self._without({source.keys[index] for index in chosen}, given is None)
         self._epoch: tuple[int, Sequence[int]] = (-1, ())
@@ -73,7 +74,7 @@ class DatasetTask:
         self, prompts: Sequence[Prompt], completions: Sequence[Completion], steps_done: int = 0
     ) -> Scores:
         return self._scorer.score(
-            prompts, completions, steps_done, len(self._rows) / self._per_step
+            prompts, completions, steps_done, max(len(self._rows), 1) / self._per_step
         )
 
     def rows(self) -> Iterator[tuple[Prompt, str]]:
@@ -157,6 +158,8 @@ class DatasetTask:
 
     def _without(self, held_out: set[int], carved: bool) -> "array[int]":
         rows = array("I", (i for i, key in enumerate(self._store.keys) if key not in held_out))
+        if not self._trains:
+            return rows
         if not rows:
             raise BadInput(
                 "Every training prompt is also a held-out prompt. "

@@ -7,14 +7,16 @@ from grpo_frontier.spec import RolloutSpec
 from grpo_frontier.worker.rollout.samplers.requests import NOISE_BITS
 
 
-def choose(logits: Tensor, noise: Tensor, spec: RolloutSpec) -> Tensor:
-    """Tokens from `logits` [rows, V], one for each `noise` [rows, draws].
+def choose(
+    logits: Tensor, noise: Tensor, spec: RolloutSpec, sharpness: Tensor | float = 1.0
+) -> Tensor:
+    """Tokens from `logits` [rows, V] × `sharpness` [rows, 1], one for each `noise` [rows, draws].
 
     Returns [rows, draws, 3]: the token, its log-prob, and the mass that top-k and top-p kept.
     The log-prob is that of the whole distribution, which is the one the trainer scores, so
     truncation shows in the kept mass and not as a false mismatch.
     """
-    shifted = logits - logits.amax(1, keepdim=True)
+    shifted = (logits - logits.amax(1, keepdim=True)).mul_(sharpness)
     weights = shifted.exp()
     total = weights.sum(1, keepdim=True)
     weights = _truncated(weights, shifted, spec)

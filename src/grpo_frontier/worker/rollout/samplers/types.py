@@ -15,6 +15,7 @@ class Request:
     seed: str  # of its own random stream, so batching, padding and process count cannot change it
     max_new_tokens: int
     group: int  # neighbours with the same number have the same prompt, and may share its prefill
+    temperature: float | None = None  # in place of the run's, and alike in a group; 0 is greedy
 
 
 class Sampler(Protocol):

@@ -26,6 +26,7 @@ class Step:
         self._blank = torch.zeros(5 + spec.train.group_size, tokens, dtype=torch.long)
         self._blank[2] = torch.arange(1, tokens + 1)  # padding attends to itself
         self.inputs = self._blank.to(policy.device, copy=True)
+        self.sharpness = self.inputs.new_ones(slots, 1, dtype=torch.float32)
         self.outputs = self.inputs.new_zeros(slots, spec.train.group_size, 3, dtype=torch.float64)
 
     def load(
@@ -49,6 +50,8 @@ class Step:
             target[: len(values)] = torch.tensor(values, dtype=torch.long)
         staged[5:, : len(noise)] = torch.tensor(noise).T
         self.inputs.copy_(staged)
+        factors = [[row[0].sharpness(self._spec)] for row in running + prefills]
+        self.sharpness[: len(factors)].copy_(torch.tensor(factors))
 
     def run_padded(self, bucket: Bucket) -> None:
         """Reads nothing but the buffers, the cache and the weights, so it can be captured."""
@@ -71,4 +74,5 @@ class Step:
         ids, positions = self.inputs[:2, : bucket.tokens]
         features = self._policy.run_row(ids, positions, layout)
         logits = self._policy.logits(features.index_select(0, self.inputs[4, :rows]))
-        self.outputs[:rows] = choose(logits, self.inputs[5:, :rows].T.contiguous(), self._spec)
+        noise = self.inputs[5:, :rows].T.contiguous()
+        self.outputs[:rows] = choose(logits, noise, self._spec, self.sharpness[:rows])

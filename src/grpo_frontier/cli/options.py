@@ -1,0 +1,71 @@
+"""The options that several commands share."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from grpo_frontier import __version__
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec
+
+if TYPE_CHECKING:
+    from grpo_frontier.lab.config.composer import Composer
+
+
+def command_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"grpo-frontier {command}".strip(),
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"grpo-frontier {__version__}")
+    return parser
+
+
+def add_config_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument(
+        "-cn", "--config-name", action="append", metavar="NAME", help="a sweep, or your YAML file"
+    )
+    parser.add_argument(
+        "-cd", "--config-dir", action="append", metavar="DIR", help="a folder of your own configs"
+    )
+
+
+def read_config_options(
+    parser: argparse.ArgumentParser, words: list[str]
+) -> tuple[argparse.Namespace, "Composer"]:
+    from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
+
+    given, unknown = parser.parse_known_intermixed_args(words)
+    names, folders = given.config_name or [BASE_CONFIG], given.config_dir or [None]
+    if len(set(names)) > 1:
+        raise BadInput(
+            f"-cn is given more than once ({', '.join(names)}), and takes one config. To combine "
+            "them, list both under `defaults:` in a YAML file of your own."
+        )
+    if len(set(folders)) > 1:
+        raise BadInput(
+            f"-cd is given more than once ({', '.join(folders)}). Put your configs in one folder."
+        )
+    composer = Composer.open(names[0], folders[0] and Path(folders[0]))
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise BadInput(
+            f"There is no option {flag}; --help lists them. Settings are written key=value. "
+            + composer.key_hint(flag.lstrip("-"))
+        )
+    return given, composer
+
+
+def add_output_dir(
+    parser: argparse.ArgumentParser,
+    meaning: str = "where mlflow.db is, unless MLFLOW_TRACKING_URI is set",
+) -> None:
+    parser.add_argument(
+        "--output-dir",
+        type=Path,
+        default=Path(RunSpec.output_dir),
+        metavar="DIR",
+        help=f"{meaning} (default: %(default)s)",
+    )

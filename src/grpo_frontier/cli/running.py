@@ -1,0 +1,98 @@
+"""The commands that take settings and start a worker."""
+
+from grpo_frontier.cli.options import add_config_options, command_parser, read_config_options
+from grpo_frontier.lab.console import terminal
+
+_RUN_EXAMPLES = """\
+examples:
+  {run}
+      train the default model and measure it
+  {run} model=tiny train.steps=3
+      the same in seconds, with no download
+  {run} -m entropy=exact,topk entropy.k=64,256
+      a grid; the same command continues it after a kill
+  {run} -cn fit budget.host_gib=2.2
+      find the fastest settings that fit a budget
+  {run} resume=outputs/runs/<run> train.steps=40
+      continue from the last checkpoint
+
+groups:
+{groups}
+
+sweeps, for -cn:
+{sweeps}
+
+--cfg job lists every key. The files in {conf} say what each means."""
+
+_EVAL_EXAMPLES = """\
+examples:
+  {eval} outputs/runs/<run>
+      repeat that run's last held-out reward, with its task, seed and sampling settings
+  {eval} outputs/runs/<run>/best_model eval.samples=8 seed=1
+      its best model, on new draws and with pass@8
+  {eval} Qwen/Qwen3-0.6B task=file task.eval_path=test.jsonl eval.temperature=0
+      any model or adapter, greedily, on your own rows"""
+
+
+def run(words: list[str]) -> int:
+    from grpo_frontier.lab.runs import launch
+
+    parser = command_parser(
+        "run", "Train with GRPO in a fresh process, and measure memory, time and error."
+    )
+    add_config_options(parser)
+    parser.add_argument("-m", "--multirun", action="store_true", help="run each value of key=a,b")
+    parser.add_argument(
+        "-c", "--cfg", choices=("job", "hydra"), help="print the run's or the sweep's settings"
+    )
+    if {"-h", "--help"} & set(words):
+        parser.epilog = _run_examples()
+    given, composer = read_config_options(parser, words)
+    if given.cfg:
+        return launch.show(composer, given.overrides, given.cfg)
+    return launch.run(composer, given.overrides, given.multirun)
+
+
+def evaluate(words: list[str]) -> int:
+    from grpo_frontier.lab.runs import evaluate
+
+    parser = command_parser(
+        "eval", "Score a model, an adapter or a run folder on a task, without training."
+    )
+    add_config_options(parser)
+    parser.usage = "%(prog)s [-h] [--json] [-cn NAME] [-cd DIR] [MODEL_OR_RUN] [key=value ...]"
+    parser.epilog = _EVAL_EXAMPLES.format(eval=terminal.command("eval")).replace("%", "%%")
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as JSON, and all else on stderr"
+    )
+    given, composer = read_config_options(parser, words)
+    return evaluate.evaluate(composer, given.overrides, given.json)
+
+
+def preview(words: list[str]) -> int:
+    from grpo_frontier.lab.runs import launch
+
+    parser = command_parser(
+        "preview", "Show prompts as the model will see them, and what answers earn."
+    )
+    add_config_options(parser)
+    given, composer = read_config_options(parser, words)
+    return launch.preview(composer, given.overrides)
+
+
+def _run_examples() -> str:
+    from grpo_frontier.lab.config.composer import config_root
+
+    conf = config_root() / "conf"
+    groups = [
+        f"  {group.name:<12}{', '.join(sorted(file.stem for file in group.glob('*.yaml')))}"
+        for group in sorted(conf.iterdir())
+        if group.is_dir() and group.name != "hydra"
+    ]
+    sweeps = [
+        f"  {file.stem:<12}{file.read_text().splitlines()[0].lstrip('# ')}"
+        for file in sorted((config_root() / "sweeps").glob("*.yaml"))
+    ]
+    return _RUN_EXAMPLES.format(
+        run=terminal.command("run"), groups="\n".join(groups), sweeps="\n".join(sweeps), conf=conf
+    ).replace("%", "%%")

@@ -1,0 +1,1 @@
+"""Held-out evaluation: during training, and on its own."""

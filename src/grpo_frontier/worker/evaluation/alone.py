@@ -1,0 +1,80 @@
+"""Evaluating without training: no engine, optimizer or reference is made."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import HeadSpec, LoraSpec, RunSpec, sizing
+from grpo_frontier.worker.build import describe_policy
+from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
+from grpo_frontier.worker.measure.meters import Meters, record_peaks
+from grpo_frontier.worker.model.loading import load_policy
+from grpo_frontier.worker.model.saved_adapter import read_as_trained, set_adapter_tensors
+from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
+from grpo_frontier.worker.rollout.collect import Collector
+from grpo_frontier.worker.rollout.samplers import Stopping, make_sampler
+from grpo_frontier.worker.runtime import machine
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.tasks import load_task
+
+
+def evaluate_alone(spec: RunSpec, world: World, journal: Journal, meters: Meters) -> None:
+    run = RunFolder.of_model(spec.model.name)
+    with meters.phase("load"):
+        collector = _assemble(spec, run, world, journal)
+    with meters.phase("rollout"):
+        metrics = evaluate(collector, journal, 0, _steps_trained(spec, run))
+    if REWARD not in metrics:
+        journal.notice("No completion got a reward, so there is no score. Check task.rewards.")
+    journal.emit("setup", effective=collector.sampler.effective)
+    record_as_last(journal, metrics)
+    record_peaks(meters, world, journal)
+
+
+def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journal) -> Collector:
+    hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
+    journal.emit("setup", hardware=hardware, versions=versions)
+    loading, source, adapter = _what_to_load(spec, run, journal)
+    task = load_task(spec, source.tokenizer, run or journal.folder)  # with the run's own date
+    for message in task.notices:
+        journal.notice(message)
+    if not task.held_out:
+        raise BadInput("No prompt is held out. Name the rows to score with task.eval_path.")
+
+    longest = sizing.cache_length(spec.rollout, task.longest_prompt)
+    loading = replace(loading, head=HeadSpec("full"))  # no loss is computed, so any model will do
+    policy = load_policy(loading, source, world.device, longest, journal.notice)
+    if adapter:
+        with explaining_failure(spec.model):
+            set_adapter_tensors(policy.model, adapter)
+    stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
+    effective = describe_policy(policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
+    journal.emit("setup", effective=effective | dict(task.facts))
+    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
+    return Collector(spec, sampler, task, world)
+
+
+def _what_to_load(
+    spec: RunSpec, run: RunFolder | None, journal: Journal
+) -> tuple[RunSpec, ModelSource, dict[str, Tensor] | None]:
+    """Merging rounds, so a LoRA run is scored as it trained: its start, and its adapter beside."""
+    if run and spec.lora.rank and (trained := run.read_spec()).lora.rank:
+        start = trained.model
+        model = replace(spec.model, name=start.name, init=start.init, revision=start.revision)
+        source = open_source(model)
+        if adapter := read_as_trained(Path(spec.model.name).expanduser(), not source.adapter):
+            return replace(spec, model=model, lora=trained.lora, seed=trained.seed), source, adapter
+        journal.notice("This run kept its adapter only merged, which may change a few draws.")
+    return replace(spec, lora=LoraSpec()), open_source(spec.model), None
+
+
+def _steps_trained(spec: RunSpec, run: RunFolder | None) -> int:
+    """For a reward that reads `trainer_state`."""
+    if run is None:
+        return 0
+    is_best = Path(spec.model.name).expanduser().resolve() == run.best_model_dir
+    return best[0] if is_best and (best := run.best_score()) else run.outcome().steps
