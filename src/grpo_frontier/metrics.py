@@ -33,7 +33,7 @@ class Summary(Enum):
 
     NONE = "by step only"
     ONCE = "measured once"
-    LAST = "last evaluation"
+    LAST_EVALUATION = "last evaluation"
     PEAK = "peak of the run"
     WARM_MEDIAN = "median without the first step"
     POOLED = "over all probes"
@@ -177,14 +177,15 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
     ),
     "Evaluation": (
         _reward("eval/reward", "The mean over the held-out prompts of each one's mean reward",
-                Summary.LAST),
+                Summary.LAST_EVALUATION),
         Metric("eval/reward_se", "The standard error of that mean over the prompts",
-               summary=Summary.LAST),
-        Metric("eval/prompts", "The held-out prompts that got a reward", summary=Summary.LAST),
+               summary=Summary.LAST_EVALUATION),
+        Metric("eval/prompts", "The held-out prompts that got a reward",
+               summary=Summary.LAST_EVALUATION),
         _reward("eval/pass_at_k", "The chance that one of k = `eval.samples` completions passes",
-                Summary.LAST),
+                Summary.LAST_EVALUATION),
         _reward("eval/pass_at/<k>", "The same for k = 1, 2, 4 and so on, below `eval.samples`",
-                Summary.LAST),
+                Summary.LAST_EVALUATION),
         Metric("eval/best_reward", "With `eval.keep_best`, the highest `eval/reward`. It is "
                "optimistic, being the best of several", summary=Summary.ONCE),
         Metric("eval/best_step", "The step of that evaluation", summary=Summary.ONCE),

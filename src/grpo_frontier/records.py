@@ -313,7 +313,8 @@ def _fold(spec: dict[str, Any], events: list[Event], unrecorded_end: dict[str, A
                 summary = {
                     name: value
                     for name, value in summary.items()
-                    if name not in _OF_THE_END and describe(name).summary is not Summary.LAST
+                    if name not in _OF_THE_END
+                    and describe(name).summary is not Summary.LAST_EVALUATION
                 }
             case "resume" | "step":
                 steps = event.step or 0

@@ -136,7 +136,7 @@ class RunSpec:
                 "process. With train.processes above 1, shard the optimizer instead: "
                 "offload=none offload.zero_stage=2."
             )
-        if sizing.zero_stage(self.offload, self.train):
+        if sizing.zero_stage(self.offload, self.train) and not self.eval.only:
             self._check_under_deepspeed()
         if self.model.quantize != "none" and not self.lora.rank:
             raise BadInput(

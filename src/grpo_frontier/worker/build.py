@@ -116,7 +116,7 @@ def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> N
         raise BadInput(f"The checkpoint is at step {saved.step}. Set train.steps to that or more.")
 
 
-def describe_policy(policy: Policy, world: World) -> dict[str, Any]:
+def describe_policy(spec: RunSpec, policy: Policy, world: World) -> dict[str, Any]:
     """The effective settings that a run has whether or not it trains."""
     on_cuda = world.device.type == "cuda"
     return {
@@ -131,7 +131,7 @@ def describe_policy(policy: Policy, world: World) -> dict[str, Any]:
 
 def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) -> dict[str, Any]:
     on_cuda, head = world.device.type == "cuda", policy.head()
-    effective = describe_policy(policy, world) | {
+    effective = describe_policy(spec, policy, world) | {
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
         "entropy.name": spec.entropy.estimator,
         "offload.activations": spec.offload.activations and on_cuda,

@@ -12,6 +12,7 @@ from grpo_frontier.worker.build import describe_policy
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.model.loading import load_policy
+from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.saved_adapter import read_as_trained, set_adapter_tensors
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
 from grpo_frontier.worker.rollout.collect import Collector
@@ -38,6 +39,7 @@ def evaluate_alone(spec: RunSpec, world: World, journal: Journal, meters: Meters
 def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journal) -> Collector:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
+    spec = with_dtype_for(world.device, spec)
     loading, source, adapter = _what_to_load(spec, run, journal)
     task = load_task(spec, source.tokenizer, run or journal.folder)  # with the run's own date
     for message in task.notices:
@@ -52,7 +54,7 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journ
         with explaining_failure(spec.model):
             set_adapter_tensors(policy.model, adapter)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
-    effective = describe_policy(policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
+    effective = describe_policy(spec, policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
     journal.emit("setup", effective=effective | dict(task.facts))
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
     return Collector(spec, sampler, task, world)

@@ -15,7 +15,7 @@ class Evaluations:
 
     def __init__(self, trainer: Trainer, journal: Journal, meters: Meters) -> None:
         self._trainer, self._journal, self._meters = trainer, journal, meters
-        self._spec, self._world = trainer.collector.spec, trainer.collector.world
+        self._spec, self._world = trainer.spec, trainer.collector.world
         self._best: tuple[int, float] | None = None  # its step and reward
 
     def before_training(self) -> None:
