@@ -122,7 +122,7 @@ def test_what_would_be_ignored_is_refused_with_the_fix(bare_lab, words, fix):
         ("actor_rollout_ref.rollout.n=4", "Here that is train.group_size."),
         ("actor_rollout_ref.actor.optim.lr=1e-6", "Did you mean train.lr?"),
         ("+trainer.save_freq=5", "Here that is train.checkpoint_every."),
-        ("train.temperature=0.7", "Did you mean rollout.temperature?"),
+        ("train.temperature=0.7", "Did you mean rollout.temperature or eval.temperature?"),
         ("lora.r=64", "Here that is lora.rank."),
         ("lora=r64", "Write lora.rank=64."),
         ("lora=8", "Write lora.rank=8."),
