@@ -133,7 +133,9 @@ def _check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) 
     with torch.no_grad():
         if torch.equal(run(positions, inner), run(positions // 2, inner)):
             raise CannotPack("it takes no explicit positions")
-    if not close(logits.detach()[[n for path in tree.paths for n in path]], expected, model.dtype):
+    # Rounding alone gives SmolLM2-135M an error of 4e-5 here, and 1e-4 after two steps of training.
+    unpacked = logits.detach()[[node for path in tree.paths for node in path]]
+    if not close(unpacked, expected, model.dtype, in_float32=1e-3):
         raise CannotPack("its logits differ on a packed row")
 
 
@@ -173,9 +175,9 @@ def _error(got: Tensor, expected: Tensor) -> float:
     return float((got.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
 
 
-def close(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def close(got: Tensor, expected: Tensor, dtype: torch.dtype, in_float32: float = 1e-4) -> bool:
     """Equal but for the rounding of a different order of operations."""
-    return _error(got, expected) < (1e-4 if dtype == torch.float32 else 0.1)
+    return _error(got, expected) < (in_float32 if dtype == torch.float32 else 0.1)
 
 
 def _same(got: Tensor, expected: Tensor) -> bool:
