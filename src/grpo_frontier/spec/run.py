@@ -138,7 +138,7 @@ class RunSpec:
             )
         if sizing.zero_stage(self.offload, self.train) and not self.eval.only:
             self._check_under_deepspeed()
-        if self.model.quantize != "none" and not self.lora.rank:
+        if self.model.quantize != "none" and not (self.lora.rank or self.eval.only):
             raise BadInput(
                 f"model.quantize={self.model.quantize} freezes the weights, so nothing would "
                 "train. Add lora=r16, or set model.quantize=none."

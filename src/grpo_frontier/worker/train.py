@@ -94,7 +94,7 @@ class Run:
                 outcomes.append(updater.backward(mini_batch, objective, lr))
             with phase("optimizer"):
                 norms.append(engine.step(lr))
-            _require_finite(norms[-1], step)
+            _require_finite(norms[-1], step, self.spec)
             self.trainer.update_probe.follow(step, norms[-1])
 
         metrics |= self.probe_update(step) | engine.take_metrics()
@@ -161,8 +161,12 @@ class Run:
                     save_model(policy, self.trainer.source, self.spec, folder, journal.notice)
 
 
-def _require_finite(norm: float, step: int) -> None:
+def _require_finite(norm: float, step: int, spec: RunSpec) -> None:
     if not math.isfinite(norm):
+        fate = (
+            "only its finite part was applied" if spec.optimizer.in_backward else "was not applied"
+        )
+        overflow = ", or use bfloat16 or float32" if spec.model.dtype == "float16" else ""
         raise Diverged(
-            f"The gradient at step {step} is not finite, and was not applied. Lower train.lr."
+            f"The gradient at step {step} is not finite, and {fate}. Lower train.lr{overflow}."
         )

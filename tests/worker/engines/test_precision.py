@@ -117,6 +117,17 @@ def test_bytes_a_parameter_are_what_arithmetic_says(
     )
 
 
+def test_a_4_bit_base_is_counted_with_its_scales(tmp_path):
+    trainer = make_trainer(tmp_path, {"lora.rank": 2, "model.quantize": "nf4"})
+    trainer.engine.step(0.0)
+    whole = make_trainer(tmp_path).policy.model
+    packed = sum(p.numel() for name, p in whole.named_parameters() if "proj" in name)
+    others, adapter = whole.num_parameters() - packed, len(weights_of(trainer))
+    expected = (0.5625 * packed + 4 * others + 16 * adapter) / (packed + others + adapter)
+    got = trainer.engine.take_metrics()["memory/state_bytes_per_parameter"]
+    assert got == pytest.approx(expected, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -124,6 +135,7 @@ def test_bytes_a_parameter_are_what_arithmetic_says(
         {"optimizer.name": "adafactor", "offload.moments_to_disk": True} | NO_MASTERS,
         {"optimizer.name": "sgd", "train.max_grad_norm": 0.01} | NO_MASTERS | EARLY,
         {"lora.rank": 2} | NO_MASTERS | FP16,
+        {"lora.rank": 2, "model.quantize": "nf4", "optimizer.name": "adamw_8bit"} | EARLY,
     ],
 )
 def test_a_checkpoint_holds_all_that_the_next_update_depends_on(tmp_path, changes):

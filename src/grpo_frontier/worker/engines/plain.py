@@ -15,6 +15,7 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.engines.loss_scale import LossScale
 from grpo_frontier.worker.engines.sample import WeightSample
 from grpo_frontier.worker.engines.types import WEIGHT, bytes_on, layout_of, trained_parameters
+from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim.storage import MemoryStorage, OnDisk, OnHost, StreamedStorage
 from grpo_frontier.worker.optim.types import Gradients, Layout, Optimizer, Storage, runs_of
@@ -124,9 +125,13 @@ class PlainEngine:
 
     def take_metrics(self) -> dict[str, float]:
         model = self._policy.model
-        held = [*model.parameters(), *self._masters.values(), *self.optimizer.storage.resident]
+        held = [
+            *quantized.held_tensors(model),
+            *self._masters.values(),
+            *self.optimizer.storage.resident,
+        ]
         total = bytes_on(self._policy.device, held) + self._gradient_bytes
-        count = sum(p.numel() for p in model.parameters())
+        count = quantized.parameter_count(model)
         metrics = self._scale.take_metrics() | self.optimizer.rounding.take_metrics()
         return metrics | {"memory/state_bytes_per_parameter": total / count}
 

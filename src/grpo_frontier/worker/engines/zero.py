@@ -21,6 +21,7 @@ from grpo_frontier.worker.engines.types import (
     layout_of,
     trained_parameters,
 )
+from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.runtime.world import World
@@ -46,7 +47,7 @@ class ZeroEngine:
         self._stage = sizing.zero_stage(spec.offload, spec.train)
         self._trained = trained_parameters(policy)
         self.layout = layout_of(self._trained, optimizer, masters=True)
-        self._count, self._state_bytes = sum(p.numel() for p in policy.model.parameters()), 0
+        self._count, self._state_bytes = quantized.parameter_count(policy), 0
         self.sample = sample
         for name, parameter in self._trained.items():
             parameter.register_hook(partial(sample.add_gradient, name, factor=1 / world.size))
@@ -145,7 +146,7 @@ class ZeroEngine:
 
     def _bytes_but_state(self) -> int:
         """Weights, and all that ZeRO holds: masters, gradient sums and its buffers for them."""
-        weights = [getattr(p, "ds_tensor", p) for p in self._policy.parameters()]
+        weights = [getattr(p, "ds_tensor", p) for p in quantized.held_tensors(self._policy)]
         return bytes_on(self._world.device, _tensors_in([weights, vars(self._engine.optimizer)]))
 
     def _hooks(self) -> list[tuple[nn.Module, str, Any]]:
