@@ -22,12 +22,17 @@ _READING_KEYS = _SOURCE_KEYS | {
     "decimal_mark",
     "skip_bad_rows",
 }
-_MOST_HELD_OUT_SUMS = 200  # of 231
+# For each generated task: the prompts that are never trained on, however few are evaluated,
+RESERVED = {"arithmetic": 64, "digits": 624}
+# and the most that can be held out.
+_MOST_HELD_OUT = {"arithmetic": (200, "sums"), "digits": (624, "numbers")}
 
 
 @dataclass(frozen=True)
 class TaskSpec(Group):
-    name: str = setting("arithmetic", choices=("arithmetic", "gsm8k", "file", "synthetic"))
+    name: str = setting(
+        "arithmetic", choices=("arithmetic", "digits", "gsm8k", "file", "synthetic")
+    )
     path: str | None = None
     eval_path: str | None = None
     dataset: str | None = None
@@ -56,13 +61,19 @@ class TaskSpec(Group):
     def needs_answers(self) -> bool:
         return any(name in ANSWER_REWARDS for name in self.rewards)
 
+    @property
+    def reserves_held_out(self) -> bool:
+        """Whether the held-out prompts would stay out of training with `eval_size=0` too."""
+        return self.name == "synthetic" or self.eval_size <= RESERVED.get(self.name, 0)
+
     def check(self) -> None:
         self._check_source()
         self._check_rewards()
-        if self.name == "arithmetic" and self.eval_size > _MOST_HELD_OUT_SUMS:
+        most, rows = _MOST_HELD_OUT.get(self.name, (self.eval_size, ""))
+        if self.eval_size > most:
             raise BadInput(
-                f"task.eval_size={self.eval_size} leaves too few sums to train on. "
-                f"With task=arithmetic it is at most {_MOST_HELD_OUT_SUMS}."
+                f"task.eval_size={self.eval_size} leaves too few {rows} to train on. "
+                f"With task={self.name} it is at most {most}."
             )
         for key in ("chat_template", "chat_template_kwargs"):
             if self.prompt_format == "text" and getattr(self, key):
@@ -78,7 +89,7 @@ class TaskSpec(Group):
     def inert(self) -> set[str]:
         if self.name == "synthetic":
             return {item.name for item in fields(self)} - {"name", "eval_size", "max_prompt_tokens"}
-        keys = set(_READING_KEYS) if self.name == "arithmetic" else set()
+        keys = set(_READING_KEYS) if self.name in RESERVED else set()
         if not self.needs_answers:
             keys.add("require_finished")
         if "length_penalty" not in self.rewards:
@@ -89,7 +100,7 @@ class TaskSpec(Group):
 
     def _check_source(self) -> None:
         given = sorted(key for key in _SOURCE_KEYS if getattr(self, key))
-        if given and self.name in ("arithmetic", "synthetic"):
+        if given and self.name in (*RESERVED, "synthetic"):
             raise BadInput(
                 f"task={self.name} makes its own prompts and would ignore task.{given[-1]}. "
                 "To read your data, add task=file."

@@ -46,6 +46,24 @@ def test_only_a_finished_completion_that_ends_in_the_sum_earns_a_reward(load):
     assert load(require_finished=False).score([prompt] * 4, completions).total == [1, 1, 0, 0]
 
 
+def test_digits_are_asked_evenly_and_held_out_ones_are_never_trained_on(load):
+    def asked(prompts):
+        rows = [re.fullmatch(r"The (\w+) digit of (\d{4}) is ", p.content) for p in prompts]
+        for row, prompt in zip(rows, prompts, strict=True):
+            places = dict(zip(("first", "second", "third", "last"), row[2], strict=True))
+            places["smallest"], _, _, places["largest"] = sorted(row[2])
+            assert prompt.columns["answer"] == places[row[1]]
+        return Counter(row[1] for row in rows), {frozenset(row[2]) for row in rows}
+
+    task, fewer = load(name="digits", eval_size=624), load(name="digits", eval_size=6)
+    (kinds, held_out), (_, trained) = asked(task.held_out), asked(task.prompts(0, 2400))
+    assert list(kinds.values()) == [104] * 6
+    assert (len(held_out), len(trained), len(held_out | trained)) == (26, 100, 126)
+    assert (fewer.held_out, fewer.prompts(0, 24)) == (task.held_out[:6], task.prompts(0, 24))
+    with pytest.raises(BadInput, match="task=digits it is at most 624"):
+        load(name="digits", eval_size=625)
+
+
 def test_prompts_depend_only_on_the_cursor_and_each_epoch_holds_every_row_once(load):
     rows = [{"question": f"q{i}", "answer": i} for i in range(10)]
     task = load(rows)

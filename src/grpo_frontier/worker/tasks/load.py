@@ -10,9 +10,12 @@ from grpo_frontier.worker.tasks.byte_lengths import byte_lengths_note
 from grpo_frontier.worker.tasks.data.sources import source_examples
 from grpo_frontier.worker.tasks.data.tokenize import DATE_FACT, PromptEncoder
 from grpo_frontier.worker.tasks.dataset import DatasetTask
+from grpo_frontier.worker.tasks.digits import digits_examples
 from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.tasks.synthetic import SyntheticTask
 from grpo_frontier.worker.tasks.types import Task
+
+_GENERATED = {"arithmetic": arithmetic_examples, "digits": digits_examples}
 
 
 def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) -> Task:
@@ -22,8 +25,7 @@ def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) ->
         return SyntheticTask(spec, tokenizer, ignored)
     scorer = Scorer(spec, tokenizer)  # first: a mistyped function should not wait for a large file
     encoder = PromptEncoder(spec.task, tokenizer, _date_of_run(folder))
-    source = arithmetic_examples if spec.task.name == "arithmetic" else source_examples
-    examples = source(spec.task)
+    examples = _GENERATED.get(spec.task.name, source_examples)(spec.task)
     examples.notices.extend(ignored)
     return DatasetTask(spec, examples, encoder, scorer, byte_lengths_note(spec.model, tokenizer))
 

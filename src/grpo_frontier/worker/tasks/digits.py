@@ -1,0 +1,45 @@
+"""Picking a digit out of a number: six small skills, which a 135M model learns at its own pace.
+
+A prompt is 11 tokens and its answer one, so a run is cheap enough to repeat many times.
+"""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.data.examples import Example, Examples
+from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
+from grpo_frontier.worker.tasks.generated import worded
+
+_PICKS: dict[str, Callable[[str], str]] = {
+    "first": itemgetter(0),
+    "second": itemgetter(1),
+    "third": itemgetter(2),
+    "last": itemgetter(-1),
+    "largest": max,
+    "smallest": min,
+}
+_RESERVED = 26  # of the 126 sets of four digits; each makes 24 numbers
+
+
+def digits_examples(spec: TaskSpec) -> Examples:
+    """A held-out number's digits are never trained on in any order, whatever the settings."""
+    sets = list(itertools.combinations("123456789", 4))
+    random.Random(0).shuffle(sets)
+    template = PromptTemplate(spec.prompt_template) if spec.prompt_template else None
+    held_out = _questions(sets[:_RESERVED], template)[: spec.eval_size]
+    return Examples(_questions(sets[_RESERVED:], template), held_out)
+
+
+def _questions(sets: Sequence[Sequence[str]], template: PromptTemplate | None) -> list[Example]:
+    """One for each number, of the six kinds in turn."""
+    numbers = ["".join(order) for digits in sets for order in itertools.permutations(digits)]
+    random.Random(0).shuffle(numbers)
+    examples = []
+    for number, (which, pick) in zip(numbers, itertools.cycle(_PICKS.items())):
+        question, where = f"The {which} digit of {number} is ", f"the {which} digit of {number}"
+        content = worded(question, where, template, "digits") or question
+        examples.append(Example(content, {"answer": pick(number)}, where))
+    return examples
