@@ -2,6 +2,7 @@
 _target_: hydra_plugins.grpo_frontier_sweeper.FrontierSweeper
 name: null       # of the sweep's folder, study and MLflow parent; null is the file's name, or "grid"
 params: {}       # the space: a key or a group, and a,b or choice(), range(), interval(), tag(log, ...)
+compare: {}      # named settings, each a list of overrides, as in `LoRA: [lora=r16]`
 sampler: grid    # grid, random, tpe, nsga2, or fit, which chooses its own memory levers
 sampler_seed: 0  # of the sampler's draws
 n_trials: null   # distinct settings to measure; null is the whole grid, or 20 for a sampler
@@ -9,6 +10,8 @@ minimize: []     # summary metrics, such as [memory/peak_mib, time/step_s]
 maximize: []     # summary metrics, such as [reward/eval_after]
 constraints: []  # limits on summary metrics, such as ["entropy/error_mean <= 0.05"]
 seeds: []        # run each setting with each of these seeds and average; [] runs it once
+tune: []         # keys, such as [train.lr], that stand at their best value in each setting
+tune_runs: 8     # the most runs spent on tuning one key of one setting
 prune: true      # when the only objective is to maximize a reward, stop runs whose reward lags
 headroom: 0.03   # sampler=fit: the share of each memory budget that must stay free
 parallel: 1      # runs at once, each on its own GPU where there are enough; 0 is one per GPU

@@ -106,6 +106,8 @@ def work(folder):
                 return {"status": "interrupted"}
             time.sleep(0.01)
     summary = {"reward/eval_after": reward(spec, spec.train.steps)}
+    rewards = [reward(spec, step + 1) for step in range(spec.train.steps)]
+    summary["reward/area"] = sum(rewards) / len(rewards)
     summary["gradient/error"] = 4 / spec.head.k if spec.head.name == "sparse" else 0
     if largest := os.environ.get("SCRIPTED_LARGEST"):
         summary["update/largest_micro_batch"] = int(largest)

@@ -117,7 +117,8 @@ def _add_sweep(sources: Sources, folder: Path) -> None:
         return
     for path in sorted({file.parent for name in _RUN_FILES for file in folder.glob(f"*/{name}")}):
         with _noting_damage(sources, path):
-            sources.runs.append(_run(path))
+            if not RunLabel.read(RunFolder(path)).tuning:
+                sources.runs.append(_run(path))
 
 
 def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec) -> Run:

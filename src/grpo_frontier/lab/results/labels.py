@@ -28,6 +28,7 @@ class RunLabel:
     inputs: dict[str, str] = field(default_factory=dict)  # a digest of each input file
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # ties the folder to its MLflow run
     format: int = FORMAT
+    tuning: bool = False  # made only to choose a value for its trial, and not to be reported
 
     @classmethod
     def of(

@@ -35,10 +35,16 @@ class Trial:
     tuned: dict[str, Any] = field(default_factory=dict)  # the chosen value of each tuned key
     tuning: list[dict[str, Any]] = field(default_factory=list)  # values, status, score and runs
     at_edge: list[str] = field(default_factory=list)  # tuned keys whose best may lie further out
+    setting: str | None = None  # its name in hydra.sweeper.compare
 
     @property
     def feasible(self) -> bool:
         return self.status == "ok" and not self.broken
+
+    @property
+    def folders(self) -> list[str]:
+        """Of all its runs, those made only for tuning included."""
+        return [*(name for entry in self.tuning for name in entry["runs"]), *self.runs]
 
     @property
     def pruned(self) -> bool:
@@ -65,6 +71,7 @@ class SweepRecord:
     options: dict[str, str] = field(default_factory=dict)  # a digest of each swept group option
     format: int = FORMAT
     tune: list[str] = field(default_factory=list)  # keys whose best value stands for each setting
+    tune_runs: int | None = None  # the most runs for tuning one key of one setting
 
     def write(self, folder: Path) -> None:
         write_json(folder / SWEEP_FILE, asdict(self))

@@ -61,7 +61,7 @@ class Archive:
 
     def close_runs_of(self, lost: Trial) -> Iterator[Path]:
         """Give the runs of a trial whose process was killed their results."""
-        for name in lost.runs:
+        for name in lost.folders:
             folder = RunFolder(self.path / name)
             if folder.is_being_run() and folder.read_spec().resume:
                 continue  # whoever resumed it records its end
@@ -112,7 +112,7 @@ def _changes(old: SweepRecord, new: SweepRecord) -> list[str]:
         before, after = old.space.get(key, "not swept"), new.space.get(key, "not swept")
         if before != after:
             changes.append(f"{key} was {before} and is now {after}")
-    for name in ("sampler", "objectives", "constraints", "seeds"):
+    for name in ("sampler", "objectives", "constraints", "seeds", "tune", "tune_runs"):
         if getattr(old, name) != getattr(new, name):
             changes.append(f"{name}: {getattr(old, name)} became {getattr(new, name)}")
     return [f"Since {old.name}, {change}." for change in changes]

@@ -16,7 +16,7 @@ from grpo_frontier.lab.console.progress import Board
 from grpo_frontier.lab.results.frontier import with_frontier
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.runs.process import POLL_S
-from grpo_frontier.lab.sweep import answer
+from grpo_frontier.lab.sweep import answer, tuning
 from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.launchers import Placement
@@ -37,6 +37,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     plan = Plan.make(
         Composer(context.config_loader, config.hydra.job.config_name), settings, arguments
     )
+    tuning.check(plan)
     placement = Placement(context, config, settings.parallel)
     archive = Archive(plan.output_dir, plan.record())
     url = storage_url(archive.path, settings.storage)
@@ -54,6 +55,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
                     archive.save(archive.record.trials, status)
             page = None if status == "interrupted" else _report(archive.path)
             tracker.finish(archive.path)  # after the report, which it attaches to the parent run
+    tuning.show(archive.record)
     answer.show(archive.record, plan, archive.path, url, page)
     return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
 
@@ -97,12 +99,15 @@ class _Sweep:
         self._repair()
         trials = self._save()
         bench.tracker.follow(bench.archive.path)
-        in_hand = {name for trial in trials if trial.status == "running" for name in trial.runs}
+        in_hand = {name for trial in trials if trial.status == "running" for name in trial.folders}
         for path in bench.archive.run_folders():  # MLflow may have missed some of them
             if path.name not in in_hand and (path / "result.json").exists():
                 bench.tracker.finish(path)
         done = [t for t in self._search.settled(trials).values() if t.status != "running"]
+        for notice in bench.plan.notices():
+            terminal.note(notice)
         answer.introduce(bench.plan, bench.archive, self._search.total, len(done))
+        tuning.introduce(bench.plan)
 
     def _work(self) -> None:
         ask_at = 0.0

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Self
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints, identity, short_hash
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import parse, slot
 from grpo_frontier.lab.config.space import (
     Dimension,
     Point,
@@ -23,8 +24,9 @@ from grpo_frontier.lab.config.space import (
     split,
 )
 from grpo_frontier.lab.results.constraints import Constraint
-from grpo_frontier.lab.results.labels import slug
-from grpo_frontier.lab.results.sweep import SweepRecord
+from grpo_frontier.lab.results.labels import name_from, slug
+from grpo_frontier.lab.results.sweep import SweepRecord, Trial
+from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
@@ -64,6 +66,8 @@ class Plan:
                 check_seed_count(len(dimension.values))
                 seeds = [RunSpec().with_values({"seed": seed}).seed for seed in dimension.values]
                 dimensions.remove(dimension)
+        if settings.compare:
+            dimensions.insert(0, named.dimension(settings.compare, composer, dimensions))
         constraints = [Constraint.parse(text) for text in settings.constraints]
         plan = cls(composer, settings, fixed, dimensions, seeds, constraints)
         if settings.sampler == "fit":
@@ -81,9 +85,47 @@ class Plan:
         has_one_aim = len(self.settings.objectives) == len(aims) == 1
         return self.settings.prune and has_one_aim and describe(aims[0]).quantity is REWARD
 
+    def overrides(self, point: Point, between: Sequence[str] = ()) -> list[str]:
+        """The sweep's, then a named setting's, then the point's. The last for a key holds."""
+        name, rest = self._split(point)
+        own = self.settings.compare[name] if name else []
+        given = [*self.fixed, *between, *own, *as_overrides(rest)]
+        return list({slot(text): text for text in given}.values())
+
+    def described(self, number: int, point: Point) -> Trial:
+        """A trial with the point's name, and with the keys that its named setting stands for."""
+        name, rest = self._split(point)
+        if not name:
+            return Trial(number, name=name_from(as_overrides(rest)), point=rest)
+        own = named.as_point(self.settings.compare[name])
+        own = {key: value for key, value in own.items() if key not in self.settings.tune}
+        title = f"{name} {name_from(as_overrides(rest))}" if rest else name
+        return Trial(number, name=title, point=own | rest, setting=name)
+
+    def point_of(self, trial: Trial) -> Point:
+        """The inverse of `described`."""
+        if not trial.setting:
+            return trial.point
+        swept = {d.key: trial.point[d.key] for d in self.dimensions if d.key in trial.point}
+        return {named.SETTING: trial.setting} | swept
+
+    def notices(self) -> list[str]:
+        """What was given for named settings or for tuning, and changes nothing."""
+        notices = []
+        for name, own in self.settings.compare.items():
+            notices += [f"In {name}, {text}" for text in unused.overridden([*self.fixed, *own])]
+            points = (point for point in self.grid.values() if point[named.SETTING] == name)
+            specs = [self.spec(point) for point in points]
+            notices += [f"In {name}, {text}" for text in unused.without_effect(own, specs)]
+            if self.grid and not specs:
+                notices.append(f"{name} is left out, since it is the same as an earlier setting.")
+        if self.settings.tune_runs != SweepSettings().tune_runs and not self.settings.tune:
+            notices.append("hydra.sweeper.tune_runs has no effect. It needs hydra.sweeper.tune.")
+        return notices
+
     def runs(self, point: Point) -> list[list[str]]:
         """The overrides of each run that measures a point."""
-        overrides = [*self.fixed, *self.worst_case, *as_overrides(point)]
+        overrides = self.overrides(point, self.worst_case)
         return [[*overrides, f"seed={seed}"] for seed in self.seeds] or [overrides]
 
     def spec(self, point: Point) -> RunSpec:
@@ -122,7 +164,7 @@ class Plan:
         """Overrides that run a point on its own."""
         if self.worst_case:  # a fit lifts the budget only to measure by how much it is missed
             point = {key: value for key, value in point.items() if not key.startswith("budget.")}
-        return self.composer.on_base([*self.fixed, *as_overrides(point)])
+        return self.composer.on_base(self.overrides(point))
 
     def all_points(self) -> Iterator[Point]:
         """The first points of the space, as many as a grid may have."""
@@ -143,9 +185,9 @@ class Plan:
         rng = random.Random(0)
         points = list(self.grid.values()) or [self.random_point(rng) for _ in range(100)]
         specs = []
-        for overrides in dict.fromkeys(tuple(as_overrides(point)) for point in points):
+        for overrides in dict.fromkeys(tuple(self.overrides(point)) for point in points):
             with suppress(BadInput):
-                specs.append(self.composer.spec([*self.fixed, *overrides]))
+                specs.append(self.composer.spec(overrides))
         return specs
 
     def record(self) -> SweepRecord:
@@ -160,8 +202,10 @@ class Plan:
         chosen = without_defaults(settings)
         asked = [title, sampler, chosen, space, list(objectives.items()), constraints, self.seeds]
         how, options = [self.settings.sampler_seed, self.prunes], self._option_digests()
+        tune = self.settings.tune
+        tuning = [tune, self.settings.tune_runs] if tune else []
         return SweepRecord(
-            name=f"{slug(title)}-{short_hash([asked, how, digests, options])[:8]}",
+            name=f"{slug(title)}-{short_hash([asked, how, digests, options, *tuning])[:8]}",
             title=title,
             sampler=sampler,
             overrides=self.fixed,
@@ -175,6 +219,8 @@ class Plan:
             started=time.time(),
             updated=time.time(),
             options=options,
+            tune=tune,
+            tune_runs=self.settings.tune_runs if tune else None,
         )
 
     def check_data(self) -> None:
@@ -188,9 +234,15 @@ class Plan:
     def _option_digests(self) -> dict[str, str]:
         """What each swept option of a group sets: its file may be edited under the same name."""
         groups = (item for item in self.dimensions if item.is_group)
-        chosen = [text for d in groups for v in d.landmarks() for text in as_overrides({d.key: v})]
-        sets = {text: without_defaults(self._settings([*self.fixed, text])) for text in chosen}
-        return {text: short_hash(settings) for text, settings in sets.items()}
+        chosen = {as_overrides({d.key: v})[0]: {d.key: v} for d in groups for v in d.landmarks()}
+        sets = {text: self._settings(self.overrides(point)) for text, point in chosen.items()}
+        return {text: short_hash(without_defaults(values)) for text, values in sets.items()}
+
+    def _split(self, point: Point) -> tuple[str | None, Point]:
+        """The point's named setting, and the rest of it."""
+        rest = dict(point)
+        name = rest.pop(named.SETTING, None) if self.settings.compare else None
+        return None if name is None else str(name), rest
 
     def _settings(self, overrides: Sequence[str]) -> dict[str, object]:
         values = redact(self.composer.values(overrides))

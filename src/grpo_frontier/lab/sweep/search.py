@@ -16,8 +16,7 @@ from optuna.samplers import (
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import short_hash
-from grpo_frontier.lab.config.space import Dimension, Point, Value, as_overrides
-from grpo_frontier.lab.results.labels import name_from
+from grpo_frontier.lab.config.space import Dimension, Point, Value
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, Trial
 from grpo_frontier.lab.sweep.fit.strategy import next_trial
 from grpo_frontier.lab.sweep.plan import Plan
@@ -32,6 +31,7 @@ _NO_RUN = ("invalid", "duplicate")
 class Claim:
     handle: optuna.Trial
     trial: Trial
+    point: Point
 
 
 def current(trials: list[Trial]) -> list[Trial]:
@@ -98,7 +98,8 @@ class Search:
             budget = plan.spec({}).budget
             return next_trial(plan.levers, budget, lambda point: settled.get(plan.key(point)))
         owed = (trial for trial in current(trials) if self._is_owed(trial))
-        return next((t.point for t in owed if plan.key_if_valid(t.point) == t.key), None)
+        points = ((plan.point_of(trial), trial.key) for trial in owed)
+        return next((point for point, key in points if plan.key_if_valid(point) == key), None)
 
     def _sample(self, trials: list[Trial]) -> tuple[optuna.Trial, Point]:
         """Ask the sampler for groups first, and then for each key that those leave an effect."""
@@ -127,13 +128,11 @@ class Search:
         return self._study.optuna.ask({item.key: item.distribution for item in dimensions})
 
     def _claim(self, handle: optuna.Trial, point: Point) -> Claim | None:
-        trial = Trial(handle.number, name=name_from(as_overrides(point)), point=point)
+        trial = self._plan.described(handle.number, point)
         try:
             point = self._plan.essential(point)
-            name, command = name_from(as_overrides(point)), self._plan.command(point)
-            trial = replace(
-                trial, key=self._plan.key(point), name=name, point=point, overrides=command
-            )
+            key, command = self._plan.key(point), self._plan.command(point)
+            trial = replace(self._plan.described(handle.number, point), key=key, overrides=command)
         except BadInput as error:
             self._study.tell(handle, replace(trial, status="invalid", message=str(error)), {})
             return None
@@ -145,7 +144,7 @@ class Search:
             self._study.tell(handle, replace(trial, status="duplicate"), {})
             return None
         self._mine.add(trial.number)
-        return Claim(handle, trial)
+        return Claim(handle, trial, point)
 
     def _untried_near(self, point: Point, rng: random.Random) -> Point | None:
         tried = {*self.settled(self._study.trials()), None}

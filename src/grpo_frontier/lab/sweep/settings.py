@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import written
+from grpo_frontier.lab.sweep import named
 from grpo_frontier.spec import limits
 from grpo_frontier.spec.fields import build, flatten, setting
 
@@ -29,6 +30,9 @@ class SweepSettings:
     headroom: float = setting(0.03, at_least=0, below=1)
     parallel: int = setting(1, at_least=0)
     storage: str | None = None
+    compare: dict[str, list[str]] = setting({})  # each named setting's overrides
+    tune: list[str] = setting([])
+    tune_runs: int = setting(8, at_least=2)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -42,6 +46,7 @@ class SweepSettings:
             f"{key}={value}" if isinstance(value, str) else written(key, value)
             for key, value in flatten(space, whole=()).items()
         ]
+        values["compare"] = named.read(values.get("compare") or {})
         if type(values.get("name")) is int:
             values["name"] = str(values["name"])
         settings = build(cls, values, "hydra.sweeper.")
@@ -61,6 +66,14 @@ class SweepSettings:
         check_seed_count(len(self.seeds))
         if len(set(self.seeds)) < len(self.seeds):
             raise BadInput(f"hydra.sweeper.seeds={self.seeds} repeats a seed. Name each once.")
+        if len(set(self.tune)) < len(self.tune):
+            raise BadInput("hydra.sweeper.tune names a key twice. Name it once.")
+        if self.sampler == "fit" and (self.tune or self.compare):
+            raise BadInput(
+                f"hydra.sweeper.{'tune' if self.tune else 'compare'} does not work with "
+                "hydra.sweeper.sampler=fit, which measures the memory and time of one setting. "
+                "Use the grid or another sampler."
+            )
         if self.sampler in ("tpe", "nsga2", "fit") and not self.objectives:
             raise BadInput(
                 f"hydra.sweeper.sampler={self.sampler} needs something to aim for, as in "

@@ -84,6 +84,8 @@ class Mirror:
         tags = {"status": "running", "overrides": " ".join(label.overrides)}
         if label.sweep:
             tags |= {"sweep": label.sweep, "trial": str(label.trial)}
+            if label.tuning:
+                tags["tuning"] = "true"
             if (folder.path.parent / SWEEP_FILE).exists():
                 tags[_PARENT] = self._parent(SweepRecord.read(folder.path.parent)).info.run_id
         folder.read_spec()  # a folder that cannot be read must not leave a run behind
@@ -147,6 +149,8 @@ class Mirror:
             "sweep.constraints": record.constraints,
             "sweep.seeds": record.seeds,
         }
+        if record.tune:
+            plan["sweep.tune"] = record.tune
         params = {metric_name(key): text_value(value) for key, value in plan.items()}
         missing = {key: value for key, value in params.items() if key not in parent.data.params}
         self._log(parent, params=missing, tags={"folder": str(path.absolute())})

@@ -1,0 +1,34 @@
+# What does each lean setting cost in held-out reward, at its own best learning rate?
+#   python run.py -cn accuracy
+#   python run.py -cn accuracy model=qwen3_0_6b task=gsm8k
+defaults:
+  - config
+  - override task: digits  # still climbing at the end, so a slower rule ends lower
+  - _self_
+
+train:
+  save_model: false
+probe:
+  every: 0
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    compare:  # the first is the baseline; a train.lr here is where its tuning starts
+      AdamW: []
+      AdamW-8bit: [optimizer=adamw_8bit]
+      Adafactor: [optimizer=adafactor]
+      SGD: [optimizer=sgd]
+      bf16-stochastic:
+        [model.dtype=bfloat16, model.master_weights=false, optimizer.rounding=stochastic]
+      bf16-nearest:  # it drops a step that is small beside the weight, so it needs larger ones
+        [model.dtype=bfloat16, model.master_weights=false, optimizer.rounding=nearest, train.lr=1e-4]
+      LoRA: [lora=r16, train.lr=3e-4]
+      QLoRA: [lora=r16, model.quantize=nf4, train.lr=3e-4]
+      sparse-head: [head=sparse]
+      minimal: [preset=minimal]
+    tune: [train.lr]
+    seeds: [0, 1, 2]
+    minimize: [memory/peak_mib]
+    maximize: [reward/eval_after]
+    prune: false  # a comparison needs every curve whole
