@@ -50,14 +50,14 @@ def test_digits_are_asked_evenly_and_held_out_ones_are_never_trained_on(load):
     def asked(prompts):
         rows = [re.fullmatch(r"The (\w+) digit of (\d{4}) is ", p.content) for p in prompts]
         for row, prompt in zip(rows, prompts, strict=True):
-            places = dict(zip(("first", "second", "third", "last"), row[2], strict=True))
+            places = {"first": row[2][0], "last": row[2][3]}
             places["smallest"], _, _, places["largest"] = sorted(row[2])
             assert prompt.columns["answer"] == places[row[1]]
         return Counter(row[1] for row in rows), {frozenset(row[2]) for row in rows}
 
     task, fewer = load(name="digits", eval_size=624), load(name="digits", eval_size=6)
     (kinds, held_out), (_, trained) = asked(task.held_out), asked(task.prompts(0, 2400))
-    assert list(kinds.values()) == [104] * 6
+    assert list(kinds.values()) == [156] * 4
     assert (len(held_out), len(trained), len(held_out | trained)) == (26, 100, 126)
     assert (fewer.held_out, fewer.prompts(0, 24)) == (task.held_out[:6], task.prompts(0, 24))
     with pytest.raises(BadInput, match="task=digits it is at most 624"):

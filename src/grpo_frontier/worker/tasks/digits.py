@@ -1,4 +1,4 @@
-"""Picking a digit out of a number: six small skills, which a 135M model learns at its own pace.
+"""Picking a digit out of a number: four small skills, which a 135M model learns steadily.
 
 A prompt is 11 tokens and its answer one, so a run is cheap enough to repeat many times.
 """
@@ -15,8 +15,6 @@ from grpo_frontier.worker.tasks.generated import worded
 
 _PICKS: dict[str, Callable[[str], str]] = {
     "first": itemgetter(0),
-    "second": itemgetter(1),
-    "third": itemgetter(2),
     "last": itemgetter(-1),
     "largest": max,
     "smallest": min,
@@ -34,7 +32,7 @@ def digits_examples(spec: TaskSpec) -> Examples:
 
 
 def _questions(sets: Sequence[Sequence[str]], template: PromptTemplate | None) -> list[Example]:
-    """One for each number, of the six kinds in turn."""
+    """One for each number, of the four kinds in turn."""
     numbers = ["".join(order) for digits in sets for order in itertools.permutations(digits)]
     random.Random(0).shuffle(numbers)
     examples = []
