@@ -8,8 +8,10 @@ defaults:
 
 train:
   save_model: false
+eval:
+  samples: 4  # little work with answers of one token, and less noise
 probe:
-  every: 0
+  every: 20  # at the first step, and the update at the last too
 
 hydra:
   mode: MULTIRUN
