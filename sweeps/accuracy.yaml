@@ -6,12 +6,20 @@ defaults:
   - override task: digits  # still climbing at the end, so a slower rule ends lower
   - _self_
 
+# With answers of one token, a seed can lose all its entropy in a few steps and then learn no more.
+# That would hide any difference between settings, and these keep it from happening.
+algo:
+  entropy_coef: 0.1
+  scale_rewards: none
 train:
+  steps: 16
+  warmup_steps: 4
+  group_size: 16
   save_model: false
 eval:
   samples: 4  # little work with answers of one token, and less noise
 probe:
-  every: 20  # at the first step, and the update at the last too
+  every: 16  # at the first step, and the update at the last too
 
 hydra:
   mode: MULTIRUN
@@ -30,6 +38,7 @@ hydra:
       sparse-head: [head=sparse]
       minimal: [preset=minimal]
     tune: [train.lr]
+    tune_runs: 5
     seeds: [0, 1, 2]
     minimize: [memory/peak_mib]
     maximize: [reward/eval_after]

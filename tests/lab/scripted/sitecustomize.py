@@ -35,12 +35,14 @@ def peaks(spec, stepped):
     per_token = 0.25 if spec.train.activation_checkpointing else 1
     activations = per_token * spec.train.micro_batch_tokens
     head = {"full": 400, "chunked": 300}.get(spec.head.name, (spec.head.chunk_tokens or 256) / 4)
-    return {
+    usual = {
         "load": 900 + (0 if spec.offload.moments_to_disk else early),
         "rollout": 900 + moments + 5 * sequences,
         "update": 1400 + moments + activations + head,
         "optimizer": 1400 + (20 if spec.offload.moments_to_disk else 1000),
     }
+    lossy = 0.3 if spec.optimizer.in_backward else 0.45 if spec.lora.rank else 1
+    return {phase: lossy * peak for phase, peak in usual.items()}
 
 
 def step_seconds(spec):

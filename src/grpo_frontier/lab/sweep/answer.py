@@ -11,6 +11,7 @@ from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep import disk
 from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.fit.lossy import NOT_EXACT
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.live import ui_command
@@ -199,8 +200,9 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
         _against_budgets(record, best)
         say(f"\n  {terminal.command('run', *best.overrides)}\n")
         return
-    finished = [trial for trial in record.trials if trial.status == "ok"]
-    stopped = [trial for trial in record.trials if trial.status == "oom"]
+    exact = [trial for trial in record.trials if NOT_EXACT not in trial.broken]
+    finished = [trial for trial in exact if trial.status == "ok"]
+    stopped = [trial for trial in exact if trial.status == "oom"]
     if not finished and not stopped:
         say("No trial finished, and not for lack of memory.", "bold red")
         return
@@ -212,10 +214,24 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
         say(f"  It fails on {', '.join(leanest.broken)}, which keeps hydra.sweeper.headroom free.")
     else:
         say(f"The last trial, {stopped[-1].name}, {_failure(stopped[-1])}")
-    say(
-        "What is left changes the training: lora=r16, model.dtype=bfloat16, a smaller model, "
-        "or a lower rollout.max_new_tokens or task.max_prompt_tokens."
-    )
+    _lossy_answer([trial for trial in record.trials if NOT_EXACT in trial.broken])
+
+
+def _lossy_answer(tried: list[Trial]) -> None:
+    fitting = [trial for trial in tried if trial.status == "ok" and trial.broken == [NOT_EXACT]]
+    if not fitting:
+        say(
+            f"{'Nor does any lossy setting that was tried. ' if tried else ''}What is left is a "
+            "smaller model, or a lower rollout.max_new_tokens or task.max_prompt_tokens."
+        )
+        return
+    say("These lossy settings do fit. Each changes the update, so the choice is yours:")
+    for trial in fitting:
+        peak, step = (
+            format_metric(n, trial.summary.get(n)) for n in ("memory/peak_mib", "time/step_s")
+        )
+        say(f"  {peak} and {step} a step with {trial.name}")
+    say("Each needs a train.lr of its own. -cn accuracy finds it, and measures the cost in reward.")
 
 
 def _against_budgets(record: SweepRecord, trial: Trial) -> None:

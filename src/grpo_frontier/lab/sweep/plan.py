@@ -28,6 +28,7 @@ from grpo_frontier.lab.results.labels import name_from, slug
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
+from grpo_frontier.lab.sweep.fit.lossy import adds_loss
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import redact
@@ -139,6 +140,10 @@ class Plan:
             return self.key(point)
         except BadInput:
             return None
+
+    def is_lossier(self, point: Point) -> bool:
+        """Whether a point is valid, and has a lossy setting that the user did not give."""
+        return bool(self.key_if_valid(point)) and adds_loss(self.spec(point), self.spec({}))
 
     def matters(self, dimension: Dimension, point: Point) -> bool:
         """Whether the dimension can change the run, given the part of a point chosen so far."""

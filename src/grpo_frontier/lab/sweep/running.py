@@ -16,6 +16,7 @@ from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, Trial
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.fit.levers import as_tried
+from grpo_frontier.lab.sweep.fit.lossy import NOT_EXACT
 from grpo_frontier.lab.sweep.launchers import Job, Placement
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Claim
@@ -163,6 +164,8 @@ class RunningTrial:
         if plan.worst_case and trial.status == "ok":
             command = as_tried(trial.overrides, plan.spec(self._point), trial.summary)
             trial = replace(trial, overrides=command)
+        if plan.worst_case and plan.is_lossier(self._point):
+            trial = replace(trial, broken=[*trial.broken, NOT_EXACT])
         cut_short = trial.status in ("running", "interrupted") or (
             trial.status == "ok" and self._to_run
         )

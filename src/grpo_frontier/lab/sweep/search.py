@@ -96,7 +96,9 @@ class Search:
             return next((point for key, point in plan.grid.items() if key not in settled), None)
         if plan.settings.sampler == "fit":
             budget = plan.spec({}).budget
-            return next_trial(plan.levers, budget, lambda point: settled.get(plan.key(point)))
+            return next_trial(
+                plan.levers, budget, lambda point: settled.get(plan.key(point)), plan.is_lossier
+            )
         owed = (trial for trial in current(trials) if self._is_owed(trial))
         points = ((plan.point_of(trial), trial.key) for trial in owed)
         return next((point for point, key in points if plan.key_if_valid(point) == key), None)

@@ -57,14 +57,28 @@ def test_when_nothing_fits_it_says_how_near_the_leanest_came(lab):
     assert printed_commands(done.out) == []
 
 
+def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_chosen(lab):
+    done = lab.run(*FIT, "budget.host_gib=0.9")
+    named = done.out.partition("These lossy settings do fit.")[2]
+    assert ("with preset=minimal" in named, "lora" in named) == (True, False)
+    assert (done.code, printed_commands(done.out)) == (1, [])
+    assert "1,432 MiB against budget.host_gib=0.9" in done.out
+    assert not any(trial.feasible or trial.frontier for trial in lab.sweep().trials)
+
+
+def test_only_levers_that_are_exact_and_allowed_under_the_users_optimizer_are_pulled(lab):
+    lean = ("optimizer=adamw_8bit", "optimizer.in_backward=true")
+    assert lab.run(*FIT, *lean, "budget.device_gib=0.6", SCRIPTED_GPU="A").code == 0
+    assert {point.get("offload") for point in points(lab)} == {None, "host", "disk"}
+    assert not any("train.micro_batch_tokens" in point for point in points(lab))
+
+
 def test_a_model_too_large_to_load_is_not_tried_lever_by_lever(lab):
-    done = lab.run(*FIT, "budget.host_gib=0.5")
-    assert [trial.status for trial in lab.sweep().trials] == [
-        "oom",
-        "oom",
-        "ok",
-    ]  # as given, on disk, lifted
+    done = lab.run(*FIT, "budget.host_gib=0.2")
+    # As given, on disk, with the budget lifted, and the three leanest lossy settings.
+    assert [trial.status for trial in lab.sweep().trials] == ["oom", "oom", "ok", *["oom"] * 3]
     assert "Nothing fits." in done.out
+    assert "Nor does any lossy setting" in done.out
 
 
 def test_optimizer_state_that_does_not_fit_at_load_is_offloaded_and_nothing_else(lab):

@@ -1,0 +1,24 @@
+"""For `fit`: the lossy settings that it measures when no exact one fits. It never chooses them."""
+
+from grpo_frontier.lab.config.space import Point
+from grpo_frontier.spec import RunSpec
+
+NOT_EXACT = "it is lossy"  # among a trial's broken constraints, which keeps it from the answer
+
+_RULES: list[Point] = [{"optimizer": name} for name in ("adamw_8bit", "adafactor", "sgd")]
+_LEANER: list[Point] = [
+    {"lora": "r16"},
+    {"preset": "minimal"},
+    {"lora": "r16", "model.dtype": "auto", "model.quantize": "nf4"},
+]
+
+
+def lossy_trials(leanest: Point) -> list[Point]:
+    """Each on top of the leanest exact setting, but with the optimizer's state left in place."""
+    rest = {key: value for key, value in leanest.items() if key != "offload"}
+    # A rule with less state saves nothing more once the state is offloaded.
+    return [point | rest for point in (_LEANER if "offload" in leanest else _RULES + _LEANER)]
+
+
+def adds_loss(spec: RunSpec, asked: RunSpec) -> bool:
+    return bool(spec.lossy().items() - asked.lossy().items())
