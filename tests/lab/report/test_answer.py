@@ -2,11 +2,10 @@
 
 import itertools
 import random
-from dataclasses import replace
 
 import pytest
 
-from grpo_frontier.lab.report import caveats, sources, wording
+from grpo_frontier.lab.report import caveats, commands, findings, sources, summary
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import sections
@@ -19,15 +18,15 @@ OOM = {"status": "oom", "phase": "update", "message": "Over budget."}
 
 def analyse(folder, objectives=None, **noise):
     (section,) = sections(sources.read([folder]).runs)
-    return Analysis.of(section, objectives or {}, Noise(**noise))
+    return Analysis(section, objectives or {}, Noise(**noise))
 
 
 def picked(analysis):
-    return {pick.title: pick.setting.name for pick in analysis.picks}
+    return {title: s.name for s, titles in analysis.titles.items() for title in titles}
 
 
 def verdicts(analysis):
-    return {finding.subject: finding.verdict for finding in wording.findings(analysis)}
+    return {finding.subject: finding.verdict for finding in findings.findings(analysis)}
 
 
 def importances(analysis):
@@ -54,47 +53,35 @@ def test_each_question_gets_its_own_answer_among_the_settings_that_fit(tmp_path)
     analysis = analyse(tmp_path)
     assert picked(analysis) == {
         "leanest": "head=fused",
-        "fastest within budget": "head=sparse",
-        "lowest numerical error": "head=chunked",
+        "fastest": "head=sparse",
+        "lowest gradient error": "head=chunked",
     }
     assert beaten(analysis) == {}
-    assert wording.left_out(analysis) == "Of 4 settings, 1 did not fit."
+    assert summary.sentences(analysis)[0].startswith("#4 head=full did not fit in 3,072 MiB.")
 
 
 @pytest.mark.parametrize(
-    ("mib", "seconds", "verdict", "dominated"),
+    ("mib", "seconds", "verdict", "titles"),
     [
-        (1970, 4.6, "saved nothing here, and raised numerical error.", True),
-        (1940, 4.6, "saved memory, but raised numerical error.", False),
-        (1970, 4.4, "saved time, but raised numerical error.", False),
-        (2100, 5.0, "saved nothing here, and cost memory and raised numerical error.", True),
+        (1970, 4.6, "saved nothing here, and raised numerical error.", []),
+        (1940, 4.6, "saved memory, but raised numerical error.", ["leanest"]),
+        (1970, 4.4, "saved time, but raised numerical error.", ["fastest"]),
+        (2100, 5.0, "saved nothing here, and cost memory and raised numerical error.", []),
     ],
 )
-def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, verdict, dominated):
+def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, verdict, titles):
     record(tmp_path, mib=2000, seconds=5, summary={ERROR: 1e-7})
     record(tmp_path, TOPK, mib, seconds, {ERROR: 0.05})
     analysis = analyse(tmp_path)
     assert verdicts(analysis) == {"entropy=topk": verdict}
-    assert beaten(analysis) == ({"entropy=topk": "entropy=exact"} if dominated else {})
-    assert ("entropy=topk" in picked(analysis).values()) is not dominated
-
-
-@pytest.mark.parametrize(
-    ("seconds", "verdict"),
-    [((8.0, 6.1, 5.6), "saved nothing here."), ((8.0, 5.3, 6.4), "saved time.")],
-)
-def test_a_saving_over_three_seeds_must_stand_out_from_their_scatter(tmp_path, seconds, verdict):
-    """The means are 22% apart in both cases. By hand, t is 3.8 and 33 against a limit of 4.3."""
-    for seed, (exact, topk) in enumerate(zip((10.0, 7.1, 8.3), seconds, strict=True)):
-        record(tmp_path, {"seed": seed}, seconds=exact)
-        record(tmp_path, TOPK | {"seed": seed}, seconds=topk)
-    assert verdicts(analyse(tmp_path)) == {"entropy=topk": verdict}
+    assert [title for title, name in picked(analysis).items() if name == "entropy=topk"] == titles
+    assert beaten(analysis) == ({"entropy=topk": "entropy=exact"} if mib > 2000 else {})
 
 
 def test_a_quieter_machine_can_claim_a_smaller_saving(tmp_path):
     record(tmp_path, seconds=5)
     record(tmp_path, TOPK, seconds=4.8)
-    assert picked(analyse(tmp_path))["fastest"] == "entropy=exact"
+    assert "fastest" not in picked(analyse(tmp_path))
     assert picked(analyse(tmp_path, time=0.02))["fastest"] == "entropy=topk"
 
 
@@ -103,10 +90,10 @@ def test_a_saving_that_needs_another_setting_says_which(tmp_path):
         record(tmp_path, {"head.name": head}, exact)
         for k in (64, 256):
             record(tmp_path, {"head.name": head, "entropy.k": k} | TOPK, topk)
-    findings = {finding.subject: finding for finding in wording.findings(analyse(tmp_path))}
-    assert findings["entropy=topk"].verdict == "saved memory (only with head=chunked)."
-    assert "in 4 pairs: peak memory 20% lower in 2 of them" in findings["entropy=topk"].evidence
-    assert findings["entropy.k=64"].verdict == "saved nothing here."
+    said = {finding.subject: finding for finding in findings.findings(analyse(tmp_path))}
+    assert said["entropy=topk"].verdict == "saved memory (only with head=chunked)."
+    assert "in 4 pairs: peak memory 20% lower in 2 of them" in said["entropy=topk"].evidence
+    assert said["entropy.k=64"].verdict == "saved nothing here."
 
 
 def test_a_condition_stands_beside_the_one_cost_that_it_holds_for(tmp_path):
@@ -122,21 +109,12 @@ def test_one_lucky_timing_among_many_pairs_is_no_saving(tmp_path):
         shared = {"train.micro_batch_tokens": tokens}
         record(tmp_path, shared, seconds=5)
         record(tmp_path, shared | TOPK, seconds=4.4 if tokens == 256 else 5)
-    finding = wording.findings(analyse(tmp_path))[0]
+    finding = findings.findings(analyse(tmp_path))[0]
     assert (finding.subject, finding.verdict) == ("entropy=topk", "saved nothing here.")
     assert "no consistent difference in step time" in finding.evidence
 
 
-@pytest.mark.parametrize(("seconds", "fastest"), [(4.4, "entropy=exact"), (3.5, "entropy=topk")])
-def test_the_luckiest_of_many_like_runs_is_not_named_the_fastest(tmp_path, seconds, fastest):
-    for head, entropy in itertools.product(("fused", "full", "chunked"), ("exact", "topk")):
-        lucky = (head, entropy) == ("chunked", "topk")
-        changes = {"head.name": head, "entropy.name": entropy}
-        record(tmp_path, changes, seconds=seconds if lucky else 5)
-    assert picked(analyse(tmp_path))["fastest"].endswith(fastest)
-
-
-def test_costs_that_are_each_within_the_noise_are_no_tie_when_they_add_up(tmp_path):
+def test_a_setting_14_percent_slower_is_not_among_the_fastest(tmp_path):
     for (on_disk, recomputed), (mib, seconds) in {
         (False, False): (3005, 6.5),
         (False, True): (2717, 6.5),
@@ -145,18 +123,12 @@ def test_costs_that_are_each_within_the_noise_are_no_tie_when_they_add_up(tmp_pa
     }.items():
         changes = {"offload.moments_to_disk": on_disk, "train.activation_checkpointing": recomputed}
         record(tmp_path, changes, mib, seconds)
-    times = {pick.title: pick.setting.metrics["time/step_s"] for pick in analyse(tmp_path).picks}
-    assert times == {"leanest": 7.4, "fastest": 6.5}
-
-
-def test_settings_that_beat_each_other_in_a_circle_leave_one_standing(tmp_path):
-    """Each is ahead of the next beyond the noise in one metric, and within it in the other two."""
-    steps = {"fused": (0, 1.2, 0.6), "full": (0.6, 0, 1.2), "chunked": (1.2, 0.6, 0)}
-    for head, (a, b, c) in steps.items():
-        record(tmp_path, {"head.name": head}, 2000 * 1.02**a, 5 * 1.1**b, {ERROR: 1.1**c})
-    losers = beaten(analyse(tmp_path))
-    assert 0 < len(losers) < 3
-    assert not set(losers) & set(losers.values())
+    analysis = analyse(tmp_path)
+    assert {setting.number: titles for setting, titles in analysis.titles.items()} == {
+        4: ["leanest"]
+    }
+    tie = "No setting is clearly the fastest: #1, #2 and #3 are within 10% of 6.5 s."
+    assert tie in summary.sentences(analysis)
 
 
 def test_a_setting_without_a_metric_dominates_none_that_has_it(tmp_path):
@@ -164,14 +136,14 @@ def test_a_setting_without_a_metric_dominates_none_that_has_it(tmp_path):
     record(tmp_path, {"entropy.name": "none"}, mib=2000)
     analysis = analyse(tmp_path)
     assert beaten(analysis) == {}
-    assert picked(analysis)["lowest numerical error"] == "entropy=exact"
 
 
 def test_a_time_from_a_shared_device_decides_nothing(tmp_path):
     record(tmp_path, seconds=5)
     record(tmp_path, TOPK, seconds=2, effective={"shared_device": True})
     analysis = analyse(tmp_path)
-    assert (picked(analysis)["fastest"], beaten(analysis)) == ("entropy=exact", {})
+    assert picked(analysis) == {}
+    assert "times cannot be judged on a shared device" in summary.sentences(analysis)[1]
     assert verdicts(analysis) == {"entropy=topk": "saved no memory here."}
 
 
@@ -182,15 +154,15 @@ def test_a_value_whose_time_is_unknown_is_charged_only_for_what_is_known(tmp_pat
 
 
 def graphs(name, captured):
-    summary = {"cuda_graph/planned": 4, "cuda_graph/captured": captured}
-    return {"changes": {"cuda_graph.name": name}, "summary": summary}
+    counts = {"cuda_graph/planned": 4, "cuda_graph/captured": captured}
+    return {"changes": {"cuda_graph.name": name}, "summary": counts}
 
 
 @pytest.mark.parametrize(
     ("captured", "fastest", "verdict", "evidence"),
     [
-        (0, "none", "saved no memory here.", "step time cannot be judged without a captured graph"),
-        (4, "linear", "saved time.", "step time 20% lower"),
+        (0, None, "saved no memory here.", "step time cannot be judged without a captured graph"),
+        (4, "cuda_graph=linear", "saved time.", "step time 20% lower"),
     ],
 )
 def test_graphs_get_credit_for_time_only_where_they_were_captured(
@@ -199,8 +171,8 @@ def test_graphs_get_credit_for_time_only_where_they_were_captured(
     record(tmp_path, seconds=10)
     record(tmp_path, seconds=8, **graphs("linear", captured))
     analysis = analyse(tmp_path)
-    (finding,) = wording.findings(analysis)
-    assert picked(analysis)["fastest"] == f"cuda_graph={fastest}"
+    (finding,) = findings.findings(analysis)
+    assert picked(analysis).get("fastest") == fastest
     assert finding.verdict == verdict
     assert evidence in finding.evidence
     assert any("captured none" in text for text in caveats.of_section(analysis)) == (not captured)
@@ -211,7 +183,7 @@ def test_with_no_graph_captured_no_buckets_are_named_the_fastest(tmp_path):
     record(tmp_path, seconds=8, **graphs("exponential", 0))
     analysis = analyse(tmp_path)
     assert "fastest" not in picked(analysis)
-    assert "cannot be judged without a captured graph" in wording.absences(analysis)[0]
+    assert "cannot be judged without a captured graph" in summary.sentences(analysis)[1]
 
 
 def test_times_compare_when_every_run_has_the_same_uncaptured_graphs(tmp_path):
@@ -225,49 +197,9 @@ def test_pairs_that_rest_on_one_run_say_so(tmp_path):
     record(tmp_path)
     for name, k in itertools.product(("topk", "topk_tail"), (64, 256)):
         record(tmp_path, {"entropy.name": name, "entropy.k": k})
-    evidence = {item.subject: item.evidence for item in wording.findings(analyse(tmp_path))}
+    evidence = {item.subject: item.evidence for item in findings.findings(analyse(tmp_path))}
     assert "in 2 pairs that share one run:" in evidence["entropy=topk"]
     assert "in 2 pairs:" in evidence["entropy.k=64"]
-
-
-@pytest.mark.parametrize(
-    ("gains", "verdict", "best"),
-    [
-        ((0.05, 0.06, 0.05), "improved reward.", "entropy=topk"),
-        ((0.15, -0.1, 0.11), "saved nothing here.", "entropy=exact"),
-    ],
-)
-def test_reward_is_compared_seed_by_seed(tmp_path, gains, verdict, best):
-    """The seeds differ far more than the settings do, so only pairing can see the first gain."""
-    for seed in range(3):
-        record(tmp_path, {"seed": seed}, summary={REWARD: 0.2 + 0.3 * seed})
-    for seed in (2, 0, 1):
-        record(tmp_path, {"seed": seed} | TOPK, summary={REWARD: 0.2 + 0.3 * seed + gains[seed]})
-    analysis = analyse(tmp_path)
-    assert verdicts(analysis) == {"entropy=topk": verdict}
-    assert picked(analysis)["highest reward"] == best
-    assert analysis.section.settings[1].command == "grpo-frontier run entropy.name=topk"
-
-
-def test_a_sweeps_best_mean_reward_is_not_recommended_when_the_seeds_call_it_a_tie(tmp_path):
-    for seed, (exact, topk) in enumerate([(0.78, 0.86), (0.84, 0.83), (0.78, 0.81)]):
-        record(tmp_path, {"seed": seed}, summary={REWARD: exact, ERROR: 0})
-        record(tmp_path, TOPK | {"seed": seed}, summary={REWARD: topk, ERROR: 0.06})
-    runs = [
-        replace(run, best_in=REWARD) if run.spec.entropy.name == "topk" else run
-        for run in sources.read([tmp_path]).runs
-    ]
-    analysis = Analysis.of(sections(runs)[0], {REWARD: "maximize"}, Noise())
-    assert picked(analysis)["highest reward"] == "entropy=exact"
-
-
-def test_a_lead_in_reward_on_one_seed_is_called_luck_and_still_protects_its_setting(tmp_path):
-    record(tmp_path, mib=2000, summary={REWARD: 0.5})
-    record(tmp_path, {"train.lr": 1e-4}, mib=3000, summary={REWARD: 0.7})
-    analysis = analyse(tmp_path)
-    assert beaten(analysis) == {}
-    assert "may be luck" in wording.cards(analysis)[-1].remarks[0]
-    assert "reward cannot be judged on one seed" in wording.findings(analysis)[0].evidence
 
 
 def test_one_seed_out_of_memory_fails_a_setting_and_one_crash_does_not(tmp_path):
@@ -281,7 +213,7 @@ def test_a_sweeps_own_objective_gets_an_answer_and_a_say_in_dominance(tmp_path):
     record(tmp_path, mib=2000, summary={"rollout/tokens_per_s": 100})
     record(tmp_path, TOPK, mib=3000, summary={"rollout/tokens_per_s": 150})
     assert beaten(analyse(tmp_path)) == {"entropy=topk": "entropy=exact"}
-    analysis = analyse(tmp_path, {"rollout/tokens_per_s": "maximize"})
+    analysis = analyse(tmp_path, {MEMORY: "minimize", "rollout/tokens_per_s": "maximize"})
     assert beaten(analysis) == {}
     assert picked(analysis)["highest rollout/tokens_per_s"] == "entropy=topk"
 
@@ -311,7 +243,7 @@ def test_only_keys_that_vary_and_have_an_effect_name_a_setting(tmp_path):
         ("offload=none", 2),
         ("offload=disk", 1),
     ]
-    assert "here" not in section.settings[0].command
+    assert "here" not in commands.again(section.settings[0])
 
 
 def test_runs_on_edited_data_are_not_averaged(tmp_path):
@@ -319,21 +251,21 @@ def test_runs_on_edited_data_are_not_averaged(tmp_path):
         record(tmp_path, effective={"task.data_hash": digest})
     analysis = analyse(tmp_path)
     assert [len(setting.runs) for setting in analysis.section.settings] == [2, 1]
-    assert "do not all do the same work" in next(caveats.of_section(analysis))
+    assert "may not all do the same work" in next(caveats.of_section(analysis))
 
 
 def test_a_run_that_could_not_learn_gets_a_command_that_can(tmp_path):
     record(tmp_path, TOPK | {"train.lr": 0.0, "train.steps": 3, "probe.every": 1})
     record(tmp_path, {"train.steps": 3})
-    commands = [setting.training_command for setting in analyse(tmp_path).section.settings]
-    assert commands == ["grpo-frontier run entropy.name=topk", None]
+    offered = [commands.training(setting) for setting in analyse(tmp_path).section.settings]
+    assert offered == ["grpo-frontier run entropy.name=topk", None]
 
 
 def test_the_command_that_trains_starts_from_the_real_weights(tmp_path):
     record(tmp_path, {"model.init": "random", "task.name": "synthetic", "head.name": "full"})
     (setting,) = analyse(tmp_path).section.settings
-    assert "model.init=random" in setting.command
-    assert setting.training_command == "grpo-frontier run head.name=full"
+    assert "model.init=random" in commands.again(setting)
+    assert commands.training(setting) == "grpo-frontier run head.name=full"
 
 
 def test_in_a_grid_a_key_matters_by_what_it_changed(tmp_path):
@@ -356,7 +288,7 @@ def test_a_key_matters_by_the_largest_change_that_the_text_reports(tmp_path):
         record(tmp_path, {"train.micro_batch_tokens": tokens}, 2000)
         record(tmp_path, {"train.micro_batch_tokens": tokens, "head.name": "full"}, mib)
     analysis = analyse(tmp_path)
-    assert "peak memory 10% to 80% higher" in wording.findings(analysis)[0].evidence
+    assert "peak memory 10% to 80% higher" in findings.findings(analysis)[0].evidence
     assert importances(analysis)["head", "memory"].size == pytest.approx(0.8)
 
 

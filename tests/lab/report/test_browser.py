@@ -16,6 +16,7 @@ import pytest
 
 from grpo_frontier.records import RunResult
 from tests.lab.harness import free_port, wait_for
+from tests.lab.report.studies import STUDY, accuracy_study
 from tests.lab.report.test_page import HOSTILE, hostile_runs, report
 
 pytestmark = pytest.mark.slow
@@ -25,6 +26,10 @@ _QUIET = (
     *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
+# As MLflow shows an HTML artifact.
+_FRAME = """<iframe sandbox="allow-scripts" width="900" height="600"></iframe><script>
+document.querySelector("iframe").src = URL.createObjectURL(new Blob([%s], {type: "text/html"}));
+</script>"""
 
 
 class Browser:
@@ -73,6 +78,16 @@ class Browser:
         for address in ("about:blank", url):  # a change after the # alone would load nothing
             self.call("Page.navigate", url=address)
         wait_for(lambda: self.evaluate("document.readyState == 'complete'"), url)
+
+    def enter_frame(self):
+        """A sandboxed frame has a process of its own. Later calls go to it."""
+
+        def frames():
+            targets = self.call("Target.getTargets")["targetInfos"]
+            return [t for t in targets if t["type"] == "iframe" and t["url"].startswith("blob:")]
+
+        (frame,) = wait_for(frames, "the frame")
+        self._session = self.call("Target.attachToTarget", targetId=frame["targetId"], flatten=True)
 
     def text_once_it_shows(self, *words):
         def text():
@@ -127,12 +142,70 @@ def test_the_report_opens_on_its_answer_and_loads_and_runs_nothing_else(browser,
     assert {url for url in requested if not url.startswith("data:")} == {alone.as_uri()}
 
     browser.evaluate(f"{_button('step time')}.click()")
-    order = "[...document.querySelectorAll('.settings tbody tr')].map(r => +r.cells[0].innerText)"
+    order = "[...document.querySelectorAll('.settings tbody tr')].map(r => +r.id.split('-')[1])"
     assert browser.evaluate(order) == [6, 5, 4, 3, 2, 1, 7]  # the seventh crashed, and has no time
     for width in (1280, 400):
         browser.resize(width, 720)
         assert browser.evaluate("document.documentElement.scrollWidth") <= width
     assert browser.seen("Log.entryAdded") == browser.seen("Runtime.exceptionThrown") == []
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    return report(accuracy_study(tmp_path_factory.mktemp("study") / "accuracy")) / "report.html"
+
+
+def test_the_first_screen_of_a_study_holds_its_whole_answer_and_its_plot(browser, study):
+    browser.resize(1280, 800)
+    browser.open(study.as_uri())
+    assert browser.evaluate("document.querySelectorAll('.ranges tbody tr').length") == 5
+    for part in (".ranges", ".answer p:last-of-type", ".answer img"):
+        box = browser.evaluate(_box(part))
+        assert 0 < box["top"] < box["bottom"] <= 800
+        assert box["right"] <= 1280
+
+
+def test_in_a_narrow_window_plots_are_legible_and_the_table_keeps_its_names(browser, study):
+    browser.resize(400, 800)
+    browser.open(study.as_uri())
+    assert browser.evaluate("document.documentElement.scrollWidth") <= 400
+    scales = browser.evaluate("[...document.images].map(i => i.clientWidth / i.naturalWidth)")
+    assert len(scales) > 3
+    assert min(scales) * 9 / 72 * 150 > 9.5  # pixels, for text of 9 points at 150 dots an inch
+    scrolled = "document.querySelector('.scroll')"
+    browser.evaluate(f"{scrolled}.scrollIntoView(); {scrolled}.scrollLeft = 5000")
+    assert browser.evaluate(f"{scrolled}.scrollLeft") > 500
+    box = browser.evaluate(_box("#setting-1 td"))
+    seen = f"document.elementFromPoint({box['left'] + 9}, {box['top'] + 9}).innerText"
+    assert (browser.evaluate(seen), box["width"] < 200) == (f"#1 {list(STUDY)[1]}", True)
+
+
+@pytest.mark.parametrize("framed", [False, True])
+def test_every_link_that_is_shown_works_also_in_a_frame_like_mlflows(browser, study, framed):
+    browser.resize(1280, 800)
+    if framed:
+        holder = study.with_name("holder.html")
+        holder.write_text(_FRAME % json.dumps(study.read_text("utf-8")).replace("<", r"\u003c"))
+        browser.open(holder.as_uri())
+        browser.enter_frame()
+    else:
+        browser.open(study.as_uri())
+    wait_for(lambda: browser.evaluate("document.readyState == 'complete'"), "the page")
+    assert browser.evaluate("window !== top") is framed
+    links = "document.querySelectorAll('a[href^=\"#\"]')"
+    targets = browser.evaluate(f"[...{links}].map(link => link.getAttribute('href'))")
+    assert {"#setting-0", "#table-1", "#rules"} <= set(targets)
+    for index, target in enumerate(targets):
+        browser.evaluate(f"scrollTo(0, 0); {links}[{index}].click()")
+        assert -1 < browser.evaluate(_box(target))["top"] < browser.evaluate("innerHeight"), target
+    shown = browser.evaluate("document.body.innerText")
+    assert ("The CSV" in shown, "report.csv, beside this page" in shown) == (not framed, framed)
+    if not framed:
+        saved = study.with_name("downloads")
+        browser.call("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(saved))
+        browser.evaluate("document.querySelector('.download').click()")
+        wait_for((saved / "report.csv").exists, "the download")
+        assert (saved / "report.csv").read_bytes() == study.with_name("report.csv").read_bytes()
 
 
 def test_mlflows_links_show_a_sweeps_runs_by_name_chart_them_and_compare_them(browser, lab):
@@ -161,8 +234,13 @@ def test_mlflows_links_show_a_sweeps_runs_by_name_chart_them_and_compare_them(br
     browser.open(attached)
     browser.text_once_it_shows("report-frontier.png")
     wait_for(lambda: browser.evaluate("!!document.querySelector('iframe')"), "the report's frame")
+    assert browser.evaluate("document.querySelector('iframe').sandbox.value") == "allow-scripts"
     requested = {event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")}
     assert {urlsplit(url).hostname for url in requested if url.startswith("http")} == {"127.0.0.1"}
+
+
+def _box(selector):
+    return f"document.querySelector('{selector}').getBoundingClientRect().toJSON()"
 
 
 def _button(text):

@@ -235,7 +235,8 @@ class TestDamage:
         (sweep / "sweep.json").write_text("{")
         done = desk.call("report")
         assert "sweep.json is damaged" in done.out
-        assert csv_rows(sweep) == csv_rows(swept[2])
+        lost = {"outcome": "", "frontier": ""}  # with the objectives
+        assert [row | lost for row in csv_rows(sweep)] == [row | lost for row in csv_rows(swept[2])]
 
     def test_a_run_missing_from_its_sweep_is_named(self, swept, desk):
         sweep = copy_of(swept, desk)

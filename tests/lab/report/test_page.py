@@ -12,7 +12,7 @@ import pytest
 from matplotlib.text import Text
 
 from grpo_frontier.lab.report import plots
-from grpo_frontier.lab.report.plots import frontiers, graphs, rewards
+from grpo_frontier.lab.report.plots import frontiers, graphs
 from grpo_frontier.lab.report.plots.sheet import Plot, Sheet, house_style
 from tests.lab.harness import Lab
 from tests.lab.report.test_answer import ERROR, OOM, REWARD, TOPK, analyse
@@ -129,10 +129,10 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path
     record(tmp_path, TOPK, mib=500, seconds=0.5, hardware=GPU)
     report(tmp_path)
     assert [(row["hardware"], row["outcome"]) for row in csv_rows(out)] == [
-        ("Test CPU, 2 cores, no GPU", "Leanest, fastest"),
-        ("Test CPU, 2 cores, no GPU", "Dominated by #1"),
-        ("Test GPU", "Dominated by #4"),
-        ("Test GPU", "Leanest, fastest"),
+        ("Test CPU, 2 cores, no GPU", "Leanest, fastest, on the frontier"),
+        ("Test CPU, 2 cores, no GPU", "Beaten by #1"),
+        ("Test GPU", "Beaten by #4"),
+        ("Test GPU", "Leanest, fastest, on the frontier"),
     ]
     assert plots_in(out) == {"frontier-1", "phases-1", "frontier-2", "host-2", "phases-2", "mine"}
 
@@ -150,7 +150,9 @@ def test_the_frontier_shows_the_budget_and_what_did_not_fit_and_no_label_covers_
         _, axes = sheet.figure.axes
         boxes = [text.get_window_extent().padded(-1) for text in axes.texts]
     wanted = {f"#{setting.number} {setting.label}" for setting in analysis.section.finished}
-    assert wanted | {"budget 3 GiB", "full, entropy.k=256 (in update)"} <= set(texts_in(sheet))
+    assert wanted | {"budget 3,072 MiB", "#11 full, entropy.k=256 (in update)"} <= set(
+        texts_in(sheet)
+    )
     assert [3072, 3072] in [list(line.get_xdata()) for line in axes.lines]
     assert len(boxes) > 3
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
@@ -167,9 +169,8 @@ def test_the_key_says_where_a_point_is_that_lies_under_another(tmp_path):
     rows = defaultdict(set)
     for text in sheet.figure.texts:
         rows[text.get_position()[1]].add(text.get_text())
-    assert list(rows.values())[-5:] == [
+    assert list(rows.values())[-4:] == [
         {"#1 fused, exact entropy", "2,000 MiB", "5 s"},
-        {"leanest (tie)"},
         {"#2 fused, topk", "2,000 MiB, by #1", "5 s"},
         {"#3 full, exact entropy", "3,000 MiB", "3 s"},
         {"fastest"},
@@ -183,15 +184,6 @@ def test_the_key_of_a_long_frontier_is_short_and_holds_both_of_its_answers(tmp_p
         sheet = frontiers.memory_and_time(analyse(tmp_path))
     names = [text.get_text() for text in sheet.figure.texts if text.get_text().startswith("#")]
     assert (len(names), names[0], names[-1]) == (12, "#1 entropy.k=1", "#24 entropy.k=24")
-
-
-def test_the_paired_plot_gives_students_interval(tmp_path):
-    for seed, gain in enumerate((0.1, 0.2, 0.3)):
-        record(tmp_path, {"seed": seed}, summary={REWARD: 0.1 * seed})
-        record(tmp_path, {"seed": seed} | TOPK, summary={REWARD: 0.1 * seed + gain})
-    with house_style():
-        texts = texts_in(rewards.paired_differences(analyse(tmp_path)))
-    assert "+0.2 ± 0.25: no difference" in texts  # t(2) = 4.303, times 0.1 / √3
 
 
 def test_the_graph_plot_counts_padding_and_the_steps_that_no_bucket_held(tmp_path):

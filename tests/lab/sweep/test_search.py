@@ -10,7 +10,7 @@ from scipy import stats
 
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
 from grpo_frontier.lab.config.space import split
-from grpo_frontier.lab.results.frontier import differ, interval, judged, with_frontier
+from grpo_frontier.lab.results.frontier import judged, with_frontier
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Search, current
@@ -185,20 +185,8 @@ def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(bar
     assert [len(trial.runs) for trial in trials] == [3, 3]
     assert trials[0].by_seed["reward/eval_after"] == pytest.approx([1, 1.01, 1.05])
     assert bare_lab.study().trials[0].value == pytest.approx(1.02)
-    assert "No difference in reward/eval_after" in done.out
-
-
-def test_intervals_and_paired_differences_match_scipy():
-    rng = random.Random(0)
-    verdicts = set()
-    for _ in range(40):
-        one = [rng.gauss(0, 1) for _ in range(4)]
-        other = [value + rng.gauss(0.5, 0.3) for value in one]
-        low, high = stats.ttest_1samp(one, 0).confidence_interval()
-        assert interval(one) == pytest.approx((high - low) / 2)
-        assert differ(one, other) == (stats.ttest_rel(one, other).pvalue < 0.05)
-        verdicts.add(differ(one, other))
-    assert verdicts == {True, False}
+    assert "Three seeds cannot tell #1 head=full (+0.00 ± 0.19) from the baseline" in done.out
+    assert done.out.count("1.02 ± 0.2") == 3  # in two rows of the table, and for the baseline
 
 
 def test_unlike_hardware_never_shares_a_frontier():

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import ERRORS, REWARD, ROUNDING
+from grpo_frontier.lab.report.measures import ERRORS, ROUNDING, TIME
 from grpo_frontier.lab.report.settings import UNCAPTURED
-from grpo_frontier.lab.report.wording import count, listed
+from grpo_frontier.lab.report.wording import count, listed, some
+from grpo_frontier.lab.results.comparison import REWARD
 from grpo_frontier.lab.results.sweep import SweepRecord
+from grpo_frontier.lab.results.work import WORK_KEYS
 
-_WORK = ("model.name", "task", "train.prompts", "train.group_size", "rollout.max_new_tokens")
 _MOST_NOTICES = 5
 
 
@@ -18,6 +19,8 @@ def of_sweeps(sweeps: Sequence[SweepRecord]) -> Iterator[str]:
     for record in sweeps:
         if record.status in ("running", "interrupted"):
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
+        if unrun := [clean(str(t.name)) for t in record.trials if t.tuning and not t.runs]:
+            yield f"Not shown, as tuning gave no value to run with: {some(unrun)}."
     if any(record.sampler == "fit" for record in sweeps):
         yield (
             "The metrics of a fit are those of trials with every prompt and completion at its "
@@ -28,11 +31,18 @@ def of_sweeps(sweeps: Sequence[SweepRecord]) -> Iterator[str]:
 def of_section(analysis: Analysis) -> Iterator[str]:
     section = analysis.section
     finished, specs = section.finished, [setting.spec for setting in section.finished]
-    if work := [key for key in section.keys if key in _WORK or key.startswith("task.")]:
+    if data := [key for key in section.keys if key.startswith("task.") and key not in WORK_KEYS]:
         yield (
-            f"These settings differ in {listed(work)}, so they do not all do the same work. "
+            f"These settings differ in {listed(data)}, so they may not all do the same work. "
             "One may be leaner or faster because it does less."
         )
+    if len(seeds := {len(setting.seeds) for setting in finished}) > 1:
+        yield (
+            f"The settings have from {min(seeds)} to {max(seeds)} finished seeds. "
+            "Those with fewer have wider intervals."
+        )
+    if len(finished) > 1 and TIME not in analysis.measures:
+        yield "Step time is not known, as it takes two steps to measure."
     if shared := sum(setting.trial.shared_device for setting in finished):
         yield (
             f"{count(shared, 'setting')} shared the device with another run. Those times are "

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.knobs import Value
@@ -59,18 +59,6 @@ def contrasts(section: Section, measures: Sequence[Measure]) -> list[Contrast]:
     return found
 
 
-def knowing_what_is_idle(measure: Measure, found: Sequence[Contrast]) -> Measure:
-    """Tell memory or time which values made no consistent difference over several pairs."""
-    idle = {
-        (contrast.key, value): 1 + change
-        for contrast in found
-        for effect in contrast.effects
-        if effect.measure == measure and effect.verdict is Verdict.SAME and effect.pairs > 1
-        for value, change in ((contrast.base, 0), (contrast.value, effect.usual))
-    }
-    return replace(measure, idle=idle) if measure.is_cost else measure
-
-
 def base_value(key: str, values: Sequence[Value]) -> Value:
     """The default, if it was run, and otherwise the first that was."""
     default = knobs.defaults().get(key)
@@ -100,6 +88,8 @@ def _effects(measure: Measure, pairs: list[Pair], key: str) -> list[Effect]:
     so a minority counts only if one other key marks it out and it is twice the noise.
     """
     measured = [pair for pair in pairs if all(measure.name in side.metrics for side in pair)]
+    if measure.noise is None:  # its intervals allow only for comparisons with the baseline
+        measured = [pair for pair in measured if measure.baselines[pair[0]] in pair]
     verdicts = {pair: measure.verdict(*pair) for pair in measured}
     known = {pair: item for pair, item in verdicts.items() if item is not Verdict.UNKNOWN}
     if not known:

@@ -13,7 +13,8 @@ from grpo_frontier.spec import RunSpec, flatten
 Value = str | int | float | bool | None
 Knobs = dict[str, Value]  # without the keys that have no effect on the setting
 
-_GROUPS = ("task", "algo", "head", "entropy", "offload", "cuda_graph")  # chosen as group=name
+# These are chosen as group=name.
+_GROUPS = ("task", "algo", "head", "entropy", "offload", "cuda_graph", "optimizer")
 _NOT_IN_THE_HASH = ("algo.name", "offload.name", "task.path", "task.eval_path")
 _LONGEST_IN_A_LABEL = 24
 _NICKNAMES = {
@@ -74,7 +75,9 @@ def label(knobs: Mapping[str, Value]) -> str:
         group, _, last = key.rpartition(".")
         shown = _shortened(text(value).rpartition("/")[2] if key == "model.name" else text(value))
         spelt_out = key == "offload" or len(knobs) == 1
-        if key == "model.name" or (key in _GROUPS and not spelt_out and value != "none"):
+        if key == "lora.rank":
+            parts.append(f"LoRA r={shown}" if value else "no LoRA")
+        elif key == "model.name" or (key in _GROUPS and not spelt_out and value != "none"):
             parts.append("exact entropy" if (key, value) == ("entropy", "exact") else shown)
         elif key in _GROUPS:
             parts.append(f"no {key}" if value == "none" else f"{key}={shown}")

@@ -12,14 +12,14 @@ import jinja2
 
 from grpo_frontier import __version__
 from grpo_frontier.lab.console.terminal import clean
-from grpo_frontier.lab.report import caveats, knobs, table, wording
+from grpo_frontier.lab.report import caveats, commands, findings, knobs, summary, table, wording
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.plots.sheet import Plot
 from grpo_frontier.lab.report.sources import Sources
 
 _ASSETS = files("grpo_frontier.lab.report") / "assets"
-_PIECE = re.compile(r"[^._]*[._]|[^._]+")  # a key may be broken over lines after each
+_PIECE = re.compile(r"[^._/]*[._/]|[^._/]+")  # a key may be broken over lines after each
 
 
 def render(
@@ -49,8 +49,9 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"base64": _base64, "counted": wording.count, "pieces": _PIECE.findall}
-    environment.filters |= {"clean": lambda value: clean(str(value)), "knob": knobs.text}
-    modules = {"caveats": caveats, "table": table, "wording": wording}
+    environment.filters |= {"clean": lambda value: clean(str(value))}
+    parts = (caveats, commands, findings, knobs, summary, table, wording)
+    modules = {module.__name__.rpartition(".")[2]: module for module in parts}
     return environment.from_string((_ASSETS / "page.html").read_text("utf-8"), modules)
 
 

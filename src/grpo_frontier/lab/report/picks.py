@@ -1,107 +1,64 @@
-"""Which settings to run, and which never to, because another is better and no worse."""
+"""The rules that name a setting: for a title, and for a range of memory. The page states them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from grpo_frontier.lab.report.measures import ERRORS, HOST, MEMORY, REWARD, TIME, Measure, Verdict
-from grpo_frontier.lab.report.settings import Section, Setting
+from grpo_frontier.lab.report.measures import MEMORY, Measure, Verdict
+from grpo_frontier.lab.report.settings import Setting
+from grpo_frontier.lab.results.comparison import REWARD
+from grpo_frontier.lab.results.frontier import beaten_by
 
 
 @dataclass(frozen=True)
-class Pick:
-    title: str
-    measures: list[Measure]  # that it is best in
-    setting: Setting
-    equals: int  # other settings within the noise of the best
-    by_luck: bool  # one seed cannot show that it is really ahead
+class Lead:
+    """The best in one metric as measured, among settings that do the same work."""
+
+    measure: Measure
+    best: Setting
+    close: list[Setting]  # those that it is not clearly ahead of. With any, it wins no title
 
 
-def picks(section: Section, measures: Sequence[Measure], beaten: Container[Setting]) -> list[Pick]:
-    fastest = "fastest within budget" if section.budgets_mib() else "fastest"
-    titles = {MEMORY: "leanest", TIME: fastest, REWARD: "highest reward"}
-    titles |= dict.fromkeys(ERRORS, "lowest numerical error")
-    questions: dict[str, list[Measure]] = {}
-    for measure in measures:
-        own = f"{'lowest' if measure.sign > 0 else 'highest'} {measure.title}"
-        if measure.name != HOST:
-            questions.setdefault(titles.get(measure.name, own), []).append(measure)
-    feasible = section.feasible
-    answers = (_pick(title, aims, feasible, measures, beaten) for title, aims in questions.items())
-    return [pick for pick in answers if pick]
-
-
-def dominated(settings: Sequence[Setting], measures: Sequence[Measure]) -> dict[Setting, Setting]:
-    """Each dominated setting, and one that beats it and is not itself dominated.
-
-    With noise, beating is not transitive and can go round in a circle. Taking the best overall
-    first, and letting only survivors beat others, keeps the outcome consistent.
-    """
-    standing: list[Setting] = []
-    beaten = {}
-    for setting in sorted(settings, key=lambda item: _overall(item, measures)):
-        if winner := next((s for s in standing if beats(s, setting, measures)), None):
-            beaten[setting] = winner
-        else:
-            standing.append(setting)
-    return beaten
-
-
-def beats(one: Setting, other: Setting, measures: Sequence[Measure]) -> bool:
-    """Whether it is clearly better in a metric and worse in none. What is unknown never helps."""
-    better = False
-    for measure in measures:
-        known = (measure.name in one.metrics) + (measure.name in other.metrics)
-        if known == 1:
-            return False
-        if known:
-            verdict = measure.verdict(one, other)
-            behind = verdict is Verdict.UNKNOWN and measure.cost(one) > measure.cost(other)
-            if verdict is Verdict.WORSE or behind:
-                return False
-            better |= verdict is Verdict.BETTER
-    return better
-
-
-def _pick(
-    title: str,
-    aims: list[Measure],
-    feasible: list[Setting],
-    measures: Sequence[Measure],
-    beaten: Container[Setting],
-) -> Pick | None:
-    """Of the settings within the noise of the best, the one that is best in everything else.
-
-    Among those that are level throughout, the plainest wins, and not the luckiest.
-    """
-    equals = [s for s in feasible if any(aim.can_compare(s) for aim in aims)]
-    if not equals:
+def lead(settings: Sequence[Setting], measure: Measure) -> Lead | None:
+    rivals = sorted((s for s in settings if measure.name in s.metrics), key=measure.cost)
+    if len(rivals) < 2:
         return None
-    for aim in aims:
-        equals = _level_with_the_best(equals, aim)
-    # A sweep with one objective has already printed its answer, and the report agrees with it.
-    # Where seeds judge the metric, that answer was that the equals do not differ.
-    printed = [s for s in equals if any(run.best_in == aims[0].name for run in s.runs)]
-    left = printed if printed and aims[0].noise is not None else equals
-    left = [setting for setting in left if setting not in beaten] or left
-    for measure in sorted(measures, key=lambda item: item.name not in ERRORS):
-        if measure.noise is not None:
-            left = _level_with_the_best(left, measure)
-    best = min(left, key=lambda setting: (setting.departures, _overall(setting, measures)))
-    by_luck = aims[0].noise is None and len(best.seeds) == 1
-    return Pick(title, aims, best, len(equals) - 1, by_luck)
+    best, *others = rivals
+    return Lead(measure, best, [s for s in others if measure.verdict(best, s) != Verdict.BETTER])
 
 
-def _level_with_the_best(settings: list[Setting], measure: Measure) -> list[Setting]:
-    rivals = [setting for setting in settings if measure.can_compare(setting)]
-    if not rivals:
-        return settings
-    best = min(rivals, key=measure.cost)
-    return [
-        setting
-        for setting in rivals
-        if measure.of(setting) == measure.of(best) or measure.verdict(setting, best) is Verdict.SAME
-    ]
+def beaten(settings: Sequence[Setting], objectives: Mapping[str, str]) -> dict[Setting, Setting]:
+    """The sweep's own rule for the frontier, with each setting off it and one that beats it."""
+    by_number = {setting.number: setting for setting in settings}
+    found = beaten_by([setting.trial for setting in settings], objectives)
+    return {by_number[loser]: by_number[winner] for loser, winner in found.items()}
 
 
-def _overall(setting: Setting, measures: Sequence[Measure]) -> float:
-    return sum(item.in_noise_units(setting) for item in measures if item.name in setting.metrics)
+def by_memory(settings: Sequence[Setting], measures: Mapping[str, Measure]) -> list[Setting]:
+    """The setting to run from its own peak up to the next one's: the highest reward that fits.
+
+    An exact setting goes before a lossy one whose lead may be luck.
+    """
+    memory, reward = measures[MEMORY], measures[REWARD]
+
+    def rank(setting: Setting) -> tuple[bool, bool, float]:
+        verdict = reward.against_baseline(setting)
+        safe = not setting.lossy and verdict is not Verdict.WORSE
+        return verdict is Verdict.BETTER, safe and verdict is not Verdict.BETTER, reward.of(setting)
+
+    rising: list[Setting] = []
+    for setting in sorted(unbeaten(settings, measures), key=memory.of):
+        if not rising or rank(setting) > rank(rising[-1]):
+            rising.append(setting)
+    kept = rising[-1:]
+    for setting in reversed(rising[:-1]):  # a range that is narrower than the noise is none
+        if memory.verdict(setting, kept[0]) is Verdict.BETTER:
+            kept.insert(0, setting)
+    return kept
+
+
+def unbeaten(settings: Sequence[Setting], measures: Mapping[str, Measure]) -> list[Setting]:
+    """In all metrics together, where to be exact is one of them."""
+    aims = {name: measure.aim for name, measure in measures.items()}
+    lost = {s for s in beaten(settings, aims) if s.lossy}
+    lost.update(beaten([setting for setting in settings if not setting.lossy], aims))
+    return [setting for setting in settings if setting not in lost]

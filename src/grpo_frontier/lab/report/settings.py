@@ -1,8 +1,7 @@
 """Runs that differ only in their seed as one setting, and settings by the hardware they ran on."""
 
 import itertools
-import shlex
-import statistics
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,16 +14,23 @@ from grpo_frontier.lab.report.knobs import Knobs
 from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.frontier import by_hardware, judged
 from grpo_frontier.lab.results.sweep import MEASURED, Trial
+from grpo_frontier.lab.results.work import WORK_KEYS
+from grpo_frontier.records import RunResult
 from grpo_frontier.spec import RunSpec
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
-_FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe.", "model.init=")
+# Rewards compare only where these agree: they choose the held-out prompts and how they are scored.
+_SCORING = (
+    *("task", "task.dataset", "task.subset", "task.path", "task.eval_path", "task.eval_split"),
+    *("task.eval_size", "task.rewards", "task.reward_weights", "eval.temperature"),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    knobs: Knobs
+    values: Knobs  # of every key that has an effect
+    knobs: Knobs  # of those that vary
     name: str
     label: str
     runs: list[Run]  # those that count: all that finished, or else the one that failed
@@ -41,6 +47,10 @@ class Setting:
     @property
     def spec(self) -> RunSpec:
         return self.runs[0].spec
+
+    @property
+    def results(self) -> list[RunResult]:
+        return [run.result for run in self.runs]
 
     @property
     def finished(self) -> bool:
@@ -65,36 +75,39 @@ class Setting:
         planned, captured = (self.metrics.get(f"cuda_graph/{n}") for n in ("planned", "captured"))
         return UNCAPTURED if varies and planned and not captured else None
 
-    def by_seed(self, metric: str) -> dict[int, float]:
-        values = defaultdict(list)
-        for run in self.runs:
-            values[run.spec.seed].append(run.result.summary[metric])
-        return {seed: statistics.fmean(repeats) for seed, repeats in values.items()}
+    @cached_property
+    def lossy(self) -> dict[str, Any]:
+        return self.spec.lossy()
+
+    @property
+    def exactness(self) -> str:
+        return "lossy" if self.lossy else "exact"
+
+    @property
+    def can_learn(self) -> bool:
+        return bool(self.spec.train.lr) and self.spec.task.name != "synthetic"
+
+    @property
+    def scoring(self) -> tuple[knobs.Value, ...]:
+        return tuple(self.values.get(key) for key in _SCORING)
+
+    @property
+    def tuned(self) -> Knobs:
+        return _tuned(self.runs[0])
+
+    @property
+    def at_edge(self) -> list[str]:
+        return self.runs[0].trial.at_edge if self.runs[0].trial else []
+
+    @property
+    def seconds_a_completion(self) -> float | None:
+        step, train = self.metrics.get("time/step_s"), self.spec.train
+        return step / (train.prompts * train.group_size) if step else None
 
     @property
     def departures(self) -> int:
         """How many of the keys that vary are not at their default."""
         return sum(value != knobs.defaults().get(key) for key, value in self.knobs.items())
-
-    @property
-    def command(self) -> str:
-        """It is for any machine, so it leaves out this one's output folder."""
-        return self._command_without()
-
-    @property
-    def training_command(self) -> str | None:
-        """Where the run could not learn: the command without what made it a mere measurement."""
-        synthetic = {"task=synthetic", "task.name=synthetic"} & set(self.runs[0].overrides)
-        if self.spec.train.lr and not synthetic:
-            return None
-        idle = () if self.spec.train.lr else ("train.lr=",)
-        task = ("task=", "task.") if synthetic else ()
-        return self._command_without(*_FOR_MEASURING, *idle, *task)
-
-    def _command_without(self, *starts: str) -> str:
-        dropped = (*starts, "output_dir=", "resume=", *(["seed="] if len(self.seeds) > 1 else []))
-        words = [word for word in self.runs[0].overrides if not word.startswith(dropped)]
-        return clean(shlex.join(["grpo-frontier", "run", *words]))
 
 
 @dataclass(frozen=True)
@@ -105,16 +118,17 @@ class Section:
     keys: list[str]  # those that vary
     settings: list[Setting]
     runs: list[Run]  # with those that count for no setting
+    has_names: bool  # its sweep listed the settings by name
 
     @property
     def on_gpu(self) -> bool:
         return str(self.hardware.get("device")).startswith("cuda")
 
-    @property
+    @cached_property
     def finished(self) -> list[Setting]:
         return [setting for setting in self.settings if setting.finished]
 
-    @property
+    @cached_property
     def feasible(self) -> list[Setting]:
         return [setting for setting in self.settings if setting.trial.feasible]
 
@@ -147,6 +161,19 @@ class Section:
                 seen[clean(name)].add(clean(version))
         return {name: sorted(values) for name, values in seen.items()}
 
+    @cached_property
+    def work_keys(self) -> list[str]:
+        """The keys in which the settings do unequal work."""
+        return [k for k in WORK_KEYS if len({s.trial.work.get(k) for s in self.feasible}) > 1]
+
+    @property
+    def batches_differ(self) -> bool:
+        return not {"train.prompts", "train.group_size"}.isdisjoint(self.work_keys)
+
+    def work_of(self, setting: Setting) -> str:
+        work = {key: setting.trial.work.get(key) for key in self.work_keys}
+        return knobs.name(work) if work else ""
+
     def having(self, *metrics: str) -> list[Setting]:
         return [s for s in self.settings if all(name in s.metrics for name in metrics)]
 
@@ -163,26 +190,51 @@ class Section:
 
 
 def sections(runs: Sequence[Run]) -> list[Section]:
-    numbers = itertools.count(1)
-    return [
-        _section(hardware, alike, numbers)
+    """The settings of one sweep have the numbers of their folders. Others are counted from 1."""
+    kinds = [
+        (hardware, alike, _alike_but_for_the_seed(alike))
         for hardware, alike in by_hardware(runs, lambda run: run.result.hardware)
     ]
+    firsts = [members[0].path for _, _, groups in kinds for _, members in groups]
+    own = [int(found[1]) for path in firsts if (found := re.match(r"(\d{3,5})-", path.name))]
+    is_one_sweep = len({path.parent for path in firsts}) == 1 and len(set(own)) == len(firsts)
+    numbers = iter(own) if is_one_sweep else itertools.count(1)
+    return [_section(*kind, numbers) for kind in kinds]
 
 
-def _section(hardware: dict[str, Any], runs: list[Run], numbers: Iterator[int]) -> Section:
-    groups = _alike_but_for_the_seed(runs)
+def _section(
+    hardware: dict[str, Any],
+    runs: list[Run],
+    groups: list[tuple[Knobs, list[Run]]],
+    numbers: Iterator[int],
+) -> Section:
     typed = {word.partition("=")[0].lstrip("+") for run in runs for word in run.overrides}
-    keys = knobs.varying([values for values, _ in groups], typed | {_DATA})
+    # A tuned value follows from the setting, and is no part of it.
+    chosen = [
+        {k: v for k, v in values.items() if k not in _tuned(own[0])} for values, own in groups
+    ]
+    keys = knobs.varying(chosen, typed | {_DATA})
+    given = [_given_name(members[0]) for _, members in groups]
+    has_names = all(given) and len(set(given)) == len(given)
     settings = []
-    for values, members in groups:
+    for values, (_, members), name in zip(chosen, groups, given, strict=True):
         counted = _counted(members)
         constraints = list(dict.fromkeys(item for run in counted for item in run.constraints))
-        trial = judged(Trial(next(numbers)), [run.result for run in counted], {}, constraints)
+        results, aims = [run.result for run in counted], counted[0].objectives
+        trial = judged(Trial(next(numbers)), results, aims, constraints)
         shown = {key: values[key] for key in keys if key in values}
         naming = shown or {key: values[key] for key in ("head", "entropy", "offload")}
-        settings.append(Setting(shown, knobs.name(naming), knobs.label(naming), counted, trial))
-    return Section(hardware, keys, settings, runs)
+        names = (name, name) if has_names else (knobs.name(naming), knobs.label(naming))
+        settings.append(Setting(values, shown, *names, counted, trial))
+    return Section(hardware, keys, settings, runs, has_names)
+
+
+def _tuned(run: Run) -> Knobs:
+    return run.trial.tuned if run.trial else {}
+
+
+def _given_name(run: Run) -> str:
+    return clean(str(run.trial.name)) if run.trial and run.trial.setting else ""
 
 
 def _alike_but_for_the_seed(runs: list[Run]) -> list[tuple[Knobs, list[Run]]]:
@@ -202,7 +254,10 @@ def _alike_but_for_the_seed(runs: list[Run]) -> list[tuple[Knobs, list[Run]]]:
 
 
 def _counted(runs: list[Run]) -> list[Run]:
-    """Running out of memory on one seed is a result. A crash beside a finished run is not."""
-    finished = [run for run in runs if run.result.status == "ok"]
-    stopped = [run for run in runs if run.result.status in set(MEASURED) - {"ok"}]
-    return stopped[-1:] or finished or runs[-1:]
+    """Running out of memory on one seed is a result. A crash beside a finished run is not, unless
+    it ended a sweep's trial: the sweep does not rank that setting, and neither does its page."""
+    failed = [run for run in runs if run.result.status != "ok"]
+    stopped = [run for run in failed if run.result.status in MEASURED]
+    ended = [run.trial for run in failed if run.trial]
+    finished = [run for run in runs if run.result.status == "ok" and run.trial not in ended]
+    return stopped[-1:] or finished or failed[-1:]

@@ -31,7 +31,9 @@ class Run:
     overrides: list[str]  # that run it again; for a trial of `fit`, the training that it stands for
     budget: BudgetSpec  # what it is judged against, which `fit` lifts for its last trial
     constraints: tuple[Constraint, ...] = ()
-    best_in: str | None = None  # its sweep's only objective, if it is that sweep's answer
+    objectives: dict[str, str] = field(default_factory=dict)
+    trial: Trial | None = None  # that it is a seed of, as its sweep recorded it
+    listed_first: bool = False  # among its sweep's named settings
 
     def curves(self) -> dict[int, dict[str, float]]:
         """Each step's metrics. Without readable events there is no curve, and the rest stands."""
@@ -46,6 +48,10 @@ class Sources:
     runs: list[Run] = field(default_factory=list)
     sweeps: list[SweepRecord] = field(default_factory=list)
     unreadable: list[tuple[Path, str]] = field(default_factory=list)
+
+    @property
+    def objectives(self) -> dict[str, str]:
+        return {name: aim for sweep in self.sweeps for name, aim in sweep.objectives.items()}
 
 
 def latest(output_dir: Path) -> Path:
@@ -122,13 +128,13 @@ def _add_sweep(sources: Sources, folder: Path) -> None:
 
 
 def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec) -> Run:
+    first = f"{record.space.get('setting', '')},".startswith(f"{literal(trial.setting)},")
+    run = replace(run, objectives=record.objectives, trial=trial, listed_first=first)
     if record.sampler == "fit":
         run = replace(run, overrides=[*map(str, trial.overrides)], budget=budget)
     if trial.pruned:
         pruned = replace(run.result, status=cast(Status, "pruned"), message=None, phase=None)
         run = replace(run, result=pruned)
-    if trial.frontier and len(record.objectives) == 1:
-        run = replace(run, best_in=next(iter(record.objectives)))
     return run
 
 

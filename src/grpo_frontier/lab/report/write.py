@@ -8,10 +8,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.files import replace_file
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.report import page, plots, sources, table, wording
-from grpo_frontier.lab.report.analysis import Analysis
+from grpo_frontier.lab.report import page, plots, sources, table
+from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.report.settings import sections
+from grpo_frontier.lab.report.spoken import say_answer
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 
@@ -29,20 +29,16 @@ def report(paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Nois
         terminal.say(f"The latest sweep is {folders[0]}. For other runs, name their folders.")
     found = sources.read(folders)
     target = to or _place(folders, output_dir)
-    analyses = _write(found, target, noise)
+    parts = _write(found, target, noise)
 
     for _, reason in found.unreadable[:_MOST_NAMED]:
         terminal.note(f"Left out: {reason}")
     if more := found.unreadable[_MOST_NAMED:]:
         terminal.note(f"The report names {len(more)} more that were left out.")
-    for analysis in analyses:
-        if len(analyses) > 1:
+    for analysis in parts:
+        if len(parts) > 1:
             terminal.say(f"On {analysis.section.machine}:", "bold")
-        for card in wording.cards(analysis):
-            terminal.say(f"{card.title}: {card.setting.name}", "bold green")
-            terminal.say(f"  {', '.join(f'{name} {text}' for name, text in card.metrics.items())}")
-        for text in wording.absences(analysis):
-            terminal.say(text)
+        say_answer(analysis)
     terminal.say(f"Read the report:  {target / PAGE_FILE}")
     return 0
 
@@ -55,10 +51,9 @@ def report_sweep(folder: Path) -> Path:
 
 def _write(found: sources.Sources, folder: Path, noise: Noise) -> list[Analysis]:
     """All files lie directly in `folder`, so those of a sweep become its artifacts in MLflow."""
-    objectives = {name: aim for sweep in found.sweeps for name, aim in sweep.objectives.items()}
-    analyses = [Analysis.of(section, objectives, noise) for section in sections(found.runs)]
-    parts = [(analysis, plots.draw(analysis)) for analysis in analyses]
-    csv = table.as_csv(analyses).encode("utf-8-sig")  # without the mark, Excel guesses a code page
+    analysed = analyses(found, noise)
+    parts = [(analysis, plots.draw(analysis)) for analysis in analysed]
+    csv = table.as_csv(analysed).encode("utf-8-sig")  # without the mark, Excel guesses a code page
 
     files = {"report.csv": csv}
     for number, (_, drawn) in enumerate(parts, 1):
@@ -72,7 +67,7 @@ def _write(found: sources.Sources, folder: Path, noise: Noise) -> list[Analysis]
     for file in folder.iterdir():
         if _OUR_PLOT.fullmatch(file.name) and file.name not in files:
             file.unlink(missing_ok=True)
-    return analyses
+    return analysed
 
 
 def _place(folders: Sequence[Path], output_dir: Path) -> Path:

@@ -1,5 +1,6 @@
 """Judging trials: a setting's metrics over its seeds, and which settings no other beats."""
 
+import math
 import operator
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.metrics import PHASES
+from grpo_frontier.lab.results.work import work_of
+from grpo_frontier.metrics import PHASES, describe
 from grpo_frontier.records import RunResult
 
 T = TypeVar("T")
@@ -44,6 +46,7 @@ def judged(
         phase=last.phase,
         message=last.message,
         hardware=last.hardware,
+        work=work_of(last.spec),
         shared_device=any(result.effective.get("shared_device") for result in results),
     )
 
@@ -65,18 +68,47 @@ def tightest_phase(trial: Trial) -> str | None:
 
 
 def with_frontier(trials: Sequence[Trial], objectives: Mapping[str, str]) -> list[Trial]:
-    """Mark the feasible trials that no other on like hardware dominates."""
+    """Mark the feasible trials that no other beats."""
+    beaten = beaten_by(trials, objectives)
+    return [
+        replace(trial, frontier=bool(objectives) and trial.feasible and trial.number not in beaten)
+        for trial in trials
+    ]
+
+
+def beaten_by(trials: Sequence[Trial], objectives: Mapping[str, str]) -> dict[int, int]:
+    """The number of each feasible trial off the frontier, and that of one on it that beats it.
+
+    To beat is to be at least as good in every objective and better in one, as measured and on like
+    hardware. Where memory or time is an objective, the two must also do the same work.
+    """
     signs = {name: 1 if direction == "minimize" else -1 for name, direction in objectives.items()}
-    feasible = [trial for trial in trials if trial.feasible and objectives]
-    costs = {t.number: [sign * t.summary[name] for name, sign in signs.items()] for t in feasible}
+    feasible = [trial for trial in trials if trial.feasible]
+    costs = {
+        t.number: [sign * t.summary.get(name, sign * math.inf) for name, sign in signs.items()]
+        for t in feasible
+    }
+    by_work = any(describe(name).unit in ("MiB", "s") for name in objectives)
+    # A trial that an earlier version stored has no `work`, and only its point can tell.
+    work = {t.number: (t.work or work_of(t.point)) if by_work else {} for t in feasible}
+
+    def beats(one: Trial, other: Trial) -> bool:
+        mine, theirs = costs[one.number], costs[other.number]
+        return (
+            mine != theirs
+            and all(map(operator.le, mine, theirs))
+            and one.hardware == other.hardware
+            and all(work[other.number].get(k, v) == v for k, v in work[one.number].items())
+        )
+
     front: list[Trial] = []
+    beaten = {}
     for trial in sorted(feasible, key=lambda item: costs[item.number]):  # its betters come first
-        cost = costs[trial.number]
-        rivals = (costs[other.number] for other in front if other.hardware == trial.hardware)
-        if not any(rival != cost and all(map(operator.le, rival, cost)) for rival in rivals):
+        if winner := next((other for other in front if beats(other, trial)), None):
+            beaten[trial.number] = winner.number
+        else:
             front.append(trial)
-    numbers = {trial.number for trial in front}
-    return [replace(trial, frontier=trial.number in numbers) for trial in trials]
+    return beaten
 
 
 def by_hardware(
@@ -89,16 +121,3 @@ def by_hardware(
             kinds.append(hardware(item))
     kinds = kinds or ([{}] if items else [])
     return [(kind, [i for i in items if (hardware(i) or kinds[0]) == kind]) for kind in kinds]
-
-
-def interval(values: Sequence[float]) -> float:
-    """Half the width of the 95% confidence interval of the mean, by Student's t."""
-    from scipy.special import stdtrit
-
-    return float(stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / len(values) ** 0.5)
-
-
-def differ(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two settings, run on the same seeds, differ by more than the seeds' noise."""
-    gaps = [one - other for one, other in zip(first, second, strict=True)]
-    return abs(statistics.fmean(gaps)) > interval(gaps)

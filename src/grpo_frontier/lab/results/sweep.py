@@ -32,6 +32,7 @@ class Trial:
     hardware: dict[str, Any] = field(default_factory=dict)
     shared_device: bool = False
     frontier: bool = False
+    work: dict[str, Any] = field(default_factory=dict)  # its values of the keys in work.py
     tuned: dict[str, Any] = field(default_factory=dict)  # the chosen value of each tuned key
     tuning: list[dict[str, Any]] = field(default_factory=list)  # values, status, score and runs
     at_edge: list[str] = field(default_factory=list)  # tuned keys whose best may lie further out

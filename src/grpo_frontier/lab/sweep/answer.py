@@ -1,12 +1,18 @@
 """What a sweep tells the user: as it starts, after each trial, and at the end."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
-from grpo_frontier.lab.results.frontier import by_hardware, differ, interval, tightest_phase
+from grpo_frontier.lab.report import knobs, sources, spoken
+from grpo_frontier.lab.report.analysis import Analysis, analyses
+from grpo_frontier.lab.report.measures import canonical
+from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.results.frontier import by_hardware, tightest_phase
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep import disk
@@ -80,7 +86,8 @@ def show(
         first, direction = next(iter(record.objectives.items()))
         frontier.sort(key=lambda trial: trial.summary[first], reverse=direction == "maximize")
     brief = frontier and len(record.trials) > _LONGEST_TABLE
-    _tables(record, frontier if brief else record.trials)
+    analysed = _analysed(record, folder)
+    _tables(record, frontier if brief else record.trials, analysed)
     if brief:
         counts = Counter(trial.status for trial in record.trials)
         say(
@@ -97,6 +104,9 @@ def show(
     elif record.status != "ok":
         finished = any(trial.status == "ok" for trial in record.trials)
         say("No setting met the constraints." if finished else "No run finished.", "bold red")
+    if record.status == "ok":
+        for analysis in analysed:
+            spoken.say_comparisons(analysis, len(analysed) > 1)
     if page:
         say(f"Read the report:   {page}")
     elif any(trial.runs for trial in record.trials):
@@ -122,27 +132,55 @@ def _without_effect(plan: Plan, examples: list[RunSpec]) -> list[str]:
     return notices
 
 
+def _analysed(record: SweepRecord, folder: Path) -> list[Analysis]:
+    """What the report works out, so that the two give the same intervals."""
+    if record.sampler != "fit":
+        with suppress(BadInput):  # there is no run yet, or they all lie on other machines
+            return analyses(sources.read([folder]), Noise())
+    return []
+
+
 def _columns(record: SweepRecord) -> list[str]:
     constrained = [text.rsplit(" ", 2)[0] for text in record.constraints]
     names = [*record.objectives, *constrained, *_USUAL_METRICS[: 2 if record.objectives else None]]
     return [name for name in dict.fromkeys(names) if any(name in t.summary for t in record.trials)]
 
 
-def _tables(record: SweepRecord, trials: list[Trial]) -> None:
+def _tables(record: SweepRecord, trials: list[Trial], analysed: list[Analysis]) -> None:
     """One table for each kind of hardware."""
     kinds = by_hardware(trials, lambda trial: trial.hardware)
     names = _columns(record)
     header = ["setting", "status", *(name.replace("/", "/\n", 1) for name in names)]
+    with_margins = {
+        (setting.runs[0].trial.number, name): measure.show(setting)
+        for analysis in analysed
+        for name, measure in analysis.measures.items()
+        for setting in measure.estimates
+        if len(record.seeds) > 1 and setting.runs[0].trial
+    }
+
+    def cell(trial: Trial, name: str) -> str:
+        if trial.status != "ok":  # the metrics of a run that stopped early would mislead
+            return "-"
+        plain = format_metric(name, trial.summary.get(name))
+        return with_margins.get((trial.number, canonical(name)), plain)
+
     for kind, here in kinds:
         if len(kinds) > 1:
             say(f"On {', '.join(f'{key} {value}' for key, value in kind.items())}:", "bold")
-        rows = [[t.name, _status(t), *(_cell(t, name) for name in names)] for t in here]
+        rows = [[_name(t), _status(t), *(cell(t, name) for name in names)] for t in here]
         terminal.table(header, rows, text_columns=2)
         say()
     if any(trial.shared_device for trial in trials):
         say("* It shared its device with another run, so its times are not comparable.")
     if len(record.seeds) > 1:
-        say(f"Metrics are means over {len(record.seeds)} seeds; ± is a 95% interval.")
+        interval = "; ± is a 95% interval" if with_margins else ""
+        say(f"Metrics are means over {len(record.seeds)} seeds{interval}.")
+
+
+def _name(trial: Trial) -> str:
+    tuned = [f"{key}={knobs.text(value)}" for key, value in trial.tuned.items()]
+    return f"{trial.name} (tuned: {' '.join(tuned)})" if tuned else trial.name
 
 
 def _status(trial: Trial) -> str:
@@ -150,14 +188,6 @@ def _status(trial: Trial) -> str:
     if trial.status == "oom" and trial.phase:
         status = f"oom in {trial.phase}"
     return f"{status}*" if trial.shared_device else status
-
-
-def _cell(trial: Trial, name: str) -> str:
-    if trial.status != "ok":  # the metrics of a run that stopped early would mislead
-        return "-"
-    values = trial.by_seed.get(name, [])
-    spread = f" ± {interval(values):.2g}" if len(values) > 1 else ""
-    return format_metric(name, trial.summary.get(name)) + spread
 
 
 def _failure(trial: Trial) -> str:
@@ -179,13 +209,7 @@ def _frontier_answer(record: SweepRecord, frontier: list[Trial]) -> None:
     for trial in frontier:
         say(f"  {terminal.command('run', *trial.overrides)}")
     if len(record.objectives) > 1 and len(frontier) > 1:
-        say("Noise can put a setting on this list. The report allows for it.")
-    if len(record.objectives) == 1 and len(record.seeds) > 1:
-        (name,), best = record.objectives, frontier[0]
-        rivals = [t for t in record.trials if t.feasible and t.hardware == best.hardware]
-        alike = [t.name for t in rivals if not differ(t.by_seed[name], best.by_seed[name])]
-        if len(alike) > 1:
-            say(f"No difference in {name} beyond the seeds' noise between: {'; '.join(alike)}.")
+        say("Noise can put a setting on this list. The report says where it did.")
 
 
 def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:

@@ -14,3 +14,18 @@ for (const button of document.querySelectorAll("table.settings th button")) {
     body.append(...rows);
   });
 }
+
+// MLflow shows the page in a sandboxed frame, which may neither follow a link nor download.
+for (const link of document.querySelectorAll('a[href^="#"]')) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    const target = document.getElementById(link.getAttribute("href").slice(1));
+    document.querySelector(".target")?.classList.remove("target");
+    target.classList.add("target");
+    target.scrollIntoView({ block: target.matches("tr") ? "center" : "start" });
+  });
+}
+if (window !== top) {
+  for (const link of document.querySelectorAll(".download")) link.hidden = true;
+  for (const text of document.querySelectorAll(".beside-the-page")) text.hidden = false;
+}

@@ -43,8 +43,8 @@ def _memory_against(analysis: Analysis, name: str, title: str) -> Sheet | None:
     if not settings or len(settings) + len(stopped) < 2:
         return None
     caption = (
-        "Lower left is better. The line joins the settings that no other beats in these two "
-        "metrics. A point inside a shaded box is no different from the setting at its centre."
+        "Lower left is better. A line joins the settings that no other of the same work beats in "
+        "these two metrics. A point in a shaded box is within the noise of the one at its centre."
     )
     if stopped:
         caption += " A run that did not fit is drawn where it was stopped, and needs more."
@@ -71,7 +71,7 @@ def _draw(
         strip.set_xlim(panels[xs[0]].get_xlim())
         _did_not_fit(strip, stopped, analysis.section.budgets_mib())
 
-    named = list(dict.fromkeys([*filter(analysis.won_by, settings), *fronts]))
+    named = list(dict.fromkeys([*(s for s in analysis.named if s in settings), *fronts]))
     few = len(settings) <= _ALL_NAMED
     named = list(dict.fromkeys([*named, *settings])) if few else (named or settings)[:_FOREMOST]
     columns = {x.title: marks.number(axes, named, x, y) for x, axes in panels.items()}
@@ -93,7 +93,9 @@ def _did_not_fit(axes: Axes, stopped: list[Setting], budgets: list[float]) -> No
             text = f"and {len(stopped) - row:,} more"
         else:
             mib = setting.trial.summary.get(MEMORY, min([*budgets, high]))
-            text = setting.label + (f" (in {setting.trial.phase})" if setting.trial.phase else "")
+            text = setting.numbered + (
+                f" (in {setting.trial.phase})" if setting.trial.phase else ""
+            )
         share = (mib - low) / (high - low)
         text = fitted(text, axes.get_position().width * max(share, 1 - share) - 0.2, 9)
         offset, side = (-9, "right") if share > 0.5 else (9, "left")

@@ -16,10 +16,7 @@ def which_mattered(analysis: Analysis) -> Sheet | None:
         return None
     measures = [measure for measure in found if largest[measure] or measure.is_cost][:_MOST_METRICS]
 
-    def weight(key: str) -> float:
-        return sum((found[m][key].size or 0) / (largest[m] or 1) for m in measures)
-
-    keys = sorted(analysis.section.keys, key=weight, reverse=True)[:_MOST_KEYS]
+    keys = analysis.keys_by_importance[:_MOST_KEYS]
     shown = [found[measure][key] for key in keys for measure in measures]
     caption = "The largest change, up or down, that a key's values made with all else equal."
     if any(item.estimated and item.size for item in shown):
@@ -48,5 +45,5 @@ def which_mattered(analysis: Analysis) -> Sheet | None:
 
 def _amount(measure: Measure, item: Importance) -> str:
     if not item.size:
-        return "unclear" if item.size is None else "no difference"
+        return "unclear" if item.size is None else "none found"
     return ("≈" if item.estimated else "") + measure.show_changes(item.size)

@@ -41,8 +41,8 @@ class Marks:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis, section = analysis, analysis.section
         self._key, self._values = "", list[knobs.Value]()
-        moved = analysis.importances[analysis.measures[MEMORY]] if section.having(MEMORY) else {}
-        for key in sorted(moved, key=lambda key: -(moved[key].size or 0)) or section.keys:
+        moved = next((by_key for m, by_key in analysis.importances.items() if m.name == MEMORY), {})
+        for key in sorted(moved, key=lambda key: -(moved[key].size or 0)):
             if all(key in setting.knobs for setting in section.finished):
                 values = list(dict.fromkeys(setting.knobs[key] for setting in section.finished))
                 if 1 < len(values) <= len(COLOURS):
@@ -56,7 +56,7 @@ class Marks:
 
     def _text_style(self, setting: Setting) -> dict[str, Any]:
         colour = INK if self.analysis.state_of(setting) == "standing" else GREY
-        weight = "bold" if self.analysis.won_by(setting) else "normal"
+        weight = "bold" if setting in self.analysis.titles else "normal"
         return {"size": 9, "color": colour, "weight": weight}
 
     def draw(self, axes: Axes, settings: list[Setting], x: Measure, y: Measure) -> None:
@@ -71,13 +71,13 @@ class Marks:
     def legend(self, sheet: Sheet, settings: list[Setting]) -> None:
         """It explains the colours first, and then the other marks."""
         states = {self.analysis.state_of(setting) for setting in settings}
-        goods = listed(measure.good for measure in self.analysis.measures.values())
-        given = f", given {goods}" if len(goods) < (20 if len(states) == 3 else 45) else ""
+        goods = listed(measure.good for measure in self.analysis.aims)
         others: list[Artist] = []
-        if "standing" in states:
-            others += [Line2D([], [], color=GREY, lw=1.1, label="frontier (lower left is better)")]
-            others += [Patch(color=NOISE, label="no different, within noise")]
-        for state, label in (("beaten", f"dominated{given}"), ("infeasible", "fails a constraint")):
+        if states - {"infeasible"}:
+            others += [Line2D([], [], color=GREY, lw=1.1, label="unbeaten in these two")]
+            others += [Patch(color=NOISE, label="within the noise")]
+        labels = {"standing": f"frontier of {goods}", "beaten": "off it"}
+        for state, label in (labels | {"infeasible": "fails a constraint"}).items():
             if state in states:
                 others += [Line2D([], [], label=label, **_marker(state, 0, GREY))]
         names = enumerate(knobs.name({self._key: value}) for value in self._values)
@@ -122,19 +122,14 @@ class Marks:
             style = self._text_style(setting)
             for left, column in zip(lefts, columns.values(), strict=True):
                 sheet.write(left, sheet.foot, column.get(setting, ""), size=9, color=style["color"])
+            titles = self.analysis.titles.get(setting, [])
             name = printable(_starred(setting.numbered, setting))
-            for text, look in ((name, style), (self._titles(setting), _TITLES)):
+            for text, look in ((name, style), (", ".join(titles), _TITLES)):
                 letters = int((lefts[0] - 0.5) * (12 if look.get("weight") == "bold" else 14))
                 for line in textwrap.wrap(text, letters, max_lines=3, placeholder="…"):
                     sheet.write(0.45, sheet.foot, line, **look)
                     sheet.foot += _LINE
         sheet.foot += 0.05
-
-    def _titles(self, setting: Setting) -> str:
-        """A tie is said, as the plot may show another setting a little ahead."""
-        won = self.analysis.won_by(setting) if len(self.analysis.section.feasible) > 1 else []
-        tied = [pick for pick in won if pick.equals and pick.measures[0].is_cost]
-        return ", ".join(f"{pick.title} (tie)" if pick in tied else pick.title for pick in won)
 
 
 def _starred(text: str, setting: Setting) -> str:

@@ -63,6 +63,7 @@ class Plot:
     title: str
     caption: str
     png: bytes
+    narrow: bytes = b""  # the same for a phone
 
 
 @contextmanager
@@ -100,12 +101,12 @@ def fitted(text: str, room: float, size: float = 10) -> str:
 class Sheet:
     """Each part goes under the last, at `foot`. A layout engine would draw everything twice."""
 
-    def __init__(self, section: Section, title: str, caption: str) -> None:
-        self.title, self.caption, self.foot = title, caption, 0.85
+    def __init__(self, section: Section, title: str, caption: str, width: float = WIDTH) -> None:
+        self.title, self.caption, self.width, self.foot = title, caption, width, 0.85
         self.figure = Figure((1, 1), dpi=_DPI)  # so that its coordinates are inches
-        self.write(MARGIN, 0.27, title, size=13.5, weight="bold")
+        self.write(MARGIN, 0.27, title, size=min(13.5, 2.4 * width), weight="bold")
         where = f"{section.workload}; {section.machine}"
-        self.write(MARGIN, 0.55, fitted(where, WIDTH - 2 * MARGIN), color=GREY)
+        self.write(MARGIN, 0.55, fitted(where, width - 2 * MARGIN), color=GREY)
 
     def write(self, left: float, top: float, text: str, **style: Any) -> None:
         self.figure.text(left, -top, printable(text), va="center", **style)
@@ -120,7 +121,7 @@ class Sheet:
         below: float = 0.6,
     ) -> list[Axes]:
         """Those without a width share what is left. `below` is room for ticks and labels."""
-        spare = WIDTH - left - right - gap * (len(widths) - 1) - sum(filter(None, widths))
+        spare = self.width - left - right - gap * (len(widths) - 1) - sum(filter(None, widths))
         bottom, panels = self.foot + height, []
         for width in (given or spare / widths.count(None) for given in widths):
             panels.append(self.figure.add_axes((left, -bottom, width, height)))
@@ -143,7 +144,7 @@ class Sheet:
 
     def legend(self, handles: Sequence[Artist], left: float = LEFT) -> None:
         """It takes one line if that is enough, and otherwise as many columns as fit."""
-        room = WIDTH - left
+        room = self.width - left
         labels = [fitted(str(handle.get_label()), room - _ENTRY, 9) for handle in handles]
         widths = [inches(label, 9) + _ENTRY for label in labels]
         columns = len(labels) if sum(widths) < room else int(room / max(widths)) or 1
@@ -157,7 +158,7 @@ class Sheet:
             self.caption += f" It shows {shown} of {total:,} settings, the best first."
 
     def finish(self, name: str) -> Plot:
-        png, box = io.BytesIO(), Bbox.from_extents(0, -self.foot, WIDTH, 0)
+        png, box = io.BytesIO(), Bbox.from_extents(0, -self.foot, self.width, 0)
         self.figure.savefig(png, format="png", bbox_inches=box, pil_kwargs={"compress_level": 2})
         return Plot(name, self.title, self.caption, png.getvalue())
 

@@ -1,0 +1,18 @@
+"""The keys that set how much work a run does. Memory and time rank only runs that agree in them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from grpo_frontier.spec import flatten
+
+WORK_KEYS = (
+    *("model.name", "task.name", "task.path", "task.dataset", "task.subset"),
+    *("train.prompts", "train.group_size", "train.steps", "train.updates_per_batch"),
+    *("task.max_prompt_tokens", "rollout.max_new_tokens"),
+)
+
+
+def work_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From a run's nested settings, or from a trial's point."""
+    flat = flatten(settings)
+    return {key: flat[key] for key in WORK_KEYS if key in flat}
