@@ -205,7 +205,7 @@ def test_unequal_work_gets_an_answer_for_each_amount_and_a_time_for_each_complet
         f"Leanest, fastest, on the frontier (with train.prompts={prompts})" for prompts in (4, 48)
     ]
     assert [t.frontier for t in SweepRecord.read(tmp_path).trials] == [True, True, False, False]
-    assert "A completion takes 0.104 s with #1 fused, train.prompts=48," in said(analysis)
+    assert "A completion takes 0.104 s with #1 fused, train.prompts=48;" in said(analysis)
     verdicts = {finding.subject: finding.verdict for finding in findings.findings(analysis)}
     assert verdicts["train.prompts=48"].startswith("changes the work")
     assert list(verdicts) == [

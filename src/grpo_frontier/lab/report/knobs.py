@@ -57,6 +57,7 @@ def varying(settings: Sequence[Knobs], typed: set[str]) -> list[str]:
     return sorted(kept, key=lambda key: order.get(key, len(order)))
 
 
+@functools.lru_cache(4096, typed=True)
 def text(value: Value) -> str:
     """As in an override, with reals to four digits."""
     if isinstance(value, str):

@@ -24,6 +24,8 @@ def some(texts: Sequence[str]) -> str:
     """A list that stays short."""
     if len(texts) > _MOST_NAMED:
         texts = [*texts[: _MOST_NAMED - 1], f"{len(texts) - _MOST_NAMED + 1:,} more"]
+    if texts[2:] and any(", " in text for text in texts):
+        return f"{'; '.join(texts[:-1])}; and {texts[-1]}"
     return listed(texts)
 
 

@@ -21,6 +21,10 @@ WIDE, NARROW = 6.8, 4.4  # inches
 _LOOKS = {"exact": (COLOURS[0], "s"), "lossy": ("#c77f00", "o")}
 _MOST_NAMED = 14
 _APART, _LINE, _DOT = 0.09, 0.17, 0.07  # inches: between bars, a label's height, a mark's radius
+_PLACES = sorted(  # of a label from its point, the nearest first
+    itertools.product((0.11, -0.11, 0.3, -0.3), (rise * _LINE / 1.5 for rise in range(-14, 15))),
+    key=lambda offset: math.hypot(*offset),
+)
 _SIZE = 9.5
 _SHORT = 16  # letters. A longer name may be cut, so its number goes first
 
@@ -145,17 +149,18 @@ def _label(
         name = setting.label if len(setting.label) <= _SHORT else setting.numbered
         text = fitted(name, min(2.4, 0.42 * frame.width), _SIZE)
         width = inches(text, _SIZE) * (1.15 if setting in bold else 1)
-        options, others = [], [box for box in nearby if not box.contains(x, y)]
-        for side, reach, rise in itertools.product((1, -1), (0.11, 0.3), range(-14, 15)):
-            offset = side * reach, rise * _LINE / 1.5
-            left = x + offset[0] - (width if side < 0 else 0)
-            box = Bbox.from_bounds(left, y + offset[1] - _LINE / 2, width, _LINE)
-            inside = frame.contains(*box.min) and frame.contains(*box.max)
-            covered = box.count_overlaps(taken) + (not inside)
-            crowding = box.count_overlaps(strokes) + box.count_overlaps(others)
-            cost = 100 * covered + 0.2 * crowding + math.hypot(*offset)
-            options.append((cost, offset, box))
-        _, offset, box = min(options, key=lambda option: option[0])
+        others = [box for box in nearby if not box.contains(x, y)]
+        least, offset, box = math.inf, _PLACES[0], frame
+        for place in _PLACES:
+            if (distance := math.hypot(*place)) >= least:
+                break
+            left = x + place[0] - (width if place[0] < 0 else 0)
+            tried = Bbox.from_bounds(left, y + place[1] - _LINE / 2, width, _LINE)
+            inside = frame.contains(*tried.min) and frame.contains(*tried.max)
+            covered = tried.count_overlaps(taken) + (not inside)
+            cost = 100 * covered + 0.2 * tried.count_overlaps([*strokes, *others]) + distance
+            if cost < least:
+                least, offset, box = cost, place, tried
         taken.append(box.padded(0.02))
         leader = {"arrowstyle": "-", "color": GREY, "lw": 0.6, "shrinkA": 0, "shrinkB": 4}
         leader["relpos"] = (0 if offset[0] > 0 else 1, 0.5)
