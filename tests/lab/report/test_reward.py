@@ -129,6 +129,15 @@ def test_a_lossy_setting_displaces_an_exact_one_only_if_found_better(
     assert any("highest reward" in titles for titles in analysis.titles.values()) is title
 
 
+@pytest.mark.parametrize(
+    ("mib", "rewards", "best"),
+    [(2900, (0.62, 0.64), "fused"), (2900, (0.9, 0.92), "full"), (2010, (0.62, 0.64), "full")],
+)
+def test_more_memory_is_not_advised_for_an_exact_settings_luck(tmp_path, mib, rewards, best):
+    made = [setting({}, 2000, (0.6, 0.58)), setting({"head.name": "full"}, mib, rewards)]
+    assert to_run(analyse(sweep(tmp_path, made)), 3) == f"head={best}"
+
+
 def test_on_one_seed_no_lead_in_reward_is_claimed(tmp_path):
     analysis = analyse(sweep(tmp_path, [setting({}, 2900, [0.2]), setting(LORA, 1400, [0.9])]))
     assert "One seed cannot tell #1 LoRA r=16 (+0.70 ± at least 0.13) from" in said(analysis)
@@ -290,7 +299,7 @@ def test_no_named_setting_is_worse_in_every_metric_and_all_parts_agree(drawn, as
         for other in rivals(mine):
             gives_up_exactness = other.lossy and not mine.lossy
             assert gives_up_exactness or not all(ahead(other, mine, name) for name in SIGNS)
-        assert outcome.startswith(card.title.partition(" (")[0])
+        assert outcome.startswith(card.title)
     for lead in analysis.leads:
         if lead.best in analysis.titles and not lead.close:
             assert all(ahead(lead.best, other, lead.measure.name) for other in rivals(lead.best))

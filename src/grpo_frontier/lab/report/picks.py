@@ -36,7 +36,7 @@ def beaten(settings: Sequence[Setting], objectives: Mapping[str, str]) -> dict[S
 def by_memory(settings: Sequence[Setting], measures: Mapping[str, Measure]) -> list[Setting]:
     """The setting to run from its own peak up to the next one's: the highest reward that fits.
 
-    An exact setting goes before a lossy one whose lead may be luck.
+    A lead that may be luck is no reason to leave an exact setting for a lossy or a larger one.
     """
     memory, reward = measures[MEMORY], measures[REWARD]
 
@@ -45,9 +45,15 @@ def by_memory(settings: Sequence[Setting], measures: Mapping[str, Measure]) -> l
         safe = not setting.lossy and verdict is not Verdict.WORSE
         return verdict is Verdict.BETTER, safe and verdict is not Verdict.BETTER, reward.of(setting)
 
+    def displaces(setting: Setting, last: Setting) -> bool:
+        is_larger = memory.verdict(setting, last) is Verdict.WORSE
+        needs_proof = is_larger and not (setting.lossy or last.lossy)
+        is_proved = reward.verdict(setting, last) is Verdict.BETTER
+        return rank(setting) > rank(last) and (is_proved or not needs_proof)
+
     rising: list[Setting] = []
     for setting in sorted(unbeaten(settings, measures), key=memory.of):
-        if not rising or rank(setting) > rank(rising[-1]):
+        if not rising or displaces(setting, rising[-1]):
             rising.append(setting)
     kept = rising[-1:]
     for setting in reversed(rising[:-1]):  # a range that is narrower than the noise is none

@@ -10,7 +10,7 @@ from typing import Any
 
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import knobs
-from grpo_frontier.lab.report.knobs import Knobs
+from grpo_frontier.lab.report.knobs import Knobs, Value
 from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.frontier import by_hardware, judged
 from grpo_frontier.lab.results.sweep import MEASURED, Trial
@@ -88,7 +88,7 @@ class Setting:
         return bool(self.spec.train.lr) and self.spec.task.name != "synthetic"
 
     @property
-    def scoring(self) -> tuple[knobs.Value, ...]:
+    def scoring(self) -> tuple[Value, ...]:
         return tuple(self.values.get(key) for key in _SCORING)
 
     @property
@@ -170,9 +170,10 @@ class Section:
     def batches_differ(self) -> bool:
         return not {"train.prompts", "train.group_size"}.isdisjoint(self.work_keys)
 
-    def work_of(self, setting: Setting) -> str:
+    def work_of(self, setting: Setting, form: str = "{}") -> str:
+        """What sets its work apart, in that form; nothing where all do the same."""
         work = {key: setting.trial.work.get(key) for key in self.work_keys}
-        return knobs.name(work) if work else ""
+        return form.format(knobs.name(work)) if work else ""
 
     def having(self, *metrics: str) -> list[Setting]:
         return [s for s in self.settings if all(name in s.metrics for name in metrics)]

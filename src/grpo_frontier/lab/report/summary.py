@@ -41,7 +41,7 @@ def leads(analysis: Analysis) -> list[str]:
     said = []
     for lead in analysis.leads:
         measure, best, title = lead.measure, lead.best, title_of(lead.measure)
-        work = f"with {text}, " if (text := analysis.section.work_of(best)) else ""
+        work = analysis.section.work_of(best, "with {}, ")
         tied, value = [best, *lead.close], measure.show(best)
         if not lead.close:
             sentence = f"{title}: {best.numbered}, at {value}."
@@ -94,20 +94,18 @@ def cards(analysis: Analysis) -> list[Card]:
     if not section.feasible:
         near = sorted(section.having(MEMORY), key=lambda setting: setting.metrics[MEMORY])
         return [_card(analysis, "The leanest that finished", setting) for setting in near[:1]]
-    found = []
-    for setting in analysis.named:
-        title = ", ".join(honours(analysis, setting))
-        work = f" (with {text})" if (text := section.work_of(setting)) else ""
-        found.append(_card(analysis, capital(title) + work, setting))
-    return found
+    return [_card(analysis, capital(honours(analysis, s)), s) for s in analysis.named]
 
 
-def honours(analysis: Analysis, setting: Setting) -> list[str]:
+def honours(analysis: Analysis, setting: Setting) -> str:
     """What the answer names a setting for, in the same words on its card and in the table."""
+    if setting not in analysis.named:
+        return ""
     said = [f"for {span(group, setting)}" for group in analysis.ranges if setting in group]
     said += analysis.titles.get(setting, [])
     said += [] if setting in analysis.beaten else ["on the frontier"]
-    return said or (["the leanest that is exact"] if setting in analysis.named else [])
+    work = analysis.section.work_of(setting, " (with {})")
+    return ", ".join(said or ["the leanest that is exact"]) + work
 
 
 def span(group: list[Setting], setting: Setting, unit: str = "MiB") -> str:

@@ -71,12 +71,12 @@ def outcome(analysis: Analysis, setting: Setting) -> str:
         return clean(f"Fails on {listed(trial.broken)}")
     if len(analysis.section.feasible) == 1:
         return "Finished"
-    said, close = summary.honours(analysis, setting), analysis.within_noise_of(setting)
+    said, close = [summary.honours(analysis, setting)], analysis.within_noise_of(setting)
     if winner := analysis.beaten.get(setting):
         said.append(f"beaten by #{winner.number}{' within the noise' if close else ''}")
     elif close:
         said.append(f"ahead of #{close.number} only within the noise")
-    return capital(", ".join(said))
+    return capital(", ".join(filter(None, said)))
 
 
 def _metric(name: str, value: float | None) -> _Cell:

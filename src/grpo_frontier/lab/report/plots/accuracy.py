@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -58,7 +59,8 @@ def memory_and_reward(analysis: Analysis, width: float = WIDE) -> Sheet | None:
     )
     ends = [reward.of(s) + side * margins.get(s, 0) for s in settings for side in (-1, 1)]
     pad = 0.07 * (max(ends) - min(ends)) or 0.1
-    axes.set(xlim=(low, high + 0.06 * (high - low)), ylim=(min(ends) - pad, max(ends) + pad))
+    room = 0.07 * (high - low)  # for names
+    axes.set(xlim=(max(0, low - room), high + room), ylim=(min(ends) - pad, max(ends) + pad))
     axes.set(xlabel=f"{capital(memory.title)} (MiB)", ylabel="Held-out reward")
     axes.xaxis.set(major_formatter=NUMBERS, major_locator=MaxNLocator(int(width), steps=[1, 2, 5]))
     top = axes.secondary_xaxis("top", (lambda mib: np.divide(mib, 1024), _as_mib))
@@ -75,7 +77,7 @@ def memory_and_reward(analysis: Analysis, width: float = WIDE) -> Sheet | None:
     at |= _set_apart(axes, {setting: at[setting] for setting in named if margins[setting]})
     for setting, point in at.items():
         colour, marker = _LOOKS[setting.exactness]
-        look = {
+        look: dict[str, Any] = {
             "color": colour,
             "marker": marker if setting.trial.feasible else "X",
             "mec": "white",
@@ -116,7 +118,7 @@ def _set_apart(
     low, high = axes.get_xlim()
     step = _APART * (high - low) / axes.get_position().width
     moved: dict[Setting, tuple[float, float]] = {}
-    for setting, (x, y) in sorted(points.items(), key=lambda item: -item[1][1]):
+    for setting, (x, y) in sorted(points.items(), key=lambda item: (-item[1][1], item[1][0])):
         places = (x + n * step / 2 for n in range(5))
         free = (
             p for p in places if all(abs(p - taken) > 0.9 * step for taken, _ in moved.values())
@@ -150,6 +152,7 @@ def _label(
         text = fitted(name, min(2.4, 0.42 * frame.width), _SIZE)
         width = inches(text, _SIZE) * (1.15 if setting in bold else 1)
         others = [box for box in nearby if not box.contains(x, y)]
+        dots = [box.padded(-0.1) for box in others]
         least, offset, box = math.inf, _PLACES[0], frame
         for place in _PLACES:
             if (distance := math.hypot(*place)) >= least:
@@ -158,7 +161,11 @@ def _label(
             tried = Bbox.from_bounds(left, y + place[1] - _LINE / 2, width, _LINE)
             inside = frame.contains(*tried.min) and frame.contains(*tried.max)
             covered = tried.count_overlaps(taken) + (not inside)
-            cost = 100 * covered + 0.2 * tried.count_overlaps([*strokes, *others]) + distance
+            crossed = Bbox([(x, y), (x + place[0], y + place[1])]).count_overlaps(
+                dots
+            )  # its leader
+            crowding = tried.count_overlaps([*strokes, *others]) + 2 * crossed
+            cost = 100 * covered + 0.2 * crowding + distance
             if cost < least:
                 least, offset, box = cost, place, tried
         taken.append(box.padded(0.02))

@@ -122,9 +122,10 @@ class Marks:
             style = self._text_style(setting)
             for left, column in zip(lefts, columns.values(), strict=True):
                 sheet.write(left, sheet.foot, column.get(setting, ""), size=9, color=style["color"])
-            titles = self.analysis.titles.get(setting, [])
+            titles = ", ".join(self.analysis.titles.get(setting, []))
+            titles += self.analysis.section.work_of(setting, " (with {})") if titles else ""
             name = printable(_starred(setting.numbered, setting))
-            for text, look in ((name, style), (", ".join(titles), _TITLES)):
+            for text, look in ((name, style), (titles, _TITLES)):
                 letters = int((lefts[0] - 0.5) * (12 if look.get("weight") == "bold" else 14))
                 for line in textwrap.wrap(text, letters, max_lines=3, placeholder="…"):
                     sheet.write(0.45, sheet.foot, line, **look)
