@@ -185,7 +185,7 @@ def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(bar
     assert [len(trial.runs) for trial in trials] == [3, 3]
     assert trials[0].by_seed["reward/eval_after"] == pytest.approx([1, 1.01, 1.05])
     assert bare_lab.study().trials[0].value == pytest.approx(1.02)
-    assert "Three seeds cannot tell #1 head=full (+0.00 ± 0.19) from the baseline" in done.out
+    assert "Three seeds cannot tell #1 head=full (+0.00 ± 0.16) from the baseline" in done.out
     assert done.out.count("1.02 ± 0.2") == 3  # in two rows of the table, and for the baseline
 
 
