@@ -32,7 +32,7 @@ def _finding(contrast: Contrast) -> Finding:
     losses = [effect for effect in effects if effect.verdict is Verdict.WORSE]
     level = [e.measure.title for e in effects if e.verdict is Verdict.SAME and not e.scattered]
     scattered = [effect.measure.title for effect in effects if effect.scattered]
-    untimed = [e for e in effects if e.verdict is Verdict.UNKNOWN and e.measure.is_cost]
+    untimed = [e for e in effects if e.verdict is Verdict.UNKNOWN and e.measure.is_cost and e.size]
 
     verdict = " and ".join(_claims(gains)) or f"saved {'no memory' if untimed else 'nothing'} here"
     if untimed and not gains and any(effect.measure.is_cost for effect in losses):
