@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from grpo_frontier.lab.results.comparison import REWARD, Estimate, Sample, compare
+from grpo_frontier.lab.results.comparison import REWARD, Estimate, Scores, compare
 from grpo_frontier.records import RunResult
 
 SETTINGS, SEEDS, PROMPTS, SEED_DEVIATION, LOSS = 10, 3, 64, 0.03, 0.15
@@ -49,7 +49,7 @@ def sweep(
             if recorded:
                 summary |= {"eval/reward_se": errors[setting][seed], "eval/prompts": PROMPTS}
             results.append(RunResult("ok", {"seed": seed, "task": {"eval_size": PROMPTS}}, summary))
-        samples.append(Sample.of(REWARD, results))
+        samples.append(Scores.of(REWARD, results))
     return compare(samples[0], samples[1:])
 
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from benchmarks import intervals
-from grpo_frontier.lab.results.comparison import REWARD, Sample, compare
+from grpo_frontier.lab.results.comparison import REWARD, Scores, compare
 from grpo_frontier.records import RunResult
 
 
@@ -18,7 +18,7 @@ def run(reward, seed=0, prompts=64, **summary):
 
 
 def sample(*rewards, **more):
-    return Sample.of(REWARD, [run(reward, seed, **more) for seed, reward in enumerate(rewards)])
+    return Scores.of(REWARD, [run(reward, seed, **more) for seed, reward in enumerate(rewards)])
 
 
 @pytest.mark.parametrize("sizes", [(3, 3), (2, 5), (3, 3, 3), (4, 1, 3, 2)])
@@ -27,7 +27,7 @@ def test_where_the_seeds_spread_the_intervals_are_dunnetts(sizes):
     groups = [[rng.gauss(3 * n, 1) for _ in range(size)] for n, size in enumerate(sizes)]
     test = stats.dunnett(*groups[1:], control=groups[0], rng=1)
     low, high = test.confidence_interval()
-    first, *others = (Sample(values, 0.01) for values in groups)
+    first, *others = (Scores(values, 0.01) for values in groups)
     found = compare(first, others)[1:]
     assert [item.gap for item in found] == pytest.approx((low + high) / 2)
     assert [item.gap_margin for item in found] == pytest.approx((high - low) / 2, rel=0.01)
@@ -35,7 +35,7 @@ def test_where_the_seeds_spread_the_intervals_are_dunnetts(sizes):
 
 
 def test_very_many_settings_get_a_margin_a_little_above_dunnetts():
-    first, *others = [Sample([-1, 0, 1], 0)] * 16
+    first, *others = [Scores([-1, 0, 1], 0)] * 16
     critical = compare(first, others)[1].gap_margin / math.sqrt(2 / 3)
     together = stats.multivariate_t(shape=(np.eye(15) + 1) / 2, df=32, seed=0).rvs(20_000)
     assert 0.95 < np.mean(np.abs(together).max(1) < critical) < 0.975
@@ -76,7 +76,7 @@ def test_one_seed_claims_nothing_unless_other_settings_show_the_spread():
 
 
 def test_a_seed_that_ran_twice_is_one_seed():
-    assert Sample.of(REWARD, [run(0.4), run(0.6), run(0.7, seed=1)]).values == [0.5, 0.7]
+    assert Scores.of(REWARD, [run(0.4), run(0.6), run(0.7, seed=1)]).values == [0.5, 0.7]
 
 
 def test_the_simulation_claims_few_false_differences_and_finds_most_losses():

@@ -9,7 +9,7 @@ from grpo_frontier import metrics
 from grpo_frontier.lab.console.terminal import clean, format_metric
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting
-from grpo_frontier.lab.results.comparison import REWARD, SAME_AS_REWARD, Estimate, Sample, compare
+from grpo_frontier.lab.results.comparison import REWARD, SAME_AS_REWARD, Estimate, Scores, compare
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR = "gradient/error", "entropy/error_mean"
@@ -135,7 +135,7 @@ def _estimated(measure: Measure, section: Section) -> Measure:
     estimates: dict[Setting, Estimate] = {}
     baselines: dict[Setting, Setting] = {}
     for group in scored_alike.values():
-        first, *others = (Sample.of(measure.name, s.results) for s in group)
+        first, *others = (Scores.of(measure.name, s.results) for s in group)
         estimates |= zip(group, compare(first, others), strict=True)
         baselines |= dict.fromkeys(group, group[0])
     return replace(measure, estimates=estimates, baselines=baselines)

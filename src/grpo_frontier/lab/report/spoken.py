@@ -29,7 +29,7 @@ def say_comparisons(analysis: Analysis, name_hardware: bool) -> None:
     judged_by_seeds = [measure for measure in analysis.measures.values() if measure.estimates]
     said = [*summary.unequal_work(analysis)]
     said += [text for measure in judged_by_seeds for text in summary.against_baseline(measure)]
-    said += [*summary.not_measured(analysis), *summary.at_edge(analysis.section)]
+    said += summary.not_measured(analysis)
     if said and name_hardware:
         say(f"On {analysis.section.machine}:", "bold")
     for sentence in said:

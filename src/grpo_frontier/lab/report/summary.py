@@ -32,7 +32,7 @@ def sentences(analysis: Analysis) -> list[str]:
         *([] if analysis.ranges else leads(analysis)),
         *(against_baseline(analysis.measures[REWARD]) if REWARD in analysis.measures else []),
         *not_measured(analysis),
-        *at_edge(section),
+        *_at_edge(section),
     ]
 
 
@@ -77,7 +77,7 @@ def against_baseline(measure: Measure) -> Iterator[str]:
             yield _cannot_tell(measure, level, len(level) < len(others))
 
 
-def at_edge(section: Section) -> Iterator[str]:
+def _at_edge(section: Section) -> Iterator[str]:
     if edged := [setting for setting in section.finished if setting.at_edge]:
         keys = listed(clean(key) for setting in edged for key in setting.at_edge)
         yield (

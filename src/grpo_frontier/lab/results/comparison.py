@@ -26,7 +26,7 @@ _MANY = 100  # times the seeds: stands for a variance that is known
 
 
 @dataclass(frozen=True)
-class Sample:
+class Scores:
     values: list[float]  # one for each seed
     prompt_error: float  # the standard error of one of them over the held-out prompts
 
@@ -59,7 +59,7 @@ class Estimate:
         return self.can_tell and abs(self.gap) > self.gap_margin
 
 
-def compare(baseline: Sample, others: Sequence[Sample]) -> list[Estimate]:
+def compare(baseline: Scores, others: Sequence[Scores]) -> list[Estimate]:
     """An estimate for the baseline, and then one for each of the others."""
     samples = [baseline, *others]
     sizes = [len(sample.values) for sample in samples]
@@ -73,7 +73,7 @@ def compare(baseline: Sample, others: Sequence[Sample]) -> list[Estimate]:
         many = (_MANY * size for size in (sizes[0], *sorted(sizes[1:])))
         by_prompts = _critical(*many) if freedom else _student(math.inf, len(others))
 
-    def estimate(sample: Sample, seeds: int) -> Estimate:
+    def estimate(sample: Scores, seeds: int) -> Estimate:
         # Every seed is scored on the same prompts, so more seeds leave their error in a mean.
         # In a difference their difficulty cancels, and what is left is drawn anew in each run.
         training = _student(freedom) * spread / math.sqrt(seeds) if freedom else 0.0

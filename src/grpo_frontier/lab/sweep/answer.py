@@ -8,7 +8,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
-from grpo_frontier.lab.report import knobs, sources, spoken
+from grpo_frontier.lab.report import sources, spoken
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.measures import canonical
 from grpo_frontier.lab.report.noise import Noise
@@ -168,7 +168,7 @@ def _tables(record: SweepRecord, trials: list[Trial], analysed: list[Analysis]) 
     for kind, here in kinds:
         if len(kinds) > 1:
             say(f"On {', '.join(f'{key} {value}' for key, value in kind.items())}:", "bold")
-        rows = [[_name(t), _status(t), *(cell(t, name) for name in names)] for t in here]
+        rows = [[t.name, _status(t), *(cell(t, name) for name in names)] for t in here]
         terminal.table(header, rows, text_columns=2)
         say()
     if any(trial.shared_device for trial in trials):
@@ -176,11 +176,6 @@ def _tables(record: SweepRecord, trials: list[Trial], analysed: list[Analysis]) 
     if len(record.seeds) > 1:
         interval = "; ± is a 95% interval" if with_margins else ""
         say(f"Metrics are means over {len(record.seeds)} seeds{interval}.")
-
-
-def _name(trial: Trial) -> str:
-    tuned = [f"{key}={knobs.text(value)}" for key, value in trial.tuned.items()]
-    return f"{trial.name} (tuned: {' '.join(tuned)})" if tuned else trial.name
 
 
 def _status(trial: Trial) -> str:
