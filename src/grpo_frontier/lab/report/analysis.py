@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from grpo_frontier.lab.report import picks
 from grpo_frontier.lab.report.contrasts import Contrast, contrasts
@@ -37,6 +37,7 @@ class Analysis:
         for setting in section.feasible:
             by_work[str(setting.trial.work)].append(setting)
         self.like_work = list(by_work.values())
+        self.within_noise_of = cache(self._within_noise_of)
 
     @cached_property
     def leads(self) -> list[picks.Lead]:
@@ -93,7 +94,7 @@ class Analysis:
                 weights[key] += (item.size or 0) / largest
         return sorted(weights, key=lambda key: -weights[key])
 
-    def within_noise_of(self, setting: Setting) -> Setting | None:
+    def _within_noise_of(self, setting: Setting) -> Setting | None:
         """For a beaten setting, its winner if that is clearly ahead in nothing. For one on the
         frontier, another there that it is clearly ahead of in nothing."""
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any
+from collections import defaultdict
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -75,16 +75,16 @@ def memory_and_reward(analysis: Analysis, width: float = WIDE) -> Sheet | None:
         axes.step([*across, axes.get_xlim()[1]], [*up, up[-1]], where="post", color=INK, lw=1.3)
     at = {setting: (memory.of(setting), reward.of(setting)) for setting in settings}
     at |= _set_apart(axes, {setting: at[setting] for setting in named if margins[setting]})
+    alike = defaultdict(list)
     for setting, point in at.items():
         colour, marker = _LOOKS[setting.exactness]
-        look: dict[str, Any] = {
-            "color": colour,
-            "marker": marker if setting.trial.feasible else "X",
-            "mec": "white",
-        }
         if margins.get(setting):
             axes.errorbar(*point, margins[setting], color=colour, lw=1.1, capsize=2.5, alpha=0.6)
-        axes.plot(*point, ms=9 if setting in margins else 5, zorder=4, **look)
+        size = 9 if setting in margins else 5
+        alike[colour, marker if setting.trial.feasible else "X", size].append(point)
+    for (colour, marker, size), points in alike.items():
+        xs, ys = zip(*points, strict=True)
+        axes.plot(xs, ys, marker, color=colour, ms=size, mec="white", zorder=4)
     chosen = {setting for group in analysis.ranges for setting in group}
     _label(axes, {s: at[s] for s in sorted(named, key=lambda s: s not in chosen)}, margins, chosen)
     return sheet
