@@ -30,6 +30,12 @@ SYNTHETIC_PROMPT = 2**21  # tokens
 SYNTHETIC_TOKENS = 2**27  # in a step's prompts and the held-out ones together
 SEEDS = 1000
 GRID = 10_000
+# MLflow's tables of samples are thinned to these, to stay under the 50 MiB that MLflow shows.
+TABLE_STEPS = 50  # of each split
+TABLE_ROWS = 400  # of each split
+TABLE_TEXT_CELL = 4000  # characters of a prompt or a completion
+TABLE_EXTRA_CELL = 400
+TABLE_EXTRA_COLUMNS = 10
 
 
 def check_keys(values: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from mlflow.experiments import commands
 from mlflow.utils.validation import _validate_metric_name
 
+from grpo_frontier.lab.tracking import views
 from grpo_frontier.lab.tracking.mirror import Mirror
 from grpo_frontier.lab.tracking.names import metric_name
 from grpo_frontier.lab.tracking.store import ExperimentDeleted, open_store
@@ -194,6 +195,28 @@ def test_a_run_outlives_its_tracking_server_and_is_mirrored_live_until_then(lab,
     (run,) = lab.mlflow_runs(uri)
     assert run.info.status == "FINISHED"
     assert [step for step, _ in history(lab, run, "reward/mean", uri)] == [1, 2, 3]
+
+
+def test_a_sweeps_view_leaves_out_tuning_runs_and_plots_reward_only_if_it_has_some(lab):
+    store = open_store(lab.outputs)
+    client, experiment = store.client, store.experiment_id
+    parent = client.create_run(experiment, run_name="s").info.run_id
+    for key in ("sweep.sampler", "sweep.objectives", "sweep.tune"):
+        client.log_param(parent, key, "[]")
+    kept = client.create_run(experiment, tags={"sweep": "s"}).info.run_id
+    tuning = client.create_run(experiment, tags={"sweep": "s", "tuning": "true"}).info.run_id
+
+    def scattered_once_rewarded(run_id):
+        client.log_metric(run_id, "reward/eval_after", -2)
+        views.save(store)
+        tag = client.get_experiment(experiment).tags["mlflow.sharedViewState.grpo-frontier-s"]
+        state = json.loads(json.loads(tag)["state"])
+        shown = client.search_runs([experiment], state["searchFilter"])
+        assert [run.info.run_id for run in shown] == [kept]
+        return [chart["yaxis"]["key"] for chart in state["compareRunCharts"] if "yaxis" in chart]
+
+    assert scattered_once_rewarded(tuning) == ["time/step_s"]
+    assert scattered_once_rewarded(kept) == ["reward/eval_after", "time/step_s"]
 
 
 def test_ui_without_a_store_says_how_to_get_one(make_lab):

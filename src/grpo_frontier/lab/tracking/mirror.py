@@ -1,5 +1,7 @@
 """Bringing MLflow up to date with a run's or a sweep's folder. Doing it twice changes nothing."""
 
+import json
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +13,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
-from grpo_frontier.lab.tracking.names import curve_name, metric_name, text_value
+from grpo_frontier.lab.tracking.names import REWARD_CURVES, curve_name, metric_name, text_value
+from grpo_frontier.lab.tracking.samples import PAGE_FILE, TABLE_FILE, read_table
 from grpo_frontier.lab.tracking.store import FilesNotAttached, Store
 from grpo_frontier.records import Event, RunFolder
 from grpo_frontier.redact import redact
@@ -20,6 +23,10 @@ from grpo_frontier.spec import flatten
 _ID = "grpo_frontier.id"
 _MIRRORED = "grpo_frontier.mirrored"  # bytes of events.jsonl when the run was last closed
 _PARENT = "mlflow.parentRunId"
+_TABLES = "mlflow.loggedArtifacts"  # the files that the UI shows as tables
+_OUR_TABLE = {"path": TABLE_FILE, "type": "table"}
+# Compare plots the metric that the store lists first, and SQLite lists them as they arrived.
+_FIRST_CURVES = [curve_name(name) for name in REWARD_CURVES]
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}  # any other status is FAILED
 _METRICS_A_BATCH, _PAIRS_A_BATCH = 800, 100  # MLflow takes 1,000 entities, 100 params, 100 tags
 
@@ -64,13 +71,15 @@ class Mirror:
             if closed and not live:
                 if run.data.tags.get("folder") != (place := str(folder.path.absolute())):
                     self._log(run, tags={"folder": place})
-                return False
+                # An earlier version closed its runs without the table.
+                return _OUR_TABLE not in _tables(run) and self._attach_table(run, folder)
             self._open(run, folder)
             followed = _Followed(run)
 
         events, offset = folder.read_events(followed.offset)
         metrics = list(_curve_points(events))
         followed.last_steps |= {metric.key: metric.step for metric in metrics}
+        metrics.sort(key=_rewards_first)
         setup = {k: v for e in events if e.kind == "setup" for k, v in flatten(e.info).items()}
         self._log(followed.run, metrics=metrics, tags=setup)
         followed.offset = offset
@@ -124,6 +133,7 @@ class Mirror:
         self._client.set_terminated(run.info.run_id, _STATES.get(result.status, "FAILED"), ended)
         files = (folder.spec_file, folder.result_file, folder.samples_file, folder.log_file)
         self._attach(run, files)
+        self._attach_table(run, folder)
         self._client.set_tag(run.info.run_id, _MIRRORED, str(followed.offset))
 
     def _update_sweep(self, path: Path, live: bool) -> bool:
@@ -168,6 +178,19 @@ class Mirror:
                 artifacts.log_artifact(str(file))
         except Exception as error:  # each kind of artifact store has its own
             raise FilesNotAttached(place.partition(f"/{run.info.run_id}")[0]) from error
+
+    def _attach_table(self, run: Run, folder: RunFolder) -> bool:
+        if not folder.samples_file.is_file():
+            return False
+        table = read_table(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, text in ((TABLE_FILE, table.to_json()), (PAGE_FILE, table.to_html())):
+                Path(scratch, name).write_text(text, encoding="utf-8")
+            self._attach(run, Path(scratch).iterdir())
+        tables = _tables(self._client.get_run(run.info.run_id))  # the user's own stay
+        if _OUR_TABLE not in tables:
+            self._client.set_tag(run.info.run_id, _TABLES, json.dumps([*tables, _OUR_TABLE]))
+        return True
 
     def _tag_trials(self, record: SweepRecord) -> bool:
         trials = {own_id: trial for trial in record.trials for own_id in trial.runs.values()}
@@ -237,6 +260,14 @@ class Mirror:
             many, few = _METRICS_A_BATCH, _PAIRS_A_BATCH
             self._client.log_batch(run.info.run_id, points[:many], pairs[:few], marks[:few])
             points, pairs, marks = points[many:], pairs[few:], marks[few:]
+
+
+def _tables(run: Run) -> list[dict[str, str]]:
+    return list(json.loads(run.data.tags.get(_TABLES, "[]")))
+
+
+def _rewards_first(point: Metric) -> int:
+    return _FIRST_CURVES.index(point.key) if point.key in _FIRST_CURVES else len(_FIRST_CURVES)
 
 
 def _curve_points(events: list[Event]) -> Iterator[Metric]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_frontier.metrics import describe
 
+REWARD_CURVES = ("eval/reward", "reward/mean")  # what a reader looks for first
 _LONGEST_NAME = 240
 _LONGEST_VALUE = 500
 

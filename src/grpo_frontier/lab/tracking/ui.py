@@ -15,7 +15,7 @@ import psutil
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
-from grpo_frontier.lab.tracking import views
+from grpo_frontier.lab.tracking import app, views
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
 from grpo_frontier.lab.tracking.views import SweepPages
@@ -40,6 +40,7 @@ def serve(output_dir: Path, port: int | None) -> int:
     if port is None:
         _link("The runs are on the tracking server:", uri.rstrip("/"), page)
         _offer(sweep, uri.rstrip("/"))
+        terminal.say('To keep the columns and charts after a reload, press "Override saved view".')
         return 0
 
     with Interrupt() as signals, tempfile.TemporaryFile("w+") as log:
@@ -94,6 +95,7 @@ def _free_port(wanted: int | None) -> int:
 def _start(uri: str, output_dir: Path, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
     artifacts = (output_dir / "mlartifacts").absolute().as_uri()
     options = ["--host", _HOST, "--port", str(port), "--artifacts-destination", artifacts]
+    options += ["--app-name", app.NAME]
     environment = os.environ | {
         "MLFLOW_BACKEND_STORE_URI": uri,  # not on the command line, where others could read it
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # with one worker, 0.5 GiB and not 3.4

@@ -1,7 +1,7 @@
 """Saved views for MLflow's UI, which by itself shows a sweep as one row, no metric and no chart.
 
 A saved view is a tag of the experiment. Its form is that of the UI's own state, which MLflow does
-not document; tests/lab/report/test_browser.py checks it against the installed version.
+not document; tests/lab/tracking/test_pages.py checks it against the installed version.
 """
 
 import json
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from grpo_frontier.lab.tracking.names import metric_name
+from grpo_frontier.lab.tracking.names import REWARD_CURVES, curve_name, metric_name
 from grpo_frontier.lab.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -19,10 +19,13 @@ if TYPE_CHECKING:
 _TAG, _OURS = "mlflow.sharedViewState.", "grpo-frontier-"
 _WORKFLOW = "workflowType=machine_learning"  # without it, the UI is laid out for traces
 _MOST_SWEEPS = 10  # the UI limits how many views an experiment has, and users need some
-_MEMORY, _TIME = "memory/peak_mib", "time/step_s"
-_METRICS = (_MEMORY, _TIME, "entropy/error_mean", "reward/eval_after")
+_SECTION = "sweep"  # keep_view.js knows our charts by this start of their ids
+# Held-out reward under the name that the runs of every version have.
+_MEMORY, _REWARD, _TIME = "memory/peak_mib", "reward/eval_after", "time/step_s"
+_LEADING = (_MEMORY, _REWARD, _TIME, "reward/area")
+_OTHERS = ("memory/state_bytes_per_parameter", "update/error", "update/kept", "entropy/error_mean")
 _NAME_COLUMN = "attributes.`Run Name`"
-_CURVES = ("reward/mean", "entropy/mean")
+_NAME_WIDTH = 265  # what the leading columns leave of a window 1,280 pixels wide
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,10 @@ def save(store: Store) -> tuple[str, SweepPages | None]:
     client, experiment = store.client, store.experiment_id
     is_sweep = "params.`sweep.sampler` != ''"
     parents = client.search_runs([experiment], is_sweep, max_results=_MOST_SWEEPS)
-    views = {f"{_OURS}runs": _view("All runs", 0, _table("", _METRICS, "sweep"))}
+    views = {f"{_OURS}runs": _view("All runs", 0, _state(store, []))}
     for parent in parents:
         name, started = parent.info.run_name, parent.info.start_time
-        views[f"{_OURS}{name}"] = _view(f"Sweep {name}", started, _sweep_state(parent))
+        views[f"{_OURS}{name}"] = _view(f"Sweep {name}", started, _sweep_state(store, parent))
 
     tags = client.get_experiment(experiment).tags
     for key, view in views.items():
@@ -70,31 +73,62 @@ def _view(title: str, created_ms: int, state: dict[str, Any]) -> str:
     return json.dumps({"name": title, "createdAt": created_ms, "state": json.dumps(state)})
 
 
-def _table(search: str, metrics: Sequence[str], tag: str) -> dict[str, Any]:
-    columns = [*(f"metrics.`{name}`" for name in metrics), "tags.`status`", f"tags.`{tag}`"]
+def _sweep_state(store: Store, parent: "Run") -> dict[str, Any]:
+    objectives = [metric_name(name) for name in json.loads(parent.data.params["sweep.objectives"])]
+    conditions = [f"tags.sweep = '{parent.info.run_name}'"]
+    if "sweep.tune" in parent.data.params:  # runs that only served to tune are in no result
+        conditions.append("tags.tuning IS NULL")
+    return _state(store, conditions, objectives)
+
+
+def _state(
+    store: Store, conditions: Sequence[str], objectives: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Every view has the table and the charts, because a browser keeps one view for all its tabs.
+
+    MLflow leaves out a column or a chart whose metric no run has, except for a scatter plot.
+    """
+    with_reward = " and ".join([*conditions, f"metrics.`{_REWARD}` > -1e30"])
+    has_reward = store.client.search_runs([store.experiment_id], with_reward, max_results=1)
+    metrics = list(dict.fromkeys([*_LEADING, *objectives, *_OTHERS]))
+    widths = {f"metrics.`{name}`": _width(name) for name in metrics}
+    columns = [*widths, "tags.`status`", "tags.`frontier`", "tags.`sweep`"]
     return {
-        "searchFilter": search,
+        "searchFilter": " and ".join(conditions),
         # Sorted by start_time, runs are folded under their parent. Under this alias they are not.
         "orderByKey": "attributes.`created`",
         "selectedColumns": columns,
         "columnOrder": [_NAME_COLUMN, *columns],
-        "columnWidths": {_NAME_COLUMN: 420} | dict.fromkeys(columns[:-2], 165),
-    }
-
-
-def _sweep_state(parent: "Run") -> dict[str, Any]:
-    objectives = json.loads(parent.data.params["sweep.objectives"])
-    metrics = list(dict.fromkeys([*map(metric_name, objectives), *_METRICS]))
-    axes = {"xaxis": {"key": _MEMORY, "type": "METRIC"}, "yaxis": {"key": _TIME, "type": "METRIC"}}
-    charts: list[dict[str, Any]] = [
-        {"type": "SCATTER", **axes},
-        *({"type": "BAR", "metricKey": name, "displayName": name} for name in metrics),
-        *({"type": "LINE", "metricKey": name, "displayName": name} for name in _CURVES),
-    ]
-    shared = {"metricSectionId": "sweep", "runsCountToCompare": 100, "xAxisKey": "step"}
-    return _table(f"tags.sweep = '{parent.info.run_name}'", metrics, "frontier") | {
+        "columnWidths": {_NAME_COLUMN: _NAME_WIDTH} | widths,
         "runsHiddenMode": "SHOW_ALL",
+        "hideEmptyCharts": True,
         "isAccordionReordered": True,  # or the sections are sorted by name, and this one is lost
-        "compareRunSections": [{"uuid": "sweep", "name": "Sweep", "display": True, "columns": 2}],
-        "compareRunCharts": [c | shared | {"uuid": f"sweep-{n}"} for n, c in enumerate(charts)],
+        "compareRunSections": [
+            {"uuid": _SECTION, "name": "Summary", "display": True, "columns": 2}
+        ],
+        "compareRunCharts": _charts([_REWARD, _TIME] if has_reward else [_TIME], metrics),
     }
+
+
+def _width(heading: str) -> int:
+    """In pixels. MLflow prints every digit, and 4.4e-7 without its exponent reads as 4.4."""
+    fits_heading = 7 * len(heading) + 40
+    return fits_heading if heading in _LEADING else max(fits_heading, 200)
+
+
+def _charts(scattered: Sequence[str], metrics: Sequence[str]) -> list[dict[str, Any]]:
+    def against_memory(name: str) -> dict[str, Any]:
+        x, y = ({"key": key, "type": "METRIC"} for key in (_MEMORY, name))
+        return {"type": "SCATTER", "xaxis": x, "yaxis": y}
+
+    def chart(kind: str, name: str) -> dict[str, Any]:
+        return {"type": kind, "metricKey": name, "displayName": name}
+
+    charts = [
+        *map(against_memory, scattered),
+        *(chart("LINE", curve_name(name)) for name in REWARD_CURVES),
+        *(chart("BAR", name) for name in metrics),
+        chart("LINE", "entropy/mean"),
+    ]
+    shared = {"metricSectionId": _SECTION, "runsCountToCompare": 100, "xAxisKey": "step"}
+    return [c | shared | {"uuid": f"{_SECTION}-{n}"} for n, c in enumerate(charts)]
