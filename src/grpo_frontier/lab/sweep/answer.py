@@ -6,6 +6,7 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
+from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.report import sources, spoken
@@ -249,7 +250,7 @@ def _lossy_answer(tried: list[Trial]) -> None:
         peak, step = (
             format_metric(n, trial.summary.get(n)) for n in ("memory/peak_mib", "time/step_s")
         )
-        say(f"  {peak} and {step} a step with {trial.name}")
+        say(f"  {peak} and {step} a step with {' '.join(as_overrides(trial.point))}")
     say("Each needs a train.lr of its own. -cn accuracy finds it, and measures the cost in reward.")
 
 

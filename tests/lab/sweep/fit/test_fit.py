@@ -60,7 +60,7 @@ def test_when_nothing_fits_it_says_how_near_the_leanest_came(lab):
 def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_chosen(lab):
     done = lab.run(*FIT, "budget.host_gib=0.9")
     named = done.out.partition("These lossy settings do fit.")[2]
-    assert ("with preset=minimal" in named, "lora" in named) == (True, False)
+    assert ("preset=minimal" in named, "lora" in named) == (True, False)
     assert (done.code, printed_commands(done.out)) == (1, [])
     assert "1,432 MiB against budget.host_gib=0.9" in done.out
     assert not any(trial.feasible or trial.frontier for trial in lab.sweep().trials)
