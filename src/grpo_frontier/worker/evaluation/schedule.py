@@ -65,7 +65,7 @@ class Evaluations:
 
     def _save(self, step: int, reward: float) -> None:
         """The score goes in the model's own folder, so that no kill can part them."""
-        run = self._journal.folder
+        run, trainer = self._journal.folder, self._trainer
         with replacing(run.best_model_dir) as folder:
-            save_snapshot(self._trainer.policy, self._trainer.source, self._spec, folder)
+            save_snapshot(trainer.policy, trainer.source, self._spec, folder, run.best_model_dir)
             write_json(folder / run.best_score_file.name, {"step": step, "reward": reward})

@@ -44,7 +44,7 @@ def save_model(
     """Replaces `folder` in one step. With an adapter, `policy` is of no further use."""
     with replacing(folder) as partial_folder:
         if policy.origin.is_quantized and has_random_weights(spec.model):
-            _save_with_base(policy, source, partial_folder, folder)
+            _save_with_base(policy.model, policy.origin, source, partial_folder, folder)
         elif spec.lora.rank:
             _save_adapted(policy.model, policy.origin, source, spec, partial_folder, notice)
         else:
@@ -52,8 +52,10 @@ def save_model(
         source.tokenizer.save_pretrained(partial_folder)
 
 
-def save_snapshot(policy: Policy, source: ModelSource, spec: RunSpec, folder: Path) -> None:
-    """Write the model as it stands, and leave it fit to train on. An adapter is not merged."""
+def save_snapshot(
+    policy: Policy, source: ModelSource, spec: RunSpec, folder: Path, final: Path
+) -> None:
+    """Write the model to `folder`, which will be renamed `final`, and leave it fit to train on."""
     origin = policy.origin
     if not spec.lora.rank:
         _save_whole(origin, source, folder)
@@ -66,7 +68,10 @@ def save_snapshot(policy: Policy, source: ModelSource, spec: RunSpec, folder: Pa
             model, origin = load_weights(spec, source, policy.device, lambda message: None)
             add_lora(model, spec.lora, lambda message: None)
             set_adapter_tensors(model, adapter_tensors(policy.model))
-            _save_adapted(model, origin, source, spec, folder, lambda message: None)
+            if origin.is_quantized and has_random_weights(spec.model):
+                _save_with_base(model, origin, source, folder, final)
+            else:
+                _save_adapted(model, origin, source, spec, folder, lambda message: None)
     source.tokenizer.save_pretrained(folder)
 
 
@@ -147,17 +152,18 @@ def _save_adapted(
         shutil.copytree(folder / "adapter", folder, dirs_exist_ok=True)
 
 
-def _save_with_base(policy: Policy, source: ModelSource, folder: Path, final: Path) -> None:
+def _save_with_base(
+    model: Any, origin: Origin, source: ModelSource, folder: Path, final: Path
+) -> None:
     """A random base exists nowhere else, and cannot be merged into: it is saved in its 4 bits."""
-    model = policy.model
     save_adapter(model, replace(source, base=str(final.absolute() / "base"), revision=None), folder)
     for name, layer in reversed(tuner_layers(model).items()):
         model.set_submodule(name, layer.base_layer)
-    multimodal.put_back(policy.origin.whole, policy.origin.towers)
-    for weight in policy.origin.whole.parameters():
+    multimodal.put_back(origin.whole, origin.towers)
+    for weight in origin.whole.parameters():
         if state := getattr(weight, "quant_state", None):
             state.code = state.code.clone()  # safetensors refuses a tensor under several names
-    _save_whole(policy.origin, source, folder / "base")
+    _save_whole(origin, source, folder / "base")
     source.tokenizer.save_pretrained(folder / "base")
 
 
