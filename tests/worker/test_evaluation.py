@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy import stats
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker import build, train
 from grpo_frontier.worker.evaluation import scores
@@ -116,6 +117,7 @@ KINDS = {
     "bf16": lambda *_: {"model.dtype": "bfloat16"},
     "lora on random weights": lambda *_: BF16_LORA | {"model.init": "random", "seed": 1},
     "lora": lambda _, path: BF16_LORA | {"model.name": save_tiny(path / "base")},
+    "nf4 on random weights": lambda *_: {"lora.rank": 2, "model.quantize": "nf4"},
     "lora on an adapter": lambda *given: BF16_LORA | as_adapter(*given),
 }
 
@@ -136,6 +138,29 @@ def test_saved_models_repeat_their_scores_and_evaluating_changes_no_weight(kind,
     assert (again["eval/reward"], again["eval/reward_se"]) == (curve[2], summary["eval/reward_se"])
     assert score(work, folder.best_model_dir, changes)["eval/reward"] == max(curve)
     assert plain_model(folder.best_model_dir).config.model_type == "llama"
+
+
+def test_a_checkpoint_that_is_stored_in_4_bits_is_scored_without_an_adapter(work):
+    changes = {"lora.rank": 2, "model.quantize": "nf4", "train.steps": 1, "train.save_model": True}
+    run = work("run", changes)
+    base = work("base", {"model.name": str(run.model_dir / "base"), "eval.only": True}).result()
+    assert base.summary["eval/reward"] == run.result().summary["reward/eval_before"]
+    with pytest.raises(BadInput, match="is a run folder"):
+        score(work, run.path, {})
+
+
+@pytest.mark.parametrize(("own_file", "seen"), [(False, 4), (True, 0)])
+def test_scoring_a_run_on_rows_that_it_trained_on_is_named(own_file, seen, work, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(
+            "prompt\n" + "\n".join(name * n for n in range(1, 15))
+        )
+    rows = {"task.name": "file", "task.path": str(tmp_path / "a.csv"), "train.steps": 1}
+    rows["task.eval_path"] = str(tmp_path / "b.csv") if own_file else None
+    run = work("run", rows | {"task.eval_size": 2, "train.save_model": True})
+    again = work("again", rows | {"model.name": str(run.model_dir), "eval.only": True}).result()
+    named = [text.partition(" prompts")[0] for text in again.notices if "training rows" in text]
+    assert named == ([f"{seen} of these 6"] if seen else [])
 
 
 class Killed(BaseException):

@@ -1,13 +1,15 @@
 """Evaluating without training: no engine, optimizer or reference is made."""
 
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import HeadSpec, LoraSpec, RunSpec, sizing
+from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
+from grpo_frontier.spec.task import RESERVED
 from grpo_frontier.worker.build import describe_policy
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
@@ -24,6 +26,11 @@ from grpo_frontier.worker.tasks import load_task
 
 
 def evaluate_alone(spec: RunSpec, world: World, journal: Journal, meters: Meters) -> None:
+    if (named := RunFolder(Path(spec.model.name).expanduser())).spec_file.is_file():
+        raise BadInput(
+            f"{spec.model.name} is a run folder. Set model.name={named.model_dir}, or score it "
+            "with the run's own settings by `grpo-frontier eval`."
+        )
     run = RunFolder.of_model(spec.model.name)
     with meters.phase("load"):
         collector = _assemble(spec, run, world, journal)
@@ -46,9 +53,15 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journ
         journal.notice(message)
     if not task.held_out:
         raise BadInput("No prompt is held out. Name the rows to score with task.eval_path.")
+    if run and (seen := _among_training_rows(spec.task, len(task.held_out), run)):
+        journal.notice(
+            f"{seen:,} of these {len(task.held_out):,} prompts were among that run's training "
+            "rows, so this is no held-out score. Give other rows as task.eval_path."
+        )
 
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
-    loading = replace(loading, head=HeadSpec("full"))  # no loss is computed, so any model will do
+    # No loss is computed, so any model will do, and nothing is probed.
+    loading = replace(loading, head=HeadSpec("full"), probe=ProbeSpec(every=0))
     policy = load_policy(loading, source, world.device, longest, journal.notice)
     if adapter:
         with explaining_failure(spec.model):
@@ -72,6 +85,21 @@ def _what_to_load(
             return replace(spec, model=model, lora=trained.lora, seed=trained.seed), source, adapter
         journal.notice("This run kept its adapter only merged, which may change a few draws.")
     return replace(spec, lora=LoraSpec()), open_source(spec.model), None
+
+
+def _among_training_rows(asked: TaskSpec, count: int, run: RunFolder) -> int:
+    """More prompts held out of the same rows are those that the run held out, and then others."""
+    trained, source = run.read_spec().task, attrgetter("name", "path", "dataset", "subset", "split")
+    if source(asked) != source(trained) or not _holds_out_of_its_rows(asked):
+        return 0
+    kept_out = run.outcome().effective.get("task.eval_rows", trained.eval_size)
+    kept_out = kept_out if _holds_out_of_its_rows(trained) else 0
+    return int(max(0, count - max(kept_out, RESERVED.get(asked.name, 0))))
+
+
+def _holds_out_of_its_rows(task: TaskSpec) -> bool:
+    has_rows = task.name in RESERVED or task.path or task.dataset  # GSM8K has its own test split
+    return bool(has_rows) and not (task.eval_path or task.eval_split)
 
 
 def _steps_trained(spec: RunSpec, run: RunFolder | None) -> int:

@@ -53,7 +53,7 @@ def prepare_config(config: Any, spec: RunSpec, notice: Callable[[str], None]) ->
         settings["dequantize"] = True
         notice(f"The {method} weights are expanded to {spec.model.dtype}, and are saved as that.")
         return False
-    if not spec.lora.rank:
+    if not (spec.lora.rank or spec.eval.only):
         raise BadInput(
             f"{name} is quantised with {method}, and quantised weights cannot be trained. "
             "Add lora=r16, or give the unquantised checkpoint."
