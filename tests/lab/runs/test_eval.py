@@ -88,6 +88,16 @@ def released(bare_lab):
     return RunFolder(shutil.copytree(source, bare_lab.path / "old", ignore=ignored))
 
 
+def test_another_task_does_not_inherit_the_answer_length_of_the_runs_own(released):
+    composer = Composer.open()
+    released.write_spec(composer.spec(["task=digits", "rollout.top_k=5"]))
+    released.model_dir.mkdir()
+    spec = composer.spec(
+        evaluate._completed(composer, [f"model.name={released.path}", "task=file"])
+    )
+    assert (spec.rollout.max_new_tokens, spec.rollout.top_k) == (16, 5)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -96,6 +106,7 @@ def released(bare_lab):
         ("eval old model=tiny", "scores one model"),
         ("eval seed=0,1", "-m eval.only=true"),
         ("eval task=synthetic", "task.eval_size is 0"),
+        ("eval task.eval_path=x.csv", "would ignore task.eval_path"),
         ("samples nowhere", "not a run folder"),
         ("samples old --step 9", "no training samples at step 9"),
     ],

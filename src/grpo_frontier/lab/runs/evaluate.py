@@ -85,21 +85,20 @@ def _completed(composer: Composer, given: list[str]) -> list[str]:
     options = [text for text in given if not is_plain(text)]
     groups = {parse(text).key_or_group for text in options} - {"model"}
     chosen = composer.values(options)
+    if "task" in groups and "task.name" in brought:  # such as the one-token answers of digits
+        of_its_task = composer.values([f"task={brought['task.name']}"])
+        brought = {key: value for key, value in brought.items() if value != of_its_task[key]}
     brought = {
         key: value
         for key, value in brought.items()
         if value != usual[key] and key.partition(".")[0] not in groups and chosen[key] == usual[key]
     }
-    if asked["task.eval_path"] and not (
-        asked["task.path"] or asked["task.dataset"] or {"task.path", "task.dataset"} & set(brought)
-    ):
-        last["task.path"] = asked["task.eval_path"]  # no training rows are needed
-    kept = [text for text in given if parse(text).key_or_group not in last]
-    return [
-        *(written(*item) for item in brought.items()),
-        *kept,
-        *(written(*item) for item in last.items()),
-    ]
+    overrides = [*(written(*item) for item in brought.items()), *given]
+    task = composer.draft(overrides).task
+    if task.eval_path and task.name in ("file", "gsm8k") and not (task.path or task.dataset):
+        last["task.path"] = task.eval_path  # no training rows are needed
+    kept = [text for text in overrides if parse(text).key_or_group not in last]
+    return [*kept, *(written(*item) for item in last.items())]
 
 
 def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
@@ -156,6 +155,6 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
         if name != stored.model.name or stored.eval.only:
             terminal.note(f"{name} has changed since that run began, or is not found from here.")
         elif stored.lora.rank:
-            terminal.note(f"Its base, {name}, has changed or moved, so the merged model is scored.")
+            terminal.note(f"Its base, {name}, has changed or moved, so the score may differ.")
             settings = {k: v for k, v in settings.items() if not k.startswith("lora.")}
     return settings
