@@ -103,6 +103,7 @@ def test_a_setting_that_cannot_run_is_given_up_after_two_values():
         ([], {"tune": ["lora.alpha"]}, "has no effect. It needs LoRA"),
         (["seed=3"], {"tune": ["seed"]}, "no setting of the training"),
         ([], {"tune": ["train.lr", "train.lr"]}, "twice"),
+        (["eval.only=true"], {"tune": ["rollout.temperature"]}, "does not train"),
         ([], {"tune": "train.lr"}, "must be a list"),
         ([], {"tune": ["train.lr"], "sampler": "fit"}, "tune does not work with .*fit"),
         ([], {"compare": {"a": []}, "sampler": "fit"}, "compare does not work with .*fit"),
@@ -131,6 +132,14 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
         "In b, lora.rank=2 has no effect, because lora.rank=4 comes after it.",
         "In b, head.k=8 has no effect. It needs head=sparse.",
         "c is left out, since it is the same as an earlier setting.",
+    ]
+
+
+def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
+    compare = {"a": "lora=none", "b": "optimizer=sgd", "c": "head=sparse"}
+    assert planned("lora.rank=8", "train.lr=0.5", compare=compare).notices() == [
+        "In a, lora.rank=8 holds over the lora.rank=0 of lora=none.",
+        "In b, train.lr=0.5 holds over the train.lr=0.03 of optimizer=sgd.",
     ]
 
 

@@ -276,7 +276,9 @@ def explained() -> Iterator[None]:
             lines = [] if cause is error else [re.sub(r": \w+ raised.*", "", x) for x in lines]
             lines.append(f"{cause.full_key}: {str(cause).splitlines()[0]}")
             if isinstance(cause, KeyError | AttributeError) and cause.parent_node is not None:
-                if str(cause.full_key).startswith("hydra."):
+                if str(cause.full_key).startswith("hydra.sweeper.compare."):
+                    lines.append("To add a setting, begin the override with +")
+                elif str(cause.full_key).startswith("hydra."):
                     lines.append(suggest(str(cause.key), [str(key) for key in cause.parent_node]))
                 else:
                     lines.append(hints.for_key(str(cause.full_key), list(KEYS)))

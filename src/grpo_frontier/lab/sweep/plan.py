@@ -115,6 +115,9 @@ class Plan:
         notices = []
         for name, own in self.settings.compare.items():
             notices += [f"In {name}, {text}" for text in unused.overridden([*self.fixed, *own])]
+            notices += [
+                f"In {name}, {text}" for text in named.outweighed(own, self.fixed, self.composer)
+            ]
             points = (point for point in self.grid.values() if point[named.SETTING] == name)
             specs = [self.spec(point) for point in points]
             notices += [f"In {name}, {text}" for text in unused.without_effect(own, specs)]

@@ -100,6 +100,11 @@ class Tuning:
 def check(plan: Plan) -> None:
     """Refuse a key that can be tuned in none of the settings, or that one of them starts at 0."""
     specs = plan.examples() if plan.settings.tune else []
+    if any(spec.eval.only for spec in specs):
+        raise BadInput(
+            "hydra.sweeper.tune chooses by training reward, and eval.only=true does not train. "
+            "Sweep the key instead."
+        )
     for key in plan.settings.tune:
         refusal = f"hydra.sweeper.tune names {key}"
         if key not in KEYS:
