@@ -168,3 +168,12 @@ def test_a_checkpoint_holds_all_that_the_next_update_depends_on(tmp_path, change
 def test_what_deepspeed_cannot_do_is_refused_by_the_pairs_names(cause, changes, named):
     with pytest.raises(BadInput, match=f"{named}.*{next(iter(cause))}"):
         quick_spec(changes | cause)
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "packed"),
+    [("llama", {}, True), ("lfm2", {"layer_types": ["conv", "full_attention"]}, False)],
+)
+def test_large_logits_in_float16_are_not_taken_for_mixed_tokens(tmp_path, family, more, packed):
+    name = save_tiny(tmp_path / "model", family, lambda m: m.lm_head.weight.mul_(100), **more)
+    assert make_trainer(tmp_path, FP16 | {"model.name": name}).policy.packed == packed

@@ -127,7 +127,8 @@ def _check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) 
         _check_rule(call, len(tree.tokens), longest)
     # A gradient of exactly zero shows, in any precision, that no layer leaks between sequences.
     last = max(tree.paths)
-    (reach,) = torch.autograd.grad(logits[last].square().sum(), embeddings[:1])
+    size = logits[last].float().norm()  # its gradient has a length of 1, which float16 can carry
+    (reach,) = torch.autograd.grad(size, embeddings[:1])
     if reach[0, [node for node in range(len(tree.tokens)) if node not in last]].any():
         raise CannotPack("some of its layers mix tokens outside attention")
     with torch.no_grad():
