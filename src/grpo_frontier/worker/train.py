@@ -123,7 +123,8 @@ class Run:
         trainer = self.trainer
         with self.meters.unmetered("probe"), trainer.engine.whole_weights():
             try:
-                objective = trainer.updater.weigh(batch)
+                scale = trainer.engine.get_scalars().get("loss_scale", 1.0)
+                objective = trainer.updater.weigh(batch).scaled(scale)
                 found = probe(trainer.policy, self.spec, batch.rollouts, objective, step)
                 if trainer.policy.origin.originals and not trainer.findings.quantize_kls:
                     found.extend(

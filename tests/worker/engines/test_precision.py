@@ -3,13 +3,20 @@
 import math
 
 import pytest
+import torch
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import ModelSpec
 from grpo_frontier.worker.engines import checkpoint
+from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model.precision import choose_dtype
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.train import Run
 from tests.models import (
     accumulate,
+    batch_of,
     fixed_rollouts,
     make_trainer,
     quick_spec,
@@ -57,6 +64,29 @@ def test_in_the_backward_pass_an_overflow_drops_the_rest_of_the_update(tmp_path)
     assert math.isfinite(norm)
     assert moved.isfinite().all()
     assert trainer.engine.take_metrics()["update/loss_scale"] == 2048
+
+
+def test_the_update_probe_gets_no_gradient_that_an_overflow_dropped(tmp_path):
+    trainer = make_trainer(tmp_path, PLAIN_SGD | FP16 | EARLY | {"model.name": save_tiny(tmp_path)})
+    _, applied, _ = sgd_step(trainer, 1000)
+    assert trainer.engine.take_metrics()["update/overflows"] == 1
+    assert float(trainer.engine.sample.take_gradient().norm()) == pytest.approx(applied, rel=1e-3)
+
+
+def test_the_gradient_is_probed_at_the_runs_loss_scale(tmp_path):
+    spec = quick_spec(PLAIN_SGD | FP16)
+    world, journal = World(torch.device("cpu")), Journal(RunFolder(tmp_path), writes=True)
+    run = Run(spec, world, journal, Meters(world.device, lambda phase: None))
+    batch = batch_of(run.trainer, fixed_rollouts([1e-4 * (n % 3) for n in range(12)]))
+    assert run.probe(1, batch)["gradient/error"] < 1e-3
+    run.trainer.engine.set_scalars({"loss_scale": 2.0**50, "quiet_updates": 0})
+    assert "gradient/error" not in run.probe(1, batch)
+
+
+def test_float16_does_not_resume_at_the_scale_of_a_type_that_has_none(tmp_path):
+    engine = make_trainer(tmp_path, FP16 | EARLY).engine
+    engine.set_scalars(make_trainer(tmp_path, EARLY).engine.get_scalars())
+    assert engine.get_scalars()["loss_scale"] == 4096
 
 
 def test_a_gradient_that_overflows_at_any_scale_is_not_applied(tmp_path):

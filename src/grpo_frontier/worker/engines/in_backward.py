@@ -90,7 +90,7 @@ class InBackwardEngine(PlainEngine):
         finite = self._seen.isfinite()
         self._applied = self._seen.where(finite, self._applied)
         gradient.nan_to_num_(0.0, 0.0, 0.0)
-        self.sample.add_gradient(name, gradient, 1 / scale)
+        self.sample.add_gradient(name, gradient, finite / scale)
 
         divisor = (self._clipping() * (scale / self._parts)).where(finite, math.inf).float()
         self.optimizer.apply(Gradients({name: gradient}, divisor), self._lr, only=name)

@@ -116,10 +116,12 @@ class PlainEngine:
         self.optimizer.updates = count
 
     def get_scalars(self) -> dict[str, float]:
-        return {"loss_scale": self._scale.value, "quiet_updates": self._scale.quiet_updates}
+        scalars = {"loss_scale": self._scale.value, "quiet_updates": self._scale.quiet_updates}
+        return scalars if self._scale.is_dynamic else {}
 
     def set_scalars(self, scalars: Mapping[str, float]) -> None:
-        if self._scale.is_dynamic and scalars:
+        # With model.dtype=auto, the checkpoint may come from a device that took another type.
+        if self._scale.is_dynamic and "loss_scale" in scalars:
             self._scale.value = scalars["loss_scale"]
             self._scale.quiet_updates = int(scalars["quiet_updates"])
 

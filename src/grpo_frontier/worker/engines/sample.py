@@ -28,9 +28,9 @@ class WeightSample:
         """The sampled elements of each parameter's tensor, end to end on the host."""
         return self._joined(lambda name, at: (t := tensor_of(name)).take(at.to(t.device)))
 
-    def add_gradient(self, name: str, gradient: Tensor, factor: float = 1.0) -> None:
+    def add_gradient(self, name: str, gradient: Tensor, factor: float | Tensor = 1.0) -> None:
         if name in self._places:
-            self._sums[name].add_(gradient.detach().take(self._places[name]), alpha=factor)
+            self._sums[name] += gradient.detach().take(self._places[name]).float() * factor
 
     def take_gradient(self) -> Tensor:
         """The sum of what was added since the last call."""

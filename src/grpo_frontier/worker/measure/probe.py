@@ -1,5 +1,6 @@
 """How far the run's entropy and gradient are from exact, against float64 on the same tokens."""
 
+import math
 import random
 import statistics
 from dataclasses import dataclass, field, replace
@@ -80,7 +81,8 @@ def probe(
         kept += mass.tolist() if k else []
 
     errors = [estimate - truth for estimate, truth in zip(estimates, exact, strict=False)]
-    findings = Findings(errors, kept, [(difference / size) ** 0.5] if size else [])
+    is_measured = size and math.isfinite(difference)  # or the loss scale is about to be lowered
+    findings = Findings(errors, kept, [(difference / size) ** 0.5] if is_measured else [])
     if (share := spec.algo.top_entropy_quantile) < 1:
         every = torch.ones(len(exact), dtype=torch.bool)
         chosen, right = (
