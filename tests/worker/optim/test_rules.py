@@ -67,6 +67,14 @@ def test_a_rule_makes_its_references_update(name, reference):
         assert relative(ours, theirs) < 2e-5
 
 
+def test_adafactor_takes_a_convolutions_channels_together():
+    shapes = {"convolution": (50, 1, 4), "column": (7, 1)}
+    reference = partial(Adafactor, scale_parameter=False, relative_step=False)
+    for ours, theirs in changes_beside("adafactor", reference, 4, shapes).values():
+        assert relative(ours, theirs) < 2e-5
+    assert list(attached("adafactor", {}).state_for((50, 1, 4))) == ["exp_avg_sq"]
+
+
 def test_8bit_adam_is_as_near_to_adamw_as_bitsandbytes_is():
     import_bitsandbytes()
     from bitsandbytes.optim import AdamW8bit

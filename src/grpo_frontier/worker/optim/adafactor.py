@@ -27,7 +27,7 @@ class Adafactor(Optimizer):
         self._weight_decay = train.weight_decay
 
     def state_for(self, shape: tuple[int, ...]) -> dict[str, TensorType]:
-        if len(shape) < 2:
+        if not _is_factored(shape):
             return {"exp_avg_sq": TensorType(shape, torch.float32)}
         return {
             "exp_avg_sq_row": TensorType(shape[:-1], torch.float32),
@@ -53,8 +53,13 @@ class Adafactor(Optimizer):
                     weights.addcmul_(_scaled(gradient, run, rows, columns), rate, value=-1)
 
 
+def _is_factored(shape: tuple[int, ...]) -> bool:
+    """A matrix of one row or column, as each channel of a convolution is, would gain nothing."""
+    return len(shape) >= 2 and min(shape[-2:]) > 1
+
+
 def _matrices(piece: Piece) -> list[Piece]:
-    if piece.weight.dim() <= 2:
+    if piece.weight.dim() == 2 or not _is_factored(piece.weight.shape):
         return [piece]
     weight, gradient = (tensor.flatten(0, -3) for tensor in (piece.weight, piece.gradient))
     state = {name: means.flatten(0, -2) for name, means in piece.state.items()}
@@ -66,7 +71,7 @@ def _matrices(piece: Piece) -> list[Piece]:
 
 def _track(piece: Piece, divisor: Divisor, share: float) -> tuple[Tensor, Tensor]:
     """Update the means. Returns a factor for each row and each column: their product is 1 / √v."""
-    if piece.weight.dim() < 2:  # as a matrix of one row, it is factored exactly
+    if not _is_factored(piece.weight.shape):  # it is taken as one row
         squares = gradient_run(piece, slice(None), divisor).square_().add_(_EPSILON)
         means = piece.state["exp_avg_sq"].view(-1).lerp_(squares, share)
         return means.new_ones(1), means.rsqrt()
