@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from grpo_frontier.worker.measure import update_probe
+from grpo_frontier.worker.measure.advice import Advisor
 from tests import runs
-from tests.models import accumulate, fixed_rollouts, make_trainer, save_tiny, weights_of
+from tests.models import accumulate, fixed_rollouts, make_trainer, quick_spec, save_tiny, weights_of
 
 NO_MASTERS = {"model.dtype": "bfloat16", "model.master_weights": False}
 
@@ -71,3 +72,13 @@ def test_a_run_says_when_its_updates_are_rounded_away(tmp_path, rounding, warns)
     kept = folder.result().summary["update/kept"]
     assert kept == folder.curves()[3]["update/kept"]
     assert kept < 0.1 if warns else 0.8 < kept < 1.2
+
+
+@pytest.mark.parametrize(
+    ("name", "lr", "said"),
+    [("sgd", 1e-5, "low"), ("adamw", 0.03, "high"), ("sgd", 0.03, None), ("adafactor", 1e-3, None)],
+)
+def test_a_run_says_when_its_rate_is_another_optimizers(name, lr, said):
+    notices = []
+    Advisor(quick_spec({"optimizer.name": name, "train.lr": lr}), notices.append)
+    assert [f"too {said} for {name}" in notice for notice in notices] == ([True] if said else [])

@@ -1,4 +1,4 @@
-"""Telling the user when the last steps' metrics show that nothing can be learned."""
+"""Telling the user when the rate or the last steps' metrics show that nothing can be learned."""
 
 import statistics
 from collections import deque
@@ -8,6 +8,7 @@ from grpo_frontier.spec import RunSpec
 
 _PATIENCE = 3  # steps in a row before advice is given: one flat batch is only chance
 _ROUNDED, _NOTICEABLE = "update/rounded_away_share", 0.2
+_LEAST_FOR_SGD, _MOST_FOR_OTHERS = 1e-4, 0.02  # rates beyond these are of the other kind
 
 
 class Advisor:
@@ -17,6 +18,8 @@ class Advisor:
         self._spec, self._notice = spec, notice
         self._recent: deque[dict[str, float]] = deque(maxlen=_PATIENCE)
         self._given: set[str] = set()
+        if message := _on_rate(spec):
+            notice(message)
 
     def watch(self, metrics: dict[str, float]) -> None:
         self._recent.append(metrics)
@@ -26,6 +29,21 @@ class Advisor:
             if message and (opening := message[:20]) not in self._given:
                 self._given.add(opening)
                 self._notice(message)
+
+
+def _on_rate(spec: RunSpec) -> str | None:
+    """As when `optimizer.name` is changed alone, or a user's file holds another rule's rate."""
+    name, train = spec.optimizer.name, spec.train
+    if name == "sgd":
+        is_off = 0 < train.lr < _LEAST_FOR_SGD and 0 < train.max_grad_norm <= 1
+    else:
+        is_off = train.lr > _MOST_FOR_OTHERS
+    if not is_off:
+        return None
+    return (
+        f"train.lr={train.lr:g} is far too {'low' if name == 'sgd' else 'high'} for {name}. "
+        f"optimizer={name} sets a rate that works, if nothing else sets train.lr."
+    )
 
 
 def _on_rounding(recent: Sequence[dict[str, float]]) -> str | None:
