@@ -112,7 +112,7 @@ class Analysis:
 
     def state_of(self, setting: Setting) -> str:
         if not setting.trial.feasible:
-            return "infeasible"
+            return "offered" if setting.is_offered else "infeasible"
         return "beaten" if setting in self.beaten else "standing"
 
     def foremost(self, settings: list[Setting], count: int) -> list[Setting]:

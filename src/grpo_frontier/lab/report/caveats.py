@@ -31,6 +31,8 @@ def of_sweeps(sweeps: Sequence[SweepRecord]) -> Iterator[str]:
 def of_section(analysis: Analysis) -> Iterator[str]:
     section = analysis.section
     finished, specs = section.finished, [setting.spec for setting in section.finished]
+    if not section.on_gpu and any(run.budget.device_gib for run in section.runs):
+        yield "This measured a CPU, and says nothing of what fits on a GPU."
     if data := [key for key in section.keys if key.startswith("task.") and key not in WORK_KEYS]:
         yield (
             f"These settings differ in {listed(data)}, so they may not all do the same work. "

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.knobs import Knobs, Value
 from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.frontier import by_hardware, judged
-from grpo_frontier.lab.results.sweep import MEASURED, Trial
+from grpo_frontier.lab.results.sweep import MEASURED, NOT_EXACT, Trial
 from grpo_frontier.lab.results.work import WORK_KEYS
 from grpo_frontier.records import RunResult
 from grpo_frontier.spec import RunSpec
@@ -55,6 +55,11 @@ class Setting:
     @property
     def finished(self) -> bool:
         return self.trial.status == "ok"
+
+    @property
+    def is_offered(self) -> bool:
+        """It fits, but it is lossy, and `fit` chooses no such setting."""
+        return self.finished and self.trial.broken == [NOT_EXACT]
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -131,6 +136,10 @@ class Section:
     @cached_property
     def feasible(self) -> list[Setting]:
         return [setting for setting in self.settings if setting.trial.feasible]
+
+    @cached_property
+    def offered(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.is_offered]
 
     @property
     def machine(self) -> str:
@@ -217,14 +226,21 @@ def _section(
     keys = knobs.varying(chosen, typed | {_DATA})
     given = [_given_name(members[0]) for _, members in groups]
     has_names = all(given) and len(set(given)) == len(given)
+    is_one_fit = all(
+        run.levers is not None and run.path.parent == runs[0].path.parent for run in runs
+    )
     settings = []
     for values, (_, members), name in zip(chosen, groups, given, strict=True):
         counted = _counted(members)
         constraints = list(dict.fromkeys(item for run in counted for item in run.constraints))
         results, aims = [run.result for run in counted], counted[0].objectives
         trial = judged(Trial(next(numbers)), results, aims, constraints)
+        if trial.feasible and counted[0].trial and NOT_EXACT in counted[0].trial.broken:
+            trial = replace(trial, broken=[NOT_EXACT])
         shown = {key: values[key] for key in keys if key in values}
         naming = shown or {key: values[key] for key in ("head", "entropy", "offload")}
+        if is_one_fit:  # as the fit named it: a preset alone varies many keys
+            naming = counted[0].levers or {}
         names = (name, name) if has_names else (knobs.name(naming), knobs.label(naming))
         settings.append(Setting(values, shown, *names, counted, trial))
     return Section(hardware, keys, settings, runs, has_names)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import literal
@@ -34,6 +34,7 @@ class Run:
     objectives: dict[str, str] = field(default_factory=dict)
     trial: Trial | None = None  # that it is a seed of, as its sweep recorded it
     listed_first: bool = False  # among its sweep's named settings
+    levers: dict[str, Any] | None = None  # those that `fit` pulled for it
 
     def curves(self) -> dict[int, dict[str, float]]:
         """Each step's metrics. Without readable events there is no curve, and the rest stands."""
@@ -131,7 +132,9 @@ def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec)
     first = f"{record.space.get('setting', '')},".startswith(f"{literal(trial.setting)},")
     run = replace(run, objectives=record.objectives, trial=trial, listed_first=first)
     if record.sampler == "fit":
-        run = replace(run, overrides=[*map(str, trial.overrides)], budget=budget)
+        run = replace(
+            run, overrides=[*map(str, trial.overrides)], budget=budget, levers=trial.point
+        )
     if trial.pruned:
         pruned = replace(run.result, status=cast(Status, "pruned"), message=None, phase=None)
         run = replace(run, result=pruned)

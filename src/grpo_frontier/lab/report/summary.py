@@ -12,6 +12,7 @@ from grpo_frontier.lab.report.wording import capital, count, listed, names, some
 from grpo_frontier.lab.results.comparison import REWARD
 
 NOT_MEASURED = "not measured"
+OFFERED = "Fits, but is lossy"
 _MOST_LEADS = 6
 
 
@@ -92,8 +93,11 @@ def cards(analysis: Analysis) -> list[Card]:
         title = "The only setting that qualifies" if section.settings[1:] else "The only setting"
         return [_card(analysis, title, section.feasible[0])]
     if not section.feasible:
-        near = sorted(section.having(MEMORY), key=lambda setting: setting.metrics[MEMORY])
-        return [_card(analysis, "The leanest that finished", setting) for setting in near[:1]]
+        over = [setting for setting in section.having(MEMORY) if not setting.is_offered]
+        near = sorted(over, key=lambda setting: setting.metrics[MEMORY])[:1]
+        title = "The leanest that does not fit" if section.offered else "The leanest that finished"
+        offers = [_card(analysis, OFFERED, setting) for setting in section.offered]
+        return offers + [_card(analysis, title, setting) for setting in near]
     return [_card(analysis, capital(honours(analysis, s)), s) for s in analysis.named]
 
 
@@ -131,7 +135,8 @@ def unmeasured(analysis: Analysis) -> list[Setting]:
     reward = analysis.measures.get(REWARD)
     baselines = reward.baselines if reward else {}
     with_exact = {base for setting, base in baselines.items() if not setting.lossy}
-    found = [s for s in analysis.section.feasible if s.lossy and baselines.get(s) not in with_exact]
+    settings = [*analysis.section.feasible, *analysis.section.offered]
+    found = [s for s in settings if s.lossy and baselines.get(s) not in with_exact]
     return sorted(found, key=lambda setting: setting.metrics.get(MEMORY, 0))
 
 
@@ -139,7 +144,9 @@ def _card(analysis: Analysis, title: str, setting: Setting) -> Card:
     shown = {
         m.title: m.show(setting) for m in analysis.measures.values() if m.name in setting.metrics
     }
-    remarks = [clean(f"It fails on {text}.") for text in setting.trial.broken]
+    remarks = [
+        clean(f"It fails on {text}.") for text in setting.trial.broken if not setting.is_offered
+    ]
     reward = analysis.measures.get(REWARD)
     if reward and reward.baselines.get(setting, setting) is not setting:
         shown["reward against the baseline"] = wording.gap(reward, setting)
@@ -173,7 +180,9 @@ def _cannot_tell(measure: Measure, level: list[Setting], are_the_rest: bool) -> 
 def _left_out(section: Section) -> Iterator[str]:
     """The settings that the answer was not chosen from."""
     stopped = [setting for setting in section.settings if setting.trial.status == "oom"]
-    if stopped == section.settings:
+    if section.offered and not section.feasible:
+        yield "No exact setting fits. A lossy one does, but it changes the update, so the choice is yours."
+    elif stopped == section.settings:
         yield "Nothing fits: every run ran out of memory."
     elif not section.finished:
         yield "No run finished, so there is nothing to recommend."
@@ -181,9 +190,9 @@ def _left_out(section: Section) -> Iterator[str]:
         budgets = [format_metric(MEMORY, mib) for mib in section.budgets_mib()]
         where = f" in {budgets[0]}" if len(budgets) == 1 else ""
         yield f"{names(stopped)} did not fit{where}.{_cause(stopped, section)}"
-    if section.finished and not section.feasible:
+    if section.finished and not (section.feasible or section.offered):
         yield "No setting met the constraints."
-    elif broken := [setting for setting in section.finished if setting.trial.broken]:
+    elif broken := [s for s in section.finished if s.trial.broken and not s.is_offered]:
         failed = clean(listed((text for s in broken for text in s.trial.broken), "or"))
         yield f"{names(broken)} failed on {failed}."
     failed_runs = [s for s in section.settings if not s.finished and s not in stopped]

@@ -67,6 +67,8 @@ def outcome(analysis: Analysis, setting: Setting) -> str:
         return clean(f"Did not fit ({trial.phase})") if trial.phase else "Did not fit"
     if not setting.finished:
         return clean(capital(trial.status))
+    if setting.is_offered:
+        return summary.OFFERED
     if trial.broken:
         return clean(f"Fails on {listed(trial.broken)}")
     if len(analysis.section.feasible) == 1:

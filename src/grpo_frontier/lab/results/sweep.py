@@ -10,6 +10,7 @@ from grpo_frontier.records import write_json
 
 SWEEP_FILE = "sweep.json"
 MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same
+NOT_EXACT = "it is lossy"  # in `Trial.broken`: a fit measured it, and leaves the choice to the user
 JOB_TIMEOUT = "The job reached its time limit. Raise hydra.launcher.timeout_min, and run it again."
 
 

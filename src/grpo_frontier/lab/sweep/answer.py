@@ -14,11 +14,10 @@ from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.measures import canonical
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.results.frontier import by_hardware, tightest_phase
-from grpo_frontier.lab.results.sweep import SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import NOT_EXACT, SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep import disk
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.fit.lossy import NOT_EXACT
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.live import ui_command

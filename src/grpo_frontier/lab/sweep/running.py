@@ -12,11 +12,10 @@ from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.results.frontier import excesses, judged
 from grpo_frontier.lab.results.labels import RunLabel, name_from
-from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, Trial
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, NOT_EXACT, Trial
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.fit.levers import as_tried
-from grpo_frontier.lab.sweep.fit.lossy import NOT_EXACT
 from grpo_frontier.lab.sweep.launchers import Job, Placement
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Claim

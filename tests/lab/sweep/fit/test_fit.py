@@ -3,6 +3,9 @@
 import pytest
 
 from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.report import sources, summary, table
+from grpo_frontier.lab.report.analysis import analyses
+from grpo_frontier.lab.report.noise import Noise
 from tests.lab.harness import printed_commands
 
 FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")
@@ -64,6 +67,14 @@ def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_ch
     assert (done.code, printed_commands(done.out)) == (1, [])
     assert "1,432 MiB against budget.host_gib=0.9" in done.out
     assert not any(trial.feasible or trial.frontier for trial in lab.sweep().trials)
+
+    (page,) = analyses(sources.read([lab.outputs]), Noise())
+    (offer, _), said = summary.cards(page), summary.sentences(page)
+    assert (page.frontier, page.named) == ([], [])
+    assert (offer.title, table.outcome(page, offer.setting)) == ("Fits, but is lossy",) * 2
+    assert offer.setting.name.endswith("preset=minimal")
+    assert said[0].startswith("No exact setting fits.")
+    assert said[-1].endswith("was not measured.")
 
 
 def test_only_levers_that_are_exact_and_allowed_under_the_users_optimizer_are_pulled(lab):

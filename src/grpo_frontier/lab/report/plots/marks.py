@@ -73,11 +73,12 @@ class Marks:
         states = {self.analysis.state_of(setting) for setting in settings}
         goods = listed(measure.good for measure in self.analysis.aims)
         others: list[Artist] = []
-        if states - {"infeasible"}:
+        if "standing" in states:
             others += [Line2D([], [], color=GREY, lw=1.1, label="unbeaten in these two")]
             others += [Patch(color=NOISE, label="within the noise")]
         labels = {"standing": f"frontier of {goods}", "beaten": "off it"}
-        for state, label in (labels | {"infeasible": "fails a constraint"}).items():
+        labels |= {"offered": "fits, but is lossy", "infeasible": "fails a constraint"}
+        for state, label in labels.items():
             if state in states:
                 others += [Line2D([], [], label=label, **_marker(state, 0, GREY))]
         names = enumerate(knobs.name({self._key: value}) for value in self._values)

@@ -3,8 +3,6 @@
 from grpo_frontier.lab.config.space import Point
 from grpo_frontier.spec import RunSpec
 
-NOT_EXACT = "it is lossy"  # among a trial's broken constraints, which keeps it from the answer
-
 _RULES: list[Point] = [{"optimizer": name} for name in ("adamw_8bit", "adafactor", "sgd")]
 _LEANER: list[Point] = [
     {"lora": "r16"},
