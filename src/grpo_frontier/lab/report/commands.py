@@ -1,6 +1,8 @@
 """The commands that the page offers. They are for any machine, so they name no output folder."""
 
+import re
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 
 from grpo_frontier.lab.config.overrides import literal
@@ -8,16 +10,9 @@ from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.measures import MEMORY
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.results.comparison import REWARD
-from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec import RunSpec
 
 _FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe.", "model.init=")
-_EXACT_OPTIONS = {
-    "head": "fused",
-    "entropy": "exact",
-    "lora": "none",
-    "optimizer": "adamw",
-    "preset": "none",
-}
 _COMPARISON = (
     "train.save_model=false",
     "hydra.sweeper.seeds=[0,1,2]",
@@ -25,7 +20,7 @@ _COMPARISON = (
     f"hydra.sweeper.minimize=[{MEMORY}]",
     f"hydra.sweeper.maximize=[{REWARD}]",
 )
-_MOST_COMPARISONS = 3
+_MOST_SWEEPS, _MOST_COMPARED = 3, 16
 
 
 def again(setting: Setting) -> str:
@@ -34,54 +29,58 @@ def again(setting: Setting) -> str:
 
 def training(setting: Setting) -> str | None:
     """Where the run could not learn: the command without what made it a mere measurement."""
-    return None if setting.can_learn else _command(_training_words(setting))
+    return None if _trains(setting) else _command(_training_words(setting))
 
 
 def measuring_reward(settings: Sequence[Setting]) -> list[str]:
-    """Sweeps that set lossy settings beside exact ones. Those that vary the same keys share one."""
-    sweeps: dict[tuple[str, ...], tuple[list[str], dict[str, list[str]]]] = {}
-    dropped = ("seed=", "task.eval_size=0", "train.save_model=", "train.lr=", "budget.")
+    """For each amount of work, a sweep that sets these lossy settings beside an exact one."""
+    by_work = defaultdict(list)
     for setting in settings:
-        words = [word for word in _training_words(setting) if not word.startswith(dropped)]
-        causes = _causes(setting, words)
-        fixed = [word for word in words if word.partition("=")[0] not in causes]
-        _, values = sweeps.setdefault(tuple(causes), (fixed, {key: [] for key in causes}))
-        for key, pair in causes.items():
-            values[key] += pair
-    return [
-        _command(
-            [
-                "-m",
-                *fixed,
-                *(f"{k}={','.join(dict.fromkeys(v))}" for k, v in values.items()),
-                *_COMPARISON,
-            ]
-        )
-        for fixed, values in list(sweeps.values())[:_MOST_COMPARISONS]
-    ]
+        by_work[str(setting.trial.work)].append(setting)
+    return [_comparison(group[:_MOST_COMPARED]) for group in [*by_work.values()][:_MOST_SWEEPS]]
 
 
-def _causes(setting: Setting, words: list[str]) -> dict[str, tuple[str, str]]:
-    """The overrides that make it lossy, each with an exact value and its own."""
-    typed = {key: value for key, _, value in (word.partition("=") for word in words)}
-    defaults, causes = flatten(RunSpec().to_dict()), {}
-    for key, value in setting.lossy.items():
-        option = key.partition(".")[0]
-        if key in typed:
-            chosen = None
-        elif option in typed and key in (f"{option}.name", "lora.rank"):
-            chosen = option
-        else:
-            chosen = "preset" if typed.get("preset") == "minimal" else None
-        if chosen in _EXACT_OPTIONS:
-            causes[chosen] = _EXACT_OPTIONS[chosen], typed[chosen]
-        elif value != defaults[key]:
-            causes[key] = literal(defaults[key]), literal(value)
-    return causes
+def _comparison(settings: list[Setting]) -> str:
+    dropped = ("seed=", "task.eval_size=0", "train.save_model=", "budget.")
+    too_few = {f"train.steps={steps}" for steps in range(RunSpec().train.steps)}  # to show reward
+    named = {
+        _name(s): [w for w in _training_words(s) if not (w.startswith(dropped) or w in too_few)]
+        for s in settings
+    }
+    named = {"exact": _made_exact(settings[0], next(iter(named.values())))} | named
+    shared = [word for word in named["exact"] if all(word in words for words in named.values())]
+    entries = []
+    for name, words in named.items():
+        line = shlex.join(word for word in words if word not in shared)
+        # Hydra's own single quotes are right too, but a shell makes them hard to read.
+        quoted = literal(line) if re.search(r'["\\$]', line) else f'"{line}"'
+        entries.append(f"+hydra.sweeper.compare.{name}={quoted}")
+    return _command(["-m", *shared, *entries, *_COMPARISON])
+
+
+def _name(setting: Setting) -> str:
+    is_a_key = re.fullmatch(r"[A-Za-z][\w-]*", setting.name, re.ASCII) and setting.name != "exact"
+    return setting.name if is_a_key else f"lossy{setting.number}"
+
+
+def _made_exact(setting: Setting, words: list[str]) -> list[str]:
+    """Its overrides without what makes it lossy, and without the learning rate that suits that."""
+    keys = {*setting.lossy, *(key.partition(".")[0] for key in setting.lossy), "train.lr"}
+    keys.discard("model")  # that option chooses the weights, and not how they train
+    return [w for w in words if w.partition("=")[0] not in keys and w != "preset=minimal"]
+
+
+def _trains(setting: Setting) -> bool:
+    """Whether its overrides train. A fit's do: only its trials ran the synthetic task."""
+    run = setting.runs[0]
+    if run.levers is None:
+        return setting.can_learn
+    is_synthetic = {"task=synthetic", "task.name=synthetic"}.intersection(run.overrides)
+    return bool(run.spec.train.lr) and not is_synthetic
 
 
 def _training_words(setting: Setting) -> list[str]:
-    if setting.can_learn:
+    if _trains(setting):
         return _words(setting)
     idle = () if setting.spec.train.lr else ("train.lr=",)
     task = ("task=", "task.") if setting.spec.task.name == "synthetic" else ()
