@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.text import Text
 
-from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.report import commands, findings, sources, summary, table
+from grpo_frontier.lab.config.composer import Composer, plain_data
+from grpo_frontier.lab.report import caveats, commands, findings, sources, summary, table
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.plots import accuracy, scatter
@@ -189,13 +190,63 @@ def test_without_reward_the_cost_is_not_measured_and_a_command_measures_it(tmp_p
     cells = {column.title: column.cells[0][0] for column in table.columns(analysis)}
     assert cells["reward against the baseline"] == "not measured"
 
+    exact, lossy = measuring_specs(analysis)
+    assert (exact.lossy(), lossy.lossy()) == ({}, spec.lossy())
+    assert all(
+        s.train.lr and s.task.eval_size and s.task.name == "arithmetic" for s in (exact, lossy)
+    )
+
+
+def measuring_specs(analysis):
+    """The settings of the one sweep that the page offers, read as the command line reads it."""
     (command,) = commands.measuring_reward(summary.unmeasured(analysis))
-    words = [word for word in shlex.split(command)[3:] if not word.startswith("hydra.")]
-    plan = Plan.make(composer, SweepSettings(maximize=[REWARD]), words)
-    specs = [plan.spec(point) for point in plan.grid.values()]
-    assert sum(not one.lossy() for one in specs) == 1
-    assert spec.lossy() in [one.lossy() for one in specs]
-    assert all(s.train.lr and s.task.eval_size and s.task.name == "arithmetic" for s in specs)
+    composer, words = Composer.open(), shlex.split(command)[3:]
+    sweeper = SweepSettings.from_dict(plain_data(composer.config(words).hydra.sweeper))
+    plan = Plan.make(composer, sweeper, [word for word in words if "hydra." not in word])
+    return [plan.spec(point) for point in plan.grid.values()]
+
+
+def test_one_command_measures_every_lossy_setting_from_its_own_rate_and_for_long_enough(tmp_path):
+    brief = {"train.steps": 5, "task.eval_size": 0, "train.prompts": 4}
+    lossy = [LORA | {"train.lr": 2e-4, "lora.targets": ["q_proj", "v_proj"]}]
+    lossy += [{"head.name": "sparse", "head.k": k} for k in (16, 64)]
+    made = [setting(brief | changes, 1000 + 100 * n) for n, changes in enumerate([*lossy, {}])]
+    assert [spec.hash() for spec in measuring_specs(analyse(sweep(tmp_path, made)))] == [
+        RunSpec().with_values({"train.prompts": 4, "train.save_model": False} | changes).hash()
+        for changes in ({}, *lossy)
+    ]
+
+
+def test_the_commands_of_a_fit_keep_the_users_task_though_its_trials_ran_another(tmp_path):
+    asked = ["task=digits", "task.eval_size=100", "train.steps=500", "lora=r16"]
+    _, runs = setting(LORA | {"task.name": "synthetic", "train.steps": 3}, 1400)
+    sweep(tmp_path, [({"overrides": asked}, runs)])
+    replace(SweepRecord.read(tmp_path), sampler="fit").write(tmp_path)
+    analysis = analyse(tmp_path)
+    (only,) = analysis.section.settings
+    assert (commands.training(only), shlex.split(commands.again(only))[2:]) == (None, asked)
+    assert {(s.task.name, s.train.steps) for s in measuring_specs(analysis)} == {("digits", 500)}
+
+
+def test_models_that_were_only_scored_need_no_seeds_and_get_no_advice_on_training(tmp_path):
+    for name, reward in ("org/base", 0.1), ("runs/a/model", 0.8), ("runs/b/model", 0.15):
+        changes = {"model.name": name, "model.dtype": "bfloat16", "eval.only": True}
+        record(tmp_path, changes, steps=(), summary={REWARD: reward, "eval/reward_se": 0.05})
+    analysis = analyse(tmp_path)
+    assert "Better than the baseline beyond the noise: #2 a/model (+0.70 ± 0.16)." in said(analysis)
+    assert "These prompts cannot tell #3 b/model (+0.05 ± 0.16)" in said(analysis)
+    assert (analysis.ranges, summary.unmeasured(analysis)) == ([], [])
+    assert analysis.section.workload.startswith("3 models")
+
+
+def test_settings_scored_at_their_own_temperature_get_a_caveat(tmp_path):
+    for scored_at, expected in (None, True), (0.0, False):
+        made = [
+            setting({"rollout.temperature": value, "eval.temperature": scored_at}, 2000, [0.5])
+            for value in (0.5, 1.0)
+        ]
+        text = " ".join(caveats.of_section(analyse(sweep(tmp_path / str(expected), made))))
+        assert ("Set eval.temperature" in text) is expected
 
 
 def test_unequal_work_gets_an_answer_for_each_amount_and_a_time_for_each_completion(tmp_path):

@@ -61,7 +61,7 @@ def test_other_commands_do_not_take_an_evaluation_for_training(scored):
     refused = lab.run(f"resume={folder}")
     assert (refused.code, "holds an evaluation" in refused.err) == (2, True)
     found = sources.read([lab.outputs])
-    assert ([r.path for r in found.runs], found.unreadable[0][0]) == ([run.path], folder)
+    assert ([r.path for r in found.runs], found.evaluations) == ([run.path], [folder])
 
 
 def test_a_run_brings_its_settings_under_each_of_its_names_and_overrides_win(scored, monkeypatch):

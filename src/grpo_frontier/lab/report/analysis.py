@@ -56,7 +56,7 @@ class Analysis:
     @cached_property
     def ranges(self) -> list[list[Setting]]:
         """What to run as memory grows, for each group of settings that compare in reward."""
-        if not {MEMORY, REWARD} <= self.measures.keys():
+        if not (self.section.trains and {MEMORY, REWARD} <= self.measures.keys()):
             return []
         groups = defaultdict(list)
         for setting in self.section.having(MEMORY, REWARD):

@@ -1,27 +1,34 @@
 """What a reader must know before trusting a section's metrics."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import ERRORS, ROUNDING, TIME
 from grpo_frontier.lab.report.settings import UNCAPTURED
+from grpo_frontier.lab.report.sources import Sources
 from grpo_frontier.lab.report.wording import count, listed, some
 from grpo_frontier.lab.results.comparison import REWARD
-from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.results.work import WORK_KEYS
 
 _MOST_NOTICES = 5
+_UNFINISHED = ("running", "interrupted")
 
 
-def of_sweeps(sweeps: Sequence[SweepRecord]) -> Iterator[str]:
-    for record in sweeps:
-        if record.status in ("running", "interrupted"):
+def of_sources(sources: Sources) -> Iterator[str]:
+    if sources.evaluations:
+        yield (
+            f"Left out: {count(len(sources.evaluations), 'evaluation')}, as scoring a model "
+            "takes less memory than training it."
+        )
+    for record in sources.sweeps:
+        if record.status in _UNFINISHED:
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
-        if unrun := [clean(str(t.name)) for t in record.trials if t.tuning and not t.runs]:
+        tuned = [t for t in record.trials if t.tuning and t.status not in _UNFINISHED]
+        if unrun := [clean(str(trial.name)) for trial in tuned if not trial.runs]:
             yield f"Not shown, as tuning gave no value to run with: {some(unrun)}."
-    if any(record.sampler == "fit" for record in sweeps):
+    if any(record.sampler == "fit" for record in sources.sweeps):
         yield (
             "The metrics of a fit are those of trials with every prompt and completion at its "
             "longest. Its commands train on the real task, where a step is no larger."
@@ -43,7 +50,9 @@ def of_section(analysis: Analysis) -> Iterator[str]:
             f"The settings have from {min(seeds)} to {max(seeds)} finished seeds. "
             "Those with fewer have wider intervals."
         )
-    if len(finished) > 1 and TIME not in analysis.measures:
+    if not section.trains:
+        yield "These runs only scored a model, so their memory is not that of training."
+    elif len(finished) > 1 and TIME not in analysis.measures:
         yield "Step time is not known, as it takes two steps to measure."
     if shared := sum(setting.trial.shared_device for setting in finished):
         yield (
@@ -61,6 +70,12 @@ def of_section(analysis: Analysis) -> Iterator[str]:
         for name in ERRORS
     ):
         yield "The weights are random, and on those top-k looks far worse than it is."
+    temperatures = {spec.rollout.temperature for spec in specs if spec.eval.temperature is None}
+    if len(temperatures) > 1 and REWARD in analysis.measures:
+        yield (
+            "Each setting was scored at its own rollout.temperature, which alone moves reward. "
+            "Set eval.temperature to score them alike."
+        )
     only_logged = not any(spec.algo.trains_on_entropy for spec in specs)
     if "entropy" in section.keys and REWARD in analysis.measures and only_logged:
         yield (

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ def label(knobs: Mapping[str, Value]) -> str:
     parts: list[str] = []
     for key, value in knobs.items():
         group, _, last = key.rpartition(".")
-        shown = _shortened(text(value).rpartition("/")[2] if key == "model.name" else text(value))
+        shown = _shortened(model(text(value)) if key == "model.name" else text(value))
         spelt_out = key == "offload" or len(knobs) == 1
         if key == "lora.rank":
             parts.append(f"LoRA r={shown}" if value else "no LoRA")
@@ -89,6 +90,11 @@ def label(knobs: Mapping[str, Value]) -> str:
             if value is not False:
                 parts.append(short if value is True else f"{short}={shown}")
     return ", ".join(parts) or name(knobs)
+
+
+def model(name: str) -> str:
+    """Without its owner or path. Every run saves under the same names, so those keep the run's."""
+    return re.sub(r".*/(?!((best_)?model|adapter)(/|$))", "", name.rstrip("/"))
 
 
 def _shortened(value: str) -> str:

@@ -57,6 +57,7 @@ class Measure:
         value, estimate = self.of(setting), self.estimates.get(setting)
         text = f"< {self.floor:g}" if abs(value) < self.floor else format_metric(self.name, value)
         margin = f" ± {estimate.margin:.2g}" if estimate and estimate.margin else ""
+        text += "*" if self.is_timed_unfairly(setting) else ""
         return f"{text} nats{margin}" if self.unit == "nats" else text + margin
 
     def show_changes(self, *sizes: float) -> str:
@@ -78,14 +79,16 @@ class Measure:
     def verdict(self, setting: Setting, base: Setting) -> Verdict:
         if not (self.can_compare(setting) and self.can_compare(base)):
             return Verdict.UNKNOWN
+        gap = self.cost(setting) - self.cost(base)
         if self.noise is not None:
             limit = self.noise * min(abs(self.of(setting)), abs(self.of(base))) + self.floor
         elif self.baselines[setting] is self.baselines[base] and self.estimates[base].can_tell:
-            limit = max(self.estimates[setting].gap_margin, self.estimates[base].gap_margin)
+            mine, theirs = self.estimates[setting], self.estimates[base]
+            gap = self.sign * (mine.gap - theirs.gap)  # a seed that ran twice counts once
+            limit = max(mine.gap_margin, theirs.gap_margin)
         else:
             return Verdict.UNKNOWN
-        gap = round(self.cost(setting) - self.cost(base), 12)
-        if abs(gap) <= limit:
+        if round(abs(gap), 12) <= limit:
             return Verdict.SAME
         return Verdict.BETTER if gap < 0 else Verdict.WORSE
 

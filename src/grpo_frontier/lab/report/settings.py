@@ -24,6 +24,7 @@ _DATA = "task.data_hash"
 _SCORING = (
     *("task", "task.dataset", "task.subset", "task.path", "task.eval_path", "task.eval_split"),
     *("task.eval_size", "task.rewards", "task.reward_weights", "eval.temperature"),
+    *("task.split", "task.answer_column", "task.require_finished", "task.free_tokens"),
 )
 
 
@@ -129,6 +130,11 @@ class Section:
     def on_gpu(self) -> bool:
         return str(self.hardware.get("device")).startswith("cuda")
 
+    @property
+    def trains(self) -> bool:
+        """A report holds either training runs or evaluations."""
+        return not self.runs[0].spec.eval.only
+
     @cached_property
     def finished(self) -> list[Setting]:
         return [setting for setting in self.settings if setting.finished]
@@ -155,7 +161,7 @@ class Section:
     def workload(self) -> str:
         """The model and the task, where all settings share them."""
         specs = [setting.spec for setting in self.settings]
-        models = {(spec.model.name.rpartition("/")[2], spec.model.init) for spec in specs}
+        models = {(knobs.model(spec.model.name), spec.model.init) for spec in specs}
         tasks = {spec.task.name for spec in specs}
         model, init = min(models)
         model += " (random weights)" if init == "random" else ""

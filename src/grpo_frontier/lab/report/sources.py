@@ -49,6 +49,7 @@ class Sources:
     runs: list[Run] = field(default_factory=list)
     sweeps: list[SweepRecord] = field(default_factory=list)
     unreadable: list[tuple[Path, str]] = field(default_factory=list)
+    evaluations: list[Path] = field(default_factory=list)  # left out, as other runs trained
 
     @property
     def objectives(self) -> dict[str, str]:
@@ -88,15 +89,15 @@ def read(paths: Sequence[Path]) -> Sources:
         elif resolved.parent not in found:
             with _noting_damage(sources, folder):
                 sources.runs.append(_run(folder))
-    if not all(run.spec.eval.only for run in sources.runs):  # it would be the leanest of all
-        for run in [run for run in sources.runs if run.spec.eval.only]:
-            sources.runs.remove(run)
-            reason = f"{run.path} holds an evaluation, whose memory is not that of training."
-            sources.unreadable.append((run.path, reason))
+    if trained := [run for run in sources.runs if not run.spec.eval.only]:
+        scored = [run.path for run in sources.runs if run.spec.eval.only]
+        sources = replace(sources, runs=trained, evaluations=scored)
     if sources.unreadable and not sources.runs:
         raise BadInput(f"No run could be read. {sources.unreadable[0][1]}")
     if not sources.runs:
-        raise BadInput(f"The sweep {sources.sweeps[0].name} has not started a run yet.")
+        record = sources.sweeps[0]
+        tuning = " Runs made only for tuning are not reported." if record.tune else ""
+        raise BadInput(f"The sweep {record.name} has no run to report yet.{tuning}")
     return sources
 
 

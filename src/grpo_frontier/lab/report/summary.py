@@ -1,5 +1,6 @@
 """The answer in words: the sentences that open the page, and a card for each setting named."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -115,19 +116,22 @@ def honours(analysis: Analysis, setting: Setting) -> str:
 def span(group: list[Setting], setting: Setting, unit: str = "MiB") -> str:
     """The budgets in which it is the one to run."""
     peaks = [item.metrics[MEMORY] for item in group[group.index(setting) :][:2]]
-    low, *high = (f"{mib:,.0f}" if unit == "MiB" else f"{mib / 1024:.2f}" for mib in peaks)
+    # GiB are rounded up, so that a budget copied from here holds the peak.
+    low, *high = (
+        f"{mib:,.0f}" if unit == "MiB" else f"{math.ceil(100 * mib / 1024) / 100:.2f}"
+        for mib in peaks
+    )
     return f"{low} to {high[0]} {unit}" if high else f"{low} {unit} or more"
 
 
-def particulars(analysis: Analysis, setting: Setting) -> str:
+def particulars(analysis: Analysis, setting: Setting) -> list[str]:
     """Its time and its tuned values, for the table of what to run."""
     said = []
     if TIME in setting.metrics:
-        star = "*" if setting.time_doubt else ""
-        said.append(f"{analysis.measures[TIME].show(setting)}{star} a step")
+        said.append(f"{analysis.measures[TIME].show(setting)} a step")
     for key, value in setting.tuned.items():
         said.append(knobs.name({key: value}) + (" (at the edge)" if key in setting.at_edge else ""))
-    return ", ".join(said)
+    return said
 
 
 def unmeasured(analysis: Analysis) -> list[Setting]:
@@ -135,7 +139,8 @@ def unmeasured(analysis: Analysis) -> list[Setting]:
     reward = analysis.measures.get(REWARD)
     baselines = reward.baselines if reward else {}
     with_exact = {base for setting, base in baselines.items() if not setting.lossy}
-    settings = [*analysis.section.feasible, *analysis.section.offered]
+    section = analysis.section
+    settings = [*section.feasible, *section.offered] if section.trains else []
     found = [s for s in settings if s.lossy and baselines.get(s) not in with_exact]
     return sorted(found, key=lambda setting: setting.metrics.get(MEMORY, 0))
 
@@ -153,6 +158,8 @@ def _card(analysis: Analysis, title: str, setting: Setting) -> Card:
         remarks.append(f"In reward: {wording.certainty(reward, setting)}.")
     elif setting.lossy and not (reward and setting in reward.baselines):
         shown["cost in reward"] = NOT_MEASURED
+    if setting.time_doubt and TIME in setting.metrics:
+        remarks.append(f"* Its time was taken {setting.time_doubt}.")
     if setting.lossy:
         remarks.append(f"It is lossy through {knobs.name(setting.lossy)}.")
     if setting in analysis.frontier and (rival := analysis.within_noise_of(setting)):
@@ -164,6 +171,7 @@ def _cannot_tell(measure: Measure, level: list[Setting], are_the_rest: bool) -> 
     worst = max(level, key=lambda setting: wording.possible_loss(measure, setting))
     estimate, size = measure.estimates[worst], wording.gap(measure, worst)
     seeds = wording.seeds(max(measure.estimates[setting].seeds for setting in level))
+    seeds = "These prompts" if worst.spec.eval.only else seeds
     loss = wording.rounded(wording.possible_loss(measure, worst), estimate)
     who, which = f"{worst.numbered} ({size})", ""
     if level[1:]:
@@ -181,7 +189,10 @@ def _left_out(section: Section) -> Iterator[str]:
     """The settings that the answer was not chosen from."""
     stopped = [setting for setting in section.settings if setting.trial.status == "oom"]
     if section.offered and not section.feasible:
-        yield "No exact setting fits. A lossy one does, but it changes the update, so the choice is yours."
+        yield (
+            "No exact setting fits. A lossy one does, but it changes the update, "
+            "so the choice is yours."
+        )
     elif stopped == section.settings:
         yield "Nothing fits: every run ran out of memory."
     elif not section.finished:

@@ -86,10 +86,7 @@ def _metric(name: str, value: float | None) -> _Cell:
 
 
 def _measured(measure: Measure, setting: Setting) -> _Cell:
-    if measure.name not in setting.metrics:
-        return None
-    star = "*" if measure.is_timed_unfairly(setting) else ""
-    return measure.show(setting) + star, measure.of(setting)
+    return (measure.show(setting), measure.of(setting)) if measure.name in setting.metrics else None
 
 
 def _gap(measure: Measure, setting: Setting) -> _Cell:

@@ -8,7 +8,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.files import replace_file
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.report import page, plots, sources, table
+from grpo_frontier.lab.report import caveats, page, plots, sources, table
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.spoken import say_answer
@@ -35,6 +35,8 @@ def report(paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Nois
         terminal.note(f"Left out: {reason}")
     if more := found.unreadable[_MOST_NAMED:]:
         terminal.note(f"The report names {len(more)} more that were left out.")
+    for caveat in caveats.of_sources(found):
+        terminal.note(caveat)
     for analysis in parts:
         if len(parts) > 1:
             terminal.say(f"On {analysis.section.machine}:", "bold")

@@ -29,6 +29,7 @@ _MANY = 100  # times the seeds: stands for a variance that is known
 class Scores:
     values: list[float]  # one for each seed
     prompt_error: float  # the standard error of one of them over the held-out prompts
+    is_fixed: bool = False  # a model that was only scored: it has no luck of training
 
     @classmethod
     def of(cls, metric: str, results: Sequence[RunResult]) -> Self:
@@ -37,7 +38,9 @@ class Scores:
         for result in results:
             by_seed[result.spec.get("seed")].append(result.summary[metric])
         variance = statistics.fmean(_prompt_error(metric, result) ** 2 for result in results)
-        return cls([statistics.fmean(values) for values in by_seed.values()], math.sqrt(variance))
+        means = [statistics.fmean(values) for values in by_seed.values()]
+        only_scored = all(result.spec.get("eval", {}).get("only") for result in results)
+        return cls(means, math.sqrt(variance), only_scored and variance > 0)
 
     @property
     def mean(self) -> float:
@@ -52,7 +55,7 @@ class Estimate:
     gap: float  # its mean less the baseline's
     gap_margin: float  # holds for all comparisons together; 0 for the baseline
     seeds: int
-    can_tell: bool  # some setting has two seeds. If not, the margins are the prompts' alone
+    can_tell: bool  # false where one seed each leaves the luck of training unknown
 
     @property
     def differs(self) -> bool:
@@ -66,6 +69,7 @@ def compare(baseline: Scores, others: Sequence[Scores]) -> list[Estimate]:
     freedom = sum(sizes) - len(sizes)
     squares = sum((value - sample.mean) ** 2 for sample in samples for value in sample.values)
     spread = math.sqrt(squares / freedom) if freedom else 0.0
+    can_tell = freedom > 0 or all(sample.is_fixed for sample in samples)
     by_seeds = by_prompts = 0.0
     if others and spread:
         by_seeds = _critical(sizes[0], *sorted(sizes[1:]))
@@ -83,7 +87,7 @@ def compare(baseline: Scores, others: Sequence[Scores]) -> list[Estimate]:
             by_seeds * spread * math.sqrt(1 / seeds + 1 / sizes[0]), by_prompts * math.sqrt(prompts)
         )
         gap = round(sample.mean - baseline.mean, 12)
-        return Estimate(margin, gap, gap_margin, seeds, freedom > 0)
+        return Estimate(margin, gap, gap_margin, seeds, can_tell)
 
     first, *rest = map(estimate, samples, sizes)
     return [replace(first, gap_margin=0.0), *rest]
