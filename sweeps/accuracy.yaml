@@ -12,14 +12,14 @@ algo:
   entropy_coef: 0.1
   scale_rewards: none
 train:
-  steps: 16
+  steps: 12  # AdamW is still climbing here, and pauses from then to step 20
   warmup_steps: 4
   group_size: 16
   save_model: false
 eval:
   samples: 4  # little work with answers of one token, and less noise
 probe:
-  every: 16  # at the first step, and the update at the last too
+  every: 12  # at the first step, and the update at the last too
 
 hydra:
   mode: MULTIRUN
