@@ -139,7 +139,7 @@ def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
     compare = {"a": "lora=none", "b": "optimizer=sgd", "c": "head=sparse"}
     assert planned("lora.rank=8", "train.lr=0.5", compare=compare).notices() == [
         "In a, lora.rank=8 holds over the lora.rank=0 of lora=none.",
-        "In b, train.lr=0.5 holds over the train.lr=0.03 of optimizer=sgd.",
+        "In b, train.lr=0.5 holds over the train.lr=0.015 of optimizer=sgd.",
     ]
 
 
@@ -223,7 +223,7 @@ def test_keys_are_tuned_in_turn_where_they_have_an_effect_and_an_edge_is_named(b
     gain = adam.tuning[1]["score"] - adam.tuning[0]["score"]
     assert gain == pytest.approx((math.exp(-(math.log10(0.3) ** 2)) - math.exp(-1)) * 4.5 / 8)
     assert (adam.tuned, adam.at_edge) == ({"train.lr": 3e-5, "train.adam_beta1": 0.9}, ["train.lr"])
-    assert sgd.tuned == {"train.lr": 0.03}
+    assert sgd.tuned == {"train.lr": 0.015}
     assert "optimizer=adamw: the best train.lr, 3e-05, is at the edge" in done.out
     (name,) = adam.runs
     folder = RunFolder(bare_lab.outputs / "sweeps" / bare_lab.sweep().name / name)
