@@ -6,19 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from grpo_frontier.ops import matmul
 from grpo_frontier.ops.logit_transform import wide
 
 _TILE_ELEMENTS = 2**21
-# Columns of logits to a product on a CPU. MKL is faster on these than on the whole vocabulary, and
+# Columns of logits to a product on a CPU. These are faster than the whole vocabulary, and a kernel
 # may take a scratch copy of its whole output.
-_FORWARD_COLUMNS, _BACKWARD_COLUMNS = 1024, 8192
+_CPU_COLUMNS = 1024
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """out = hidden · weightᵀ + bias, computed in the type of `out`."""
     hidden = hidden.to(out.dtype)
-    for columns in _tiles(weight, out.dtype, _FORWARD_COLUMNS):
-        torch.mm(hidden, weight[columns].to(out.dtype).T, out=out[:, columns])
+    for columns in _tiles(weight, out.dtype):
+        matmul.product_into(out[:, columns], hidden, weight[columns].to(out.dtype).T)
     return out if bias is None else out.add_(bias)
 
 
@@ -52,13 +53,13 @@ class Gradients:
         """Add the effect of alpha · d_raw [n, V], the gradient at the raw outputs of `rows`."""
         if self.hidden is not None:
             d_hidden = self.hidden.new_zeros(len(rows), self.hidden.shape[1])
-            for columns in _tiles(self._weight, d_raw.dtype, _BACKWARD_COLUMNS):
+            for columns in _tiles(self._weight, d_raw.dtype):
                 tile = self._weight[columns].to(d_raw.dtype)
                 _add_product(d_hidden, d_raw[:, columns], tile, alpha)
             self.hidden[rows] = d_hidden
         if self.weight is not None:
             hidden = self._hidden[rows].to(d_raw.dtype)
-            for columns in _tiles(self.weight, self.weight.dtype, _BACKWARD_COLUMNS):
+            for columns in _tiles(self.weight, self.weight.dtype):
                 _add_product(self.weight[columns], d_raw[:, columns].T, hidden, alpha)
         if self.bias is not None:
             self.bias.add_(d_raw.sum(0, dtype=self.bias.dtype), alpha=alpha)
@@ -96,9 +97,9 @@ def add_by_index(total: Tensor, columns: Tensor, d_raw: Tensor, hidden: Tensor) 
         total.index_add_(0, at.flatten(), (d[:, :, None] * h[:, None]).flatten(0, 1))
 
 
-def _tiles(weight: Tensor, dtype: torch.dtype, on_cpu: int) -> Iterator[slice]:
+def _tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[slice]:
     """Spans of the vocabulary: a weight that must be widened is never copied whole."""
-    step = on_cpu if weight.is_cpu else len(weight)
+    step = _CPU_COLUMNS if weight.is_cpu else len(weight)
     if weight.dtype != dtype:
         step = min(step, max(1, _TILE_ELEMENTS // weight.shape[1]))
     return (slice(start, start + step) for start in range(0, len(weight), step))
@@ -108,4 +109,4 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
     if a.dtype != total.dtype and total.is_cuda:  # cuBLAS sums half products in float32
         torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
     else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
+        matmul.add_product_(total, a.to(total.dtype), b.to(total.dtype), alpha)

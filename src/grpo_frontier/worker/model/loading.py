@@ -9,8 +9,8 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.run import without_defaults
 from grpo_frontier.worker.model import capabilities
+from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
 from grpo_frontier.worker.model.lora import add_lora
-from grpo_frontier.worker.model.narrow import use_narrow_linears
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.precision import limit_kernel_caches
 from grpo_frontier.worker.model.source import ModelSource
@@ -36,7 +36,7 @@ def load_policy(
     model.eval()
     if not origin.is_quantized:  # or it was loaded there
         model.to(device)
-    use_narrow_linears(model)
+    use_cpu_linears(model)
     use_widened_linears(model)
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)

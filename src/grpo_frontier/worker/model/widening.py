@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_frontier.worker.model.narrow import times_transposed
+from grpo_frontier.ops import matmul
 
 _TILE_ELEMENTS = 2**19  # of a weight in float32 at once
 _INSTRUCTIONS = {  # on x86, then on ARM
@@ -45,7 +45,7 @@ class _WidenedProduct(torch.autograd.Function):
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         wide, outputs = inputs.float(), inputs.new_empty(len(inputs), len(weight))
         for tile in _tiles(weight):
-            product = times_transposed(wide, weight[tile].float())
+            product = matmul.times_transposed(wide, weight[tile].float())
             outputs[:, tile] = product if bias is None else product + bias[tile]
         return outputs
 
@@ -56,11 +56,11 @@ class _WidenedProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             d_inputs = wide.new_zeros(len(wide), weight.shape[1])
             for tile in _tiles(weight):
-                d_inputs.addmm_(wide[:, tile], weight[tile].float())
+                matmul.add_product_(d_inputs, wide[:, tile], weight[tile].float())
         if ctx.needs_input_grad[1]:
             d_weight, inputs = torch.empty_like(weight), inputs.float()
             for tile in _tiles(weight):
-                d_weight[tile] = wide[:, tile].T @ inputs
+                d_weight[tile] = matmul.product(wide[:, tile].T, inputs)
         return d_inputs, d_weight, wide.sum(0) if ctx.needs_input_grad[2] else None
 
 
