@@ -4,6 +4,7 @@ format-1         a LoRA run with its checkpoint, and a finished grid
 format-1-run     a run with a checkpoint of all weights, its model, and a baseline for `gate`
 format-1-search  a user's sweep file, and its search and MLflow store, killed in the third trial
 format-2         a LoRA run with a checkpoint in safetensors
+format-2-8bit    the same with 8-bit moments, a loss scale and the update probe's reference
 """
 
 import csv
@@ -21,6 +22,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
+from tests.models import accumulate, fixed_rollouts, make_trainer, weights_of
 from tests.runs import run, stored
 from tests.tensors import relative
 
@@ -40,7 +42,7 @@ def unpack(version, lab):
 
 def test_stored_events_and_overrides_give_the_stored_result_and_settings():
     files, composer = list(STORED.rglob("result.json")), Composer.open()
-    assert len(files) == 8
+    assert len(files) == 9
     for file in files:
         folder, was = RunFolder(file.parent), json.loads(file.read_text())
         assert folder.result().summary == RunResult.read(file).summary == was["summary"]
@@ -122,3 +124,24 @@ def test_a_stored_checkpoint_resumes_to_the_weights_of_an_unbroken_run(version, 
     run(folder.path, settings | {"train.steps": 3, "resume": str(folder.path)})
     moved = (torch.tensor(stored(one, "weight") - before) for one in (folder, unbroken))
     assert relative(*moved) < 1e-2  # the first two steps were rounded by another machine
+
+
+def test_stored_8bit_moments_and_scalars_keep_their_meaning(tmp_path):
+    folder = RunFolder(shutil.copytree(STORED / "format-2-8bit/runs/lora", tmp_path / "run"))
+    settings = flatten(folder.read_spec().to_dict()) | {"resume": str(folder.path)}
+
+    def moment(name, top):
+        codes = stored(folder, f"{name}_codes").reshape(-1, 64) / top
+        return torch.tensor(codes * abs(codes) * stored(folder, f"{name}_scales")[:, None])
+
+    # A third step, on a gradient of zero.
+    mean = 0.9 * moment("exp_avg", 127) / (1 - 0.9**3)
+    root = moment("exp_avg_rms", 255) * (0.999 / (1 - 0.999**3)) ** 0.5
+    expected = (-0.1 * mean / (root + 1e-8))[mean != 0]
+    trainer = make_trainer(folder.path, settings | {"device": "cpu"})
+    assert trainer.engine.get_scalars()["last_norm"] == pytest.approx(14.8124, abs=1e-4)
+    assert trainer.update_probe.state()["updates"] == 2
+    before = weights_of(trainer)
+    accumulate(trainer, fixed_rollouts([1] * 12), lr=0.1)
+    moved = weights_of(trainer) - before
+    assert relative(moved[moved != 0].double(), expected) < 1e-4
