@@ -19,7 +19,7 @@ train:
   prompts: 4                       # prompts per step, over all processes
   group_size: 8                    # completions per prompt
   updates_per_batch: 1             # optimizer steps on each batch; clipping acts from the second
-  micro_batch_tokens: 384          # tokens per forward pass; a longer sequence goes alone
+  micro_batch_tokens: 384          # tokens per forward pass, or 0 to size it from free memory; a longer sequence goes alone
   lr: 1.0e-5                       # the peak learning rate; each optimizer sets its own
   schedule: constant               # constant, linear or cosine, after the warm-up
   warmup_steps: 0                  # steps over which the learning rate rises to lr
@@ -40,6 +40,7 @@ rollout:
   top_k: 0                         # sample from this many tokens; 0 is all, 1 is greedy
   stop: []                         # strings that end a completion
   max_sequences: 0                 # sequences sampled at once per process; 0 is the whole batch
+  cache_dtype: same                # same, bfloat16 or float8; lossy, and its cost shows in rollout_is/*
   keep_cache: null                 # keep the KV cache through the update; null keeps it only for graphs
 
 rollout_is:                        # correcting for sampler and trainer disagreeing

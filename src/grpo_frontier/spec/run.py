@@ -97,6 +97,7 @@ class RunSpec:
             "optimizer.name": self.optimizer.name != "adamw",
             "optimizer.in_backward": self.optimizer.in_backward,
             "optimizer.rounding": self.model.rounds_updates,
+            "rollout.cache_dtype": self.rollout.cache_dtype not in ("same", self.model.dtype),
             "head.name": self.head.name == "sparse",
             "entropy.name": estimates_entropy,
         }

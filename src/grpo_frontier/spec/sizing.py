@@ -30,13 +30,33 @@ def slots(train: TrainSpec, rollout: RolloutSpec) -> int:
 
 
 def cache_length(rollout: RolloutSpec, longest_prompt: int) -> int:
-    """The most tokens that a prompt and its completion can have, and so the length of a slot."""
+    """The most tokens that a prompt and its completion can have."""
     return longest_prompt + rollout.max_new_tokens
+
+
+def row_length(rollout: RolloutSpec) -> int:
+    """The tokens in a completion's slot. The last one sampled is never fed back."""
+    return max(1, rollout.max_new_tokens - 1)
+
+
+def cache_tokens(train: TrainSpec, rollout: RolloutSpec, longest_prompt: int) -> int:
+    """The KV cache's size: a slot for each running completion, and one for each group's prompt.
+
+    Under a cap, groups that are nearly done still hold their prompts, so there are spare ones.
+    """
+    rows = slots(train, rollout)
+    prompts = min(prompts_per_process(train), 2 * -(-rows // train.group_size))
+    return rows * row_length(rollout) + prompts * longest_prompt
 
 
 def keeps_cache(rollout: RolloutSpec, cuda_graph: CudaGraphSpec) -> bool:
     """Whether the KV cache outlives sampling. Graphs must be captured again when it does not."""
     return cuda_graph.name != "none" if rollout.keep_cache is None else rollout.keep_cache
+
+
+def copies_weights(rollout: RolloutSpec) -> bool:
+    """Whether completions can be long enough to repay copying the weights into a faster form."""
+    return rollout.max_new_tokens >= 32
 
 
 def prefill_counts(cuda_graph: CudaGraphSpec, slots: int) -> list[int]:

@@ -276,10 +276,11 @@ def test_graphs_are_captured_again_when_the_weights_move(trainer_for):
     assert len(tracer.graphs) == 2 * captured > 0
 
 
-@pytest.mark.parametrize(("keep", "captures"), [(True, 1), (False, 3)])
+@pytest.mark.parametrize(("keep", "captures"), [(True, 2), (False, 3)])
 def test_graphs_that_an_evaluation_captures_count_in_the_capture_time(
     keep, captures, tmp_path, monkeypatch
 ):
+    """An evaluation's groups have another size, and so a graph of their own."""
     ticks = SimpleNamespace(perf_counter=itertools.count().__next__)  # a second for each capture
     monkeypatch.setattr(graphs, "time", ticks)
     changes = {"cuda_graph.name": "linear", "cuda_graph.sizes": [2], "rollout.keep_cache": keep}

@@ -20,8 +20,11 @@ from grpo_frontier.worker.model.attention import (
     Layout,
     TreeLayout,
 )
-from grpo_frontier.worker.model.policy import backbone, call_model, head_weights
+from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.shortcuts import Shortcuts, projections
+
+_CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @torch.no_grad()
@@ -99,7 +102,7 @@ def enable_packing(model: Any, longest: int) -> str | None:
     try:
         model.set_attn_implementation(IMPLEMENTATION)
         _check_packed(model, PrefixTree.of(sequences), expected, longest)
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+    except _CANNOT_RUN as e:
         if is_out_of_memory(e):
             raise
         model.set_attn_implementation(original)
@@ -150,6 +153,30 @@ def _check_rule(call: Call, tokens: int, longest: int) -> None:
     ours = (keys <= queries) & (queries - keys < (call.window or longest))
     if (call.mask_rule(zero, zero, queries, keys) != ours).any():
         raise CannotPack("its attention mask is neither causal nor a sliding window")
+
+
+@torch.no_grad()
+def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
+    """Those of the sampler's shortcuts under which the model gives its own answers."""
+    model, ids = policy.model, _some_ids(policy.model, 7)
+    tree = PrefixTree.of([ids.tolist()])
+    positions = torch.arange(len(ids), device=ids.device) * 3
+
+    def run() -> Tensor:
+        return policy.run_row(ids, positions, TreeLayout(tree, policy.device))
+
+    def hold(shortcuts: Shortcuts) -> bool:
+        try:
+            with shortcuts.for_checking(model).in_use():
+                return close(run(), expected, model.dtype, in_float32=1e-3)
+        except _CANNOT_RUN as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+
+    with projections.adapters_disturbed(model):
+        found, expected = Shortcuts.suggested_by(model, run, with_copies)
+        return found if hold(found) else found.only(hold)
 
 
 @contextmanager

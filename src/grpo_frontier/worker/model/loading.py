@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.run import without_defaults
 from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
@@ -16,6 +16,8 @@ from grpo_frontier.worker.model.precision import limit_kernel_caches
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.weights import load_weights
 from grpo_frontier.worker.model.widening import use_widened_linears
+
+_NATIVE_KEYS = ("cuda_graph.", "rollout.keep_cache", "rollout.cache_dtype")
 
 
 def load_policy(
@@ -57,12 +59,15 @@ def load_policy(
         )
     if not packed:
         _name_unused_keys(spec, notice)
-    return Policy(model, spec, transform, packed, origin)
+    policy = Policy(model, spec, transform, packed, origin)
+    if packed:
+        policy.shortcuts = capabilities.find_shortcuts(policy, sizing.copies_weights(spec.rollout))
+    return policy
 
 
 def _name_unused_keys(spec: RunSpec, notice: Callable[[str], None]) -> None:
     chosen = without_defaults(spec.active())
-    native = (key for key in chosen if key.startswith(("cuda_graph.", "rollout.keep_cache")))
+    native = (key for key in chosen if key.startswith(_NATIVE_KEYS))
     if unused := [f"{key}={chosen[key]}".lower().replace(" ", "") for key in native]:
         cause = "this model" if spec.train.share_prefixes else "train.share_prefixes=false"
         notice(

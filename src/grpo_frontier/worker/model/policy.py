@@ -16,6 +16,7 @@ from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout, TreeLayout
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.shortcuts import Shortcuts
 from grpo_frontier.worker.types import MicroBatch
 
 # Where an engine sums a weight's gradient in float32, if the head may add to that directly.
@@ -86,6 +87,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.packed, self.splits = model, packed, transform is not None
         self.origin = origin
+        self.shortcuts = Shortcuts()  # for sampling; `loading` finds those that the model allows
         self.device: torch.device = model.device
         self._transform = replace(
             transform or LogitTransform(), temperature=spec.rollout.temperature

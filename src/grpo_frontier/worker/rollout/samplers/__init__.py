@@ -18,7 +18,8 @@ def make_sampler(
     stopping: Stopping,
     longest_prompt: int,
     notice: Callable[[str], None],
+    room: int = 0,
 ) -> Sampler:
     if policy.packed:
-        return NativeSampler(policy, spec, stopping, longest_prompt, notice)
+        return NativeSampler(policy, spec, stopping, longest_prompt, notice, room)
     return TransformersSampler(policy, spec, stopping)

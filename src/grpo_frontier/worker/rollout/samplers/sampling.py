@@ -1,10 +1,12 @@
-"""Choosing each row's next token, with static shapes, no host sync and no random generator."""
+"""Choosing each row's next token, with no random generator, and on a GPU with no host sync."""
 
 import torch
 from torch import Tensor
 
 from grpo_frontier.spec import RolloutSpec
 from grpo_frontier.worker.rollout.samplers.requests import NOISE_BITS
+
+_TRIED_FOR_TOP_P = (256, 4096)
 
 
 def choose(
@@ -19,7 +21,7 @@ def choose(
     shifted = (logits - logits.amax(1, keepdim=True)).mul_(sharpness)
     weights = shifted.exp()
     total = weights.sum(1, keepdim=True)
-    weights = _truncated(weights, shifted, spec)
+    weights = _truncated(weights, shifted, total, spec)
 
     cumulative = weights.cumsum(1)
     level = noise * 2.0**-NOISE_BITS * cumulative[:, -1:]
@@ -27,18 +29,36 @@ def choose(
     if logits.is_cuda:  # a parallel sum can rise, by rounding, at a token of no weight
         tokens = tokens.where(weights.gather(1, tokens) > 0, weights.argmax(1, keepdim=True))
     logp = shifted.gather(1, tokens) - total.log()
-    kept = (weights.sum(1, keepdim=True) / total).expand_as(logp)
-    return torch.stack([column.double() for column in (tokens, logp, kept)], 2)
+    is_whole = not spec.top_k and spec.top_p == 1
+    kept = torch.ones_like(total) if is_whole else weights.sum(1, keepdim=True) / total
+    return torch.stack([tokens.double(), logp, kept.expand_as(logp)], 2)
 
 
-def _truncated(weights: Tensor, shifted: Tensor, spec: RolloutSpec) -> Tensor:
+def _truncated(weights: Tensor, shifted: Tensor, total: Tensor, spec: RolloutSpec) -> Tensor:
     vocab = weights.shape[1]
     k = min(spec.top_k or vocab, vocab)
     if k == vocab and spec.top_p == 1:
         return weights
-    order = shifted.argmax(1, keepdim=True) if k == 1 else shifted.topk(k).indices
+    if k == vocab:
+        order = _enough_of_the_top(weights, shifted, spec.top_p * total)
+    else:
+        order = shifted.argmax(1, keepdim=True) if k == 1 else shifted.topk(k).indices
     top = weights.gather(1, order)
     if spec.top_p < 1:
         before = top.cumsum(1) - top
-        top = top * (before < spec.top_p * top.sum(1, keepdim=True))
+        top = top * (before < spec.top_p * (total if k == vocab else top.sum(1, keepdim=True)))
     return torch.zeros_like(weights).scatter_(1, order, top)
+
+
+def _enough_of_the_top(weights: Tensor, shifted: Tensor, mass: Tensor) -> Tensor:
+    """The likeliest tokens in order, as far as it takes for every row to reach its `mass`.
+
+    A GPU sorts them all, since it cannot look at the sums inside a graph. A CPU's sort would take
+    longer than the model does.
+    """
+    vocab = weights.shape[1]
+    for k in (k for k in _TRIED_FOR_TOP_P if k < vocab and weights.is_cpu):
+        order = shifted.topk(k).indices
+        if (weights.gather(1, order).sum(1, keepdim=True) >= mass).all():
+            return order
+    return shifted.topk(vocab).indices

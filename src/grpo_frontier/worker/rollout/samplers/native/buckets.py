@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from grpo_frontier.spec import CudaGraphSpec, sizing
 
+_SHORTEST_SPAN = 64
+
 
 @dataclass(frozen=True, order=True)
 class Bucket:
@@ -34,6 +36,11 @@ def spaced(distribution: str, ceiling: int, count: int) -> list[int]:
     while len(sizes) > count:
         del sizes[1]
     return sizes
+
+
+def span_bucket(length: int, ceiling: int) -> int:
+    """How many cached tokens a graph reads, for sequences that have reached `length`."""
+    return min(ceiling, max(_SHORTEST_SPAN, 1 << (length - 1).bit_length()))
 
 
 def plan_buckets(spec: CudaGraphSpec, slots: int) -> list[Bucket]:

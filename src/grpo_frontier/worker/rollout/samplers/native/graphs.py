@@ -1,22 +1,27 @@
 """Capturing sampling steps as CUDA graphs, and replaying them."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
-from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
-from grpo_frontier.worker.rollout.samplers.native.step import Step
+from grpo_frontier.errors import is_out_of_memory
+from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
 
 # Records what a function does to the device, and returns a function that does the same again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
-_WARM_UPS = 2
-
 
 class CannotGraph(Exception):
     """The steps must run eagerly; the message says why."""
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for the process, since each stream keeps a cuBLAS workspace of its own."""
+    return torch.cuda.Stream()
 
 
 class CudaCapture:
@@ -24,29 +29,23 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
 
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            for _ in range(_WARM_UPS):
-                run()
-            # Find a host sync here: inside a capture it would leave the stream unusable.
-            mode = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                run()
-            except RuntimeError as error:
-                if "synchroniz" not in str(error):
-                    raise
-                raise CannotGraph("this model's forward pass waits for the host") from error
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        # thread_local: NCCL's watchdog and the memory meter call CUDA from other threads.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            run()
+        stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            # A capture that fails does not put the current stream back, and this does.
+            with torch.cuda.stream(stream):
+                _warm_up(run)
+                # thread_local: NCCL's watchdog and the memory meter call CUDA from other threads.
+                with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                    run()
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):  # unless the allocator has left the pool
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
         return graph.replay
 
     def pool_mib(self) -> float:
@@ -55,33 +54,53 @@ class CudaCapture:
         return sum(segment["total_size"] for segment in ours) / 2**20
 
 
-class Graphs:
-    """One graph per bucket. They stay valid while the step's memory and the weights do not move."""
+def _warm_up(run: Callable[[], None]) -> None:
+    """Most host syncs are found here, where they do not spoil a capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
-    def __init__(self, step: Step, buckets: Sequence[Bucket], capture: Capture) -> None:
-        start = time.perf_counter()
-        self._step = step
-        # Largest first, so that the smaller ones fit in the pool that it leaves.
-        self._replays = {
-            bucket: capture(partial(step.run_padded, bucket)) for bucket in buckets[::-1]
-        }
-        self._checked: set[Bucket] = set()
-        self.seconds = time.perf_counter() - start
-        self.pool_mib = capture.pool_mib() if isinstance(capture, CudaCapture) else None
+
+class Graphs:
+    """A graph for each shape, captured when it is first needed.
+
+    They stay valid while the step's memory and the weights do not move.
+    """
+
+    def __init__(self, step: Step, capture: Capture) -> None:
+        self._step, self._capture = step, capture
+        self._replays: dict[Shape, Callable[[], None]] = {}
 
     def __len__(self) -> int:
         return len(self._replays)
 
-    def replay(self, bucket: Bucket) -> None:
-        if bucket in self._checked:
-            self._replays[bucket]()
-            return
+    def pool_mib(self) -> float | None:
+        return self._capture.pool_mib() if isinstance(self._capture, CudaCapture) else None
+
+    def run(self, shape: Shape) -> float:
+        """Returns the seconds that went into capturing."""
+        if shape in self._replays:
+            self._replays[shape]()
+            return 0.0
         # A step can be repeated: it writes the same values to the same places.
-        self._step.outputs.zero_()
-        self._step.run_padded(bucket)
-        expected = self._step.outputs.clone()
-        self._step.outputs.zero_()
-        self._replays[bucket]()
-        if not torch.allclose(self._step.outputs, expected, rtol=0, atol=1e-3, equal_nan=True):
-            raise CannotGraph(f"the first replay of graph {bucket} differed from the eager step")
-        self._checked.add(bucket)
+        start, step = time.perf_counter(), self._step
+        logits = step.some_logits[: shape.bucket.decodes + shape.bucket.prefills]
+        step.run_padded(shape)
+        expected = logits.clone()
+        try:
+            replay = self._capture(partial(step.run_padded, shape))
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise CannotGraph(f"this model's forward pass cannot be captured ({cause})") from error
+        logits.zero_()
+        replay()
+        # Not the draws: rounding alone can flip one of those.
+        if (logits - expected).norm() > 0.02 * expected.norm():
+            raise CannotGraph(f"graph {shape.bucket} differed from the eager step")
+        self._replays[shape] = replay
+        return time.perf_counter() - start

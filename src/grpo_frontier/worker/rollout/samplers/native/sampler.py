@@ -4,24 +4,26 @@ Requests share a slot for as long as they have the same tokens. The host looks a
 between steps, to split and retire rows and to prefill prompts.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
 
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.worker.model import shortcuts
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets
+from grpo_frontier.worker.rollout.samplers.native import schedule
+from grpo_frontier.worker.rollout.samplers.native.buckets import plan_buckets
+from grpo_frontier.worker.rollout.samplers.native.cache import Division
 from grpo_frontier.worker.rollout.samplers.native.graphs import (
     CannotGraph,
     Capture,
     CudaCapture,
     Graphs,
 )
-from grpo_frontier.worker.rollout.samplers.native.step import Step
+from grpo_frontier.worker.rollout.samplers.native.step import Row, Shape, Step
 from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
 from grpo_frontier.worker.rollout.samplers.types import Request
 from grpo_frontier.worker.types import Completion
@@ -35,13 +37,19 @@ class NativeSampler:
         stopping: Stopping,
         longest_prompt: int,
         notice: Callable[[str], None],
+        room: int = 0,
     ) -> None:
+        """`room` is the bytes that copies of the weights may take while it samples."""
         self._policy, self._spec, self._stopping, self._notice = policy, spec, stopping, notice
         self._slots = sizing.slots(spec.train, spec.rollout)
         self._buckets = plan_buckets(spec.cuda_graph, self._slots)
         self._step_tokens = sizing.prefill_tokens(spec.cuda_graph, self._slots)
         self._longest_prompt = longest_prompt
         self._keep = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
+        self._cache_tokens = sizing.cache_tokens(spec.train, spec.rollout, longest_prompt)
+        self._room = room
+        self._prepared: shortcuts.Prepared | None = None
+        self._copied = 0  # bytes
         self._step: Step | None = None
         self._graphs: Graphs | None = None
         self._addresses: list[int] = []
@@ -56,6 +64,9 @@ class NativeSampler:
             "rollout.sampler": "static",
             "rollout.max_sequences": self._slots,
             "rollout.keep_cache": self._keep,
+            "rollout.cache_tokens": self._cache_tokens,
+            "rollout.shortcuts": " ".join(self._policy.shortcuts.names),
+            "rollout.copied_weights_mib": round(self._copied / 2**20, 1),
             "cuda_graph.planned": " ".join(map(str, self._buckets)),
             "cuda_graph.captured": self._captures["cuda_graph/captured"],
         }
@@ -63,32 +74,37 @@ class NativeSampler:
     def sync_weights(self) -> None:
         """An optimizer updates the weights in place, but ZeRO-3 gathers them somewhere new."""
         addresses = [weight.data_ptr() for weight in self._policy.parameters()]
+        self._drop_copies()
         if addresses != self._addresses:
-            self._graphs, self._addresses = None, addresses
+            self._graphs, self._prepared, self._addresses = None, None, addresses
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         states = [RequestState(request, self._stopping) for request in requests]
-        waiting = deque(list(group) for _, group in groupby(states, lambda s: s.request.group))
-        running: list[list[RequestState]] = []  # by slot
-        step = self._prepare()
-        while waiting or running:
-            prefills = self._schedule(waiting, running)
-            tree = PrefixTree.of([group[0].request.prompt for group in prefills])
-            step.load(running, prefills, tree)
-            exact = Bucket(len(running) + len(tree.tokens), len(prefills), len(running))
-            self._run(step, exact, tree, max((row[0].length for row in running), default=0))
+        waiting = schedule.groups_of(states)
+        if not waiting:
+            return []
+        step, prepared = self._prepare()
+        division = self._divide(max(map(len, waiting)))
+        running: list[Row] = []  # by slot
+        with prepared.in_use():
+            while waiting or running:
+                prefills = schedule.admit(waiting, running, division, self._step_tokens)
+                tree = PrefixTree.of([row.first.request.prompt for row in prefills])
+                places, shared = schedule.place_prompts(prefills, tree, division)
+                self._run(step, step.load(division, running, prefills, tree, places), tree)
+                step.cache.copy(*shared)
 
-            for slot, path in enumerate(tree.paths, len(running)):
-                step.cache.fill(slot, self._on_device(path) + exact.decodes)
-            running += prefills
-            for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
-                for state, draw in zip(row, draws, strict=False):
-                    state.add(*draw)
-            running = self._regroup(step, running)
+                running += prefills
+                for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
+                    for state, draw in zip(row.states, draws, strict=False):
+                        state.add(*draw)
+                running, moved = schedule.regroup(running, division)
+                step.cache.copy(*moved)
         return [state.completion() for state in states]
 
     def release(self) -> None:
+        self._drop_copies()
         if not self._keep:
             self._step = self._graphs = None
 
@@ -107,78 +123,51 @@ class NativeSampler:
             metrics["cuda_graph/replays"] = counts["replays"]
         return metrics
 
-    def _prepare(self) -> Step:
+    def _prepare(self) -> tuple[Step, shortcuts.Prepared]:
         if self._step is None:
-            length = sizing.cache_length(self._spec.rollout, self._longest_prompt)
             tokens = max(self._step_tokens, self._slots + self._longest_prompt)
-            self._step = Step(self._policy, self._spec, self._slots, length, tokens)
-        if self._buckets and self.new_capture and not self._graphs:
-            try:
-                self._graphs = graphs = Graphs(self._step, self._buckets, self.new_capture())
-            except CannotGraph as reason:
-                self._give_up_graphs(reason)
-            else:
-                self._captures = {
-                    "cuda_graph/captured": len(graphs),
-                    "cuda_graph/capture_s": graphs.seconds,
-                }
-                if graphs.pool_mib is not None:
-                    self._captures["cuda_graph/pool_mib"] = graphs.pool_mib
-        return self._step
+            self._step = Step(self._policy, self._spec, self._slots, self._cache_tokens, tokens)
+        if self._prepared is None:
+            self._prepared = self._policy.shortcuts.prepare(self._policy.model, self._room)
+            self._copied = self._prepared.copied_bytes
+        if self._buckets and self.new_capture and self._graphs is None:
+            self._graphs = Graphs(self._step, self.new_capture())
+        return self._step, self._prepared
 
-    def _schedule(
-        self, waiting: deque[list[RequestState]], running: list[list[RequestState]]
-    ) -> list[list[RequestState]]:
-        """Whole groups, while each request could have a slot and the step stays small."""
-        prefills: list[list[RequestState]] = []
-        states, tokens = sum(map(len, running)), len(running)
-        while waiting:
-            states, tokens = states + len(waiting[0]), tokens + waiting[0][0].length
-            if states > self._slots or (prefills and tokens > self._step_tokens):
-                break
-            prefills.append(waiting.popleft())
-        return prefills
+    def _drop_copies(self) -> None:
+        """They are of weights that are about to change, and a graph would still read them."""
+        if self._prepared and self._prepared.copied_bytes:
+            self._prepared = self._graphs = None
 
-    def _regroup(self, step: Step, running: list[list[RequestState]]) -> list[list[RequestState]]:
-        """Drop what is done, split rows whose requests now differ, and close the slots' gaps."""
-        rows: dict[tuple[int, int], list[RequestState]] = {}
-        for slot, row in enumerate(running):
-            for state in row:
-                if not state.done:
-                    rows.setdefault((slot, state.ids[-1]), []).append(state)
-        placed: dict[int, list[RequestState]] = {}
-        moving = []
-        for (slot, _), row in rows.items():
-            if slot < len(rows) and slot not in placed:
-                placed[slot] = row
-            else:
-                moving.append((slot, row))
-        if moving:
-            sources, moved = zip(*moving, strict=True)
-            targets = [slot for slot in range(len(rows)) if slot not in placed]
-            length = max(row[0].length for row in moved) - 1
-            step.cache.copy(self._on_device(sources), self._on_device(targets), length)
-            placed.update(zip(targets, moved, strict=True))
-        return [placed[slot] for slot in range(len(rows))]
+    def _divide(self, group_size: int) -> Division:
+        lengths = sizing.row_length(self._spec.rollout), self._longest_prompt
+        return Division.of(self._cache_tokens, self._slots, group_size, *lengths)
 
-    def _on_device(self, numbers: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(numbers, device=self._policy.device)
-
-    def _run(self, step: Step, exact: Bucket, tree: PrefixTree, span: int) -> None:
+    def _run(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
+        exact = shape.bucket
         bucket = next((bucket for bucket in self._buckets if bucket.holds(exact)), None)
         self._counts.update(
             tokens=(bucket or exact).tokens, padding=(bucket or exact).tokens - exact.tokens
         )
         self._counts[str(bucket or "exact")] += 1
         if bucket is None:
-            return step.run_exact(exact, tree, span)
-        if self._graphs:
+            return step.run_exact(shape, tree)
+        if self._graphs is not None:
             try:
-                self._graphs.replay(bucket)
+                if seconds := self._graphs.run(shape.padded_to(bucket)):
+                    self._count_capture(self._graphs, seconds)
                 return self._counts.update(replays=1)
             except CannotGraph as reason:
                 self._give_up_graphs(reason)
-        return step.run_padded(bucket)
+        return step.run_padded(shape.padded_to(bucket))
+
+    def _count_capture(self, graphs: Graphs, seconds: float) -> None:
+        self._captures["cuda_graph/captured"] = len(graphs)
+        self._captures["cuda_graph/capture_s"] = (
+            self._captures.get("cuda_graph/capture_s", 0.0) + seconds
+        )
+        if (mib := graphs.pool_mib()) is not None:
+            self._captures["cuda_graph/pool_mib"] = mib
 
     def _give_up_graphs(self, reason: CannotGraph) -> None:
         self._graphs = self.new_capture = None

@@ -1,78 +1,174 @@
 """One sampling step, from a fixed input buffer to a fixed output buffer."""
 
+from collections import Counter
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
 import torch
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model.attention import TreeLayout
+from grpo_frontier.worker.model.attention import Layout, TreeLayout
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
-from grpo_frontier.worker.rollout.samplers.native.cache import KVCache, MaskedTree, StepLayout
+from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, span_bucket
+from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache
+from grpo_frontier.worker.rollout.samplers.native.layout import Decoding, MaskedTree, StepLayout
 from grpo_frontier.worker.rollout.samplers.requests import RequestState
 from grpo_frontier.worker.rollout.samplers.sampling import choose
 
+_SEEN_LOGITS = 256  # of each row, by which a graph is compared with the eager step
+
+
+@dataclass(frozen=True)
+class Row:
+    """Requests with the same tokens so far: one slot, one set of logits, and a draw each."""
+
+    states: list[RequestState]
+    prompt_slot: int
+
+    @property
+    def first(self) -> RequestState:
+        return self.states[0]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that decides the shapes in a step, and so which graph can take it."""
+
+    bucket: Bucket
+    division: Division
+    row_span: int
+    prompt_span: int
+    grid: tuple[int, int]  # the prompts that are read, and the most rows that one has
+
+    def padded_to(self, bucket: Bucket) -> "Shape":
+        division = self.division
+        return replace(
+            self,
+            bucket=bucket,
+            row_span=span_bucket(self.row_span, division.row_length),
+            prompt_span=span_bucket(self.prompt_span, division.prompt_length),
+            grid=(division.prompts, division.group_size),
+        )
+
+
+class _Line(IntEnum):
+    """Of the input buffer. `Decoding` says what its fields mean."""
+
+    ID = 0  # this and the next four are by token
+    POSITION = 1
+    END = 2  # of its subtree
+    PLACE = 3
+    EXTENDS = 4
+    LENGTH = 5
+    PROMPT_OF = 6
+    MEMBER_OF = 7
+    MEMBERS = 8
+    PROMPT_LENGTH = 9
+    LAST = 10  # by row: the token to sample after
+    NOISE = 11  # by row, and a line for each draw
+
 
 class Step:
-    """Owns all the memory that a graph's addresses refer to.
+    """Owns all the memory that a graph's addresses refer to."""
 
-    A row is the requests with the same tokens so far: one slot, one set of logits, a draw each.
-    """
-
-    def __init__(self, policy: Policy, spec: RunSpec, slots: int, length: int, tokens: int) -> None:
-        self._policy, self._spec, self._length = policy, spec.rollout, length
-        self.cache = KVCache(slots, length, tokens)
-        # By token: id, position, end of its subtree, whether it extends a slot.
-        # By row: the token to sample after, then the noise of each draw.
-        self._blank = torch.zeros(5 + spec.train.group_size, tokens, dtype=torch.long)
-        self._blank[2] = torch.arange(1, tokens + 1)  # padding attends to itself
+    def __init__(
+        self, policy: Policy, spec: RunSpec, slots: int, cache_tokens: int, step_tokens: int
+    ) -> None:
+        self._policy, self._spec, draws = policy, spec.rollout, spec.train.group_size
+        self.cache = KVCache(cache_tokens, spec.rollout.cache_dtype)
+        width = max(step_tokens, 2 * (slots + draws))
+        # Padding attends to itself, or to one token of the cache, and is stored nowhere.
+        self._blank = torch.zeros(_Line.NOISE + draws, width, dtype=torch.long)
+        self._blank[_Line.END] = torch.arange(1, width + 1)
+        self._blank[_Line.PLACE] = self.cache.discard
+        self._blank[[_Line.LENGTH, _Line.PROMPT_LENGTH]] = 1
         self.inputs = self._blank.to(policy.device, copy=True)
         self.sharpness = self.inputs.new_ones(slots, 1, dtype=torch.float32)
-        self.outputs = self.inputs.new_zeros(slots, spec.train.group_size, 3, dtype=torch.float64)
+        self.outputs = self.inputs.new_zeros(slots, draws, 3, dtype=torch.float64)
+        self.some_logits = self.inputs.new_zeros(slots, _SEEN_LOGITS, dtype=torch.float32)
 
     def load(
         self,
-        running: list[list[RequestState]],
-        prefills: list[list[RequestState]],
+        division: Division,
+        running: list[Row],
+        prefills: list[Row],
         tree: PrefixTree,
-    ) -> None:
-        """Inputs: a token for each running row, then the `tree` of the prompts to prefill."""
-        count, draws = len(running), self.outputs.shape[1]
-        lines = (
-            [row[0].ids[-1] for row in running] + tree.tokens,
-            [row[0].length - 1 for row in running] + tree.positions,
-            [*range(1, count + 1), *(count + end for end in tree.ends)],
-            [1] * count,
-            [*range(count), *(count + path[-1] for path in tree.paths)],
-        )
-        noise = [[d.noise() for d in row] + [0] * (draws - len(row)) for row in running + prefills]
-        staged = self._blank.clone()
-        for target, values in zip(staged, lines, strict=False):
-            target[: len(values)] = torch.tensor(values, dtype=torch.long)
-        staged[5:, : len(noise)] = torch.tensor(noise).T
-        self.inputs.copy_(staged)
-        factors = [[row[0].sharpness(self._spec)] for row in running + prefills]
-        self.sharpness[: len(factors)].copy_(torch.tensor(factors))
+        places: list[int],
+    ) -> Shape:
+        """A token for each running row, then the `tree` of new prompts, cached at `places`."""
+        count, draws, rows = len(running), self.outputs.shape[1], running + prefills
+        lengths = [len(row.first.ids) for row in running]
+        members, member_of = [0] * (division.prompts * division.group_size), []
+        prompt_lengths, sizes = [1] * division.prompts, Counter[int]()
+        for index, row in enumerate(running):
+            member_of.append(sizes[row.prompt_slot])
+            sizes[row.prompt_slot] += 1
+            members[row.prompt_slot * division.group_size + member_of[-1]] = index
+            prompt_lengths[row.prompt_slot] = len(row.first.request.prompt)
+        lines = {
+            _Line.ID: [row.first.ids[-1] for row in running] + tree.tokens,
+            _Line.POSITION: [row.first.length - 1 for row in running] + tree.positions,
+            _Line.END: [*range(1, count + 1), *(count + end for end in tree.ends)],
+            _Line.PLACE: [division.of_row(*pair)[-1] for pair in enumerate(lengths)] + places,
+            _Line.EXTENDS: [1] * count,
+            _Line.LENGTH: lengths,
+            _Line.PROMPT_OF: [row.prompt_slot for row in running],
+            _Line.MEMBER_OF: member_of,
+            _Line.MEMBERS: members,
+            _Line.PROMPT_LENGTH: prompt_lengths,
+            _Line.LAST: [*range(count), *(count + path[-1] for path in tree.paths)],
+        }
+        noise = [[s.noise() for s in row.states] + [0] * (draws - len(row.states)) for row in rows]
+        staged = self._blank.numpy().copy()
+        for line, values in lines.items():
+            staged[line, : len(values)] = values
+        staged[_Line.NOISE :, : len(rows)].T[:] = noise
+        self.inputs.copy_(torch.from_numpy(staged))
+        factors = [[row.first.sharpness(self._spec)] for row in rows]
+        self.sharpness[: len(rows)].copy_(torch.tensor(factors))
 
-    def run_padded(self, bucket: Bucket) -> None:
+        bucket = Bucket(count + len(tree.tokens), len(prefills), count)
+        grid = max(sizes, default=-1) + 1, max(sizes.values(), default=0)
+        return Shape(bucket, division, max(lengths, default=0), max(prompt_lengths), grid)
+
+    def run_padded(self, shape: Shape) -> None:
         """Reads nothing but the buffers, the cache and the weights, so it can be captured."""
-        _, positions, ends, extends = self.inputs[:4, : bucket.tokens]
-        layout = StepLayout(self.cache, positions[: bucket.decodes], self._length)
+        bucket, lines = shape.bucket, self.inputs[:, : shape.bucket.tokens]
+        layout = self._layout(shape)
         if bucket.prefills:
-            layout.prompts = MaskedTree(ends, positions)
-            layout.extends = extends[: bucket.decodes] > 0
-        self._run(layout, bucket)
+            layout.prompts = MaskedTree(lines[_Line.END], lines[_Line.POSITION])
+            layout.extends = lines[_Line.EXTENDS, : bucket.decodes] > 0
+        logits = self._run(layout, bucket)[:, :_SEEN_LOGITS]
+        self.some_logits[: len(logits), : logits.shape[1]] = logits
 
-    def run_exact(self, bucket: Bucket, tree: PrefixTree, span: int) -> None:
-        layout = StepLayout(self.cache, self.inputs[1, : bucket.decodes], span)
+    def run_exact(self, shape: Shape, tree: PrefixTree) -> None:
+        prompts = TreeLayout(tree, self._policy.device) if shape.bucket.prefills else None
+        self._run(self._layout(shape, prompts, shape.bucket.decodes), shape.bucket)
+
+    def _layout(self, shape: Shape, prompts: Layout | None = None, start: int = 0) -> StepLayout:
+        places, decoding = self.inputs[_Line.PLACE, : shape.bucket.tokens], None
+        if shape.bucket.decodes:
+            by_row, (count, size) = self.inputs[:, : shape.bucket.decodes], shape.grid
+            members = self.inputs[_Line.MEMBERS, : count * shape.division.group_size]
+            decoding = Decoding(
+                shape.division,
+                shape.row_span,
+                shape.prompt_span,
+                positions=by_row[_Line.POSITION],
+                lengths=by_row[_Line.LENGTH],
+                prompt_of=by_row[_Line.PROMPT_OF],
+                member_of=by_row[_Line.MEMBER_OF],
+                members=members.view(count, -1)[:, :size],
+                prompt_lengths=self.inputs[_Line.PROMPT_LENGTH, :count],
+            )
+        return StepLayout(self.cache, places, decoding, prompts, start)
+
+    def _run(self, layout: StepLayout, bucket: Bucket) -> torch.Tensor:
+        rows, lines = bucket.decodes + bucket.prefills, self.inputs[:, : bucket.tokens]
+        features = self._policy.run_row(lines[_Line.ID], lines[_Line.POSITION], layout)
         if bucket.prefills:
-            layout.prompts = TreeLayout(tree, self._policy.device)
-            layout.prompts_from = bucket.decodes
-        self._run(layout, bucket)
-
-    def _run(self, layout: StepLayout, bucket: Bucket) -> None:
-        rows = bucket.decodes + bucket.prefills
-        ids, positions = self.inputs[:2, : bucket.tokens]
-        features = self._policy.run_row(ids, positions, layout)
-        logits = self._policy.logits(features.index_select(0, self.inputs[4, :rows]))
-        noise = self.inputs[5:, :rows].T.contiguous()
-        self.outputs[:rows] = choose(logits, noise, self._spec, self.sharpness[:rows])
+            features = features.index_select(0, self.inputs[_Line.LAST, :rows])
+        logits, noise = self._policy.logits(features), self.inputs[_Line.NOISE :, :rows].T
+        self.outputs[:rows] = choose(logits, noise.contiguous(), self._spec, self.sharpness[:rows])
+        return logits

@@ -1,0 +1,89 @@
+"""Forms of a model's own layers that take fewer operators, for sampling.
+
+The model's forward pass stays in charge, and only its smallest parts are replaced. Each is found
+by what it computes, and never by an architecture's name. Training takes none of them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch import Tensor, nn
+
+from grpo_frontier.worker.model.shortcuts import norms, projections, rotary
+
+# An object, the name of one of its attributes, and the function to put there.
+Replacement = tuple[Any, str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    replacements: list[Replacement]
+    copied_bytes: int = 0  # if any, it is stale once the weights change
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        before = [
+            (vars(owner), name, vars(owner).get(name)) for owner, name, _ in self.replacements
+        ]
+        try:
+            for owner, name, function in self.replacements:
+                vars(owner)[name] = function
+            yield
+        finally:
+            for attributes, name, function in before:
+                attributes[name] = function
+                if function is None:
+                    del attributes[name]
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Modules are given by their names."""
+
+    rms_norm: dict[str, norms.Norm] = field(default_factory=dict)
+    rotary: tuple[str, ...] = ()  # Python modules
+    lora: tuple[str, ...] = ()
+    joined: tuple[tuple[str, ...], ...] = ()  # the linear layers, grouped by the input they take
+
+    @staticmethod
+    def suggested_by(
+        model: nn.Module, run: Callable[[], Tensor], with_copies: bool
+    ) -> tuple["Shortcuts", Tensor]:
+        """What looks possible and is still to be checked, and what `run` gives without it."""
+        with projections.watching_inputs(model) as groups:
+            expected = run()
+        joined = tuple(map(tuple, groups)) if with_copies else ()
+        lora = tuple(projections.adapters(model))
+        return Shortcuts(norms.find(model), rotary.find(model), lora, joined), expected
+
+    @property
+    def names(self) -> list[str]:
+        return [kind.name for kind in fields(self) if getattr(self, kind.name)]
+
+    def only(self, holds: Callable[["Shortcuts"], bool]) -> "Shortcuts":
+        """Without each kind that fails beside those before it."""
+        kept: dict[str, Any] = {}
+        for name in self.names:
+            if holds(Shortcuts(**kept, **{name: getattr(self, name)})):
+                kept[name] = getattr(self, name)
+        return Shortcuts(**kept)
+
+    def prepare(self, model: nn.Module, room: int) -> Prepared:
+        """For the weights as they are now, of which at most `room` bytes are copied."""
+        copies, copied = projections.copied(model, self.joined, room)
+        return Prepared(self._replacements(model, copies), copied)
+
+    def for_checking(self, model: nn.Module) -> Prepared:
+        """With every copy, each of which lasts only for one call."""
+        return Prepared(self._replacements(model, projections.fleeting(model, self.joined)))
+
+    def _replacements(self, model: nn.Module, copies: projections.Forwards) -> list[Replacement]:
+        modules = dict(model.named_modules())
+        forwards: projections.Forwards = {
+            name: norm.forward_of(modules[name]) for name, norm in self.rms_norm.items()
+        }
+        forwards |= projections.low_rank(model, self.lora) | copies
+        layers = [(modules[name], "forward", forward) for name, forward in forwards.items()]
+        return [*layers, *map(rotary.replacement, self.rotary)]

@@ -1,0 +1,150 @@
+"""Attention over one part of the cache, with the log-sum-exp by which two parts are joined.
+
+A kernel takes queries [B, M, kv heads, heads to each, d], and keys and values [B, S, kv heads, d].
+It returns an output in the shape of the queries, and a log-sum-exp without their last dimension.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+
+import torch
+from torch import Tensor
+
+from grpo_frontier.worker.model import varlen
+
+_HIDDEN = -30_000.0  # finite, so that a part of which nothing is visible gets no weight, not NaN
+_MASK_ALIGNMENT = 16  # of a row, for CUDA's memory-efficient kernel
+
+
+@dataclass
+class Reach:
+    """Which of its S keys each of the B entries sees. What follows from it serves every layer."""
+
+    span: int
+    stop: Tensor
+    start: Tensor | None = None  # without a sliding window, 0
+    _masks: dict[torch.dtype, Tensor] = field(default_factory=dict)
+    _offsets: dict[int, Tensor] = field(default_factory=dict)
+
+    def mask(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._masks:
+            keys = torch.arange(self.span + -self.span % _MASK_ALIGNMENT, device=self.stop.device)
+            hidden = keys >= self.stop[:, None]
+            if self.start is not None:
+                hidden |= keys < self.start[:, None]
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _HIDDEN)
+            self._masks[dtype] = mask[:, None, None, : self.span]
+        return self._masks[dtype]
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return self.stop.int()
+
+    def offsets(self, stride: int) -> Tensor:
+        if stride not in self._offsets:
+            ends = (len(self.stop) + 1) * stride
+            self._offsets[stride] = torch.arange(
+                0, ends, stride, dtype=torch.int32, device=self.stop.device
+            )
+        return self._offsets[stride]
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Reach, float], tuple[Tensor, Tensor]]
+
+
+def flash(
+    query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
+) -> tuple[Tensor, Tensor]:
+    from torch.nn.attention.varlen import AuxRequest
+
+    if reach.start is not None:
+        raise ValueError("it takes no sliding window here")
+    count, queries, span = *query.shape[:2], key.shape[1]
+    slot = key.stride(0) // key.stride(1) if count > 1 else span
+    tokens = (count - 1) * slot + span
+    key, value = (x.as_strided((tokens, *x.shape[2:]), x.stride()[1:]) for x in (key, value))
+    output, lse = varlen.kernel()(
+        query.flatten(2, 3).flatten(0, 1),
+        key,
+        value,
+        reach.offsets(queries),
+        reach.offsets(slot),
+        queries,
+        span,
+        return_aux=AuxRequest(lse=True),
+        scale=scale,
+        enable_gqa=True,
+        seqused_k=reach.lengths,
+    )
+    return output.view(query.shape), lse.T.reshape(query.shape[:-1])
+
+
+def memory_efficient(
+    query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
+) -> tuple[Tensor, Tensor]:
+    rows = _by_kv_head(query)
+    mask = reach.mask(query.dtype).expand(*rows.shape[:3], -1)
+    output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        rows, key.transpose(1, 2), value.transpose(1, 2), mask, True, scale=scale
+    )
+    return _by_query(output, query), _by_query(lse[:, :, : rows.shape[2]], query)
+
+
+def flash_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
+) -> tuple[Tensor, Tensor]:
+    output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        _by_kv_head(query),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        attn_mask=reach.mask(query.dtype),
+        scale=scale,
+    )
+    return _by_query(output, query), _by_query(lse, query)
+
+
+def plain(
+    query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
+) -> tuple[Tensor, Tensor]:
+    scores = _by_kv_head(query).float() @ key.float().permute(0, 2, 3, 1)
+    scores = torch.add(reach.mask(torch.float32), scores, alpha=scale)
+    output = (scores.softmax(-1) @ value.float().transpose(1, 2)).to(query.dtype)
+    return _by_query(output, query), _by_query(scores.logsumexp(-1), query)
+
+
+def _by_kv_head(query: Tensor) -> Tensor:
+    """The heads that share a KV head become its queries, so the cache is read once."""
+    return query.transpose(1, 2).flatten(2, 3)
+
+
+def _by_query(result: Tensor, query: Tensor) -> Tensor:
+    return result.unflatten(2, (query.shape[1], -1)).transpose(1, 2)
+
+
+CANDIDATES: dict[str, tuple[Kernel, ...]] = {
+    "cuda": (flash, memory_efficient),
+    "cpu": (flash_on_cpu,),
+}
+
+
+@cache
+def kernel_for(
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: tuple[int, ...],
+    value_size: int,
+    windowed: bool,
+) -> Kernel:
+    """The first that agrees with `plain` here. `heads` is [kv heads, heads to each, d]."""
+    some = partial(varlen.some_states, dtype=dtype, device=device)
+    key, value = some(3, 29, heads[0], heads[2])[:, :21], some(3, 29, heads[0], value_size)[:, :21]
+    stop = torch.tensor([21, 1, 8], device=device)
+    reach, scale = Reach(21, stop, stop - 5 if windowed else None), 0.8 * heads[2] ** -0.5
+
+    def results(kernel: Kernel) -> list[Tensor]:
+        return [x for m in (1, 3) for x in kernel(some(3, m, *heads), key, value, reach, scale)]
+
+    expected = results(plain)
+    right = (k for k in CANDIDATES[device.type] if varlen.agrees(partial(results, k), expected))
+    return next(right, plain)

@@ -1,0 +1,126 @@
+"""Attention in one sampling step: rows that extend the cache, then prompts that enter it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from grpo_frontier.worker.model.attention import Call, Layout, attend, tree_mask
+from grpo_frontier.worker.model.widening import needs_widening
+from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache, in_dtype
+from grpo_frontier.worker.rollout.samplers.native.kernels import Reach, kernel_for
+
+
+@dataclass
+class MaskedTree:
+    """A prefix tree given as tensors, so that one graph serves any tree of the same size."""
+
+    ends: Tensor
+    positions: Tensor
+    masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def __call__(self, call: Call) -> Tensor:
+        if call.window not in self.masks:
+            nodes = torch.arange(len(self.ends), device=self.ends.device)
+            self.masks[call.window] = tree_mask(nodes, nodes, self.ends, self.positions, call)
+        return attend(call.query, call.key, call.value, self.masks[call.window], call.scale)
+
+
+@dataclass
+class Decoding:
+    """Row i is the step's token i. It attends to its prompt, and to its own slot i.
+
+    The rows of a group attend to their prompt together, so that it is read once. Each row's two
+    results are then weighted by their shares of the softmax's sum.
+    """
+
+    division: Division
+    row_span: int  # how much of each slot to read
+    prompt_span: int
+    positions: Tensor  # by row
+    lengths: Tensor  # by row: the tokens in its slot, with this one
+    prompt_of: Tensor  # by row: its prompt's slot
+    member_of: Tensor  # by row: its place among that prompt's rows
+    members: Tensor  # [prompts, places]: the inverse of those two, with any row in the gaps
+    prompt_lengths: Tensor  # by prompt
+    _reaches: dict[int | None, tuple[Reach, Reach]] = field(default_factory=dict)
+    _shares: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict)
+
+    def __call__(self, call: Call, pools: list[Tensor]) -> Tensor:
+        division, count = self.division, len(self.lengths)
+        query = call.query[0, :, :count].transpose(0, 1).unflatten(1, (call.key.shape[1], -1))
+        if needs_widening(query):
+            query = query.float()
+        longest = division.prompt_length + division.row_length
+        window = call.window if call.window and call.window < longest else None
+        in_row, in_prompt = self._reach(window)
+        heads, value_size = tuple(query.shape[1:]), call.value.shape[-1]
+        kernel = kernel_for(query.device, query.dtype, heads, value_size, bool(window))
+
+        def over(queries: Tensor, first: int, length: int, reach: Reach) -> tuple[Tensor, Tensor]:
+            slots = (pool[first : first + len(queries) * length] for pool in pools)
+            keys, values = (
+                in_dtype(x.unflatten(0, (-1, length))[:, : reach.span], query.dtype) for x in slots
+            )
+            return kernel(queries, keys, values, reach, call.scale or heads[2] ** -0.5)
+
+        own, own_lse = over(query[:, None], 0, division.row_length, in_row)
+        first_prompt = division.of_prompt(0, 0).start
+        shared = over(self._grouped(query), first_prompt, division.prompt_length, in_prompt)
+        output, lse = (x[self.prompt_of, self.member_of] for x in shared)
+        share = torch.sigmoid(own_lse[:, 0] - lse, out=self._share_like(lse, query.dtype))
+        output = output.lerp_(own[:, 0], share[..., None])
+        return in_dtype(output, call.query.dtype).flatten(1, 2).transpose(0, 1)[None]
+
+    def _grouped(self, query: Tensor) -> Tensor:
+        """[prompts, places, kv heads, heads to each, d]"""
+        return query.index_select(0, self._flat_members).unflatten(0, self.members.shape)
+
+    @cached_property
+    def _flat_members(self) -> Tensor:
+        return self.members.flatten()
+
+    def _share_like(self, lse: Tensor, dtype: torch.dtype) -> Tensor:
+        if (lse.shape, dtype) not in self._shares:
+            self._shares[lse.shape, dtype] = lse.new_empty(lse.shape, dtype=dtype)
+        return self._shares[lse.shape, dtype]
+
+    def _reach(self, window: int | None) -> tuple[Reach, Reach]:
+        if window not in self._reaches:
+            in_row = Reach(self.row_span, self.lengths)
+            in_prompt = Reach(self.prompt_span, self.prompt_lengths)
+            if window:  # a group's rows are all at one position
+                in_row.start = self.lengths - window
+                in_prompt.start = self.positions[self.members[:, 0]] + 1 - window
+            self._reaches[window] = in_row, in_prompt
+        return self._reaches[window]
+
+
+@dataclass
+class StepLayout:
+    cache: KVCache
+    places: Tensor  # by token: where the cache takes it
+    decoding: Decoding | None = None  # of the first tokens
+    prompts: Layout | None = None  # attention among the tokens from `prompts_from` on
+    prompts_from: int = 0
+    extends: Tensor | None = None  # where those two ranges overlap: which tokens are really rows
+    _layer: int = 0
+
+    def __call__(self, call: Call) -> Tensor:
+        pools = self.cache.write(self._layer, self.places, call)
+        self._layer += 1
+        if self.prompts is None:
+            assert self.decoding
+            return self.decoding(call, pools)
+
+        start = self.prompts_from
+        query, key, value = (x[:, :, start:] for x in (call.query, call.key, call.value))
+        output = self.prompts(replace(call, query=query, key=key, value=value))
+        if self.decoding is None:
+            return output
+        decoded = self.decoding(call, pools)
+        count = decoded.shape[2]
+        if self.extends is not None:
+            decoded = decoded.where(self.extends[:, None], output[:, :, :count])
+        return torch.cat([decoded, output[:, :, count - start :]], 2)
