@@ -11,6 +11,7 @@ defaults:
   - entropy: exact
   - offload: none
   - cuda_graph: none
+  - preset/micro_batch: null
   - preset: none
   - launch
 

@@ -237,7 +237,7 @@ class TrainSpec(Group):
     prompts: int = setting(4, at_least=1)
     group_size: int = 8
     updates_per_batch: int = setting(1, at_least=1)
-    micro_batch_tokens: int = setting(384, at_least=1)
+    micro_batch_tokens: int = setting(384, at_least=0)
     lr: float = setting(1e-5, at_least=0)
     schedule: str = setting("constant", choices=("constant", "linear", "cosine"))
     warmup_steps: int = setting(0, at_least=0)

@@ -27,7 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import hints
+from grpo_frontier.lab.config import hints, presets
 from grpo_frontier.lab.config.mappings import merged
 from grpo_frontier.lab.config.overrides import (
     KEYS,
@@ -122,6 +122,11 @@ class Composer:
     def values(self, overrides: Sequence[str], resolve: bool = True) -> dict[str, Any]:
         """Every setting by its dotted key, not yet validated."""
         for text in overrides:
+            if parse(text).is_sweep_override() and parse(text).key_or_group == "preset":
+                raise BadInput(
+                    f"{text} is a sweep over presets. Add -m to run each of them. "
+                    + presets.how_to_combine(re.findall(r"\w+", text.partition("=")[2]))
+                )
             if parse(text).is_sweep_override():
                 raise BadInput(
                     f"{text} names several values. Add -m to run each of them; or write a list as "
@@ -151,11 +156,13 @@ class Composer:
         """Overrides that give the same settings with no -cn or -cd: a command to pass on."""
         wanted = self.values(overrides)
         shipped = config_root() / "conf"
-        kept = [
-            text
-            for text in overrides
-            if is_plain(text) or (shipped / f"{text.replace('=', '/', 1)}.yaml").is_file()
-        ]
+
+        def is_shipped(text: str) -> bool:
+            options = [f"preset/{name}" for name in presets.names_in(text)]
+            options = options or [text.replace("=", "/", 1)]
+            return all((shipped / f"{option}.yaml").is_file() for option in options)
+
+        kept = [text for text in overrides if is_plain(text) or is_shipped(text)]
         given = self._base.values(kept)
         return kept + [written(k, v) for k, v in wanted.items() if v != given.get(k)]
 
@@ -174,7 +181,9 @@ class Composer:
                 f"{key} is one of Hydra's own settings, which cannot be swept. "
                 f"Give it one value, or a list as {key}=[a,b]."
             )
-        if options := self._options(key):
+        if key == "preset":
+            presets.check(text, self._options(key))
+        elif options := self._options(key):
             value = override.value()
             if isinstance(value, str | int | float) and str(value) not in options:
                 hint = hints.for_option(key, str(value), options)

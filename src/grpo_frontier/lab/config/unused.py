@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from grpo_frontier.lab.config import presets
 from grpo_frontier.lab.config.overrides import KEYS, parse, setting_of, slot
 from grpo_frontier.spec import RunSpec
 
@@ -14,6 +15,7 @@ _ADAM = "optimizer=adamw or adamw_8bit"
 _FOR_EVALUATION = (
     *("model.", "lora.", "task.", "rollout.", "cuda_graph.", "budget."),
     *("eval.samples", "eval.temperature", "eval.only", "seed", "device", "output_dir"),
+    "deterministic",
     *("train.prompts", "train.group_size", "train.processes", "train.share_prefixes"),
 )
 _NEEDS = {
@@ -67,6 +69,7 @@ def overridden(overrides: Sequence[str]) -> list[str]:
     last = _last(overrides)
     return [
         f"{text} has no effect, because {last[slot(text)]} comes after it."
+        + _on_combining(text, last[slot(text)])
         for text in overrides
         if text != last[slot(text)]
     ]
@@ -80,6 +83,12 @@ def unread_line_breaks(overrides: Sequence[str]) -> list[str]:
         for text in overrides
         if text.startswith("task.system_prompt=") and re.search(r"\\n(?![a-z])", text)
     ]
+
+
+def _on_combining(earlier: str, later: str) -> str:
+    names = [*presets.names_in(earlier), *presets.names_in(later)]
+    adds_up = "gpu" in names and len(set(names) - {"none"}) > 1
+    return f" {presets.how_to_combine(names)}" if adds_up else ""
 
 
 def _last(overrides: Iterable[str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
+from grpo_frontier.lab.config import presets
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.measures import MEMORY
@@ -67,7 +68,17 @@ def _made_exact(setting: Setting, words: list[str]) -> list[str]:
     """Its overrides without what makes it lossy, and without the learning rate that suits that."""
     keys = {*setting.lossy, *(key.partition(".")[0] for key in setting.lossy), "train.lr"}
     keys.discard("model")  # that option chooses the weights, and not how they train
-    return [w for w in words if w.partition("=")[0] not in keys and w != "preset=minimal"]
+    kept = [word for word in words if word.partition("=")[0] not in keys]
+    return [exact for word in kept for exact in _exact_presets(word)]
+
+
+def _exact_presets(word: str) -> list[str]:
+    named = presets.names_in(word)
+    if not {"minimal", "gpu"}.intersection(named):
+        return [word]
+    others = [name for name in named if name != "minimal"]
+    words = [f"preset={presets.as_value(others)}"] if others else []
+    return [*words, "model.dtype=float32"] if "gpu" in others else words
 
 
 def _trains(setting: Setting) -> bool:

@@ -68,7 +68,7 @@ def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
             "train.micro_batch_tokens",
             _below(tokens, smaller),
             ("reference", "update"),
-            tuple(tokens * n for n in (2, 4, 8, 16) if tokens * n // 2 < batch),
+            tuple(tokens * n for n in (2, 4, 8, 16) if 0 < tokens * n // 2 < batch),
         ),
         Lever("head.chunk_tokens", [64] if chunked else [], ("reference", "update")),
     ]

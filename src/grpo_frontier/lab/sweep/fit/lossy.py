@@ -1,5 +1,8 @@
 """For `fit`: the lossy settings that it measures when no exact one fits. It never chooses them."""
 
+from collections.abc import Sequence
+
+from grpo_frontier.lab.config import presets
 from grpo_frontier.lab.config.space import Point
 from grpo_frontier.spec import RunSpec
 
@@ -16,6 +19,12 @@ def lossy_trials(leanest: Point) -> list[Point]:
     rest = {key: value for key, value in leanest.items() if key != "offload"}
     # A rule with less state saves nothing more once the state is offloaded.
     return [point | rest for point in (_LEANER if "offload" in leanest else _RULES + _LEANER)]
+
+
+def on_top_of(overrides: Sequence[str], preset: str) -> str:
+    """A trial's preset takes the place of the user's, but keeps their `preset=gpu`."""
+    on_gpu = any("gpu" in presets.names_in(text) for text in overrides)
+    return presets.as_value(["gpu", preset]) if on_gpu else preset
 
 
 def adds_loss(spec: RunSpec, asked: RunSpec) -> bool:

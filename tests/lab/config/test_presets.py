@@ -1,0 +1,83 @@
+"""`preset=gpu`, alone and beside a lean preset."""
+
+import pytest
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import unused
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.space import as_overrides, split
+from grpo_frontier.lab.report.commands import _exact_presets
+from grpo_frontier.lab.runs.resume import _changes
+from grpo_frontier.lab.sweep.fit.levers import usable_levers
+from grpo_frontier.spec import RunSpec
+
+BOTH = "preset=[gpu,minimal]"
+FOR_A_GPU = {"model.dtype": "auto", "cuda_graph.name": "linear"}
+
+
+@pytest.fixture(scope="module")
+def composer():
+    return Composer.open()
+
+
+def test_the_gpu_preset_leaves_fit_no_micro_batch_size_to_try(composer):
+    spec = composer.spec(["preset=gpu"])
+    assert spec == RunSpec().with_values(FOR_A_GPU | {"train.micro_batch_tokens": 0})
+    assert "train.micro_batch_tokens" not in [lever.key for lever in usable_levers(spec, set())]
+
+
+@pytest.mark.parametrize("lean", ["lean", "minimal"])
+def test_a_lean_presets_choices_hold_in_either_order(composer, lean):
+    expected = composer.spec([f"preset={lean}"]).with_values(FOR_A_GPU)
+    for text in (f"preset=[gpu,{lean}]", f"preset=[{lean},gpu]"):
+        assert composer.spec([text]) == expected
+        assert composer.on_base([text]) == [text]  # which names the run
+
+
+def test_a_sweep_takes_combinations_as_its_values(composer):
+    _, (dimension,) = split(["preset=gpu,[gpu,lean],[minimal,gpu]"], composer.loader)
+    specs = [composer.spec(as_overrides({"preset": value})) for value in dimension.values]
+    assert [spec.train.micro_batch_tokens for spec in specs] == [0, 256, 1024]
+
+
+def test_a_resume_may_repeat_its_presets_but_not_drop_one(composer):
+    stored = composer.spec([BOTH])
+    assert _changes(stored, composer, ["preset=[minimal,gpu]"]) == {}
+    with pytest.raises(BadInput, match=r"train.micro_batch_tokens \(it was 1024\)"):
+        _changes(stored, composer, ["preset=gpu"])
+
+
+@pytest.mark.parametrize(
+    "text", ["preset=gpu,minimal", "preset=gpu+minimal", "preset=gpu_minimal", "+preset=minimal"]
+)
+def test_other_spellings_are_told_the_right_one(composer, text):
+    with pytest.raises(BadInput) as refusal:
+        composer.spec([text])
+    assert BOTH in str(refusal.value)
+
+
+def test_a_preset_that_replaces_the_gpu_one_says_how_to_have_both():
+    (notice,) = unused.overridden(["preset=gpu", "preset=minimal"])
+    assert BOTH in notice
+
+
+@pytest.mark.parametrize(("name", "hint"), [("minmal", "Did you mean minimal"), ("3", "gpu, lean")])
+def test_an_unknown_preset_in_a_list_is_named(composer, name, hint):
+    with pytest.raises(BadInput, match=hint):
+        composer.spec([f"preset=[gpu,{name}]"])
+
+
+@pytest.mark.parametrize("text", [BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal"])
+def test_the_reports_exact_setting_is_exact_and_keeps_the_graphs(composer, text):
+    exact = composer.spec(_exact_presets(text))
+    assert (exact.lossy(), exact.cuda_graph) == ({}, composer.spec([text]).cuda_graph)
+
+
+@pytest.mark.slow
+def test_a_fits_lossy_trial_keeps_the_gpu_preset(bare_lab):
+    sized = ("task=synthetic", "train.micro_batch_tokens=384", "budget.host_gib=0.9")
+    done = bare_lab.run("-cn", "fit", "preset=gpu", *sized)
+    assert BOTH in done.out.partition("These lossy settings do fit.")[2]
+    specs = [folder.read_spec() for folder in bare_lab.folders()]
+    assert {spec.cuda_graph.name for spec in specs} == {"linear"}
+    assert any(spec.optimizer.in_backward for spec in specs)
