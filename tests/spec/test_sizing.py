@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from grpo_frontier.ops.head.backend import chunk_tokens_for
+from grpo_frontier.ops.head.backend import chunk_tokens_for, logit_bytes, passes_for
+from grpo_frontier.ops.head.chunk import Recipe
 from grpo_frontier.spec import HeadSpec, RunSpec, sizing
 
 
@@ -39,6 +40,15 @@ def test_a_run_and_ops_choose_the_same_chunk():
         assert sizing.chunk_tokens(HeadSpec(), vocab, dtype.itemsize, cuda) == expected
     assert sizing.chunk_tokens(HeadSpec(), 151_936, 4, on_cuda=False) == 304  # 176 MiB of logits
     assert sizing.chunk_tokens(HeadSpec(chunk_tokens=7), 151_936, 4, on_cuda=False) == 7
+
+
+def test_a_chunk_without_triton_is_sized_by_its_float32_buffer():
+    weight = torch.zeros(8, 4, dtype=torch.bfloat16)  # on a CPU, so it takes torch's passes
+    buffer = Recipe(None, None, 2, passes=passes_for(weight)).buffer(weight, 2)
+    assert logit_bytes(weight, "fused") == logit_bytes(weight, "sparse") == buffer.itemsize == 4
+    assert logit_bytes(weight, "chunked") == 2
+    on_cuda = Weight(vocab=151_936, dtype=torch.bfloat16, is_cuda=True)
+    assert (chunk_tokens_for(on_cuda, 2), chunk_tokens_for(on_cuda, 4)) == (1024, 512)
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def _prepare(
     recipe = Recipe(
         LogitTransform(logit_scale, softcap, temperature),
         Estimator(entropy, k, len(weight)),
-        chunk_tokens or backend.chunk_tokens_for(weight),
+        chunk_tokens or backend.chunk_tokens_for(weight, backend.logit_bytes(weight, head)),
         sparse_k=head_k if head == "sparse" and head_k < len(weight) else 0,
         passes=backend.passes_for(weight) if head in ("fused", "sparse") else Recipe.passes,
     )

@@ -60,3 +60,11 @@ def test_a_kernel_that_fails_its_first_check_gives_way_to_torch(fault, monkeypat
         RuntimeWarning, match="differs from torch" if fault == "wrong" else "not used"
     ):
         assert backend.checked_triton.__wrapped__(torch.device("cpu"), torch.float32) is rows
+
+
+def test_bfloat16_on_an_old_gpu_is_refused_and_triton_is_not_blamed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    with pytest.raises(ValueError, match=r"has 7\.5\. Use float16"):
+        backend.checked_triton.__wrapped__(torch.device("cuda"), torch.bfloat16)
+    backend.check_capability(torch.float16, (7, 5))
+    backend.check_capability(torch.bfloat16, (8, 0))

@@ -15,13 +15,19 @@ from grpo_frontier.ops.head.fused import one_pass_loss
 from grpo_frontier.ops.logit_transform import LogitTransform, wide
 
 
-def chunk_tokens_for(weight: Tensor) -> int:
+def logit_bytes(weight: Tensor, head: str) -> int:
+    """Of one logit in that head's chunk. Without Triton, the fused passes work in float32."""
+    is_widened = head in ("fused", "sparse") and passes_for(weight) is rows
+    return (wide(weight.dtype) if is_widened else weight.dtype).itemsize
+
+
+def chunk_tokens_for(weight: Tensor, logit_size: int | None = None) -> int:
     """The default for other trainers. A run passes its own size, from `spec.sizing`.
 
     `ops` may import only torch, so a test holds the two rules equal.
     """
     if weight.is_cuda:
-        mib, most, multiple, size = 320, 4096, 128, weight.element_size()
+        mib, most, multiple, size = 320, 4096, 128, logit_size or weight.element_size()
     else:
         mib, most, multiple, size = 180, 320, 16, wide(weight.dtype).itemsize
     fitting = mib * 2**20 // (len(weight) * size)
@@ -34,9 +40,20 @@ def passes_for(weight: Tensor) -> ModuleType:
     return checked_triton(weight.device, weight.dtype)
 
 
+def check_capability(dtype: torch.dtype, capability: tuple[int, int]) -> None:
+    """Older GPUs cannot sum bfloat16 products in float32, as the gradients need."""
+    if dtype == torch.bfloat16 and capability < (8, 0):
+        raise ValueError(
+            "The fused and sparse heads need a GPU of compute capability 8.0 or more for "
+            f"bfloat16, and this one has {capability[0]}.{capability[1]}. Use float16 or float32."
+        )
+
+
 @functools.cache
 def checked_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The Triton passes if they build and agree with torch's on this device; else torch's."""
+    if device.type == "cuda":  # not `is_bf16_supported`, which counts emulation
+        check_capability(dtype, torch.cuda.get_device_capability(device))
     try:
         from grpo_frontier.ops.head import triton_rows
 
