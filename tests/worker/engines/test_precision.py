@@ -10,7 +10,7 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import ModelSpec
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model.precision import choose_dtype
+from grpo_frontier.worker.model.precision import choose_dtype, highest_precision
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
@@ -207,3 +207,28 @@ def test_what_deepspeed_cannot_do_is_refused_by_the_pairs_names(cause, changes, 
 def test_large_logits_in_float16_are_not_taken_for_mixed_tokens(tmp_path, family, more, packed):
     name = save_tiny(tmp_path / "model", family, lambda m: m.lm_head.weight.mul_(100), **more)
     assert make_trainer(tmp_path, FP16 | {"model.name": name}).policy.packed == packed
+
+
+@pytest.mark.parametrize(
+    "allow",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ],
+    ids=["overall", "allow_tf32", "per backend"],
+)
+def test_highest_precision_turns_tf32_off_and_back_on_however_it_was_allowed(allow):
+    def precisions():
+        return [b.matmul.fp32_precision for b in (torch.backends.cuda, torch.backends.mkldnn)]
+
+    usual = precisions()
+    with highest_precision():  # which also undoes `allow`
+        allow()
+        allowed = precisions()
+        with highest_precision():
+            assert precisions() == ["ieee", "ieee"]
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert precisions() == allowed
+        assert allowed[0] == "tf32"
+    assert precisions() == usual
