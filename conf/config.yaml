@@ -67,5 +67,6 @@ budget:                            # a run that goes over stops as oom or timeou
 
 seed: 0                            # prompts, sampling and random weights
 device: auto                       # auto, cpu or cuda
+deterministic: false               # on a GPU, take only kernels that repeat bit for bit; slower
 output_dir: outputs                # run folders, studies and mlflow.db
 resume: null                       # a run folder to continue from its last checkpoint

@@ -36,6 +36,7 @@ class RunSpec:
     resume: str | None = None
     optimizer: groups.OptimizerSpec = field(default_factory=groups.OptimizerSpec)
     eval: groups.EvalSpec = field(default_factory=groups.EvalSpec)
+    deterministic: bool = False
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

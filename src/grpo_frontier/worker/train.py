@@ -13,6 +13,7 @@ from grpo_frontier.worker.engines.types import WEIGHT
 from grpo_frontier.worker.evaluation.alone import evaluate_alone
 from grpo_frontier.worker.evaluation.schedule import Evaluations
 from grpo_frontier.worker.measure.advice import Advisor
+from grpo_frontier.worker.measure.gpu_advice import advice_for, card_of
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.measure.probe import probe
 from grpo_frontier.worker.measure.quantization import probe_quantization
@@ -29,6 +30,8 @@ from grpo_frontier.worker.update.batching import Batch, mini_batches
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
     world = join_world(spec)
     journal = Journal(folder, writes=world.rank == 0)
+    for message in advice_for(spec, card_of(world.device)):
+        journal.notice(message)
 
     def enter(phase: str) -> None:
         guard.check_memory()  # the last phase's peak, before it is forgotten

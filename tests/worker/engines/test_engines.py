@@ -7,17 +7,21 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
+from grpo_frontier.worker.engines import checkpoint, deepspeed_setup
 from tests.models import plain_model, quick_spec, save_tiny
-from tests.runs import curve, finish, run, run_two_ranks, start, stored, wait_for
+from tests.runs import as_rank, curve, finish, run, run_two_ranks, start, stored, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed needs Linux")
 
@@ -201,6 +205,54 @@ def test_deepspeed_applies_no_gradient_that_is_not_finite(name, tmp_path):
         tmp_path, preset(name) | {"algo.entropy_coef": 1e38, "probe.every": 0}, status="diverged"
     )
     assert "gradient at step 1 is not finite" in folder.result().message
+
+
+def on_a_full_card(record):
+    """The budget is used up, and `record` is told where ZeRO makes its copy of the weights."""
+    deepspeed_setup.import_deepspeed(torch.device("cpu"))
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    get_accelerator().memory_reserved = lambda device_index=None: 64 * 2**30
+    flatten_weights = DeepSpeedZeroOptimizer.flatten_dense_tensors_aligned
+
+    def recorded(*arguments, **options):
+        if "use_cpu_data" in options:
+            record.write_text("host" if options["use_cpu_data"] else "device")
+        return flatten_weights(*arguments, **options)
+
+    DeepSpeedZeroOptimizer.flatten_dense_tensors_aligned = recorded
+
+
+@pytest.mark.parametrize(("gib", "place"), [(64, "host"), _slow(65, "device")])
+def test_zero_copies_the_weights_on_the_device_only_within_the_budget(gib, place, plain, tmp_path):
+    settings, expected = plain()
+    settings = settings | {"offload.zero_stage": 2, "budget.device_gib": gib}
+    got = run(tmp_path, settings, functools.partial(on_a_full_card, tmp_path / "place"))
+    assert (tmp_path / "place").read_text() == place
+    assert_same_run(got, expected)
+
+
+def as_slow_saver(rank, store):
+    """torch's default timeout is short, and the first rank takes longer in mid-checkpoint."""
+    as_rank(rank, store)
+    torch.distributed.distributed_c10d.default_pg_timeout = timedelta(seconds=8)
+    save = checkpoint.save
+
+    def slowly(*arguments):
+        time.sleep(0 if rank else 10)
+        save(*arguments)  # it begins with a collective of DeepSpeed's
+        time.sleep(0 if rank else 10)  # the next one is a gather of objects
+
+    checkpoint.save = slowly
+
+
+@pytest.mark.slow
+def test_a_rank_waits_for_a_slow_one_beyond_torchs_default_timeout(tmp_path):
+    changes = TWO | {"train.steps": 1, "train.checkpoint_every": 1}
+    prepares = (functools.partial(as_slow_saver, rank, tmp_path / ".store") for rank in range(2))
+    started = [start(tmp_path, changes, prepare) for prepare in prepares]
+    assert [finish(process, 240) for _, process in started] == [0, 0]
 
 
 def runs_the_module(process):

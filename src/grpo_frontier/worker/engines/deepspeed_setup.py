@@ -31,6 +31,24 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
+def limit_free_memory(gib: float) -> None:
+    """Have DeepSpeed see a card of that size.
+
+    ZeRO-1 and 2 copy all weights on the device if it has room for them, and else go through the
+    host. They ask the driver, which knows nothing of the allocator's cap.
+    """
+    from deepspeed.accelerator import get_accelerator
+
+    accelerator = get_accelerator()
+    on_the_card = accelerator.available_memory
+
+    def available_memory(device_index: int | None = None) -> int:
+        in_budget = int(gib * 2**30) - accelerator.memory_reserved(device_index)
+        return int(max(0, min(on_the_card(device_index), in_budget)))
+
+    accelerator.available_memory = available_memory
+
+
 def as_cpu_adam(adamw: torch.optim.Optimizer, notice: Callable[[str], None]) -> Any:
     """DeepSpeed's faster stand-in for torch's AdamW on the host."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam

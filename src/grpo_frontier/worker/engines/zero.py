@@ -24,7 +24,7 @@ from grpo_frontier.worker.engines.types import (
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim import Optimizer
-from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.runtime.world import PATIENCE, World
 from grpo_frontier.worker.types import MicroBatch
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -55,11 +55,16 @@ class ZeroEngine:
         if spec.offload.cpu_adam:
             self._sharded = deepspeed_setup.as_cpu_adam(self._sharded, notice)
         self._own_hooks = self._hooks()
+        if spec.budget.device_gib:
+            deepspeed_setup.limit_free_memory(spec.budget.device_gib)
+        # DeepSpeed makes a process group of its own, which waits only as long as torch's default.
+        world.gather([])
         self._engine, *_ = deepspeed.initialize(
             model=policy,
             optimizer=self._sharded,
             config=deepspeed_setup.deepspeed_config(spec, self._stage, world.device),
         )
+        self._engine.data_parallel_group.set_timeout(PATIENCE)
         on_cuda = world.device.type == "cuda"
         self.effective: dict[str, Any] = {
             "engine": "deepspeed",

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +12,14 @@ import torch.distributed as dist
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.worker.runtime import torch_settings
 from grpo_frontier.worker.runtime.ranks import STORE_VARIABLE
 
 T = TypeVar("T")
+
+# How long a process waits for the others, whose rewards or save may be slow. A process that has
+# died is noticed without it, and budget.minutes ends a run that is stuck.
+PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    objects: dist.ProcessGroup | None = None  # over gloo: NCCL would copy them through the GPU
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part, which may be empty. The parts join up again in rank order."""
@@ -33,7 +40,7 @@ class World:
         if self.size == 1:
             return list(items)
         parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, list(items))
+        dist.all_gather_object(parts, list(items), self.objects)
         return [item for part in parts for item in part]
 
 
@@ -41,8 +48,11 @@ def join_world(spec: RunSpec) -> World:
     """Take this process's device, and meet the others if the run needs a process group."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = _choose_device(spec, int(os.environ.get("LOCAL_RANK", 0)))
+    if spec.deterministic:
+        torch_settings.use_deterministic_kernels()
+    objects = None
     if sizing.zero_stage(spec.offload, spec.train):
-        options: dict[str, Any] = {"rank": rank, "world_size": size}
+        options: dict[str, Any] = {"rank": rank, "world_size": size, "timeout": PATIENCE}
         if size == 1 or STORE_VARIABLE in os.environ:
             # On one machine nothing needs to listen beyond loopback, as a TCP store would.
             loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -50,7 +60,9 @@ def join_world(spec: RunSpec) -> World:
             path = os.environ.get(STORE_VARIABLE)
             options["store"] = dist.FileStore(path, size) if path else dist.HashStore()
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
-    return World(device, rank, size)
+        if size > 1:
+            objects = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return World(device, rank, size, objects)
 
 
 def _choose_device(spec: RunSpec, local_rank: int) -> torch.device:
@@ -63,6 +75,6 @@ def _choose_device(spec: RunSpec, local_rank: int) -> torch.device:
         raise BadInput(f"Each process needs a GPU, and there are {gpus}. Lower train.processes.")
     torch.cuda.set_device(local_rank)
     if spec.budget.device_gib:
-        total = torch.cuda.get_device_properties(local_rank).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, spec.budget.device_gib * 2**30 / total))
+        torch_settings.cap_allocator(local_rank, spec.budget.device_gib)
+    torch_settings.pin_exact_sizes()
     return torch.device("cuda", local_rank)

@@ -1,0 +1,102 @@
+"""Telling the user, before a model loads, which settings do not suit the GPU at hand."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from grpo_frontier.spec import RunSpec, TrainSpec, sizing
+
+_CONTEXT_GIB = 1.3  # the most that CUDA takes outside torch's allocator
+# By the size that a card is sold as, the GiB that the smallest common one offers.
+OFFERED_GIB = {8: 7.6, 12: 11.6, 16: 14.5, 24: 21.9, 32: 31.3, 40: 39.3, 48: 44.3, 80: 79.1}
+
+
+@dataclass(frozen=True)
+class Card:
+    gib: float
+    has_bfloat16: bool = True
+
+
+def card_of(device: torch.device) -> Card | None:
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    return Card(gpu.total_memory / 2**30, gpu.major >= 8)
+
+
+def advice_for(spec: RunSpec, card: Card | None) -> list[str]:
+    messages = [_on_repeating(spec)]
+    if card:
+        messages += [_on_budget(spec, card), _on_cpu_sizes(spec, card), _on_offload(spec, card)]
+    return [message for message in messages if message]
+
+
+def budget_for(offered_gib: float) -> float:
+    """The `budget.device_gib` that stands for a card which offers that much."""
+    return math.floor(round(10 * (offered_gib - _CONTEXT_GIB), 6)) / 10
+
+
+def _on_budget(spec: RunSpec, card: Card) -> str | None:
+    gib = spec.budget.device_gib
+    if gib and gib > card.gib:
+        return (
+            f"budget.device_gib={gib:g} is more than this GPU's {card.gib:.1f} GiB, so the card is "
+            "the limit, and running out of memory here says nothing about a larger one. "
+            f"budget.device_gib={budget_for(card.gib):g} stands for this card."
+        )
+    if gib and gib in OFFERED_GIB:
+        offered = OFFERED_GIB[int(gib)]
+        return (
+            f"budget.device_gib={gib:g} allows {gib:g} GiB of tensors, which a card sold as "
+            f"{gib:g} GB cannot hold: it may offer only {offered:g} GiB, and CUDA takes up to "
+            f"{_CONTEXT_GIB:g} of that. budget.device_gib={budget_for(offered):g} stands for "
+            "such a card."
+        )
+    return None
+
+
+def _on_cpu_sizes(spec: RunSpec, card: Card) -> str | None:
+    train, trains = spec.train, not spec.eval.only
+    # DeepSpeed is set up without the loss scaling that float16 needs.
+    has_16_bits = card.has_bfloat16 or not (trains and sizing.zero_stage(spec.offload, train))
+    cures = {
+        "model.dtype=auto": spec.model.dtype == "float32" and has_16_bits and "float32 weights",
+        "train.micro_batch_tokens=0": trains
+        and train.micro_batch_tokens == TrainSpec().micro_batch_tokens
+        and f"micro-batches of {train.micro_batch_tokens} tokens",
+        "cuda_graph=linear": train.share_prefixes
+        and spec.cuda_graph.name == "none"
+        and "no CUDA graphs",
+    }
+    slow = {override: cause for override, cause in cures.items() if cause}
+    if not slow:
+        return None
+    overrides = "preset=gpu" if len(slow) == len(cures) else " ".join(slow)
+    lossy = " Its 16-bit weights are a lossy setting." if "model.dtype=auto" in slow else ""
+    return (
+        f"This run is on a GPU with settings that suit a CPU: {', '.join(slow.values())}. "
+        f"For speed, add {overrides}.{lossy}"
+    )
+
+
+def _on_offload(spec: RunSpec, card: Card) -> str | None:
+    dtype, offload = spec.model.dtype, spec.offload
+    in_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and card.has_bfloat16)
+    is_small = spec.eval.only or spec.lora.rank
+    if is_small or not (in_bfloat16 and offload.optimizer_to_cpu and offload.zero_stage < 3):
+        return None
+    return (
+        f"In bfloat16, ZeRO-{offload.zero_stage} sums the gradient on the GPU even though the "
+        "optimizer is offloaded, which takes 4 bytes a parameter, shared among the processes. "
+        "offload.zero_stage=3 sums it on the host."
+    )
+
+
+def _on_repeating(spec: RunSpec) -> str | None:
+    if not spec.deterministic or spec.train.micro_batch_tokens or spec.eval.only:
+        return None
+    return (
+        "train.micro_batch_tokens=0 follows the memory that is free, and another size rounds "
+        "differently. For deterministic=true to repeat every bit, give it a number."
+    )
