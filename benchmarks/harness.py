@@ -42,10 +42,12 @@ def report(**metrics: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{table(header, rows)}")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """A Markdown table."""
     lines = [list(header), *([*row, *[""] * (len(header) - len(row))] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    print()
-    for line in lines:
-        print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -1,0 +1,44 @@
+"""Real CUDA graphs against eager sampling."""
+
+import pytest
+
+from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model
+from tests.sampling import (
+    GRAPHS,
+    UNEVEN,
+    assert_greedy_equals_generate,
+    ids_of,
+    sample,
+    save_uneven,
+)
+
+CUDA = {"device": "cuda"}
+
+
+@pytest.mark.parametrize("setting", GRAPHS)
+def test_real_graphs_give_generates_greedy_output(setting, tmp_path):
+    name = save_uneven(tmp_path / "model")
+    changes = CUDA | UNEVEN | GRAPHS[setting] | {"model.name": name, "rollout.top_k": 1}
+    trainer = make_trainer(tmp_path, changes)
+    assert_greedy_equals_generate(trainer, plain_model(name).cuda())
+    metrics = sample(trainer)[1]
+    assert metrics["cuda_graph/captured"] == metrics["cuda_graph/planned"]
+    assert (
+        setting == "none" or min(metrics["cuda_graph/replays"], metrics["cuda_graph/pool_mib"]) > 0
+    )
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_real_graphs_sample_from_the_updated_weights(keep, tmp_path):
+    changes = CUDA | UNEVEN | {"model.name": save_uneven(tmp_path / "model")}
+    eager = make_trainer(tmp_path, changes)
+    graphed = make_trainer(tmp_path, changes | GRAPHS["exponential"] | {"rollout.keep_cache": keep})
+    before = ids_of(graphed)
+    assert before == ids_of(eager)
+    accumulate(graphed, fixed_rollouts())
+    graphed.engine.step(0.05)
+    eager.policy.load_state_dict(graphed.policy.state_dict())
+    after, metrics = sample(graphed)
+    assert [completion.ids for completion in after.completions] == ids_of(eager) != before
+    assert metrics["cuda_graph/replays"] > 0
+    assert ("cuda_graph/capture_s" in metrics) != keep
