@@ -23,7 +23,7 @@ def first_moments(trainer):
     ("dtype", "rounding"), [("float32", 1e-4), pytest.param("bfloat16", 0.1, marks=needs_bfloat16)]
 )
 def test_the_packed_update_equals_the_cpus(dtype, rounding, tmp_path, monkeypatch):
-    monkeypatch.setattr("grpo_frontier.worker.model.attention._BLOCK_TOKENS", 7)
+    monkeypatch.setattr("grpo_frontier.worker.model.tree_layout.BLOCK_TOKENS", 7)
     model = {"model.name": save_tiny(tmp_path / "model"), "model.dtype": dtype}
     cuda = make_trainer(tmp_path, ON_DEVICE | model | {"offload.activations": True})
     assert cuda.policy.packed

@@ -30,6 +30,7 @@ class HeadOptions(TypedDict, total=False):
     logit_scale: float  # multiplies that sum (1)
     softcap: float | None  # then z becomes softcap · tanh(z / softcap)
     chunk_tokens: int | None  # tokens whose logits exist at once; by default, chosen for the device
+    sync_free: bool  # never wait for the device, and so skip no token's gradient (False)
     head_k: int  # top logits that carry the sparse head's gradient (256); 0 is all of them
 
 
@@ -130,6 +131,7 @@ def _prepare(
     softcap: float | None = None,
     chunk_tokens: int | None = None,
     head_k: int = 256,
+    sync_free: bool = False,
 ) -> _Call:
     if head not in HEADS:
         raise ValueError(f"head must be one of {', '.join(HEADS)}, not {head!r}.")
@@ -139,6 +141,7 @@ def _prepare(
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
     _check(hidden, weight, bias, targets)
+    _check_targets(targets, len(weight), sync_free)
 
     recipe = Recipe(
         LogitTransform(logit_scale, softcap, temperature),
@@ -146,6 +149,7 @@ def _prepare(
         chunk_tokens or backend.chunk_tokens_for(weight, backend.logit_bytes(weight, head)),
         sparse_k=head_k if head == "sparse" and head_k < len(weight) else 0,
         passes=backend.passes_for(weight) if head in ("fused", "sparse") else Recipe.passes,
+        sync_free=sync_free,
     )
     bias = None if bias is None else bias.to(weight.dtype)
     return _Call(head, recipe, (hidden, weight, bias, targets.long()))
@@ -165,8 +169,14 @@ def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor)
         raise ValueError(
             f"hidden is {hidden.dtype} and weight is {weight.dtype}. Cast one, or use autocast."
         )
-    if targets.is_floating_point() or bool(((targets < 0) | (targets >= len(weight))).any()):
-        raise ValueError(
-            f"targets must be token ids from 0 to {len(weight) - 1}. "
-            "Leave padding out, as in hidden[mask] and targets[mask]."
-        )
+
+
+def _check_targets(targets: Tensor, vocab: int, sync_free: bool) -> None:
+    message = (
+        f"targets must be token ids from 0 to {vocab - 1}. "
+        "Leave padding out, as in hidden[mask] and targets[mask]."
+    )
+    are_ids = ((targets >= 0) & (targets < vocab)).all()
+    if targets.is_floating_point() or not (sync_free or are_ids):
+        raise ValueError(message)
+    torch._assert_async(are_ids, message)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from grpo_frontier.ops.percentiles import quantiles
+from grpo_frontier.ops.transfer import send
 
 MAX_LOG_RATIO = 20.0
 
@@ -39,7 +40,7 @@ class Objective:
         return self._map(lambda tensor: tensor[tokens])
 
     def to(self, device: torch.device) -> "Objective":
-        return self._map(lambda tensor: tensor.to(device))
+        return self._map(lambda tensor: send(tensor, device))
 
     def scaled(self, factor: float) -> "Objective":
         """The same loss times a positive factor."""
@@ -77,9 +78,11 @@ class Objective:
     def ratio(self, logp: Tensor) -> Tensor:
         log_ratio = self._log_ratio(logp)
         if self.sequence is not None:
-            _, index, lengths = self.sequence.unique(return_inverse=True, return_counts=True)
-            sums = log_ratio.new_zeros(len(lengths)).index_add(0, index, log_ratio)
-            log_ratio = (sums / lengths)[index]
+            # A number for each sequence. The size of `unique` would wait for the device.
+            index = torch.searchsorted(self.sequence.sort().values, self.sequence.contiguous())
+            zeros = torch.zeros_like(log_ratio)
+            sums, lengths = (zeros.index_add(0, index, x) for x in (log_ratio, zeros + 1))
+            log_ratio = sums[index] / lengths[index]
         return _exp(log_ratio)
 
     def is_clipped(self, logp: Tensor) -> Tensor:

@@ -74,6 +74,21 @@ def prefill_tokens(cuda_graph: CudaGraphSpec, slots: int) -> int:
     return (cuda_graph if prefill_counts(cuda_graph, slots) else CudaGraphSpec).max_tokens
 
 
+def micro_batch_tokens(
+    train: TrainSpec, longest: int, fitting: int, on_cuda: bool, earlier: int | None = None
+) -> int:
+    """What `train.micro_batch_tokens=0` stands for, where `fitting` tokens have room.
+
+    Sizes are coarse, so that a little more or less free memory seldom changes the choice, and a
+    resumed run keeps its `earlier` one while that nearly fits. Past the ceiling none is faster.
+    """
+    if earlier and earlier <= 1.25 * max(fitting, 64):
+        return earlier
+    ceiling = min(16_384 if on_cuda else 2_048, sequences_per_process(train) * longest)
+    sizes = (m << shift for shift in range(5, 14) for m in (2, 3))
+    return ceiling if fitting >= ceiling else max((n for n in sizes if n <= fitting), default=64)
+
+
 def chunk_tokens(head: HeadSpec, vocab: int, weight_bytes: int, on_cuda: bool) -> int:
     """The tokens whose logits exist at once, for a head with `weight_bytes` to an element.
 

@@ -29,12 +29,13 @@ from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
 from grpo_frontier.worker.update.activations import checkpoint_activations
+from grpo_frontier.worker.update.footprint import Footprint, free_bytes
 from grpo_frontier.worker.update.passes import Updater
 
 
 @dataclass(frozen=True)
 class Trainer:
-    spec: RunSpec  # with the dtype that this device takes
+    spec: RunSpec  # with the dtype and the micro-batches that this device takes
     source: ModelSource
     task: Task
     policy: Policy
@@ -69,6 +70,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
     policy = load_policy(spec, source, world.device, longest, journal.notice)
     effective = _effective(spec, policy, world, journal) | dict(task.facts)
+    footprint = _footprint(spec, policy, task)
     scratch = Path(spec.offload.disk_dir or journal.folder.path).expanduser()
     reference, place = make_reference(policy, spec, scratch, lambda: engine.whole_weights())
     if spec.train.activation_checkpointing:
@@ -84,8 +86,12 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         release_memory(world.device)  # or the checkpoint would lie on top of the checks' leftovers
         checkpoint.restore(saved, engine, policy.origin.frozen)
         update_probe.restore(saved.probe_state())
+    if footprint and not spec.train.micro_batch_tokens:
+        spec = _with_micro_batches(spec, footprint, task, world, journal)
+    effective["train.micro_batch_tokens"] = spec.train.micro_batch_tokens
+    room = footprint.room_for_copies(spec) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
-    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
+    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice, room)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
     journal.emit("setup", effective=effective | engine.effective | sampler.effective)
 
@@ -104,6 +110,25 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         update_probe,
         progress.step,
     )
+
+
+def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
+    is_needed = not spec.train.micro_batch_tokens or policy.shortcuts.joined
+    return Footprint.measure(policy, spec, task.longest_prompt) if is_needed else None
+
+
+def _with_micro_batches(
+    spec: RunSpec, footprint: Footprint, task: Task, world: World, journal: Journal
+) -> RunSpec:
+    key = "train.micro_batch_tokens"
+    release_memory(world.device)
+    fitting = footprint.tokens_in(free_bytes(world.device, spec), spec, task.longest_prompt)
+    earlier = journal.folder.outcome().effective.get(key) if spec.resume else None
+    longest = sizing.cache_length(spec.rollout, task.longest_prompt)
+    mine = sizing.micro_batch_tokens(
+        spec.train, longest, fitting, world.device.type == "cuda", earlier
+    )
+    return spec.with_values({key: min(world.gather([mine]))})
 
 
 def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.worker.model import attention, capabilities
+from grpo_frontier.worker.model import capabilities, tree_layout
 from grpo_frontier.worker.model.saving import save_model
 from tests.models import (
     make_trainer,
@@ -55,7 +55,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_its_own_forward_pass(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_BLOCK_TOKENS", 7)  # chains and mixed blocks, in a small batch
+    monkeypatch.setattr(tree_layout, "BLOCK_TOKENS", 7)  # chains and mixed blocks, in a small batch
     packed, config = FAMILIES[family]
     name = save_tiny(tmp_path / "model", family, **config)
     trainer = make_trainer(tmp_path, {"model.name": name, "train.activation_checkpointing": True})

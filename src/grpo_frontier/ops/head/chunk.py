@@ -26,6 +26,7 @@ class Recipe:
     chunk_tokens: int
     sparse_k: int = 0  # 0 sends gradient through every logit
     passes: ModuleType = torch_rows  # or triton_rows
+    sync_free: bool = False  # rows without gradient are not looked for
 
     def buffer(self, weight: Tensor, tokens: int) -> Tensor:
         dtype = wide(weight.dtype) if self.passes is torch_rows else weight.dtype
@@ -67,10 +68,13 @@ class Chunk:
     def backward(self, upstream: tuple[Tensor | None, ...], into: Gradients) -> None:
         """Add the gradients, given those at `stats.columns()`. Overwrites the logits."""
         live = live_rows(upstream)
-        if live is None or not (count := int(live.sum())):  # on a GPU, the chunk's one wait
+        if live is None:
+            return
+        count = len(live) if self._recipe.sync_free else int(live.sum())  # the chunk's one wait
+        if not count:
             return
         if self._recipe.sparse_k:
-            self._backward_sparse(upstream, live, into)
+            self._backward_sparse(upstream, live if count < len(live) else slice(None), into)
         else:
             self._backward_dense(upstream, live, count, into)
 
@@ -107,7 +111,7 @@ class Chunk:
         into.add_dense(self._rows[kept], buffer, 1 / gain)
 
     def _backward_sparse(
-        self, upstream: tuple[Tensor | None, ...], live: Tensor, into: Gradients
+        self, upstream: tuple[Tensor | None, ...], live: Tensor | slice, into: Gradients
     ) -> None:
         """The statistics' gradient if the kept logits were the whole vocabulary."""
         k, estimator = self._recipe.sparse_k, self._recipe.estimator

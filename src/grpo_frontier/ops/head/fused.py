@@ -14,6 +14,11 @@ from grpo_frontier.ops.head.products import Gradients
 # (logp [n], entropy [n] or None, rows [n]) -> the loss of each token [n]
 TokenLoss = Callable[[Tensor, Any, Tensor], Tensor]
 
+_ALREADY_ADDED = (
+    "With weight_grad, the weight's gradient is already added and cannot be scaled now. "
+    "Put the factor inside token_loss."
+)
+
 
 def summed(token_loss: TokenLoss, logp: Tensor, entropy: Tensor | None, rows: Tensor) -> Tensor:
     losses = token_loss(logp, entropy, rows)
@@ -53,13 +58,16 @@ def one_pass_loss(
             with torch.no_grad():
                 chunk.backward(upstream, gradients)
     loss = torch.stack(losses).sum()
-    return _HandOver.apply(loss, gradients, hidden, weight, bias), TokenStats.cat(parts)
+    return _HandOver.apply(loss, recipe, gradients, hidden, weight, bias), TokenStats.cat(parts)
 
 
 class _HandOver(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: Gradients, *inputs: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, loss: Tensor, recipe: Recipe, gradients: Gradients, *inputs: Tensor | None
+    ) -> Tensor:
         ctx.sums, ctx.is_direct = gradients.sums(), gradients.is_direct
+        ctx.sync_free = recipe.sync_free
         return loss.clone()
 
     @staticmethod
@@ -72,14 +80,13 @@ class _HandOver(torch.autograd.Function):
                 "The loss of a fused or sparse head can be backpropagated once. "
                 "To go backward several times, build it from token_stats."
             )
-        if (factor := float(upstream)) != 1:
+        if ctx.is_direct and ctx.sync_free:
+            torch._assert_async(upstream == 1, _ALREADY_ADDED)
+        elif ctx.sync_free or float(upstream) != 1:
             if ctx.is_direct:
-                raise RuntimeError(
-                    "With weight_grad, the weight's gradient is already added and cannot be "
-                    "scaled now. Put the factor inside token_loss."
-                )
-            sums = tuple(total if total is None else total.mul_(factor) for total in sums)
-        return upstream, None, *sums
+                raise RuntimeError(_ALREADY_ADDED)
+            sums = tuple(total if total is None else total.mul_(upstream) for total in sums)
+        return upstream, None, None, *sums
 
 
 class Recomputed(torch.autograd.Function):
@@ -108,7 +115,8 @@ class Recomputed(torch.autograd.Function):
         inputs = hidden, weight, bias, _ = ctx.saved_tensors
         gradients = Gradients(hidden, weight, bias, ctx.needs_input_grad[1:4])
         if (live := live_rows(upstream)) is not None:
-            wanted = live.nonzero()[:, 0]
+            every = torch.arange(len(live), device=live.device)
+            wanted = every if ctx.recipe.sync_free else every[live]
             buffer = ctx.recipe.buffer(weight, len(wanted))
             with torch.autocast(hidden.device.type, enabled=False):
                 for rows in ctx.recipe.split(wanted):

@@ -63,7 +63,7 @@ class PlainEngine:
         if isinstance(embeddings, nn.Embedding) and embeddings.weight is getattr(
             head, "weight", None
         ):
-            embeddings.sparse = True
+            _with_sparse_gradient(embeddings)
 
     def attempts(self, lr: float, micro_batches: int) -> Iterator[None]:
         yield
@@ -177,6 +177,20 @@ class PlainEngine:
         if parameter.grad is not None and (total := self._sum_of(parameter)) is not None:
             total += parameter.grad.float() if parameter.grad.is_sparse else parameter.grad
         parameter.grad = None
+
+
+def _with_sparse_gradient(embeddings: nn.Embedding) -> None:
+    """torch would drop the padding token's rows from it, and wait for the device to count them."""
+    embeddings.sparse = True
+    if (padding := embeddings.padding_idx) is None:
+        return
+
+    def zero_at_padding(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient * (inputs[0].ne(padding))[..., None])
+
+    embeddings.padding_idx = None
+    embeddings.register_forward_hook(zero_at_padding)
 
 
 def clipping_divisor(norm: float, max_norm: float) -> float:

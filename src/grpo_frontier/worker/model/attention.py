@@ -1,11 +1,11 @@
 """Attention over a packed row of tokens, plugged in through transformers' attention interface.
 
 The model runs on one row [1, T] with explicit positions. Each call carries a `Layout`, which knows
-what each token may attend to: its ancestors in a prefix tree here, or a KV cache in the sampler.
+what each token may attend to: its ancestors in a prefix tree, or a KV cache in the sampler.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -13,13 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.widening import needs_widening
 
 IMPLEMENTATION = "grpo_frontier"
-
-# Short branches share a masked call up to this many tokens; a longer one gets a call of its own.
-_BLOCK_TOKENS = 192
 
 # Arguments that do not change what attention computes. Any other one that is set is refused.
 _HARMLESS = {"position_ids", "cache_position", "return_dict", "logits_to_keep", "is_causal"}
@@ -71,71 +67,6 @@ def tree_mask(queries: Tensor, keys: Tensor, ends: Tensor, positions: Tensor, ca
     """The mask between two lists of nodes."""
     visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
     return additive(visible, positions[queries, None] - positions[keys], call)
-
-
-@dataclass
-class _Block:
-    """Consecutive nodes. Their ancestors outside the block are all ancestors of the first."""
-
-    start: int
-    size: int
-    above: Tensor
-    is_chain: bool = True
-    masks: dict[int | None, Any] = field(default_factory=dict)  # by window; shared by the layers
-
-
-class TreeLayout:
-    """Each token attends to its ancestors, at a cost that follows the branches' own lengths."""
-
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._ends = torch.tensor(tree.ends, device=device)
-        self._positions = torch.tensor(tree.positions, dtype=torch.int32, device=device)
-        self._blocks: list[_Block] = []
-        for path, shared in tree.branches:
-            size = len(path) - shared
-            if self._blocks and self._blocks[-1].size + size <= _BLOCK_TOKENS:
-                self._blocks[-1].size += size
-                self._blocks[-1].is_chain = False
-            else:
-                above = torch.tensor(path[:shared], dtype=torch.long, device=device)
-                self._blocks.append(_Block(path[shared], size, above))
-
-    def __call__(self, call: Call) -> Tensor:
-        sizes = [block.size for block in self._blocks]
-        above = torch.cat([block.above for block in self._blocks])
-        depths = [len(block.above) for block in self._blocks]
-
-        def with_ancestors(states: Tensor) -> list[Tensor]:
-            # One gather and one split: slicing per block would cost a whole gradient per block.
-            pairs = zip(
-                states.index_select(2, above).split(depths, 2), states.split(sizes, 2), strict=True
-            )
-            return [torch.cat(pair, 2) if pair[0].numel() else pair[1] for pair in pairs]
-
-        queries = call.query.split(sizes, 2)
-        pieces = zip(
-            self._blocks, queries, *map(with_ancestors, (call.key, call.value)), strict=True
-        )
-        outputs = [
-            attend(query, key, value, self._mask(block, call), call.scale).transpose(1, 2)
-            for block, query, key, value in pieces
-        ]
-        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
-
-    def _mask(self, block: _Block, call: Call) -> Any:
-        length = len(block.above) + block.size
-        if block.is_chain and length <= (call.window or length):
-            if length == block.size:
-                return None
-            if call.query.is_cuda:
-                from torch.nn.attention.bias import causal_lower_right
-
-                return causal_lower_right(block.size, length)
-        if call.window not in block.masks:
-            own = torch.arange(block.start, block.start + block.size, device=self._ends.device)
-            keys = torch.cat([block.above, own])
-            block.masks[call.window] = tree_mask(own, keys, self._ends, self._positions, call)
-        return block.masks[call.window]
 
 
 def _attention(

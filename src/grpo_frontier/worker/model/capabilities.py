@@ -13,16 +13,11 @@ from torch import Tensor
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.ops.logit_transform import LogitTransform
-from grpo_frontier.worker.model.attention import (
-    IMPLEMENTATION,
-    Call,
-    CannotPack,
-    Layout,
-    TreeLayout,
-)
+from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, CannotPack, Layout
 from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.shortcuts import Shortcuts, projections
+from grpo_frontier.worker.model.tree_layout import TreeLayout
 
 _CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 

@@ -12,7 +12,7 @@ from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
 from grpo_frontier.worker.model.lora import add_lora
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.precision import limit_kernel_caches
+from grpo_frontier.worker.model.precision import highest_precision, limit_kernel_caches
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.weights import load_weights
 from grpo_frontier.worker.model.widening import use_widened_linears
@@ -42,7 +42,14 @@ def load_policy(
     use_widened_linears(model)
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    with highest_precision():
+        return _checked(model, origin, spec, longest, notice)
 
+
+def _checked(
+    model: Any, origin: Any, spec: RunSpec, longest: int, notice: Callable[[str], None]
+) -> Policy:
+    """A policy that takes each faster route on which the model still gives its own answers."""
     capabilities.check_causal(model, spec.model.name, longest)
     transform = capabilities.find_transform(model)
     if transform is None and spec.head.name != "full":

@@ -10,13 +10,16 @@ from transformers import PreTrainedModel
 
 from grpo_frontier.ops import TokenStats, head_loss, token_stats
 from grpo_frontier.ops.entropy import Estimator
+from grpo_frontier.ops.head import backend
 from grpo_frontier.ops.heads import HeadOptions, logit_stats
 from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.ops.objective import Objective
+from grpo_frontier.ops.transfer import send
 from grpo_frontier.spec import RunSpec, sizing
-from grpo_frontier.worker.model.attention import Layout, TreeLayout
+from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.shortcuts import Shortcuts
+from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.types import MicroBatch
 
 # Where an engine sums a weight's gradient in float32, if the head may add to that directly.
@@ -97,11 +100,12 @@ class Policy(nn.Module):
             entropy=spec.entropy.name,
             k=spec.entropy.k,
             head_k=spec.head.k,
+            sync_free=True,
         )
         if self.splits:
             weight = model.get_output_embeddings().weight
             self._options["chunk_tokens"] = sizing.chunk_tokens(
-                spec.head, len(weight), weight.element_size(), weight.is_cuda
+                spec.head, len(weight), backend.logit_bytes(weight, spec.head.name), weight.is_cuda
             )
 
     def forward(
@@ -109,10 +113,21 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The loss, and the detached log-probs and entropies."""
         features, targets = self.features(batch)
-        loss, stats = self.head().loss(
-            features, targets, objective[batch.tokens].to(self.device), sum_of
-        )
-        return loss, stats.logp, stats.entropy
+        head, objective = self.head(), objective[batch.tokens]
+        live = objective.live()  # still on the host
+        if live.all() or not live.any() or not objective.is_per_token:
+            loss, stats = head.loss(features, targets, objective.to(self.device), sum_of)
+            return loss, stats.logp, stats.entropy
+
+        # Tokens without a weight are only scored, which saves two of the head's three products.
+        order, count = (~live).argsort(stable=True), int(live.sum())
+        rows, back = send(torch.stack([order, order.argsort()]), self.device)
+        features, targets = features.index_select(0, rows), targets[rows]
+        weighted = objective[order[:count]].to(self.device)
+        loss, stats = head.loss(features[:count], targets[:count], weighted, sum_of)
+        with torch.no_grad():
+            stats = TokenStats.cat([stats, head.stats(features[count:], targets[count:])])
+        return loss, stats.logp[back], None if stats.entropy is None else stats.entropy[back]
 
     def head(self) -> Head:
         if not self.splits:
@@ -150,7 +165,7 @@ class Policy(nn.Module):
         return output[0] if self.splits else output.logits
 
     def _ids(self, values: list[Any]) -> Tensor:
-        return torch.tensor(values, device=self.device)
+        return send(torch.tensor(values), self.device)
 
 
 def backbone(model: Any) -> Any:

@@ -43,7 +43,7 @@ def checkpoint_activations(model: nn.Module) -> None:
             determinism_check="none",  # ZeRO-3 empties a saved weight until it is needed
         )
 
-    layers = list(_layers(model))
+    layers = list(layers_of(model))
     if not layers:
         raise BadInput(
             "This model has no list of layers. Set train.activation_checkpointing=false."
@@ -52,7 +52,7 @@ def checkpoint_activations(model: nn.Module) -> None:
         layer.forward = partial(recomputed, layer.forward)
 
 
-def _layers(module: nn.Module) -> Iterator[Any]:
+def layers_of(module: nn.Module) -> Iterator[Any]:
     """The members of the outermost module lists."""
     for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _layers(child)
+        yield from child if isinstance(child, nn.ModuleList) else layers_of(child)

@@ -18,7 +18,7 @@ from grpo_frontier.worker.update import weights
 from grpo_frontier.worker.update.activations import saved_on_host
 from grpo_frontier.worker.update.batching import Batch, micro_batches
 
-# A micro-batch's results on the CPU: where its tokens lie, their log-probs and their entropies.
+# Results of one or more micro-batches: where its tokens lie, their log-probs and their entropies.
 _Part = tuple[Tensor, Tensor, Tensor | None]
 
 
@@ -64,26 +64,27 @@ class Updater:
         # Agreed before any pass, since under ZeRO each pass waits for the other processes.
         passes = max(1, *self.world.gather([len(mine)])) if self.engine.lockstep else len(mine)
         for _ in self.engine.attempts(lr, passes):
-            loss, parts = self._accumulate(mine, objective)
+            losses, parts = self._accumulate(mine, objective)
         for _ in range(passes - len(mine)):
             self._idle_pass(rollouts, objective)
+        loss, parts = _on_cpu(losses, parts)
         stats = self._assemble(rollouts, parts)
         _fill_in(batch.old, stats)
         largest = max((micro_batch.size for micro_batch in mine), default=0)
-        losses, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
+        shares, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
         clipped = float(objective.is_clipped(stats.logp).float().mean())
-        return Outcome(sum(losses), clipped, trained, max(sizes))
+        return Outcome(sum(shares), clipped, trained, max(sizes))
 
     def _accumulate(
         self, mine: list[MicroBatch], objective: Objective
-    ) -> tuple[float, list[_Part]]:
-        loss, parts = 0.0, []
+    ) -> tuple[list[Tensor], list[_Part]]:
+        losses, parts = [], []
         with self._activation_offload():
             for micro_batch in mine:
                 value, logp, entropy = self.engine.accumulate(micro_batch, objective)
-                loss += float(value.detach())
-                parts.append(_on_cpu(micro_batch, logp, entropy))
-        return loss, parts
+                losses.append(value.detach())
+                parts.append((micro_batch.tokens, logp, entropy))
+        return losses, parts
 
     def _idle_pass(self, rollouts: Rollouts, objective: Objective) -> None:
         """A pass with no gradient, to match one that another process takes."""
@@ -104,8 +105,8 @@ class Updater:
         parts = []
         for micro_batch in self._my_micro_batches(rollouts, list(sequences)):
             stats = head.stats(*policy.features(micro_batch))
-            parts.append(_on_cpu(micro_batch, stats.logp, stats.entropy))
-        return self._assemble(rollouts, parts)
+            parts.append((micro_batch.tokens, stats.logp, stats.entropy))
+        return self._assemble(rollouts, _on_cpu([], parts)[1])
 
     def _my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
         budget = self.spec.train.micro_batch_tokens
@@ -148,5 +149,14 @@ def _indices(mask: Tensor) -> list[int]:
     return mask.nonzero()[:, 0].tolist()
 
 
-def _on_cpu(batch: MicroBatch, logp: Tensor, entropy: Tensor | None) -> _Part:
-    return batch.tokens, logp.detach().cpu(), None if entropy is None else entropy.detach().cpu()
+@torch.no_grad()
+def _on_cpu(losses: list[Tensor], parts: list[_Part]) -> tuple[float, list[_Part]]:
+    """The losses' sum, and the parts as one. This copy is a pass's only wait for the device."""
+    if not parts:
+        return 0.0, []
+    tokens, logps, entropies = zip(*parts, strict=True)
+    known = [entropy for entropy in entropies if entropy is not None]
+    values = torch.cat([*(loss[None] for loss in losses), *logps, *known]).float().cpu()
+    places = torch.cat(tokens)
+    logp, *entropy = values[len(losses) :].view(-1, len(places))
+    return float(values[: len(losses)].double().sum()), [(places, logp, next(iter(entropy), None))]

@@ -24,18 +24,17 @@ class Prepared:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        before = [
-            (vars(owner), name, vars(owner).get(name)) for owner, name, _ in self.replacements
-        ]
+        before = [vars(owner).get(name) for owner, name, _ in self.replacements]
+        for owner, name, function in self.replacements:
+            setattr(owner, name, function)
         try:
-            for owner, name, function in self.replacements:
-                vars(owner)[name] = function
             yield
         finally:
-            for attributes, name, function in before:
-                attributes[name] = function
-                if function is None:
-                    del attributes[name]
+            for (owner, name, _), own in zip(self.replacements, before, strict=True):
+                if own is None:  # its class has it
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, own)
 
 
 @dataclass(frozen=True)

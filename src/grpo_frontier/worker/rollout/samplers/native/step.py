@@ -7,9 +7,10 @@ from enum import IntEnum
 import torch
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model.attention import Layout, TreeLayout
+from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, span_bucket
 from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache
 from grpo_frontier.worker.rollout.samplers.native.layout import Decoding, MaskedTree, StepLayout

@@ -1,0 +1,131 @@
+"""What an update holds beyond the weights and their state, and the two sizes that follow from it.
+
+One is how large a micro-batch can be. The other is how much the sampler may borrow, since the
+update's gradients and activations do not exist while it samples.
+"""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import Tensor
+
+from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.worker.model import quantized
+from grpo_frontier.worker.model.attention import Call
+from grpo_frontier.worker.model.policy import Policy, call_model
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS, TreeLayout
+from grpo_frontier.worker.runtime.machine import MIB, resident_mib
+from grpo_frontier.worker.update.activations import layers_of
+
+_TOKENS = 16  # that activations are measured on
+_USED_SHARE = 0.6  # the rest is for the backward pass's temporaries and the allocator's gaps
+_SAMPLING_LOGITS = 6  # float32 tensors of that size while tokens are drawn
+_CACHE_BYTES = {"bfloat16": 2, "float8": 1}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    gradients: int
+    activations: int  # for each token
+    keys_and_values: int  # for each token, in the model's type
+    head: int  # whatever the micro-batch
+    cache: int
+    sampling: int  # besides the cache
+    late_state: int  # of the optimizer, which DeepSpeed allocates at the first step
+
+    @staticmethod
+    def measure(policy: Policy, spec: RunSpec, longest_prompt: int) -> "Footprint":
+        """Call it before an engine or activation checkpointing has changed the model."""
+        activations, kv_values = _saved_for_backward(policy)
+        embeddings = policy.model.get_input_embeddings().weight
+        (vocab, width), value_bytes = embeddings.shape, embeddings.itemsize
+        on_cuda, trained = embeddings.is_cuda, [p for p in policy.parameters() if p.requires_grad]
+        layers = max(1, len(list(layers_of(policy.model))))
+        if spec.offload.activations and on_cuda:
+            activations //= layers
+        elif spec.train.activation_checkpointing:
+            activations = activations // layers + layers * width * value_bytes
+        head = 4 * vocab * width
+        if policy.splits and spec.head.name in ("fused", "sparse"):
+            head += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
+        else:
+            activations += 4 * 4 * vocab  # logits, log-probs, probabilities and a gradient
+
+        count = sum(weight.numel() for weight in trained)
+        gradients = count * (value_bytes if spec.model.rounds_updates else 4)
+        is_late = sizing.zero_stage(spec.offload, spec.train) and not (
+            on_cuda and spec.offload.optimizer_to_cpu
+        )
+        state = count * sizing.optimizer_bytes(spec.optimizer) / spec.train.processes
+        cached = kv_values * _CACHE_BYTES.get(spec.rollout.cache_dtype, value_bytes)
+        return Footprint(
+            gradients=0 if spec.optimizer.in_backward else gradients,
+            activations=activations,
+            keys_and_values=kv_values * value_bytes,
+            head=head,
+            cache=cached * sizing.cache_tokens(spec.train, spec.rollout, longest_prompt),
+            sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
+            late_state=int(state) if is_late else 0,
+        )
+
+    def tokens_in(self, free: int, spec: RunSpec, longest_prompt: int) -> int:
+        """How many a micro-batch can have, if so many bytes are free after loading."""
+        left = free - self.gradients - self.head - self.late_state
+        if sizing.keeps_cache(spec.rollout, spec.cuda_graph):
+            left -= self.cache + self.sampling
+        # Attention keeps a copy of the prompt's keys and values for each block of tokens.
+        per_token = self.activations + self.keys_and_values * longest_prompt / BLOCK_TOKENS
+        return max(0, int(_USED_SHARE * left / per_token))
+
+    def room_for_copies(self, spec: RunSpec) -> int:
+        """What sampling can hold, and still stay under the update's peak."""
+        keeps = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
+        if sizing.zero_stage(spec.offload, spec.train):  # its gradients are shards, or stay put
+            return 0
+        if keeps and spec.cuda_graph.name != "none":  # a graph would need them to stay too
+            return 0
+        most = sizing.sequences_per_process(spec.train) * spec.rollout.max_new_tokens
+        tokens = min(spec.train.micro_batch_tokens, most) // 2  # short completions may fill no more
+        update = self.gradients + tokens * self.activations
+        return max(0, update - self.sampling - (0 if keeps else self.cache))
+
+
+def free_bytes(device: torch.device, spec: RunSpec) -> int:
+    """What this process can still take, within its budget."""
+    if device.type == "cuda":
+        held, budget = torch.cuda.memory_allocated(device), spec.budget.device_gib
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+    else:
+        held, budget = int(resident_mib() * MIB), spec.budget.host_gib
+        free = psutil.virtual_memory().available // spec.train.processes
+    return min(free, int(budget * 2**30) - held) if budget else free
+
+
+def _saved_for_backward(policy: Policy) -> tuple[int, int]:
+    """For each token: the bytes that autograd keeps, and the values that a KV cache would."""
+    weights = {t.untyped_storage().data_ptr() for t in quantized.held_tensors(policy.model)}
+    saved: dict[int, Tensor] = {}
+    kv_values: list[int] = []
+
+    def keep(tensor: Tensor) -> None:
+        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+            saved[address] = tensor.detach()
+
+    ids = torch.arange(_TOKENS, device=policy.device)
+    inner = TreeLayout(PrefixTree.of([ids.tolist()]), policy.device)
+
+    def layout(call: Call) -> Tensor:
+        kv_values.append(call.key.numel() + call.value.numel())
+        return inner(call)
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids):
+        if policy.packed:
+            policy.run_row(ids, ids, layout)
+        else:
+            call_model(policy.model, ids[None])
+    total = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+    return max(1, total // _TOKENS), sum(kv_values) // _TOKENS
