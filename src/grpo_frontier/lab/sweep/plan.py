@@ -28,7 +28,7 @@ from grpo_frontier.lab.results.labels import name_from, slug
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
-from grpo_frontier.lab.sweep.fit.lossy import adds_loss, on_top_of
+from grpo_frontier.lab.sweep.fit.lossy import adds_loss, lossy_trials
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import redact
@@ -90,8 +90,6 @@ class Plan:
         """The sweep's, then a named setting's, then the point's. The last for a key holds."""
         name, rest = self._split(point)
         own = self.settings.compare[name] if name else []
-        if self.settings.sampler == "fit" and "preset" in rest:
-            rest["preset"] = on_top_of(self.fixed, str(rest["preset"]))
         given = [*self.fixed, *between, *own, *as_overrides(rest)]
         return list({slot(text): text for text in given}.values())
 
@@ -149,6 +147,10 @@ class Plan:
     def is_lossier(self, point: Point) -> bool:
         """Whether a point is valid, and has a lossy setting that the user did not give."""
         return bool(self.key_if_valid(point)) and adds_loss(self.spec(point), self.spec({}))
+
+    def lossier(self, leanest: Point) -> list[Point]:
+        """What a fit measures when even its leanest exact point does not fit."""
+        return list(filter(self.is_lossier, lossy_trials(leanest, self.fixed)))
 
     def matters(self, dimension: Dimension, point: Point) -> bool:
         """Whether the dimension can change the run, given the part of a point chosen so far."""

@@ -97,7 +97,7 @@ class Search:
         if plan.settings.sampler == "fit":
             budget = plan.spec({}).budget
             return next_trial(
-                plan.levers, budget, lambda point: settled.get(plan.key(point)), plan.is_lossier
+                plan.levers, budget, lambda point: settled.get(plan.key(point)), plan.lossier
             )
         owed = (trial for trial in current(trials) if self._is_owed(trial))
         points = ((plan.point_of(trial), trial.key) for trial in owed)

@@ -14,17 +14,14 @@ _LEANER: list[Point] = [
 ]
 
 
-def lossy_trials(leanest: Point) -> list[Point]:
+def lossy_trials(leanest: Point, given: Sequence[str]) -> list[Point]:
     """Each on top of the leanest exact setting, but with the optimizer's state left in place."""
     rest = {key: value for key, value in leanest.items() if key != "offload"}
     # A rule with less state saves nothing more once the state is offloaded.
-    return [point | rest for point in (_LEANER if "offload" in leanest else _RULES + _LEANER)]
-
-
-def on_top_of(overrides: Sequence[str], preset: str) -> str:
-    """A trial's preset takes the place of the user's, but keeps their `preset=gpu`."""
-    on_gpu = any("gpu" in presets.names_in(text) for text in overrides)
-    return presets.as_value(["gpu", preset]) if on_gpu else preset
+    points = _LEANER if "offload" in leanest else _RULES + _LEANER
+    if any("gpu" in presets.names_in(text) for text in given):  # or another would replace it
+        points = [{"preset": f"[gpu,{p['preset']}]"} if "preset" in p else p for p in points]
+    return [point | rest for point in points]
 
 
 def adds_loss(spec: RunSpec, asked: RunSpec) -> bool:

@@ -8,7 +8,6 @@ from grpo_frontier.lab.config.space import Point, Value
 from grpo_frontier.lab.results.frontier import tightest_phase
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.fit.levers import Lever
-from grpo_frontier.lab.sweep.fit.lossy import lossy_trials
 from grpo_frontier.spec import BudgetSpec
 
 _WORTH_IT = 0.97  # a step this much shorter justifies trying a still larger micro-batch
@@ -18,13 +17,13 @@ def next_trial(
     levers: Sequence[Lever],
     budget: BudgetSpec,
     outcome: Callable[[Point], Trial | None],
-    is_lossier: Callable[[Point], bool],
+    lossier: Callable[[Point], list[Point]],
 ) -> Point | None:
     """The first point that the reasoning needs and that has no outcome yet.
 
     It replays from the start each time, so a restarted or a second process reaches the same place.
     """
-    reasoning = _reason(levers, budget, is_lossier)
+    reasoning = _reason(levers, budget, lossier)
     point = next(reasoning)
     while (trial := outcome(point)) is not None:
         if trial.status in ("running", "interrupted"):
@@ -37,7 +36,7 @@ def next_trial(
 
 
 def _reason(
-    levers: Sequence[Lever], budget: BudgetSpec, is_lossier: Callable[[Point], bool]
+    levers: Sequence[Lever], budget: BudgetSpec, lossier: Callable[[Point], list[Point]]
 ) -> Generator[Point, Trial, None]:
     trial = yield {}
     if trial.status not in ("ok", "oom"):
@@ -59,7 +58,7 @@ def _reason(
             leanest = at({key: len(values) for key, values in rungs.items()})
             if (trial.status == "oom" or movable) and (lifted := _lifted(budget, on_gpu)):
                 yield leanest | lifted  # a run that was stopped does not say how much it needs
-            for point in filter(is_lossier, lossy_trials(leanest)):  # noqa: UP028 (it is sent to)
+            for point in lossier(leanest):  # noqa: UP028 (it is sent to)
                 yield point
             return
         for lever in helpful or movable:
