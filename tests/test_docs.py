@@ -56,7 +56,7 @@ def test_the_table_of_groups_lists_every_option_with_the_default_first():
     listed = {group: re.findall(r"\w+", options) for group, options in rows}
     chosen = Composer.open().config([]).hydra.runtime.choices
     for folder in {file.parent for file in (config_root() / "conf").glob("*/*.yaml")}:
-        assert sorted(listed[folder.name]) == sorted(file.stem for file in folder.iterdir())
+        assert sorted(listed[folder.name]) == sorted(file.stem for file in folder.glob("*.yaml"))
         assert listed[folder.name][0] == chosen[folder.name]
 
 

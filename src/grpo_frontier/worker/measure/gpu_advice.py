@@ -83,8 +83,8 @@ def _on_cpu_sizes(spec: RunSpec, card: Card) -> str | None:
 def _on_offload(spec: RunSpec, card: Card) -> str | None:
     dtype, offload = spec.model.dtype, spec.offload
     in_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and card.has_bfloat16)
-    is_small = spec.eval.only or spec.lora.rank
-    if is_small or not (in_bfloat16 and offload.optimizer_to_cpu and offload.zero_stage < 3):
+    sums_little = spec.eval.only or spec.lora.rank
+    if sums_little or not (in_bfloat16 and offload.optimizer_to_cpu and offload.zero_stage < 3):
         return None
     return (
         f"In bfloat16, ZeRO-{offload.zero_stage} sums the gradient on the GPU even though the "
