@@ -35,6 +35,8 @@ OURS = {
 }
 TRL = {
     "trl-fastest": {"micro_batch": 32, "checkpointing": False},
+    "trl-micro-16": {"micro_batch": 16, "checkpointing": False},
+    "trl-micro-4": {"micro_batch": 4, "checkpointing": False},
     "trl-micro-8": {"micro_batch": 8, "checkpointing": False},
     "trl-leanest": {"micro_batch": 2, "checkpointing": True},
 }

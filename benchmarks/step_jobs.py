@@ -14,12 +14,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import report
 from benchmarks.trl_peer import trl_config
-from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.measure.meters import clock
-from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.source import open_source
-from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.rollout.samplers import Stopping, make_sampler
+from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
 from grpo_frontier.worker.runtime.world import join_world
 from grpo_frontier.worker.tasks import load_task
@@ -71,16 +71,13 @@ def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
     return report(**record, mib=mib)
 
 
-def run_sampling(spec: RunSpec) -> None:
+def run_sampling(spec: RunSpec, scratch: str) -> None:
     """Completion tokens per second from the untrained model, batch by batch in turn."""
-    world, source = join_world(spec), open_source(spec.model)
-    tokenizer, size = source.tokenizer, spec.train.group_size
-    task = load_task(spec, tokenizer)
-    longest = sizing.cache_length(spec.rollout, task.longest_prompt)
-    policy = load_policy(spec, source, world.device, longest, print)
-    stopping = Stopping(spec.rollout, tokenizer, policy.model, task.fixed_length)
-    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, print)
-    collector = Collector(spec, sampler, task, world)
+    world, folder = join_world(spec), RunFolder(Path(scratch))
+    folder.write_spec(spec)
+    trainer = assemble(spec, world, Journal(folder, writes=True))
+    policy, task, collector = trainer.policy, trainer.task, trainer.collector
+    tokenizer, size = trainer.source.tokenizer, spec.train.group_size
     plain = AutoModelForCausalLM.from_pretrained(spec.model.name, dtype=policy.model.dtype)
     plain.to(world.device)
     speeds: dict[str, list[float]] = {"ours": [], "generate": []}
@@ -104,4 +101,5 @@ def run_sampling(spec: RunSpec) -> None:
 if __name__ == "__main__":
     job = json.loads(sys.argv[2])
     spec = RunSpec.from_dict(job["spec"])
-    run_trl(spec, job) if job["kind"] == "trl" else run_sampling(spec)
+    with tempfile.TemporaryDirectory() as scratch:
+        run_trl(spec, job) if job["kind"] == "trl" else run_sampling(spec, scratch)

@@ -39,7 +39,7 @@ hydra:
       minimal: [preset=minimal]
     tune: [train.lr]
     tune_runs: 5
-    seeds: [0, 1, 2]
+    seeds: [0, 1, 2, 3, 4, 5, 6, 7]  # they differ by about 0.1, so three would show nothing
     minimize: [memory/peak_mib]
     maximize: [reward/eval_after]
     prune: false  # a comparison needs every curve whole

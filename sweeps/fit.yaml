@@ -1,6 +1,6 @@
 # What fits a memory budget, and which of that is fastest?
 #   python run.py -cn fit budget.host_gib=2.2
-#   python run.py -cn fit model=qwen3_0_6b task=gsm8k budget.device_gib=16
+#   python run.py -cn fit model=qwen3_0_6b task=gsm8k budget.device_gib=13.2
 # Give the settings that you mean to train with. Each trial runs them for three steps with every
 # prompt and completion at its longest, and varies only what leaves the gradient unchanged.
 defaults:

@@ -1,7 +1,9 @@
 """Real CUDA graphs against eager sampling."""
 
 import pytest
+import torch
 
+from grpo_frontier.records import RunFolder
 from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model
 from tests.sampling import (
     GRAPHS,
@@ -22,7 +24,8 @@ def test_real_graphs_give_generates_greedy_output(setting, tmp_path):
     trainer = make_trainer(tmp_path, changes)
     assert_greedy_equals_generate(trainer, plain_model(name).cuda())
     metrics = sample(trainer)[1]
-    assert metrics["cuda_graph/captured"] == metrics["cuda_graph/planned"]
+    used = [name for name, steps in metrics.items() if "/steps/" in name and steps]
+    assert metrics["cuda_graph/captured"] == len(used)
     assert (
         setting == "none" or min(metrics["cuda_graph/replays"], metrics["cuda_graph/pool_mib"]) > 0
     )
@@ -41,4 +44,20 @@ def test_real_graphs_sample_from_the_updated_weights(keep, tmp_path):
     after, metrics = sample(graphed)
     assert [completion.ids for completion in after.completions] == ids_of(eager) != before
     assert metrics["cuda_graph/replays"] > 0
-    assert ("cuda_graph/capture_s" in metrics) != keep
+    assert ("cuda_graph/capture_s" in sample(graphed)[1]) != keep
+
+
+def test_a_sync_that_only_the_capture_notices_falls_back_to_eager_steps(tmp_path):
+    changes = CUDA | UNEVEN | {"model.name": save_uneven(tmp_path / "model")}
+    expected = ids_of(make_trainer(tmp_path, changes))
+    trainer = make_trainer(tmp_path, changes | GRAPHS["linear"])
+
+    def sync_in_a_capture(*_):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+
+    trainer.policy.model.get_input_embeddings().register_forward_hook(sync_in_a_capture)
+    assert ids_of(trainer) == expected
+    assert "cannot be captured" in RunFolder(tmp_path).result().notices[-1]
+    torch.cuda.empty_cache()
+    assert accumulate(trainer, fixed_rollouts())[1].isfinite().all()

@@ -113,7 +113,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
 
 
 def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
-    is_needed = not spec.train.micro_batch_tokens or policy.shortcuts.joined
+    is_needed = not spec.train.micro_batch_tokens or policy.shortcuts.copies
     return Footprint.measure(policy, spec, task.longest_prompt) if is_needed else None
 
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
@@ -27,6 +26,7 @@ from tests.models import (
     quick_spec,
     save_tiny,
 )
+from tests.operators import NoHostSync
 from tests.sampling import (
     GRAPHS,
     PROMPTS,
@@ -207,19 +207,6 @@ def test_a_cap_bounds_memory_whatever_the_batch_and_the_cache_is_kept_only_if_as
     assert peak(4, 8, keep=True) < 0.6 * peak(4, 8)
 
 
-class NoHostSync(TorchDispatchMode):
-    """Refuses what a CUDA graph cannot hold: reading a value, or a shape, back from a tensor."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        unsafe = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        if operation is torch.ops.aten.index.Tensor:  # its shape depends on values only for masks
-            assert all(index is None or index.dtype != torch.bool for index in args[1])
-        else:
-            assert not unsafe & set(operation.tags), operation
-        assert operation is not torch.ops.aten.lift_fresh.default, "a copy from the host"
-        return operation(*args, **kwargs or {})
-
-
 class Tracer:
     """Freezes a step as CUDA would: the operations, on the tensors that they had then."""
 
@@ -261,7 +248,7 @@ def test_frozen_traces_give_eagers_tokens_before_and_after_an_update(dtype, trai
     after, metrics = sample(frozen)
     assert [c.ids for c in after.completions] == ids_of(eager) != before
     assert metrics["cuda_graph/replays"] > 20
-    assert metrics["cuda_graph/captured"] == captured == len(tracer.graphs) == 4
+    assert metrics["cuda_graph/captured"] == len(tracer.graphs) == captured == 4
     assert tracer.addresses() == addresses
 
 
@@ -305,6 +292,53 @@ def test_a_graph_that_replays_wrongly_is_dropped_with_a_notice(trainer_for, tmp_
     assert [completion.ids for completion in rollouts.completions] == expected
     assert metrics["cuda_graph/captured"] == 0
     assert "differed from the eager step" in RunFolder(tmp_path).result().notices[-1]
+
+
+def test_a_capture_that_fails_gives_a_notice_and_eager_steps(trainer_for, tmp_path):
+    def failing(run):
+        raise RuntimeError("operation not permitted when stream is capturing\nSearch for it.")
+
+    expected, trainer = ids_of(trainer_for()), trainer_for(GRAPHS["linear"])
+    trainer.collector.sampler.new_capture = lambda: failing
+    assert ids_of(trainer) == expected
+    assert "captured (operation not permitted" in RunFolder(tmp_path).result().notices[-1]
+
+
+def test_a_draw_that_a_replay_rounds_differently_does_not_drop_the_graphs(trainer_for, tmp_path):
+    trainer = trainer_for(GRAPHS["explicit"])
+    sampler = trainer.collector.sampler
+
+    def flipping(run):
+        return lambda: (run(), sampler._step.outputs[0, 0, 0].fill_(7))
+
+    sampler.new_capture = lambda: flipping
+    assert sample(trainer)[1]["cuda_graph/replays"] > 10
+    assert not any("No CUDA graphs" in notice for notice in RunFolder(tmp_path).result().notices)
+
+
+def test_graphs_are_captured_on_first_use_and_read_only_as_far_as_sequences_reach(tmp_path):
+    changes = {"cuda_graph.name": "linear", "train.prompts": 1, "rollout.max_new_tokens": 140}
+    trainer, shapes = make_trainer(tmp_path, changes | {"cuda_graph.mixed_prefill_count": 0}), []
+
+    def capture(run):
+        shapes.append(run.args[0])
+        return run
+
+    trainer.collector.sampler.new_capture = lambda: capture
+    rollouts, metrics = trainer.collector.next_batch(1)
+    assert [(str(s.bucket), s.row_span) for s in shapes] == [("d4", 64), ("d4", 128), ("d4", 139)]
+    assert (metrics["cuda_graph/planned"], metrics["cuda_graph/captured"]) == (2, 3)
+    scored = trainer.updater.reference_logp(trainer.policy, rollouts)
+    torch.testing.assert_close(rollouts.sampler_logp, scored, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("spread", [8.0, 3.0, 0.1])  # 256 tokens hold the mass, 4,096 do, or none
+def test_top_p_keeps_the_same_tokens_however_few_it_sorts(spread):
+    logits = torch.randn(3, 9000, generator=torch.Generator().manual_seed(0)) * spread
+    noise = torch.randint(2**24, (3, 50), generator=torch.Generator().manual_seed(1))
+    warped = TopPLogitsWarper(0.9)(None, logits)
+    chosen = choose(logits, noise, RolloutSpec(top_p=0.9))
+    assert torch.equal(chosen[..., 0], choose(warped, noise, RolloutSpec())[..., 0])
 
 
 def test_the_sync_check_catches_a_sync():

@@ -44,7 +44,7 @@ class Shortcuts:
     rms_norm: dict[str, norms.Norm] = field(default_factory=dict)
     rotary: tuple[str, ...] = ()  # Python modules
     lora: tuple[str, ...] = ()
-    joined: tuple[tuple[str, ...], ...] = ()  # the linear layers, grouped by the input they take
+    copies: tuple[tuple[str, ...], ...] = ()  # the linear layers, grouped by the input they take
 
     @staticmethod
     def suggested_by(
@@ -53,9 +53,9 @@ class Shortcuts:
         """What looks possible and is still to be checked, and what `run` gives without it."""
         with projections.watching_inputs(model) as groups:
             expected = run()
-        joined = tuple(map(tuple, groups)) if with_copies else ()
+        copies = tuple(map(tuple, groups)) if with_copies else ()
         lora = tuple(projections.adapters(model))
-        return Shortcuts(norms.find(model), rotary.find(model), lora, joined), expected
+        return Shortcuts(norms.find(model), rotary.find(model), lora, copies), expected
 
     @property
     def names(self) -> list[str]:
@@ -71,12 +71,12 @@ class Shortcuts:
 
     def prepare(self, model: nn.Module, room: int) -> Prepared:
         """For the weights as they are now, of which at most `room` bytes are copied."""
-        copies, copied = projections.copied(model, self.joined, room)
+        copies, copied = projections.copied(model, self.copies, room)
         return Prepared(self._replacements(model, copies), copied)
 
     def for_checking(self, model: nn.Module) -> Prepared:
         """With every copy, each of which lasts only for one call."""
-        return Prepared(self._replacements(model, projections.fleeting(model, self.joined)))
+        return Prepared(self._replacements(model, projections.fleeting(model, self.copies)))
 
     def _replacements(self, model: nn.Module, copies: projections.Forwards) -> list[Replacement]:
         modules = dict(model.named_modules())

@@ -18,31 +18,32 @@ def choose(
     The log-prob is that of the whole distribution, which is the one the trainer scores, so
     truncation shows in the kept mass and not as a false mismatch.
     """
-    shifted = (logits - logits.amax(1, keepdim=True)).mul_(sharpness)
-    weights = shifted.exp()
+    largest = logits.amax(1, keepdim=True)
+    weights = (logits - largest).mul_(sharpness).exp_()
     total = weights.sum(1, keepdim=True)
-    weights = _truncated(weights, shifted, total, spec)
+    kept = torch.ones_like(total)
+    if spec.top_k or spec.top_p < 1:
+        weights = _truncated(weights, logits, total, spec)
+        kept = weights.sum(1, keepdim=True) / total
 
-    cumulative = weights.cumsum(1)
+    cumulative = weights.cumsum(1) if logits.is_cuda else weights.cumsum_(1)
     level = noise * 2.0**-NOISE_BITS * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, level, right=True).clamp(max=logits.shape[1] - 1)
     if logits.is_cuda:  # a parallel sum can rise, by rounding, at a token of no weight
         tokens = tokens.where(weights.gather(1, tokens) > 0, weights.argmax(1, keepdim=True))
-    logp = shifted.gather(1, tokens) - total.log()
-    is_whole = not spec.top_k and spec.top_p == 1
-    kept = torch.ones_like(total) if is_whole else weights.sum(1, keepdim=True) / total
+    logp = (logits.gather(1, tokens) - largest) * sharpness - total.log()
     return torch.stack([tokens.double(), logp, kept.expand_as(logp)], 2)
 
 
-def _truncated(weights: Tensor, shifted: Tensor, total: Tensor, spec: RolloutSpec) -> Tensor:
+def _truncated(weights: Tensor, logits: Tensor, total: Tensor, spec: RolloutSpec) -> Tensor:
     vocab = weights.shape[1]
     k = min(spec.top_k or vocab, vocab)
     if k == vocab and spec.top_p == 1:
         return weights
     if k == vocab:
-        order = _enough_of_the_top(weights, shifted, spec.top_p * total)
+        order = _enough_of_the_top(weights, logits, spec.top_p * total)
     else:
-        order = shifted.argmax(1, keepdim=True) if k == 1 else shifted.topk(k).indices
+        order = logits.argmax(1, keepdim=True) if k == 1 else logits.topk(k).indices
     top = weights.gather(1, order)
     if spec.top_p < 1:
         before = top.cumsum(1) - top
@@ -50,7 +51,7 @@ def _truncated(weights: Tensor, shifted: Tensor, total: Tensor, spec: RolloutSpe
     return torch.zeros_like(weights).scatter_(1, order, top)
 
 
-def _enough_of_the_top(weights: Tensor, shifted: Tensor, mass: Tensor) -> Tensor:
+def _enough_of_the_top(weights: Tensor, logits: Tensor, mass: Tensor) -> Tensor:
     """The likeliest tokens in order, as far as it takes for every row to reach its `mass`.
 
     A GPU sorts them all, since it cannot look at the sums inside a graph. A CPU's sort would take
@@ -58,7 +59,7 @@ def _enough_of_the_top(weights: Tensor, shifted: Tensor, mass: Tensor) -> Tensor
     """
     vocab = weights.shape[1]
     for k in (k for k in _TRIED_FOR_TOP_P if k < vocab and weights.is_cpu):
-        order = shifted.topk(k).indices
+        order = logits.topk(k).indices
         if (weights.gather(1, order).sum(1, keepdim=True) >= mass).all():
             return order
-    return shifted.topk(vocab).indices
+    return logits.topk(vocab).indices

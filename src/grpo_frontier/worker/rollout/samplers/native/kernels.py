@@ -94,14 +94,19 @@ def memory_efficient(
 def flash_on_cpu(
     query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
 ) -> tuple[Tensor, Tensor]:
-    output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        _by_kv_head(query),
+    is_single = query.shape[1] == 1  # or moving heads among the queries would take a copy
+    results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        _by_kv_head(query) if is_single else query.flatten(2, 3).transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
         attn_mask=reach.mask(query.dtype),
         scale=scale,
     )
-    return _by_query(output, query), _by_query(lse, query)
+    output, lse = (
+        _by_query(x, query) if is_single else x.transpose(1, 2).unflatten(2, query.shape[2:4])
+        for x in results
+    )
+    return output, lse
 
 
 def plain(
