@@ -168,6 +168,11 @@ def test_disk_offload_lowers_the_resident_peak_and_leaves_no_file(tmp_path):
             {"algo.mask_truncated": True, "rollout.max_new_tokens": 1, "rollout.top_k": 4},
             "cut off, so nothing",
         ),
+        (
+            "0.5",
+            {"task.require_finished": False, "rollout.max_new_tokens": 1},
+            "The reward is always 0.5",
+        ),
     ],
 )
 def test_a_run_that_cannot_learn_says_why_once(body, changes, advice, tmp_path):
