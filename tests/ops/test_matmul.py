@@ -14,7 +14,13 @@ def kernel(request, monkeypatch):
     if request.param == "onednn" and not matmul._has_onednn():
         pytest.skip("this torch or processor has no oneDNN")
     monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: request.param == "onednn")
+    monkeypatch.setattr(matmul, "_chosen", True)
     torch.manual_seed(0)
+
+
+def test_a_program_that_has_not_limited_onednns_caches_does_not_get_it(monkeypatch):
+    monkeypatch.setattr(matmul, "_chosen", False)
+    assert not matmul.prefers_onednn(torch.ones(256, 256))
 
 
 @pytest.mark.parametrize("rows", [1, 8, 70])

@@ -4,6 +4,7 @@ torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processo
 torch also ships, is twice as fast there. Its operators are private, so their absence is allowed.
 """
 
+import os
 from functools import cache
 
 import torch
@@ -12,6 +13,21 @@ from torch import Tensor
 _SMALLEST = 2**16  # elements; below it, building a kernel for a shape costs more than it saves
 # For these row counts MKL computes W·xᵀ up to 1.7 times as fast as x·Wᵀ; outside them, no faster.
 _NARROW_ROWS = range(4, 57)
+
+_chosen = False
+
+
+def use_onednn() -> None:
+    """Allow it, and limit its caches. Call this before the process first uses oneDNN in any way.
+
+    oneDNN keeps a kernel for each shape, and nearly every micro-batch has new shapes. At its
+    default of 1,024 kernels the process grows by some 30 MiB a step. One pass needs about a dozen.
+    torch's own 16-bit products fill the same caches.
+    """
+    global _chosen
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "32")
+    _chosen = True
 
 
 def times_transposed(rows: Tensor, weight: Tensor) -> Tensor:
@@ -53,7 +69,7 @@ def packed(weight: Tensor, rows: int) -> Tensor:
 
 
 def prefers_onednn(*factors: Tensor) -> bool:
-    return any(map(_suits_onednn, factors)) and _mkl_is_slow()
+    return _chosen and any(map(_suits_onednn, factors)) and _mkl_is_slow()
 
 
 def _suits_onednn(factor: Tensor) -> bool:

@@ -128,7 +128,13 @@ def _with_micro_batches(
     mine = sizing.micro_batch_tokens(
         spec.train, longest, fitting, world.device.type == "cuda", earlier
     )
-    return spec.with_values({key: min(world.gather([mine]))})
+    tokens = min(world.gather([mine]))
+    if spec.optimizer.in_backward:
+        journal.notice(
+            "With optimizer.in_backward each micro-batch is an update, so the free memory now "
+            f"changes what is learned. To repeat this run, set {key}={tokens}."
+        )
+    return spec.with_values({key: tokens})
 
 
 def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:

@@ -8,7 +8,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
 from grpo_frontier.lab.report.commands import _exact_presets
 from grpo_frontier.lab.runs.resume import _changes
-from grpo_frontier.lab.sweep.fit.levers import usable_levers
+from grpo_frontier.lab.sweep.fit.levers import as_tried, usable_levers
 from grpo_frontier.spec import RunSpec
 
 BOTH = "preset=[gpu,minimal]"
@@ -23,7 +23,11 @@ def composer():
 def test_the_gpu_preset_leaves_fit_no_micro_batch_size_to_try(composer):
     spec = composer.spec(["preset=gpu"])
     assert spec == RunSpec().with_values(FOR_A_GPU | {"train.micro_batch_tokens": 0})
-    assert "train.micro_batch_tokens" not in [lever.key for lever in usable_levers(spec, set())]
+    key = "train.micro_batch_tokens"
+    (lever,) = (lever for lever in usable_levers(spec, set()) if lever.key == key)
+    one_sequence = spec.task.max_prompt_tokens + spec.rollout.max_new_tokens
+    assert (lever.leaner, lever.faster) == ([one_sequence], ())
+    assert as_tried(["preset=gpu"], spec, {"update/largest_micro_batch": 900})[1:] == [f"{key}=900"]
 
 
 @pytest.mark.parametrize("lean", ["lean", "minimal"])

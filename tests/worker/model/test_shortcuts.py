@@ -84,7 +84,10 @@ def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(room, tmp_pa
         before = {key: weight.clone() for key, weight in model.state_dict().items()}
         assert_sampler_agrees_with_trainer(trainer)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert "lora" in sampler.effective["rollout.shortcuts"]
+    assert len(trainer.policy.shortcuts.lora) == 5
+    assert ("copies" in sampler.effective["rollout.shortcuts"]) == bool(room)
+    joined = [len(group) for group in trainer.policy.shortcuts.copies]
+    assert joined == [3, 1, 2, 1] * 2 + [1]
     assert bool(sampler._copied) == bool(room)
     assert not any("forward" in vars(module) for module in model.modules())
     assert modeling_qwen2.apply_rotary_pos_emb is rotary

@@ -8,6 +8,7 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import TrainSpec, sizing
 from grpo_frontier.worker import build
 from grpo_frontier.worker.model import policy, tree_layout
+from grpo_frontier.worker.update import footprint
 from grpo_frontier.worker.update.footprint import Footprint, free_bytes
 from tests.models import (
     accumulate,
@@ -112,6 +113,28 @@ def test_a_budget_bounds_the_free_memory_and_a_kept_cache_takes_from_it(tmp_path
     assert free[0] < 0
     assert free[1] - free[0] == pytest.approx(2**28, rel=0.05)
     trainer = make_trainer(tmp_path)
-    footprint = Footprint.measure(trainer.policy, trainer.spec, 24)
+    held = Footprint.measure(trainer.policy, trainer.spec, 24)
     kept = quick_spec({"rollout.keep_cache": True})
-    assert 0 < footprint.tokens_in(2**23, kept, 24) < footprint.tokens_in(2**23, trainer.spec, 24)
+    assert 0 < held.tokens_in(2**23, kept, 24) < held.tokens_in(2**23, trainer.spec, 24)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "changes"),
+    [
+        ("qwen3_moe", {"num_experts": 32, "moe_intermediate_size": 64}, {"lora.rank": 2}),
+        ("bloom", {}, {}),  # its attention keeps every score
+    ],
+)
+def test_activations_are_right_at_full_length_beside_fixed_and_quadratic_parts(
+    family, config, changes, tmp_path
+):
+    name = save_tiny(tmp_path / "model", family, **config)
+    trainer = make_trainer(tmp_path, {"model.name": name} | changes)
+    per_token = Footprint.measure(trainer.policy, trainer.spec, 248).activations
+    one, whole = (footprint._saved(trainer.policy, tokens)[0] for tokens in (2, 256))
+    assert per_token == pytest.approx((whole - one) / 254, rel=0.05)
+
+
+def test_a_run_in_which_free_memory_decides_the_number_of_updates_says_so(tmp_path):
+    make_trainer(tmp_path, AUTO | {"optimizer.in_backward": True})
+    assert "each micro-batch is an update" in RunFolder(tmp_path).result().notices[-1]

@@ -48,12 +48,20 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | 
         mask = None if mask is None else mask.float()
         return attend(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
     repeats = query.shape[1] // key.shape[1]
-    if query.is_cuda and repeats > 1:  # CUDA's lean kernel for masks lacks grouped queries
+    if query.is_cuda and repeats > 1 and not _takes_flash(query, key, value, mask):
+        # CUDA's other lean kernel lacks grouped queries.
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
     )
+
+
+def _takes_flash(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
+    if type(mask) is Tensor:  # and not one of torch's causal biases
+        return False
+    parameters = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, True)
+    return torch.backends.cuda.can_use_flash_attention(parameters)
 
 
 def additive(visible: Tensor, distance: Tensor, call: Call) -> Tensor:

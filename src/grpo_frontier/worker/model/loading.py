@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.ops import matmul
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.run import without_defaults
 from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
 from grpo_frontier.worker.model.lora import add_lora
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.precision import highest_precision, limit_kernel_caches
+from grpo_frontier.worker.model.precision import highest_precision
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.weights import load_weights
 from grpo_frontier.worker.model.widening import use_widened_linears
@@ -29,7 +30,7 @@ def load_policy(
 ) -> Policy:
     """`longest` is the most tokens that a prompt and its completion can have."""
     _check_length(source.config, spec, longest)
-    limit_kernel_caches()
+    matmul.use_onednn()
     torch.manual_seed(spec.seed)
     model, origin = load_weights(spec, source, device, notice)
     if spec.lora.rank:

@@ -1,6 +1,5 @@
 """Which floating-point type a run takes on a device."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,16 +36,6 @@ def highest_precision() -> Iterator[None]:
         torch.set_float32_matmul_precision(overall)
         for backend, precision in zip(backends, own, strict=True):
             backend.fp32_precision = precision
-
-
-def limit_kernel_caches() -> None:
-    """Call it before a CPU's first 16-bit product.
-
-    oneDNN keeps a kernel for each shape, and nearly every micro-batch has new shapes. At its
-    default of 1,024 kernels the process grows by some 30 MiB a step. One pass needs about a dozen.
-    """
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "32")
 
 
 def choose_dtype(model: ModelSpec, capability: tuple[int, int] | None) -> str:

@@ -19,7 +19,7 @@ from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS, TreeLayout
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib
 from grpo_frontier.worker.update.activations import layers_of
 
-_TOKENS = 16  # that activations are measured on
+_TOKENS = 8  # activations are measured on this many, and on two and three times as many
 _USED_SHARE = 0.6  # the rest is for the backward pass's temporaries and the allocator's gaps
 _SAMPLING_LOGITS = 6  # float32 tensors of that size while tokens are drawn
 _CACHE_BYTES = {"bfloat16": 2, "float8": 1}
@@ -31,8 +31,8 @@ class Footprint:
 
     gradients: int
     activations: int  # for each token
-    keys_and_values: int  # for each token, in the model's type
-    head: int  # whatever the micro-batch
+    keys_and_values: int  # for each token, as attention takes them
+    fixed: int  # whatever the micro-batch: the head's buffers, and weights that a layer computes
     cache: int
     sampling: int  # besides the cache
     late_state: int  # of the optimizer, which DeepSpeed allocates at the first step
@@ -40,18 +40,25 @@ class Footprint:
     @staticmethod
     def measure(policy: Policy, spec: RunSpec, longest_prompt: int) -> "Footprint":
         """Call it before an engine or activation checkpointing has changed the model."""
-        activations, kv_values = _saved_for_backward(policy)
+        longest = sizing.cache_length(spec.rollout, longest_prompt)
+        (a, _), (b, _), (c, calls) = (_saved(policy, n * _TOKENS) for n in (1, 2, 3))
+        # The parabola through those three. Only eager attention makes it curve.
+        curve = max(0, a - 2 * b + c) / (2 * _TOKENS**2)
+        slope = (b - a) / _TOKENS - 3 * _TOKENS * curve
+        fixed, activations = max(0, 3 * (a - b) + c), max(1, int(slope + curve * longest))
+        kv_values = sum(kv for kv, _ in calls)
         embeddings = policy.model.get_input_embeddings().weight
         (vocab, width), value_bytes = embeddings.shape, embeddings.itemsize
         on_cuda, trained = embeddings.is_cuda, [p for p in policy.parameters() if p.requires_grad]
         layers = max(1, len(list(layers_of(policy.model))))
         if spec.offload.activations and on_cuda:
-            activations //= layers
+            fixed, activations = fixed // layers, activations // layers + 1
         elif spec.train.activation_checkpointing:
+            fixed //= layers
             activations = activations // layers + layers * width * value_bytes
-        head = 4 * vocab * width
+        fixed += 4 * vocab * width
         if policy.splits and spec.head.name in ("fused", "sparse"):
-            head += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
+            fixed += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
         else:
             activations += 4 * 4 * vocab  # logits, log-probs, probabilities and a gradient
 
@@ -65,8 +72,8 @@ class Footprint:
         return Footprint(
             gradients=0 if spec.optimizer.in_backward else gradients,
             activations=activations,
-            keys_and_values=kv_values * value_bytes,
-            head=head,
+            keys_and_values=value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls),
+            fixed=fixed,
             cache=cached * sizing.cache_tokens(spec.train, spec.rollout, longest_prompt),
             sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
             late_state=int(state) if is_late else 0,
@@ -74,7 +81,7 @@ class Footprint:
 
     def tokens_in(self, free: int, spec: RunSpec, longest_prompt: int) -> int:
         """How many a micro-batch can have, if so many bytes are free after loading."""
-        left = free - self.gradients - self.head - self.late_state
+        left = free - self.gradients - self.fixed - self.late_state
         if sizing.keeps_cache(spec.rollout, spec.cuda_graph):
             left -= self.cache + self.sampling
         # Attention keeps a copy of the prompt's keys and values for each block of tokens.
@@ -105,21 +112,22 @@ def free_bytes(device: torch.device, spec: RunSpec) -> int:
     return min(free, int(budget * 2**30) - held) if budget else free
 
 
-def _saved_for_backward(policy: Policy) -> tuple[int, int]:
-    """For each token: the bytes that autograd keeps, and the values that a KV cache would."""
+def _saved(policy: Policy, tokens: int) -> tuple[int, list[tuple[int, int]]]:
+    """The bytes that autograd keeps. By layer, a token's cached values and a KV head's queries."""
     weights = {t.untyped_storage().data_ptr() for t in quantized.held_tensors(policy.model)}
     saved: dict[int, Tensor] = {}
-    kv_values: list[int] = []
+    calls: list[tuple[int, int]] = []
 
     def keep(tensor: Tensor) -> None:
         if (address := tensor.untyped_storage().data_ptr()) not in weights:
             saved[address] = tensor.detach()
 
-    ids = torch.arange(_TOKENS, device=policy.device)
+    ids = torch.arange(tokens, device=policy.device)
     inner = TreeLayout(PrefixTree.of([ids.tolist()]), policy.device)
 
     def layout(call: Call) -> Tensor:
-        kv_values.append(call.key.numel() + call.value.numel())
+        values = (call.key.numel() + call.value.numel()) // tokens
+        calls.append((values, call.query.shape[1] // call.key.shape[1]))
         return inner(call)
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids):
@@ -127,5 +135,4 @@ def _saved_for_backward(policy: Policy) -> tuple[int, int]:
             policy.run_row(ids, ids, layout)
         else:
             call_model(policy.model, ids[None])
-    total = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-    return max(1, total // _TOKENS), sum(kv_values) // _TOKENS
+    return sum(tensor.untyped_storage().nbytes() for tensor in saved.values()), calls

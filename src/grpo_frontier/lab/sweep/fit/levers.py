@@ -66,7 +66,7 @@ def usable_levers(spec: RunSpec, pinned: set[str]) -> list[Lever]:
         Lever("rollout.max_sequences", _below(at_once, fewer), ("rollout",)),
         Lever(
             "train.micro_batch_tokens",
-            _below(tokens, smaller),
+            _below(tokens or batch, smaller),  # 0 can stand for as much as the whole batch
             ("reference", "update"),
             tuple(tokens * n for n in (2, 4, 8, 16) if 0 < tokens * n // 2 < batch),
         ),
@@ -104,10 +104,13 @@ def worst_case(spec: RunSpec) -> list[str]:
 
 
 def as_tried(command: list[str], spec: RunSpec, summary: Mapping[str, float]) -> list[str]:
-    """Full-length sequences can leave room in a micro-batch that shorter ones would fill."""
+    """Full-length sequences can leave room in a micro-batch that shorter ones would fill.
+
+    An automatic size is fixed too, since it might come out larger another time.
+    """
     key, limit = "train.micro_batch_tokens", spec.train.micro_batch_tokens
     largest = int(summary.get("update/largest_micro_batch", limit))
-    if largest >= limit:
+    if 0 < limit <= largest:
         return command
     return [text for text in command if parse(text).key_or_group != key] + [f"{key}={largest}"]
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from grpo_frontier.ops import matmul
+from grpo_frontier.worker.model.adapter_names import without_wrappers
 from grpo_frontier.worker.model.cpu_linear import CpuLinear
-from grpo_frontier.worker.model.lora import plain_loras
+from grpo_frontier.worker.model.lora import plain_loras, tuner_layers
 
 Forwards = dict[str, Callable[[Tensor], Tensor]]  # by the module's name
 
@@ -33,11 +34,11 @@ def adapters(model: Any) -> dict[str, Adapter]:
     """The plain LoRAs that are alone on a linear layer."""
     if not hasattr(model, "peft_config"):
         return {}
-    modules, found = dict(model.named_modules()), {}
-    for (name, parameter), (down, up, scaling) in plain_loras(model).items():
-        layer = modules.get(name)
-        is_linear = parameter is None and isinstance(getattr(layer, "base_layer", None), nn.Linear)
-        if is_linear and list(layer.lora_A) == ["default"]:  # type: ignore[union-attr]
+    plain, found = plain_loras(model), {}
+    for name, layer in tuner_layers(model).items():
+        lora = plain.get((without_wrappers(name), None))
+        if lora and isinstance(layer.base_layer, nn.Linear) and list(layer.lora_A) == ["default"]:
+            down, up, scaling = lora
             found[name] = Adapter(down[0], up[0], scaling)
     return found
 

@@ -7,6 +7,7 @@ It returns an output in the shape of the queries, and a log-sum-exp without thei
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -143,12 +144,16 @@ def kernel_for(
 ) -> Kernel:
     """The first that agrees with `plain` here. `heads` is [kv heads, heads to each, d]."""
     some = partial(varlen.some_states, dtype=dtype, device=device)
-    key, value = some(3, 29, heads[0], heads[2])[:, :21], some(3, 29, heads[0], value_size)[:, :21]
-    stop = torch.tensor([21, 1, 8], device=device)
-    reach, scale = Reach(21, stop, stop - 5 if windowed else None), 0.8 * heads[2] ** -0.5
+    key, value = (some(3, 1030, heads[0], size) for size in (heads[2], value_size))
 
     def results(kernel: Kernel) -> list[Tensor]:
-        return [x for m in (1, 3) for x in kernel(some(3, m, *heads), key, value, reach, scale)]
+        found: list[Tensor] = []
+        for span, queries in product((21, 1021), (1, 3)):  # a kernel may split a long span
+            stop = torch.tensor([span, 1, 8], device=device)
+            inputs = some(3, queries, *heads), key[:, :span], value[:, :span]
+            reach = Reach(span, stop, stop - 5 if windowed else None)
+            found += kernel(*inputs, reach, 0.8 * heads[2] ** -0.5)
+        return found
 
     expected = results(plain)
     right = (k for k in CANDIDATES[device.type] if varlen.agrees(partial(results, k), expected))

@@ -60,12 +60,13 @@ class NativeSampler:
 
     @property
     def effective(self) -> dict[str, Any]:
+        names = self._policy.shortcuts.names
         return {
             "rollout.sampler": "static",
             "rollout.max_sequences": self._slots,
             "rollout.keep_cache": self._keep,
             "rollout.cache_tokens": self._cache_tokens,
-            "rollout.shortcuts": " ".join(self._policy.shortcuts.names),
+            "rollout.shortcuts": " ".join(name for name in names if self._room or name != "copies"),
             "rollout.copied_weights_mib": round(self._copied / 2**20, 1),
             "cuda_graph.planned": " ".join(map(str, self._buckets)),
             "cuda_graph.captured": self._captures["cuda_graph/captured"],
