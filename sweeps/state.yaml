@@ -30,3 +30,4 @@ hydra:
       LoRA: [lora=r16, train.lr=2e-4]
       QLoRA: [lora=r16, model.quantize=nf4, train.lr=2e-4]
       minimal: [preset=minimal]
+    minimize: [memory/peak_mib, time/step_s]

@@ -20,7 +20,7 @@ def composer():
     return Composer.open()
 
 
-def test_the_gpu_preset_leaves_fit_no_micro_batch_size_to_try(composer):
+def test_fit_can_shrink_an_automatic_micro_batch_and_fixes_the_one_that_it_tried(composer):
     spec = composer.spec(["preset=gpu"])
     assert spec == RunSpec().with_values(FOR_A_GPU | {"train.micro_batch_tokens": 0})
     key = "train.micro_batch_tokens"

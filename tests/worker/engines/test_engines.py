@@ -148,7 +148,8 @@ def test_other_settings_agree_across_engines(name, changes, plain, tmp_path):
 @pytest.mark.parametrize("name", [*QUICK_PRESETS, _slow("stage 1"), "stage 2", _slow("stage 3")])
 def test_bfloat16_means_the_same_under_every_engine(name, plain, tmp_path):
     # One step, in many micro-batches: sums kept in bfloat16 would be off by about 1e-2.
-    once = {"train.steps": 1, "train.lr": 1e-6, "train.micro_batch_tokens": 1, "head.name": "full"}
+    # A smaller rate would leave float32's own rounding at a hundredth of the step.
+    once = {"train.steps": 1, "train.lr": 1e-5, "train.micro_batch_tokens": 1, "head.name": "full"}
     settings, expected = plain({"model.dtype": "bfloat16"} | once, tied=False)
     offload = preset(name) if name in PRESETS else {"offload.zero_stage": int(name[-1])}
     got = run(tmp_path, settings | offload)

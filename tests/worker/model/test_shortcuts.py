@@ -5,9 +5,12 @@ import torch
 from transformers.models.qwen2 import modeling_qwen2
 
 from grpo_frontier.ops import matmul
+from grpo_frontier.records import RunFolder
+from grpo_frontier.worker.evaluation.scores import evaluate
 from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.shortcuts import norms
 from grpo_frontier.worker.rollout.samplers.native.step import Step
+from grpo_frontier.worker.runtime.journal import Journal
 from tests.models import make_trainer, plain_logps, plain_model, save_tiny
 from tests.operators import Operators
 from tests.tensors import tensor_peak
@@ -136,3 +139,18 @@ def test_a_decode_step_at_the_depth_of_qwen3_takes_at_most_800_operators(tmp_pat
     trainer.collector.sampler._room = 2**30
     sampled(trainer)
     assert 28 * 20 < counts[-1].total() <= 800, counts[-1]
+
+
+def test_an_evaluation_is_the_same_to_the_bit_whatever_room_training_has(tmp_path):
+    name = save_tiny(tmp_path / "model")
+    changes = {"model.name": name, "lora.rank": 4, "task.eval_size": 2, "rollout.keep_cache": True}
+    trainer, seen = make_trainer(tmp_path, LONG | changes), []
+    train_once(trainer)
+    sampler = trainer.collector.sampler
+    generate = sampler.generate
+    sampler.generate = lambda requests: seen.append(generate(requests)) or seen[-1]
+    for sampler._room in (0, 2**30):
+        evaluate(trainer.collector, Journal(RunFolder(tmp_path), writes=True), 1, 1)
+        sampled(trainer)
+    assert seen[0] == seen[2]
+    assert seen[1] != seen[3]

@@ -110,7 +110,7 @@ def test_synthetic_rewards_depend_only_on_seed_step_prompt_and_place(load):
         ({"rewards": ["numbr"]}, "Did you mean number"),
         ({"rewards": ["number", "number"]}, "twice"),
         ({"reward_weights": [1, 2]}, "one weight per reward"),
-        ({"rewards": ["length_penalty"], "free_tokens": 16}, "rollout.max_new_tokens=16"),
+        ({"rewards": ["length_penalty"], "free_tokens": 16}, r"max_new_tokens \(now 16\)"),
         ({"path": "x.csv", "dataset": "a/b"}, "both set"),
         ({"path": "x.csv", "encoding": "hex"}, "not a text encoding"),
         ({"path": "x.csv", "delimiter": "::"}, "one character"),

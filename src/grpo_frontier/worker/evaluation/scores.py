@@ -36,7 +36,7 @@ def evaluate(
         size, first = len(members), (prompts.start, members.start)
         asked = held_out[prompts.start : prompts.stop]
         rollouts, sampling = collector.collect(
-            asked, size, "held out", steps_trained, spec.eval.temperature, first
+            asked, size, "held out", steps_trained, spec.eval.temperature, first, repeatable=True
         )
         if _CAPTURE in sampling:
             costs[_CAPTURE] = costs.get(_CAPTURE, 0.0) + sampling[_CAPTURE]

@@ -33,6 +33,7 @@ class Collector:
         steps_done: int = 0,
         temperature: float | None = None,
         first: tuple[int, int] = (0, 0),
+        repeatable: bool = False,
     ) -> tuple[Rollouts, dict[str, float]]:
         """Every process gets all the rollouts. The same `stream` gives the same random draws.
 
@@ -41,7 +42,12 @@ class Collector:
         seed, limit = f"{self.spec.seed}/{stream}", self.spec.rollout.max_new_tokens
         requests = [
             Request(
-                prompts[group].ids, f"{seed}/{first[0] + group}/{member}", limit, group, temperature
+                prompts[group].ids,
+                f"{seed}/{first[0] + group}/{member}",
+                limit,
+                group,
+                temperature,
+                repeatable,
             )
             for group in self.world.share(range(len(prompts)))
             for member in range(first[1], first[1] + group_size)

@@ -17,6 +17,7 @@ from grpo_frontier.ops import matmul
 from grpo_frontier.worker.model.adapter_names import without_wrappers
 from grpo_frontier.worker.model.cpu_linear import CpuLinear
 from grpo_frontier.worker.model.lora import plain_loras, tuner_layers
+from grpo_frontier.worker.model.widening import needs_widening
 
 Forwards = dict[str, Callable[[Tensor], Tensor]]  # by the module's name
 
@@ -31,7 +32,7 @@ class Adapter(NamedTuple):
 
 
 def adapters(model: Any) -> dict[str, Adapter]:
-    """The plain LoRAs that are alone on a linear layer."""
+    """The plain LoRAs that are alone on a linear layer, in a type that this device multiplies."""
     if not hasattr(model, "peft_config"):
         return {}
     plain, found = plain_loras(model), {}
@@ -39,7 +40,8 @@ def adapters(model: Any) -> dict[str, Adapter]:
         lora = plain.get((without_wrappers(name), None))
         if lora and isinstance(layer.base_layer, nn.Linear) and list(layer.lora_A) == ["default"]:
             down, up, scaling = lora
-            found[name] = Adapter(down[0], up[0], scaling)
+            if not needs_widening(down):
+                found[name] = Adapter(down[0], up[0], scaling)
     return found
 
 

@@ -16,6 +16,8 @@ class Request:
     max_new_tokens: int
     group: int  # neighbours with the same number have the same prompt, and may share its prefill
     temperature: float | None = None  # in place of the run's, and alike in a group; 0 is greedy
+    # To be rounded as in any run of the model, and so by no route that depends on spare memory.
+    repeatable: bool = False
 
 
 class Sampler(Protocol):

@@ -85,7 +85,7 @@ class NativeSampler:
         waiting = schedule.groups_of(states)
         if not waiting:
             return []
-        step, prepared = self._prepare()
+        step, prepared = self._prepare(0 if any(r.repeatable for r in requests) else self._room)
         division = self._divide(max(map(len, waiting)))
         running: list[Row] = []  # by slot
         with prepared.in_use():
@@ -124,13 +124,14 @@ class NativeSampler:
             metrics["cuda_graph/replays"] = counts["replays"]
         return metrics
 
-    def _prepare(self) -> tuple[Step, shortcuts.Prepared]:
+    def _prepare(self, room: int) -> tuple[Step, shortcuts.Prepared]:
         if self._step is None:
             tokens = max(self._step_tokens, self._slots + self._longest_prompt)
             self._step = Step(self._policy, self._spec, self._slots, self._cache_tokens, tokens)
-        if self._prepared is None:
-            self._prepared = self._policy.shortcuts.prepare(self._policy.model, self._room)
-            self._copied = self._prepared.copied_bytes
+        if self._prepared is None or self._room:  # with room, each call has copies of its own
+            self._drop_copies()
+            self._prepared = self._policy.shortcuts.prepare(self._policy.model, room)
+            self._copied = max(self._copied, self._prepared.copied_bytes)
         if self._buckets and self.new_capture and self._graphs is None:
             self._graphs = Graphs(self._step, self.new_capture())
         return self._step, self._prepared
