@@ -175,7 +175,7 @@ def test_three_steps_resumed_for_three_equal_six(name, plain, tmp_path):
     ).norm() < 1e-5 * wanted.lm_head.weight.norm()
 
 
-@pytest.mark.parametrize("name", ["two", _slow("optimizer_torch"), _slow("stage 3")])
+@pytest.mark.parametrize("name", ["two", "optimizer_torch", _slow("stage 3")])
 def test_sgd_under_deepspeed_is_the_plain_engines(name, plain, tmp_path):
     settings, expected = plain({"optimizer.name": "sgd", "train.lr": 0.03})
     engines = {"two": {}, "stage 3": {"offload.zero_stage": 3}}

@@ -137,7 +137,8 @@ class ZeroEngine:
         self.step(lr=0.0)
         self.optimizer.updates = count
         for state in self._sharded.state.values():
-            state["step"] = state["step"] * 0 + count  # a tensor for torch, a number for DeepSpeed
+            if "step" in state:  # a tensor for torch's Adam, a number for DeepSpeed's, none for SGD
+                state["step"] = state["step"] * 0 + count
 
     def get_scalars(self) -> dict[str, float]:
         return {}
