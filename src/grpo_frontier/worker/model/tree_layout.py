@@ -120,10 +120,11 @@ class _Blocks:
             else:
                 above = send(torch.tensor(path[:shared], dtype=torch.long), device)
                 self._blocks.append(_Block(path[shared], size, above))
+        self._above = torch.cat([block.above for block in self._blocks])
 
     def __call__(self, call: Call) -> Tensor:
         sizes = [block.size for block in self._blocks]
-        above = torch.cat([block.above for block in self._blocks])
+        above = self._above
         depths = [len(block.above) for block in self._blocks]
 
         def with_ancestors(states: Tensor) -> list[Tensor]:

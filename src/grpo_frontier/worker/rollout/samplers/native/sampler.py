@@ -75,7 +75,6 @@ class NativeSampler:
     def sync_weights(self) -> None:
         """An optimizer updates the weights in place, but ZeRO-3 gathers them somewhere new."""
         addresses = [weight.data_ptr() for weight in self._policy.parameters()]
-        self._drop_copies()
         if addresses != self._addresses:
             self._graphs, self._prepared, self._addresses = None, None, addresses
 
