@@ -17,6 +17,7 @@ Measure what each GRPO setting costs in memory, time and accuracy.
 
 commands:
   run      train and measure: one run, a grid (-m) or a ready sweep (-cn)
+  predict  work out a run's memory without running it, for this machine or any GPU
   eval     score a model, an adapter or a run folder on a task, without training
   samples  show a run's prompts, completions and rewards, early beside late
   report   write one page that says which setting to run, with plots and a table
@@ -67,6 +68,7 @@ def _overview(words: list[str]) -> int:
 
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "run": running.run,
+    "predict": running.predict,
     "eval": running.evaluate,
     "samples": reading.samples,
     "report": reading.report,

@@ -58,6 +58,12 @@ def read_config_options(
     return given, composer
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as JSON, and all else on stderr"
+    )
+
+
 def add_output_dir(
     parser: argparse.ArgumentParser,
     meaning: str = "where mlflow.db is, unless MLFLOW_TRACKING_URI is set",

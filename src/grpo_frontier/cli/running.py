@@ -1,6 +1,11 @@
 """The commands that take settings and start a worker."""
 
-from grpo_frontier.cli.options import add_config_options, command_parser, read_config_options
+from grpo_frontier.cli.options import (
+    add_config_options,
+    add_json,
+    command_parser,
+    read_config_options,
+)
 from grpo_frontier.lab.console import terminal
 
 _RUN_EXAMPLES = """\
@@ -33,6 +38,13 @@ examples:
   {eval} Qwen/Qwen3-0.6B task=file task.eval_path=test.jsonl eval.temperature=0
       any model or adapter, greedily, on your own rows"""
 
+_PREDICT_EXAMPLES = """\
+examples:
+  {predict} model=qwen3_8b preset=gpu rollout.max_new_tokens=512 --gpu 'RTX 4090'
+      whether that fits the card, and with which changes it would
+  {predict} budget.host_gib=2.2
+      the default run on this machine, against a budget"""
+
 
 def run(words: list[str]) -> int:
     from grpo_frontier.lab.runs import launch
@@ -62,11 +74,25 @@ def evaluate(words: list[str]) -> int:
     add_config_options(parser)
     parser.usage = "%(prog)s [-h] [--json] [-cn NAME] [-cd DIR] [MODEL_OR_RUN] [key=value ...]"
     parser.epilog = _EVAL_EXAMPLES.format(eval=terminal.command("eval")).replace("%", "%%")
-    parser.add_argument(
-        "--json", action="store_true", help="print the result as JSON, and all else on stderr"
-    )
+    add_json(parser)
     given, composer = read_config_options(parser, words)
     return evaluate.evaluate(composer, given.overrides, given.json)
+
+
+def predict(words: list[str]) -> int:
+    from grpo_frontier.lab.predict.command import predict
+    from grpo_frontier.spec.cards import CARDS
+
+    parser = command_parser(
+        "predict", "Predict a run's memory from its model's config, and say what would make it fit."
+    )
+    add_config_options(parser)
+    parser.epilog = _PREDICT_EXAMPLES.format(predict=terminal.command("predict")).replace("%", "%%")
+    names = ", ".join(card.name for card in CARDS)
+    parser.add_argument("--gpu", metavar="NAME", help=f"a size, as 24GB, or one of {names}")
+    add_json(parser)
+    given, composer = read_config_options(parser, words)
+    return predict(composer, given.overrides, given.gpu, given.json)
 
 
 def preview(words: list[str]) -> int:

@@ -39,14 +39,21 @@ def row_length(rollout: RolloutSpec) -> int:
     return max(1, rollout.max_new_tokens - 1)
 
 
-def cache_tokens(train: TrainSpec, rollout: RolloutSpec, longest_prompt: int) -> int:
-    """The KV cache's size: a slot for each running completion, and one for each group's prompt.
+def prompt_slots(rows: int, group_size: int) -> int:
+    """Under a cap, groups that are nearly done still hold their prompts, so there are spare ones."""
+    return 2 * -(-rows // group_size)
 
-    Under a cap, groups that are nearly done still hold their prompts, so there are spare ones.
-    """
+
+def cache_tokens(train: TrainSpec, rollout: RolloutSpec, longest_prompt: int) -> int:
+    """The KV cache's size: a slot for each running completion, and one for each group's prompt."""
     rows = slots(train, rollout)
-    prompts = min(prompts_per_process(train), 2 * -(-rows // train.group_size))
+    prompts = min(prompts_per_process(train), prompt_slots(rows, train.group_size))
     return rows * row_length(rollout) + prompts * longest_prompt
+
+
+def cache_bytes(rollout: RolloutSpec, model_bytes: int) -> int:
+    """Of one cached number, in a model whose own have `model_bytes`."""
+    return {"same": model_bytes, "bfloat16": 2, "float8": 1}[rollout.cache_dtype]
 
 
 def keeps_cache(rollout: RolloutSpec, cuda_graph: CudaGraphSpec) -> bool:
@@ -87,6 +94,23 @@ def micro_batch_tokens(
     ceiling = min(16_384 if on_cuda else 2_048, sequences_per_process(train) * longest)
     sizes = (m << shift for shift in range(5, 14) for m in (2, 3))
     return ceiling if fitting >= ceiling else max((n for n in sizes if n <= fitting), default=64)
+
+
+def worst_micro_batches(
+    train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, tokens: int
+) -> list[int]:
+    """The sizes of one process's micro-batches, when every sequence is as long as it can be."""
+    sizes: list[int] = []
+    computed = scored = 0
+    for sequence in range(sequences_per_process(train)):
+        shares_prompt = train.share_prefixes and sequence % train.group_size
+        computed += rollout.max_new_tokens - 1 + (0 if shares_prompt else longest_prompt)
+        scored += rollout.max_new_tokens
+        if not sizes or max(computed, scored) > tokens:
+            sizes.append(0)
+            computed, scored = longest_prompt + rollout.max_new_tokens - 1, rollout.max_new_tokens
+        sizes[-1] = max(computed, scored)
+    return sizes
 
 
 def chunk_tokens(head: HeadSpec, vocab: int, weight_bytes: int, on_cuda: bool) -> int:

@@ -10,7 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records import FORMAT, RunFolder
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.runtime.guard import Guard
-from grpo_frontier.worker.runtime.machine import tune_allocator
+from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries
 from grpo_frontier.worker.runtime.ranks import Ranks
 from grpo_frontier.worker.runtime.watchdog import Watchdog
 
@@ -35,13 +35,10 @@ def main() -> None:
     except OSError as error:
         sys.exit(folder.cannot_write(error))
 
-    tune_allocator()
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    prepare_libraries()
     if not sizing.zero_stage(spec.offload, spec.train):
         # Saving a model would import it just because it is installed, at a cost of 130 MiB.
-        sys.modules["deepspeed"] = None  # type: ignore[assignment]
+        keep_out("deepspeed")
     guard = Guard(folder, spec.budget, ranks)
     try:
         guard.watch(watchdog.wants_an_end)

@@ -29,7 +29,7 @@ from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
 from grpo_frontier.worker.update.activations import checkpoint_activations
-from grpo_frontier.worker.update.footprint import Footprint, free_bytes
+from grpo_frontier.worker.update.footprint import Footprint, with_micro_batches
 from grpo_frontier.worker.update.passes import Updater
 
 
@@ -87,7 +87,8 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         checkpoint.restore(saved, engine, policy.origin.frozen)
         update_probe.restore(saved.probe_state())
     if footprint and not spec.train.micro_batch_tokens:
-        spec = _with_micro_batches(spec, footprint, task, world, journal)
+        release_memory(world.device)
+        spec = with_micro_batches(spec, footprint, task.longest_prompt, policy, world, journal)
     effective["train.micro_batch_tokens"] = spec.train.micro_batch_tokens
     room = footprint.room_for_copies(spec) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
@@ -115,26 +116,6 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
 def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
     is_needed = not spec.train.micro_batch_tokens or policy.shortcuts.copies
     return Footprint.measure(policy, spec, task.longest_prompt) if is_needed else None
-
-
-def _with_micro_batches(
-    spec: RunSpec, footprint: Footprint, task: Task, world: World, journal: Journal
-) -> RunSpec:
-    key = "train.micro_batch_tokens"
-    release_memory(world.device)
-    fitting = footprint.tokens_in(free_bytes(world.device, spec), spec, task.longest_prompt)
-    earlier = journal.folder.outcome().effective.get(key) if spec.resume else None
-    longest = sizing.cache_length(spec.rollout, task.longest_prompt)
-    mine = sizing.micro_batch_tokens(
-        spec.train, longest, fitting, world.device.type == "cuda", earlier
-    )
-    tokens = min(world.gather([mine]))
-    if spec.optimizer.in_backward:
-        journal.notice(
-            "With optimizer.in_backward each micro-batch is an update, so the free memory now "
-            f"changes what is learned. To repeat this run, set {key}={tokens}."
-        )
-    return spec.with_values({key: tokens})
 
 
 def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:

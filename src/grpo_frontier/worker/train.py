@@ -22,6 +22,7 @@ from grpo_frontier.worker.model.saving import master_rounding, save_model
 from grpo_frontier.worker.optim.schedule import learning_rate
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.trimmer import keep_trimmed
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.types import Rollouts
 from grpo_frontier.worker.update.batching import Batch, mini_batches
@@ -40,6 +41,8 @@ def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
 
     meters = Meters(world.device, enter)
     guard.on_cpu, guard.last_peaks = world.device.type == "cpu", meters.read
+    if guard.on_cpu:
+        keep_trimmed(lambda: guard.phase)
     if spec.eval.only:
         evaluate_alone(spec, world, journal, meters)
     else:

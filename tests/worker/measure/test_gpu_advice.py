@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.measure.gpu_advice import OFFERED_GIB, Card, advice_for, card_of
+from grpo_frontier.spec.cards import OFFERED_GIB, Card
+from grpo_frontier.worker.measure.gpu_advice import advice_for, card_of
 
-T4, H200 = Card(14.56, has_bfloat16=False), Card(139.8)
+T4, H200 = Card(14.56, (7, 5)), Card(139.8)
 SUITED = {"model.dtype": "auto", "train.micro_batch_tokens": 0, "cuda_graph.name": "linear"}
 OFFLOADED = {"offload.zero_stage": 2, "offload.optimizer_to_cpu": True}
 

@@ -7,10 +7,11 @@ from datetime import datetime
 from pathlib import Path
 
 from grpo_frontier.lab.config.inputs import changed_files
-from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.config.overrides import literal, written
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.console.terminal import format_metric, say
+from grpo_frontier.lab.predict.command import explain_out_of_memory
 from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption, has_checkpoint
@@ -124,8 +125,17 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
     if result.status != "ok" and has_checkpoint(folder):
         say(f"Continue it:  {terminal.command('run', f'resume={literal(str(folder.path))}')}")
     if result.status == "oom" and not spec.eval.only:
-        overrides = RunLabel.read(folder).overrides
-        say(f"Find settings that fit:  {terminal.command('run', '-cn', 'fit', *overrides)}")
+        overrides = _with_budgets(RunLabel.read(folder).overrides, spec)
+        explain_out_of_memory(overrides)
+        say(
+            f"Find the fastest settings that fit:  {terminal.command('run', '-cn', 'fit', *overrides)}"
+        )
+
+
+def _with_budgets(overrides: Sequence[str], spec: RunSpec) -> list[str]:
+    """As they are now, since a resume may have changed them."""
+    budgets = [written(f"budget.{k}", most) for k, most in vars(spec.budget).items() if most]
+    return [text for text in overrides if not text.startswith("budget.")] + budgets
 
 
 def _scores(folder: RunFolder, spec: RunSpec, result: RunResult) -> dict[str, str]:

@@ -1,28 +1,16 @@
 """Telling the user, before a model loads, which settings do not suit the GPU at hand."""
 
-import math
-from dataclasses import dataclass
-
 import torch
 
 from grpo_frontier.spec import RunSpec, TrainSpec, sizing
-
-_CONTEXT_GIB = 1.3  # the most that CUDA takes outside torch's allocator
-# By the size that a card is sold as, the GiB that the smallest common one offers.
-OFFERED_GIB = {8: 7.6, 12: 11.6, 16: 14.5, 24: 21.9, 32: 31.3, 40: 39.3, 48: 44.3, 80: 79.1}
-
-
-@dataclass(frozen=True)
-class Card:
-    gib: float
-    has_bfloat16: bool = True
+from grpo_frontier.spec.cards import CONTEXT_GIB, OFFERED_GIB, Card, budget_for
 
 
 def card_of(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     gpu = torch.cuda.get_device_properties(device)
-    return Card(gpu.total_memory / 2**30, gpu.major >= 8)
+    return Card(gpu.total_memory / 2**30, (gpu.major, gpu.minor), gpu.name)
 
 
 def advice_for(spec: RunSpec, card: Card | None) -> list[str]:
@@ -30,11 +18,6 @@ def advice_for(spec: RunSpec, card: Card | None) -> list[str]:
     if card:
         messages += [_on_budget(spec, card), _on_cpu_sizes(spec, card), _on_offload(spec, card)]
     return [message for message in messages if message]
-
-
-def budget_for(offered_gib: float) -> float:
-    """The `budget.device_gib` that stands for a card which offers that much."""
-    return math.floor(round(10 * (offered_gib - _CONTEXT_GIB), 6)) / 10
 
 
 def _on_budget(spec: RunSpec, card: Card) -> str | None:
@@ -50,7 +33,7 @@ def _on_budget(spec: RunSpec, card: Card) -> str | None:
         return (
             f"budget.device_gib={gib:g} allows {gib:g} GiB of tensors, which a card sold as "
             f"{gib:g} GB cannot hold: it may offer only {offered:g} GiB, and CUDA takes up to "
-            f"{_CONTEXT_GIB:g} of that. budget.device_gib={budget_for(offered):g} stands for "
+            f"{CONTEXT_GIB:g} of that. budget.device_gib={budget_for(offered):g} stands for "
             "such a card."
         )
     return None

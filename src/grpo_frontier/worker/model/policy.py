@@ -92,6 +92,7 @@ class Policy(nn.Module):
         self.origin = origin
         self.shortcuts = Shortcuts()  # for sampling; `loading` finds those that the model allows
         self.device: torch.device = model.device
+        self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
         self._transform = replace(
             transform or LogitTransform(), temperature=spec.rollout.temperature
         )

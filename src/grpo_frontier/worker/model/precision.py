@@ -7,12 +7,17 @@ import torch
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import ModelSpec, RunSpec
+from grpo_frontier.spec.cards import AMPERE
 
 
 def with_dtype_for(device: torch.device, spec: RunSpec) -> RunSpec:
     """The spec with `model.dtype=auto` replaced by what it means here."""
     # Not `is_bf16_supported`, which counts emulation.
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    return with_dtype_at(capability, spec)
+
+
+def with_dtype_at(capability: tuple[int, int] | None, spec: RunSpec) -> RunSpec:
     dtype = choose_dtype(spec.model, capability)
     return spec if dtype == spec.model.dtype else spec.with_values({"model.dtype": dtype})
 
@@ -42,7 +47,7 @@ def choose_dtype(model: ModelSpec, capability: tuple[int, int] | None) -> str:
     """For a GPU of that compute capability, or with None for a CPU."""
     if capability is None:
         automatic = "float32" if model.master_weights else "bfloat16"
-    elif capability >= (8, 0):
+    elif capability >= AMPERE:
         automatic = "bfloat16"
     elif model.dtype == "bfloat16":
         raise BadInput(

@@ -35,7 +35,7 @@ def make_reference(
     if not spec.offload.reference:
         resident = _copy_with(policy, [weight.clone() for weight in weights])
         return lambda: nullcontext(resident), "resident"
-    if policy.device.type == "cuda":
+    if policy.on_cuda:
         host = [w.cpu().pin_memory() if spec.offload.pin_memory else w.cpu() for w in weights]
         return partial(_from_host, _copy_with(policy, host), host), "host"
 

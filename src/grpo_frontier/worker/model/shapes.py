@@ -9,6 +9,22 @@ from grpo_frontier.spec import ModelSpec
 
 _END_ID = 256
 
+
+def _qwen3(width: int, inner: int, layers: int, heads: int, tied: bool = True) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40_960,
+        "tie_word_embeddings": tied,
+    }
+
+
 _SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {
         "model_type": "llama",
@@ -19,32 +35,25 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
         "initializer_range": 0.2,  # at the usual 0.02, every token is about equally likely
     },
-    "Qwen/Qwen3-0.6B": {
-        "model_type": "qwen3",
-        "vocab_size": 151_936,
-        "hidden_size": 1024,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "max_position_embeddings": 40_960,
-    },
+    "Qwen/Qwen3-0.6B": _qwen3(width=1024, inner=3072, layers=28, heads=16),
+    "Qwen/Qwen3-4B": _qwen3(width=2560, inner=9728, layers=36, heads=32),
+    "Qwen/Qwen3-8B": _qwen3(width=4096, inner=12_288, layers=36, heads=32, tied=False),
 }
 
 
+def has_shape(spec: ModelSpec) -> bool:
+    return spec.name in _SHAPES and not spec.revision
+
+
 def is_built_in(spec: ModelSpec) -> bool:
-    return spec.name == "tiny" or (
-        spec.init == "random" and spec.name in _SHAPES and not spec.revision
-    )
+    return spec.name == "tiny" or (spec.init == "random" and has_shape(spec))
 
 
 def built_in_config(name: str) -> Any:
-    return AutoConfig.for_model(
-        **_SHAPES[name], tie_word_embeddings=True, bos_token_id=None, eos_token_id=_END_ID
-    )
+    return AutoConfig.for_model(**_SHAPES[name], bos_token_id=None, eos_token_id=_END_ID)
 
 
 def byte_tokenizer() -> Any:

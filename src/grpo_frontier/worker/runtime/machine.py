@@ -48,6 +48,19 @@ def tune_allocator() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def prepare_libraries() -> None:
+    """Call it before torch and transformers are imported."""
+    tune_allocator()
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def keep_out(package: str) -> None:
+    """Have other libraries find that it is not installed."""
+    sys.modules[package] = None  # type: ignore[assignment]
+
+
 def describe_hardware(device: "torch.device") -> dict[str, Any]:
     """Equal for two runs whose metrics can be compared."""
     import torch

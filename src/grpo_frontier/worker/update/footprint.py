@@ -16,13 +16,14 @@ from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS, TreeLayout
+from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib
+from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.update.activations import layers_of
 
 _TOKENS = 8  # activations are measured on this many, and on two and three times as many
 _USED_SHARE = 0.6  # the rest is for the backward pass's temporaries and the allocator's gaps
 _SAMPLING_LOGITS = 6  # float32 tensors of that size while tokens are drawn
-_CACHE_BYTES = {"bfloat16": 2, "float8": 1}
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Footprint:
             on_cuda and spec.offload.optimizer_to_cpu
         )
         state = count * sizing.optimizer_bytes(spec.optimizer) / spec.train.processes
-        cached = kv_values * _CACHE_BYTES.get(spec.rollout.cache_dtype, value_bytes)
+        cached = kv_values * sizing.cache_bytes(spec.rollout, value_bytes)
         return Footprint(
             gradients=0 if spec.optimizer.in_backward else gradients,
             activations=activations,
@@ -99,6 +100,29 @@ class Footprint:
         tokens = min(spec.train.micro_batch_tokens, most) // 2  # short completions may fill no more
         update = self.gradients + tokens * self.activations
         return max(0, update - self.sampling - (0 if keeps else self.cache))
+
+
+def with_micro_batches(
+    spec: RunSpec,
+    footprint: Footprint,
+    longest_prompt: int,
+    policy: Policy,
+    world: World,
+    journal: Journal,
+) -> RunSpec:
+    """The spec with `train.micro_batch_tokens=0` replaced by the size that has room now."""
+    key = "train.micro_batch_tokens"
+    fitting = footprint.tokens_in(free_bytes(world.device, spec), spec, longest_prompt)
+    earlier = journal.folder.outcome().effective.get(key) if spec.resume else None
+    longest = sizing.cache_length(spec.rollout, longest_prompt)
+    mine = sizing.micro_batch_tokens(spec.train, longest, fitting, policy.on_cuda, earlier)
+    tokens = min(world.gather([mine]))
+    if spec.optimizer.in_backward:
+        journal.notice(
+            "With optimizer.in_backward each micro-batch is an update, so the free memory now "
+            f"changes what is learned. To repeat this run, set {key}={tokens}."
+        )
+    return spec.with_values({key: tokens})
 
 
 def free_bytes(device: torch.device, spec: RunSpec) -> int:

@@ -126,7 +126,7 @@ class Updater:
         return TokenStats(logp, None if self.spec.entropy.name == "none" else entropy)
 
     def _activation_offload(self) -> AbstractContextManager[object]:
-        if not (self.spec.offload.activations and self.world.device.type == "cuda"):
+        if not (self.spec.offload.activations and self.policy.on_cuda):
             return nullcontext()
         return saved_on_host(self.spec.offload.pin_memory)
 

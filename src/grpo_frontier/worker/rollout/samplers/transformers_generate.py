@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from grpo_frontier.spec import RunSpec, sizing
@@ -68,6 +68,8 @@ class TransformersSampler:
         prompts = torch.tensor([state.request.prompt for state in states], device=device)
         # generate takes whatever is not given from the saved config: penalties, beams, top-k.
         saved, model.generation_config = model.generation_config, GenerationConfig()
+        # Given the last tokens as a slice, a CPU would copy a frozen 16-bit head for each row.
+        hook = model.get_output_embeddings().register_forward_pre_hook(_contiguous)
         try:
             model.generate(
                 input_ids=prompts,
@@ -78,3 +80,8 @@ class TransformersSampler:
             )
         finally:
             model.generation_config = saved
+            hook.remove()
+
+
+def _contiguous(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(states.contiguous() for states in inputs)

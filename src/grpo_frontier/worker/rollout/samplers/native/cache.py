@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_frontier.ops.transfer import send
+from grpo_frontier.spec import sizing
 from grpo_frontier.worker.model.attention import Call
 
 _DTYPES = {"same": None, "bfloat16": torch.bfloat16, "float8": torch.float8_e4m3fn}
@@ -35,7 +36,9 @@ class Division:
             return rows * row_length + groups(rows) * prompt_length <= tokens
 
         rows = next(filter(fits, range(slots, 0, -1)))
-        prompts = min((tokens - rows * row_length) // prompt_length, 2 * groups(rows))
+        prompts = min(
+            (tokens - rows * row_length) // prompt_length, sizing.prompt_slots(rows, group_size)
+        )
         return Division(group_size, rows, row_length, prompts, prompt_length)
 
     def of_row(self, slot: int, length: int) -> range:

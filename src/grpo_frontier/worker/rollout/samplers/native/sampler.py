@@ -55,8 +55,7 @@ class NativeSampler:
         self._addresses: list[int] = []
         self._counts: Counter[str] = Counter()
         self._captures: dict[str, float] = {"cuda_graph/captured": 0}
-        on_cuda = policy.device.type == "cuda"
-        self.new_capture: Callable[[], Capture] | None = CudaCapture if on_cuda else None
+        self.new_capture: Callable[[], Capture] | None = CudaCapture if policy.on_cuda else None
 
     @property
     def effective(self) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Asking for predictions, and finding the settings that would fit."""

@@ -1,0 +1,214 @@
+"""`grpo-frontier predict`, and the same answer after a run has run out of memory."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import hydra_keys, unused
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.inputs import fingerprints
+from grpo_frontier.lab.config.overrides import parse, slot
+from grpo_frontier.lab.config.space import Point, as_overrides
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.garbage import seldom_collected
+from grpo_frontier.lab.console.terminal import say
+from grpo_frontier.lab.predict.client import Predictor
+from grpo_frontier.lab.predict.remedies import Remedies, Remedy
+from grpo_frontier.metrics import PHASES
+from grpo_frontier.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
+from grpo_frontier.redact import redact
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.cards import CONTEXT_GIB, find_card
+
+NOT_CHECKED = "It has not been checked on a GPU. `make gpu-check` does that on yours."
+_NOT_MODELLED_ON_GPU = (
+    "The host's figures leave out CUDA's own libraries, which take 1 to 3 GiB there."
+)
+
+
+@seldom_collected()
+def predict(composer: Composer, words: Sequence[str], gpu: str | None, as_json: bool) -> int:
+    """Returns the exit code, which is 0 whether or not the run would fit."""
+    with redirect_stdout(sys.stderr) if as_json else nullcontext(), Predictor(gpu) as predictor:
+        overrides = _checked(composer, words, gpu)
+        try:
+            remedies = _remedies(predictor, overrides)
+        except CannotPredict as part:
+            terminal.complain(f"There is no prediction, because it cannot model {part}.")
+            document: dict[str, Any] = {"summary": {}, "not_modelled": [str(part)]}
+        else:
+            spec, asked = Composer.open().spec(overrides), remedies.asked
+            _describe(spec, asked)
+            found = [] if asked.fits else _offer(remedies, overrides)
+            document = _document(asked, found)
+    if as_json:
+        print(json.dumps(redact({"predicted": True} | document), indent=2))
+    return 0 if document["summary"] else 1
+
+
+def explain_out_of_memory(overrides: Sequence[str]) -> None:
+    """Name the largest part of a run that did not fit, and the changes with which it would."""
+    say("Predicting what would fit. Ctrl-C skips this.")
+    with Predictor() as predictor:
+        try:
+            remedies = _remedies(predictor, overrides)
+        except (BadInput, CannotPredict) as error:
+            say(f"There is no prediction: {error}")
+            return
+        asked = remedies.asked
+        say(
+            f"At its longest, this run is predicted to take {_mib(asked.summary[PEAK])}. The "
+            f"largest part is the {asked.largest_part}, at {_mib(asked.parts[asked.largest_part])}."
+        )
+        if asked.fits:
+            say("That should have fitted, so another program or a reward may hold the rest.")
+        else:
+            _offer(remedies, overrides, lossy_too=False)
+
+
+def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[str]:
+    """The user's settings as overrides of the base config."""
+    if gpu is not None:
+        find_card(gpu)
+    if any(parse(text).is_sweep_override() for text in words):
+        raise BadInput("predict takes one value of each key. Run it once for each setting.")
+    notices = hydra_keys.unused(composer, words, False) + unused.overridden(words)
+    if composer.is_sweep(words):
+        notices.append(
+            f"{composer.name} is a sweep. Only the settings that it fixes are predicted."
+        )
+    settings = [text for text in words if not parse(text).is_hydra_override()]
+    spec = composer.spec(settings)
+    if spec.resume:
+        raise BadInput(
+            "resume= continues a run. Give predict the overrides that the run began with."
+        )
+    if gpu and spec.device == "cpu":
+        raise BadInput(f"--gpu {gpu} and device=cpu contradict each other. Remove one of them.")
+    fingerprints(spec)
+    overrides = composer.on_base(settings)
+    for notice in notices + unused.without_effect(overrides, [spec]):
+        terminal.note(notice)
+    return overrides
+
+
+def _remedies(predictor: Predictor, overrides: Sequence[str]) -> Remedies:
+    composer = Composer.open()
+    return Remedies(predictor, lambda point: composer.spec(_with(overrides, point)), overrides)
+
+
+def _with(overrides: Sequence[str], point: Point) -> list[str]:
+    return list({slot(text): text for text in [*overrides, *as_overrides(point)]}.values())
+
+
+def _describe(spec: RunSpec, prediction: Prediction) -> None:
+    effective, gpu = prediction.effective, prediction.gpu
+    for notice in prediction.notices:
+        terminal.note(notice)
+    each = f" in each of {spec.train.processes} processes" if spec.train.processes > 1 else ""
+    say(
+        f"Predicted memory of {spec.model.name} on {f'the {gpu}' if gpu else 'this CPU'}{each}. "
+        "Nothing was measured.",
+        "bold",
+    )
+    say(
+        f"It takes {effective['model.dtype']} weights, and {spec.train.prompts} × "
+        f"{spec.train.group_size} completions of {spec.rollout.max_new_tokens:,} tokens on prompts "
+        f"of {effective['task.longest_prompt']:,}, in micro-batches of up to "
+        f"{prediction.summary['update/largest_micro_batch']:,.0f} tokens.\n"
+    )
+    phases = [phase for phase in PHASES.values() if phase.peak in prediction.summary]
+    terminal.table(
+        ["phase", "GPU, reserved", "host"] if gpu else ["phase", "resident"],
+        [
+            [
+                phase.name,
+                _mib(prediction.summary[phase.peak]),
+                *([_mib(prediction.host_by_phase[phase.name])] if gpu else []),
+            ]
+            for phase in phases
+        ],
+    )
+    say()
+    peak = prediction.summary[PEAK]
+    parts = [[name, _mib(mib), f"{mib / peak:.0%}"] for name, mib in prediction.parts.items()]
+    terminal.table([f"the peak, in {prediction.phase}", "size", "share"], parts)
+    say()
+    if gpu:
+        say(f"{NOT_CHECKED}\n{_NOT_MODELLED_ON_GPU}\n")
+    verdict = "It is predicted to fit." if prediction.fits else "It is predicted not to fit."
+    say(verdict, "bold green" if prediction.fits else "bold red")
+    for line in _against_limits(spec, prediction):
+        say(f"  {line}")
+
+
+def _against_limits(spec: RunSpec, prediction: Prediction) -> Iterator[str]:
+    budgets = {
+        PEAK: ("device_gib", spec.budget.device_gib),
+        HOST_PEAK: ("host_gib", spec.budget.host_gib),
+    }
+    for name, most in prediction.limits.items():
+        key, gib = budgets[name]
+        if gib and 1024 * gib == most:
+            limit = f"budget.{key}={gib:g} allows"
+        elif prediction.gpu:
+            limit = f"this card leaves beside the {CONTEXT_GIB:g} GiB that CUDA may take"
+        else:
+            limit = "this machine has" + (" for each" if spec.train.processes > 1 else "")
+        where = " on the host" if prediction.gpu and name == HOST_PEAK else ""
+        yield f"It needs {_mib(prediction.summary[name])}{where}, of the {_mib(most)} that {limit}."
+    if spec.budget.device_gib and not prediction.gpu:
+        yield "That budget was held against a CPU's memory. For a GPU's answer, add --gpu NAME."
+
+
+def _offer(remedies: Remedies, overrides: Sequence[str], lossy_too: bool = True) -> list[Remedy]:
+    """Says each as it is found. Without `lossy_too`, those come only if no exact change does."""
+    found = []
+    if exact := remedies.exact():
+        say("\nThe fewest exact changes that are predicted to fit:")
+        found.append(_said(exact, overrides))
+    else:
+        say("\nNo exact change is predicted to make it fit.")
+    for remedy in remedies.lossy() if lossy_too or not exact else ():
+        if not any(other.is_lossy for other in found):
+            say("\nThese are predicted to fit, but are lossy. Each changes the update:")
+        found.append(_said(remedy, overrides))
+    if not found:
+        say(
+            "Nor is any lossy one. What is left is a smaller model, fewer tokens "
+            "(rollout.max_new_tokens, task.max_prompt_tokens), or more memory."
+        )
+    return found
+
+
+def _said(remedy: Remedy, overrides: Sequence[str]) -> Remedy:
+    summary = remedy.prediction.summary
+    host = f", and {_mib(summary[HOST_PEAK])} on the host" if remedy.prediction.gpu else ""
+    say(f"  {' '.join(as_overrides(remedy.point))}: {_mib(summary[PEAK])}{host}")
+    say(f"    {terminal.command('run', *_with(overrides, remedy.point))}")
+    return remedy
+
+
+def _document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, Any]:
+    on_gpu = {"checked_on_a_gpu": False, "not_modelled": ["CUDA's libraries in host memory"]}
+    return {
+        **asdict(prediction),
+        "fits": prediction.fits,
+        **(on_gpu if prediction.gpu else {"not_modelled": []}),
+        "changes": [
+            {
+                "overrides": as_overrides(remedy.point),
+                "lossy": remedy.is_lossy,
+                "summary": remedy.prediction.summary,
+            }
+            for remedy in remedies
+        ],
+    }
+
+
+def _mib(value: float) -> str:
+    return terminal.format_metric(PEAK, value)

@@ -1,0 +1,43 @@
+"""A run's memory as it is predicted without running. Nothing in it was measured."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+PEAK, HOST_PEAK = "memory/peak_mib", "memory/host_peak_mib"
+
+WEIGHTS, GRADIENTS, STATE = "weights", "gradients", "optimizer state"
+ACTIVATIONS, HEAD, CACHE, GRAPHS = "activations", "head", "KV cache", "graphs"
+SLACK, RUNTIME = "allocator slack", "runtime"
+PARTS = (WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, HEAD, CACHE, GRAPHS, SLACK, RUNTIME)
+
+
+class CannotPredict(Exception):
+    """Some part of the run cannot be modelled, so there is no total. The message names it."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Of one process, in MiB."""
+
+    summary: dict[str, float]  # by a run's metric names
+    phase: str  # of the peak
+    parts: dict[str, float]  # they add up to memory/peak_mib
+    host_by_phase: dict[str, float]
+    gpu: str | None  # None for this machine's CPU
+    limits: dict[str, float]  # by metric, the most that fits
+    over: list[str]  # those of the limits that the run would pass
+    effective: dict[str, Any] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return not self.over
+
+    @property
+    def largest_part(self) -> str:
+        return max(self.parts, key=self.parts.__getitem__)
+
+    @property
+    def load(self) -> float:
+        """The largest of its peaks as a share of that peak's limit."""
+        return max((self.summary[name] / most for name, most in self.limits.items()), default=0.0)

@@ -1,0 +1,89 @@
+"""Common GPUs: the memory that each really offers, and its compute capability."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec.fields import suggest
+
+CONTEXT_GIB = 1.3  # the most that CUDA takes outside torch's allocator
+# By the size that a card is sold as, the GiB that the smallest common one offers.
+OFFERED_GIB = {8: 7.6, 12: 11.6, 16: 14.5, 24: 21.9, 32: 31.3, 40: 39.3, 48: 44.3, 80: 79.1}
+_LEAST_SHARE = min(offered / sold for sold, offered in OFFERED_GIB.items())
+AMPERE = (8, 0)  # the first compute capability with bfloat16 and flash attention
+
+
+@dataclass(frozen=True)
+class Card:
+    gib: float  # the "total capacity" of torch's out-of-memory message
+    capability: tuple[int, int] = AMPERE
+    name: str = "GPU"
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= AMPERE
+
+
+CARDS = (
+    Card(14.5, (7, 5), "T4"),
+    Card(15.7, (7, 0), "V100-16GB"),
+    Card(31.7, (7, 0), "V100-32GB"),
+    Card(11.6, (8, 6), "RTX 3060"),
+    Card(23.5, (8, 6), "RTX 3090"),
+    Card(7.6, (8, 9), "RTX 4060"),
+    Card(11.6, (8, 9), "RTX 4070"),
+    Card(15.5, (8, 9), "RTX 4080"),
+    Card(23.5, (8, 9), "RTX 4090"),
+    Card(15.4, (12, 0), "RTX 5080"),
+    Card(31.3, (12, 0), "RTX 5090"),
+    Card(47.4, (8, 6), "RTX A6000"),
+    Card(21.9, (8, 6), "A10"),
+    Card(21.9, (8, 6), "A10G"),
+    Card(44.3, (8, 6), "A40"),
+    Card(21.9, (8, 9), "L4"),
+    Card(44.3, (8, 9), "L40S"),
+    Card(39.3, (8, 0), "A100-40GB"),
+    Card(79.1, (8, 0), "A100-80GB"),
+    Card(79.1, (9, 0), "H100"),
+    Card(139.7, (9, 0), "H200"),
+    Card(178.3, (10, 0), "B200"),
+)
+
+
+def find_card(text: str) -> Card:
+    """By name; by the size that it is sold as, 24GB; or by the memory that it offers, 21.9GiB."""
+    by_name = {_plain(card.name): card for card in CARDS}
+    if card := by_name.get(_plain(text)):
+        return card
+    if sizes := [card.name for key, card in by_name.items() if _is_sized(key, _plain(text))]:
+        raise BadInput(f"--gpu {text} comes in several sizes. Name one: {' or '.join(sizes)}.")
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(gib|gb|g|)", text.strip().lower())
+    if not size:
+        raise BadInput(
+            f"--gpu {text} is not a card that is known here. "
+            f"{suggest(text, [card.name for card in CARDS])} Or give its size, as in --gpu 24GB."
+        )
+    number, is_exact = float(size[1]), size[2] == "gib"
+    offered = number if is_exact else OFFERED_GIB.get(number, _LEAST_SHARE * number)  # type: ignore[call-overload]
+    if offered <= CONTEXT_GIB:
+        raise BadInput(
+            f"--gpu {text} leaves no memory beside CUDA's own {CONTEXT_GIB:g} GiB. Give the card's "
+            "size in GB, or its name: --gpu 24GB, --gpu 'RTX 4090'."
+        )
+    if number > 1000 and not size[2]:
+        raise BadInput(f"--gpu {text} is neither a known card nor a size. Write a size as 24GB.")
+    return Card(round(offered, 2), name=f"{number:g} {'GiB' if is_exact else 'GB'} GPU")
+
+
+def budget_for(offered_gib: float) -> float:
+    """The `budget.device_gib` that stands for a card which offers that much."""
+    return math.floor(round(10 * (offered_gib - CONTEXT_GIB), 6)) / 10
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|rtx|gb|[\W_]", "", name.lower())
+
+
+def _is_sized(key: str, given: str) -> bool:
+    return len(given) == 4 and key.startswith(given) and key[4:].isdecimal()

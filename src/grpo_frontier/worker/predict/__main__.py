@@ -1,0 +1,53 @@
+"""`python -m grpo_frontier.worker.predict [GPU]`: a prediction for each spec on standard input.
+
+Each is one line of JSON, and so is each answer. All are of one model, task and number of processes.
+"""
+
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.prediction import CannotPredict
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.cards import find_card
+from grpo_frontier.worker.runtime.machine import prepare_libraries
+
+
+def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]]:
+    from grpo_frontier.worker.predict.predictor import Predictor, card_here
+
+    predictor = None
+    for line in requests:
+        try:
+            spec = RunSpec.from_record(json.loads(line))
+            predictor = predictor or Predictor(spec, find_card(gpu) if gpu else card_here(spec))
+            yield {"prediction": asdict(predictor.predict(spec))}
+        except BadInput as error:
+            yield {"bad_input": str(error)}
+        except CannotPredict as error:
+            yield {"cannot": str(error)}
+        except Exception as error:  # a model's own code may do anything with a tensor's values
+            traceback.print_exc()
+            cause = str(error).strip().partition("\n")[0][:200]
+            yield {"cannot": f"this model's code, which failed ({type(error).__name__}: {cause})"}
+
+
+def main() -> None:
+    prepare_libraries()
+    warnings.simplefilter("ignore")
+    # Whatever a library or a user's reward file prints must stay out of the answers.
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(2, 1)
+        for answer in answers(sys.stdin, sys.argv[1] if sys.argv[1:] else None):
+            print(json.dumps(answer), file=output, flush=True)
+    os._exit(0)  # tearing torch down takes a second
+
+
+if __name__ == "__main__":
+    main()

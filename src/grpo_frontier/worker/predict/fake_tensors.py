@@ -1,0 +1,297 @@
+"""Tensors with a shape and no memory, whose every allocation goes into a trace.
+
+They are ordinary CPU tensors, laid over one read-only mapping of zeros, and no kernel is ever run
+on them. torch's own fake tensors would not do: they cannot be on a GPU that is not there, they take
+several times as long, and they would leave the host's small tensors, by which the trainer chooses
+its batches, without values. Here those stay real, and the device `cpu:1` stands for the GPU.
+"""
+
+import mmap
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from grpo_frontier.prediction import HEAD, RUNTIME, CannotPredict
+from grpo_frontier.worker.predict import operators
+from grpo_frontier.worker.predict.trace import MAIN_STREAM, Block, Kind, Trace
+
+HOST, GPU = torch.device("cpu"), torch.device("cpu", 1)
+aten = torch.ops.aten
+
+_SPAN = 2**40  # of addresses; more than any one tensor takes
+_PAGE = 4096  # a host tensor below this is real, and is not counted
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class _Operator:
+    is_view: bool
+    is_composite: bool  # autograd takes these apart, but not in inference mode
+    is_empty: bool  # it leaves its result unset
+    may_grow: bool  # its result's size does not follow from its inputs'
+    written: tuple[tuple[int, str], ...] | None  # in place: the arguments that it returns
+
+
+class FakeTensors(TorchDispatchMode):
+    """Inside, a new tensor is fake if it is on the GPU, is large, or follows from a fake one."""
+
+    def __init__(
+        self, trace: Trace, real_below: int = 2**20, vocab: int = 0, workspace: int = 0
+    ) -> None:
+        """Rows of `vocab` columns are the head's. cuBLAS takes `workspace` bytes for each handle."""
+        super().__init__()
+        self.trace, self._real_below = trace, real_below
+        self._vocab, self._workspace = vocab, workspace
+        self._first = self._next = _zeros()
+        self._blocks: dict[int, Block] = {}  # by address
+        self._handles: set[tuple[bool, bool]] = set()
+        self._last_sum: tuple[int, int] | None = None  # its first term's address, and its own
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would wrap each call to hide it from a compiler that is not in use
+
+    def block_of(self, tensor: Tensor) -> Block | None:
+        return self._blocks.get(tensor.untyped_storage().data_ptr())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, operator = kwargs or {}, _describe(func)
+        if operator.is_composite:
+            with self:
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if operator.is_view:
+            return func(*args, **kwargs)
+        tensors = list(_tensors_in((*args, *kwargs.values())))
+        device = kwargs.get("device") or (GPU if any(map(_is_on_gpu, tensors)) else HOST)
+        if device.type == "meta" or any(tensor.is_meta for tensor in tensors):
+            return self._beside_meta(func, args, kwargs, device)
+        if device != GPU and not any(map(self._is_fake, tensors)):
+            limit = _PAGE if operator.is_empty else self._real_below
+            if (tensors and not operator.may_grow) or _forms(func, args, kwargs)[0].nbytes < limit:
+                return self._real(func, args, kwargs, tensors)
+        return self._fake(func, operator, args, kwargs, device)
+
+    def _fake(
+        self, func: Any, operator: _Operator, args: Any, kwargs: Any, device: torch.device
+    ) -> Any:
+        on_gpu = device == GPU
+        if func is aten._local_scalar_dense.default:
+            return torch.zeros((), dtype=args[0].dtype).item()
+        if func is aten._sparse_coo_tensor_with_dims_and_tensors.default:
+            return self._sparse(args[2], args[4])
+        if operators.is_opened(func, on_gpu):
+            with self:
+                return func.redispatch(torch.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
+        if on_gpu and func.overloadpacket in operators.PRODUCTS:
+            self._take_workspace()
+
+        if operator.written is None:
+            forms = _forms(func, args, kwargs)
+            made = [self._new(form, device) if isinstance(form, Form) else form for form in forms]
+            is_one = len(func._schema.returns) == 1 and not _returns_list(func)
+            results = made[0] if is_one else made if _returns_list(func) else tuple(made)
+        else:
+            own = [args[i] if i < len(args) else kwargs[name] for i, name in operator.written]
+            results = own[0] if len(own) == 1 else tuple(own) or None
+        held = [
+            self.trace.allocate(nbytes, on_gpu)
+            for nbytes in operators.temporaries(func, args, on_gpu, self.block_of)
+            if nbytes >= _PAGE
+        ]
+        for block in held:
+            self.trace.free(block)
+        if func is aten.add.Tensor and _is_in_backward():
+            self._last_sum = _address(args[0]), _address(results)
+        return results
+
+    def _real(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        results = func(*args, **kwargs)
+        for tensor in _tensors_in([results]):
+            is_counted = tensor.layout == torch.strided and tensor.nbytes >= _PAGE
+            if is_counted and _address(tensor) not in map(_address, inputs):
+                self._follow(tensor.untyped_storage(), self.trace.allocate(tensor.nbytes, False))
+        return results
+
+    def _beside_meta(self, func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
+        """transformers builds a model on the meta device, and then gives it memory."""
+        if "device" in kwargs and device.type != "meta":
+            return self._new(_forms(func, args, kwargs)[0], device)
+        return func(*args, **kwargs)
+
+    def _new(self, form: Form, device: torch.device, is_counted: bool = True) -> Tensor:
+        self._next += 64  # each has an address of its own, by which the trainer tells them apart
+        storage = torch._C._construct_storage_from_data_pointer(self._next, device, form.nbytes)
+        if is_counted and form.nbytes:
+            is_logits = len(form.shape) > 1 and form.shape[-1] == self._vocab
+            part = HEAD if is_logits else None
+            self._follow(storage, self.trace.allocate(form.nbytes, device == GPU, part))
+        return _unset(device, form.dtype).set_(storage, 0, form.shape, form.stride)
+
+    def _sparse(self, shape: list[int], values: Tensor) -> Tensor:
+        """It passes for a dense tensor, and holds only the memory of its values."""
+        dense = _form_of(torch.empty(shape, dtype=values.dtype, device="meta"))
+        tensor = self._new(dense, values.device, is_counted=False)
+        tensor.untyped_storage().values = values  # type: ignore[attr-defined]
+        return tensor
+
+    def _follow(self, storage: Any, block: Block) -> None:
+        self._blocks[storage.data_ptr()] = block
+        weakref.finalize(storage, self._freed, storage.data_ptr()).atexit = False
+
+    def _freed(self, address: int) -> None:
+        block, last_sum, self._last_sum = self._blocks.pop(address), self._last_sum, None
+        # Autograd sums a tensor's gradients in place, unless a dispatch mode such as this is on.
+        if last_sum and last_sum[0] == address and (total := self._blocks.get(last_sum[1])):
+            if self.trace.events[-1] == (Kind.ALLOCATE, total) and total.nbytes == block.nbytes:
+                self.trace.take_back_last()
+                self._blocks[last_sum[1]] = block
+                return
+        self.trace.free(block)
+
+    def _take_workspace(self) -> None:
+        """The backward pass has a thread, and so a handle, of its own. Graphs have a stream."""
+        handle = _is_in_backward(), self.trace.stream == MAIN_STREAM
+        if handle not in self._handles:
+            self._handles.add(handle)
+            self.trace.allocate(self._workspace, True, RUNTIME)
+
+    def _is_fake(self, tensor: Tensor) -> bool:
+        return _is_on_gpu(tensor) or 0 <= _address(tensor) - self._first < _SPAN
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.device == GPU
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _address(tensor: Any) -> int:
+    is_plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+@cache
+def _zeros() -> int:
+    """The mapping's address. Being read-only, it needs no memory behind it."""
+    global _mapping
+    _mapping = mmap.mmap(-1, _SPAN, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.frombuffer(_mapping, dtype=torch.uint8, count=1).data_ptr()
+
+
+_mapping: mmap.mmap | None = None
+
+
+class _Wrapper(Tensor):
+    """Only a wrapper keeps the index of a CPU device, and its views inherit that."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *given: Any, **more: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError
+
+
+@cache
+def _seed(device: torch.device, dtype: torch.dtype, in_inference: bool) -> Tensor:
+    wrapper = Tensor._make_wrapper_subclass(_Wrapper, (0,), dtype=dtype, device=device)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return wrapper.view(0).data
+
+
+def _unset(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return _seed(device, dtype, torch.is_inference_mode_enabled()).data
+
+
+@cache
+def _describe(func: Any) -> _Operator:
+    schema, name = func._schema, func.overloadpacket.__name__
+    written = None
+    if all(result.alias_info for result in schema.returns):
+        written = tuple(
+            (index, argument.name)
+            for result in schema.returns
+            for index, argument in enumerate(schema.arguments)
+            if argument.alias_info
+            and argument.alias_info.before_set == result.alias_info.before_set
+        )
+    is_composite = torch._C._dispatch_has_kernel(func.name()) and (
+        func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        and not func.has_kernel_for_dispatch_key(DispatchKey.CPU)
+    )
+    return _Operator(
+        is_view=func.is_view
+        or torch.Tag.inplace_view in func.tags
+        or name in ("_unsafe_view", "set_", "unsafe_split")
+        or func.namespace in ("prim", "profiler"),
+        is_composite=is_composite,
+        is_empty="empty" in name,
+        may_grow=name.startswith("new_"),
+        written=written,
+    )
+
+
+def _returns_list(func: Any) -> bool:
+    return len(results := func._schema.returns) == 1 and isinstance(results[0].type, torch.ListType)
+
+
+_known_forms: dict[Any, list[Any]] = {}
+
+
+def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The operator's results, by its kernel for the meta device. A model repeats few shapes."""
+    key = func, _key(args), _key([item for item in kwargs.items() if item[0] != "device"])
+    if key not in _known_forms:
+        args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+        names = {argument.name for argument in func._schema.arguments}
+        kwargs |= {k: v for k, v in (("device", "meta"), ("pin_memory", False)) if k in names}
+        try:
+            results = operators.on_meta(func, args, kwargs)
+        except (NotImplementedError, RuntimeError) as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise CannotPredict(
+                f"the operator {func.name()}, whose result has no size without real values ({cause})"
+            ) from error
+        results = results if isinstance(results, list | tuple) else [results]
+        _known_forms[key] = [_form_of(x) if isinstance(x, Tensor) else x for x in results]
+    return _known_forms[key]
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return None if isinstance(value, torch.Generator) else (value, type(value))
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _form_of(tensor: Tensor) -> Form:
+    shape, nbytes = tuple(tensor.shape), tensor.untyped_storage().nbytes()
+    return Form(shape, tensor.stride(), tensor.dtype, nbytes)

@@ -1,0 +1,133 @@
+"""From a run's settings to its prediction."""
+
+import gc
+from typing import Any
+
+import psutil
+import torch
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.metrics import PHASES
+from grpo_frontier.prediction import HOST_PEAK, PARTS, PEAK, RUNTIME, CannotPredict, Prediction
+from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec.cards import CONTEXT_GIB, Card
+from grpo_frontier.worker.measure.gpu_advice import card_of
+from grpo_frontier.worker.model.precision import with_dtype_at
+from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
+from grpo_frontier.worker.predict.dry_run import Setting, dry_run
+from grpo_frontier.worker.predict.miniature import Capabilities, run_miniature
+from grpo_frontier.worker.predict.replay import Heap, Peak, replay
+from grpo_frontier.worker.predict.subject import read_subject
+from grpo_frontier.worker.runtime.machine import MIB, resident_mib, trim_heap
+
+_EFFECTIVE = (
+    "model.dtype",
+    "model.parameters",
+    "train.micro_batch_tokens",
+    "train.share_prefixes",
+    "train.processes",
+)
+
+
+def card_here(spec: RunSpec) -> Card | None:
+    """The GPU that a run would take on this machine."""
+    if spec.device != "cpu" and torch.cuda.is_available():
+        return card_of(torch.device("cuda", 0))
+    if spec.device == "cuda":
+        raise BadInput(
+            "device=cuda, but torch finds no GPU here. To predict for one, name it to "
+            "`grpo-frontier predict`, as in --gpu A100-80GB."
+        )
+    return None
+
+
+class Predictor:
+    """For any number of settings of one model, task and number of processes.
+
+    Make it in a fresh process that has imported no more than a worker does: what that process holds
+    after a miniature run is taken as the run's own share of the host's memory.
+    """
+
+    def __init__(self, spec: RunSpec, card: Card | None) -> None:
+        self._card, self._subject = card, read_subject(spec)
+        self._runtime_mib = _settled_mib()
+        self._capabilities: dict[Any, Capabilities] = {}
+
+    def predict(self, spec: RunSpec) -> Prediction:
+        card, subject = self._card, self._subject
+        if spec.eval.only:
+            raise CannotPredict("an evaluation without training (eval.only=true)")
+        spec = with_dtype_at(card.capability if card else None, subject.adapt(spec))
+        capabilities, limits = self._prepare(spec), self._limits(spec)
+        runtime = self._runtime_mib
+        room = MIB * (limits[PEAK] if card else min(limits.values()) - runtime)
+        setting = Setting(spec, subject.source, subject.longest_prompt, capabilities, card, room)
+        trace, effective, counted = dry_run(setting)
+
+        host = replay(trace, Heap())
+        host_mib = {phase: runtime + peak.held / MIB for phase, peak in host.items()}
+        summary = {HOST_PEAK: max(host_mib.values())}
+        peaks, by_phase = host, host_mib
+        if card:
+            try:
+                peaks = replay(trace, CudaAllocator(room))
+            except OutOfMemory:
+                peaks = replay(trace, CudaAllocator())
+            by_phase = {phase: peak.held / MIB for phase, peak in peaks.items()}
+            summary["memory/allocated_peak_mib"] = max(peak.used for peak in peaks.values()) / MIB
+        phase = max(peaks, key=lambda name: (by_phase[name], peaks[name].used))
+        summary = {PEAK: by_phase[phase]} | summary
+        summary |= {PHASES[name].peak: mib for name, mib in by_phase.items()}
+        for name in ("memory/state_bytes_per_parameter", "update/largest_micro_batch"):
+            summary[name] = counted[name]
+        return Prediction(
+            summary=summary,
+            phase=phase,
+            parts=_parts(peaks[phase], 0 if card else runtime),
+            host_by_phase=host_mib,
+            gpu=card.name if card else None,
+            limits=limits,
+            over=[name for name, most in limits.items() if summary[name] > most],
+            effective={key: effective[key] for key in _EFFECTIVE}
+            | {"task.longest_prompt": subject.longest_prompt},
+            notices=subject.notices,
+        )
+
+    def _prepare(self, spec: RunSpec) -> Capabilities:
+        """The libraries that an earlier setting brought in stay counted for the later ones."""
+        key = (
+            spec.model.quantize,
+            bool(spec.lora.rank),
+            tuple(spec.lora.targets),
+            spec.head.name == "full",
+            spec.train.share_prefixes,
+            sizing.copies_weights(spec.rollout),
+            bool(sizing.zero_stage(spec.offload, spec.train)) and not self._card,
+        )
+        if key not in self._capabilities:
+            before = _settled_mib()
+            self._capabilities[key] = run_miniature(spec, self._subject.source)
+            self._runtime_mib += max(0, _settled_mib() - before)
+        return self._capabilities[key]
+
+    def _limits(self, spec: RunSpec) -> dict[str, float]:
+        """A GPU may be in another machine, whose host only a budget can describe."""
+        budget = spec.budget
+        gib = {PEAK: budget.device_gib, HOST_PEAK: budget.host_gib}
+        if self._card:
+            gib[PEAK] = min(budget.device_gib or self._card.gib, self._card.gib - CONTEXT_GIB)
+        elif not (budget.device_gib or budget.host_gib):
+            gib[HOST_PEAK] = psutil.virtual_memory().total / 2**30 / spec.train.processes
+        return {name: 1024 * most for name, most in gib.items() if most}
+
+
+def _parts(peak: Peak, runtime_mib: float) -> dict[str, float]:
+    parts = {part: peak.parts.get(part, 0) / MIB for part in PARTS}
+    return parts | {RUNTIME: parts[RUNTIME] + runtime_mib}
+
+
+def _settled_mib() -> float:
+    gc.collect()
+    gc.freeze()  # later collections need not walk the libraries' objects
+    trim_heap()
+    return resident_mib()
