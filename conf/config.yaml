@@ -11,6 +11,7 @@ defaults:
   - entropy: exact
   - offload: none
   - cuda_graph: none
+  - sampler: native
   - preset/micro_batch: null
   - preset: none
   - launch
@@ -32,6 +33,7 @@ train:
   share_prefixes: true             # compute shared tokens once; false takes the transformers fallback
   processes: 1                     # data-parallel processes on this machine, one per GPU
   checkpoint_every: 0              # steps between checkpoints to resume from; 0 writes none
+  checkpoint_on_stop: true         # write a checkpoint of the last whole step when a run is stopped
   save_model: true                 # save the trained model in the run folder
 
 rollout:

@@ -126,7 +126,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("time/step_s", "The sum of the phases below",
                "s", "lower", Summary.WARM_MEDIAN, TIME, gated=True),
         *(Metric(phase.time, f"The time for {phase.meaning}",
-                 "s", "lower", quantity=TIME, suffixed=True)
+                 "s", "lower", Summary.WARM_MEDIAN, TIME)
           for phase in PHASES.values() if phase.in_step),
     ),
     "Numerical error": (
@@ -217,6 +217,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "share", "lower"),
         Metric("rollout/tokens_per_s", "Completion tokens over the time spent sampling",
                "tokens/s", "higher", Summary.MEDIAN, TIME),
+        Metric("rollout/sync_s", "With `sampler=vllm`: the time for handing it the weights and "
+               "checking them", "s", "lower", Summary.MEDIAN, TIME),
         Metric("rollout/kept_mass", "The probability that top-k and top-p left to sample from",
                "share"),
         Metric("rollout/padding_share", "Of the tokens computed, those that were only padding",

@@ -21,7 +21,7 @@ class Prediction:
 
     summary: dict[str, float]  # by a run's metric names
     phase: str  # of the peak
-    parts: dict[str, float]  # they add up to memory/peak_mib
+    parts_by_phase: dict[str, dict[str, float]]  # those of a phase add up to its peak
     host_by_phase: dict[str, float]
     gpu: str | None  # None for this machine's CPU
     limits: dict[str, float]  # by metric, the most that fits
@@ -32,6 +32,10 @@ class Prediction:
     @property
     def fits(self) -> bool:
         return not self.over
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return self.parts_by_phase[self.phase]
 
     @property
     def largest_part(self) -> str:

@@ -14,5 +14,6 @@ tune: []         # keys, such as [train.lr], that stand at their best value in e
 tune_runs: 8     # the most runs spent on tuning one key of one setting
 prune: true      # when the only objective is to maximize a reward, stop runs whose reward lags
 headroom: 0.03   # sampler=fit: the share of each memory budget that must stay free
+skip_predicted: null  # skip a setting whose predicted peak is over this many times its budget, such as 1.2
 parallel: 1      # runs at once, each on its own GPU where there are enough; 0 is one per GPU
 storage: null    # an Optuna storage URL; null is study.db in the sweep's folder

@@ -90,9 +90,10 @@ def predict(words: list[str]) -> int:
     parser.epilog = _PREDICT_EXAMPLES.format(predict=terminal.command("predict")).replace("%", "%%")
     names = ", ".join(card.name for card in CARDS)
     parser.add_argument("--gpu", metavar="NAME", help=f"a size, as 24GB, or one of {names}")
+    parser.add_argument("--exact", action="store_true", help="look for no lossy changes")
     add_json(parser)
     given, composer = read_config_options(parser, words)
-    return predict(composer, given.overrides, given.gpu, given.json)
+    return predict(composer, given.overrides, given.gpu, given.exact, given.json)
 
 
 def preview(words: list[str]) -> int:

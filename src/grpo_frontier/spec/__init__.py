@@ -18,6 +18,7 @@ from grpo_frontier.spec.groups import (
     TrainSpec,
 )
 from grpo_frontier.spec.run import RunSpec, without_defaults
+from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "RolloutIsSpec",
     "RolloutSpec",
     "RunSpec",
+    "SamplerSpec",
     "TaskSpec",
     "TrainSpec",
     "flatten",

@@ -251,6 +251,7 @@ class TrainSpec(Group):
     processes: int = setting(1, at_least=1)
     checkpoint_every: int = setting(0, at_least=0)
     save_model: bool = True
+    checkpoint_on_stop: bool = True
 
     def check(self) -> None:
         if self.group_size < 2:

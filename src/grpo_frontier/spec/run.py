@@ -9,6 +9,7 @@ from typing import Any, Self
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import groups, limits, sizing
 from grpo_frontier.spec.fields import build, flatten, setting
+from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
 # Where a run is kept, and where its data lies, do not change what it measures.
@@ -37,6 +38,7 @@ class RunSpec:
     optimizer: groups.OptimizerSpec = field(default_factory=groups.OptimizerSpec)
     eval: groups.EvalSpec = field(default_factory=groups.EvalSpec)
     deterministic: bool = False
+    sampler: SamplerSpec = field(default_factory=SamplerSpec)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -122,6 +124,7 @@ class RunSpec:
         return {name: item for name, item in vars(self).items() if isinstance(item, groups.Group)}
 
     def _check_across_groups(self) -> None:
+        self.sampler.check_beside(flatten(self.to_dict()))
         if self.entropy.name == "none" and self.algo.trains_on_entropy:
             raise BadInput(
                 "algo.entropy_coef and algo.top_entropy_quantile need an entropy, but "

@@ -40,7 +40,7 @@ def row_length(rollout: RolloutSpec) -> int:
 
 
 def prompt_slots(rows: int, group_size: int) -> int:
-    """Under a cap, groups that are nearly done still hold their prompts, so there are spare ones."""
+    """Under a cap, groups that are nearly done still hold their prompts, so some are spare."""
     return 2 * -(-rows // group_size)
 
 

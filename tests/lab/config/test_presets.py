@@ -1,6 +1,7 @@
 """`preset=gpu`, alone and beside a lean preset."""
 
 import pytest
+from grpo_frontier.lab.sweep.fit.levers import as_tried, usable_levers
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
@@ -8,7 +9,6 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
 from grpo_frontier.lab.report.commands import _exact_presets
 from grpo_frontier.lab.runs.resume import _changes
-from grpo_frontier.lab.sweep.fit.levers import as_tried, usable_levers
 from grpo_frontier.spec import RunSpec
 
 BOTH = "preset=[gpu,minimal]"

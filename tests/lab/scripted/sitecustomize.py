@@ -14,7 +14,10 @@ Variables that steer it:
   SCRIPTED_LARGEST   the tokens of the largest micro-batch, to report
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
   SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf"}
-  SCRIPTED_PREVIEW   "exit" or "kill": how the process behind `preview` dies
+  SCRIPTED_PREVIEW   "exit" or "kill": how the process behind `preview` or `predict` dies
+  SCRIPTED_PREDICTED a factor by which predictions are wrong
+  SCRIPTED_CANNOT    a part that the predictor cannot model
+  SCRIPTED_NOISE     JSON: {"<micro_batch_tokens>": seconds by which sampling happens to be slower}
 """
 
 import fcntl
@@ -28,21 +31,58 @@ import time
 from pathlib import Path
 
 
-def peaks(spec, stepped):
-    moments = 1000 if stepped and not spec.offload.moments_to_disk else 0
+def parts_of_peaks(spec, stepped):
+    is_away = spec.offload.moments_to_disk or (
+        spec.offload.moments_to_host and os.environ.get("SCRIPTED_GPU")
+    )
+    moments = 1000 if stepped and not is_away else 0
     early = int(os.environ.get("SCRIPTED_STATE_AT_LOAD", 0))
     sequences = spec.rollout.max_sequences or spec.train.prompts * spec.train.group_size
     per_token = 0.25 if spec.train.activation_checkpointing else 1
     activations = per_token * spec.train.micro_batch_tokens
     head = {"full": 400, "chunked": 300}.get(spec.head.name, (spec.head.chunk_tokens or 256) / 4)
+    state = "optimizer state"
     usual = {
-        "load": 900 + (0 if spec.offload.moments_to_disk else early),
-        "rollout": 900 + moments + 5 * sequences,
-        "update": 1400 + moments + activations + head,
-        "optimizer": 1400 + (20 if spec.offload.moments_to_disk else 1000),
+        "load": {state: 0 if is_away else early},
+        "rollout": {state: moments, "KV cache": 5 * sequences},
+        "update": {"gradients": 500, state: moments, "activations": activations, "head": head},
+        "optimizer": {"gradients": 500, state: 20 if is_away else 1000},
     }
     lossy = 0.3 if spec.optimizer.in_backward else 0.45 if spec.lora.rank else 1
-    return {phase: lossy * peak for phase, peak in usual.items()}
+    held = {"weights": 500, "runtime": 400}
+    return {
+        phase: {part: lossy * mib for part, mib in (held | own).items()}
+        for phase, own in usual.items()
+    }
+
+
+def peaks(spec, stepped):
+    return {phase: sum(own.values()) for phase, own in parts_of_peaks(spec, stepped).items()}
+
+
+def prediction(spec):
+    """Right, unless SCRIPTED_PREDICTED scales it."""
+    scale, gpu = float(os.environ.get("SCRIPTED_PREDICTED", 1)), os.environ.get("SCRIPTED_GPU")
+    parts = {
+        phase: {part: scale * mib for part, mib in own.items()}
+        for phase, own in parts_of_peaks(spec, stepped=True).items()
+    }
+    by_phase = {phase: sum(own.values()) for phase, own in parts.items()}
+    top = max(by_phase, key=by_phase.get)
+    summary = {f"memory/{phase}_peak_mib": mib for phase, mib in by_phase.items()}
+    budgets = {"peak": spec.budget.device_gib, "host_peak": spec.budget.host_gib}
+    summary |= {f"memory/{name}_mib": by_phase[top] for name in budgets}
+    limits = {f"memory/{name}_mib": 1024 * gib for name, gib in budgets.items() if gib}
+    return {
+        "summary": summary | {"update/largest_micro_batch": spec.train.micro_batch_tokens},
+        "phase": top,
+        "parts_by_phase": parts,
+        "host_by_phase": by_phase,
+        "gpu": gpu or None,
+        "limits": limits or {"memory/peak_mib": 2**20},
+        "over": [name for name, most in limits.items() if summary[name] > most],
+        "effective": {"task.longest_prompt": spec.task.max_prompt_tokens, "model.dtype": "float32"},
+    }
 
 
 def step_seconds(spec):
@@ -95,6 +135,9 @@ def work(folder):
             if peak > budget:
                 return {"status": "oom", "phase": phase, "message": "Over budget."}
         metrics = {"reward/mean": reward(spec, step), "time/step_s": step_seconds(spec)}
+        noise = json.loads(os.environ.get("SCRIPTED_NOISE", "{}"))
+        metrics["time/rollout_s"] = 1 + noise.get(str(spec.train.micro_batch_tokens), 0)
+        metrics["time/step_s"] += metrics["time/rollout_s"] - 1
         metrics |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
         folder.emit("step", step, metrics)
         if spec.train.checkpoint_every:
@@ -133,6 +176,16 @@ def die(fault):
 
 if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker.preview"]:
     die(os.environ.get("SCRIPTED_PREVIEW"))
+
+if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker.predict"]:
+    from grpo_frontier.spec import RunSpec
+
+    for request in sys.stdin:
+        die(os.environ.get("SCRIPTED_PREVIEW"))
+        answer = {"prediction": prediction(RunSpec.from_record(json.loads(request)))}
+        part = os.environ.get("SCRIPTED_CANNOT")
+        print(json.dumps({"cannot": part} if part else answer), flush=True)
+    os._exit(0)
 
 if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker"]:
     from grpo_frontier.records import RunFolder

@@ -31,7 +31,9 @@ _NOT_MODELLED_ON_GPU = (
 
 
 @seldom_collected()
-def predict(composer: Composer, words: Sequence[str], gpu: str | None, as_json: bool) -> int:
+def predict(
+    composer: Composer, words: Sequence[str], gpu: str | None, only_exact: bool, as_json: bool
+) -> int:
     """Returns the exit code, which is 0 whether or not the run would fit."""
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), Predictor(gpu) as predictor:
         overrides = _checked(composer, words, gpu)
@@ -43,7 +45,9 @@ def predict(composer: Composer, words: Sequence[str], gpu: str | None, as_json: 
         else:
             spec, asked = Composer.open().spec(overrides), remedies.asked
             _describe(spec, asked)
-            found = [] if asked.fits else _offer(remedies, overrides)
+            found = [] if asked.fits else _offer_exact(remedies, overrides)
+            if not (asked.fits or only_exact):
+                found += _offer_lossy(remedies, overrides, bool(found))
             document = _document(asked, found)
     if as_json:
         print(json.dumps(redact({"predicted": True} | document), indent=2))
@@ -66,8 +70,8 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
         )
         if asked.fits:
             say("That should have fitted, so another program or a reward may hold the rest.")
-        else:
-            _offer(remedies, overrides, lossy_too=False)
+        elif not _offer_exact(remedies, overrides):
+            _offer_lossy(remedies, overrides, False)
 
 
 def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[str]:
@@ -165,19 +169,22 @@ def _against_limits(spec: RunSpec, prediction: Prediction) -> Iterator[str]:
         yield "That budget was held against a CPU's memory. For a GPU's answer, add --gpu NAME."
 
 
-def _offer(remedies: Remedies, overrides: Sequence[str], lossy_too: bool = True) -> list[Remedy]:
-    """Says each as it is found. Without `lossy_too`, those come only if no exact change does."""
-    found = []
-    if exact := remedies.exact():
-        say("\nThe fewest exact changes that are predicted to fit:")
-        found.append(_said(exact, overrides))
-    else:
+def _offer_exact(remedies: Remedies, overrides: Sequence[str]) -> list[Remedy]:
+    if (exact := remedies.exact()) is None:
         say("\nNo exact change is predicted to make it fit.")
-    for remedy in remedies.lossy() if lossy_too or not exact else ():
-        if not any(other.is_lossy for other in found):
+        return []
+    say("\nThe fewest exact changes that are predicted to fit:")
+    return [_said(exact, overrides)]
+
+
+def _offer_lossy(remedies: Remedies, overrides: Sequence[str], has_exact: bool) -> list[Remedy]:
+    """Each is said as soon as it is found."""
+    found: list[Remedy] = []
+    for remedy in remedies.lossy():
+        if not found:
             say("\nThese are predicted to fit, but are lossy. Each changes the update:")
         found.append(_said(remedy, overrides))
-    if not found:
+    if not (found or has_exact):
         say(
             "Nor is any lossy one. What is left is a smaller model, fewer tokens "
             "(rollout.max_new_tokens, task.max_prompt_tokens), or more memory."
@@ -197,6 +204,7 @@ def _document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, A
     on_gpu = {"checked_on_a_gpu": False, "not_modelled": ["CUDA's libraries in host memory"]}
     return {
         **asdict(prediction),
+        "parts": prediction.parts,
         "fits": prediction.fits,
         **(on_gpu if prediction.gpu else {"not_modelled": []}),
         "changes": [

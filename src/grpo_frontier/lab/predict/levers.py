@@ -3,26 +3,45 @@
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import presets
 from grpo_frontier.lab.config.space import Point, Value
-from grpo_frontier.prediction import ACTIVATIONS, CACHE, GRADIENTS, GRAPHS, HEAD, STATE, WEIGHTS
+from grpo_frontier.prediction import (
+    ACTIVATIONS,
+    CACHE,
+    GRADIENTS,
+    GRAPHS,
+    HEAD,
+    STATE,
+    WEIGHTS,
+    Prediction,
+)
 from grpo_frontier.spec import RunSpec, sizing
 
 _SMALLEST_CHUNK = 64
 _PLACEMENT_KEYS = {"offload", "offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam"}
 
-# By part of the peak, the least share of it that a change can leave. Only ever too hopeful, it
-# spares the predictions of settings that have no chance.
+# By part of a peak, the least share of it that a change can leave. Only ever too hopeful, it spares
+# the predictions of settings that have no chance.
 Leaves = Mapping[str, float]
+
+# In the order of what they free on the device: the moments; the same, and the host's copy of them;
+# the master weights too; and the gradients. All weights are whole while a run samples.
+_PLACES: dict[Value, Leaves] = {
+    "host": {STATE: 0.0},
+    "disk": {STATE: 0.0},
+    "optimizer": {STATE: 0.0, GRADIENTS: 0.0},
+    "optimizer_torch": {STATE: 0.0, GRADIENTS: 0.0},
+    "params": {STATE: 0.0, GRADIENTS: 0.0},
+}
 
 
 @dataclass(frozen=True)
 class Lever:
     key: str
     leaner: Sequence[Value]  # each costs more time than the last, and saves more
-    frees: tuple[str, ...]  # the parts that it can shrink
     faster: Sequence[Value] = ()  # than the user's own value, the fastest first
 
     @property
@@ -49,45 +68,55 @@ def exact_levers(
     may_graph = on_gpu and train.share_prefixes and not any("cuda_graph." in k for k in pinned)
     has_graphs = spec.cuda_graph.name != "none"
     smaller, larger = _micro_batch_sizes(spec, longest_prompt)
+    has_chunk = 0 < spec.head.chunk_tokens <= _SMALLEST_CHUNK
     levers = [
-        Lever(
-            "offload", [] if pinned & _PLACEMENT_KEYS else _places(spec, on_gpu), (STATE, GRADIENTS)
-        ),
-        Lever(
-            "offload.activations",
-            _if(on_gpu and not offload.activations, True),
-            (ACTIVATIONS, HEAD),
-        ),
-        Lever(
-            "train.activation_checkpointing",
-            _if(not train.activation_checkpointing, True),
-            (ACTIVATIONS,),
-        ),
-        Lever("offload.reference", _if(has_reference and not offload.reference, True), (WEIGHTS,)),
+        Lever("offload", [] if pinned & _PLACEMENT_KEYS else _places(spec, on_gpu)),
+        Lever("offload.activations", _if(on_gpu and not offload.activations, True)),
+        Lever("train.activation_checkpointing", _if(not train.activation_checkpointing, True)),
+        Lever("offload.reference", _if(has_reference and not offload.reference, True)),
         Lever(
             "cuda_graph",
             _if(may_graph and has_graphs, "none"),
-            (GRAPHS, CACHE),
             _if(may_graph and not has_graphs, "linear"),
         ),
-        Lever(
-            "rollout.max_sequences",
-            [rows for rows in fewer if rows < at_once],
-            (CACHE, GRAPHS, HEAD, ACTIVATIONS),
-        ),
-        Lever("train.micro_batch_tokens", smaller, (ACTIVATIONS, HEAD), larger),
-        Lever(
-            "head.chunk_tokens",
-            _if(is_chunked and not 0 < spec.head.chunk_tokens <= _SMALLEST_CHUNK, _SMALLEST_CHUNK),
-            (HEAD,),
-        ),
+        Lever("rollout.max_sequences", [rows for rows in fewer if rows < at_once]),
+        Lever("train.micro_batch_tokens", smaller, larger),
+        Lever("head.chunk_tokens", _if(is_chunked and not has_chunk, _SMALLEST_CHUNK)),
     ]
     return [lever for lever in levers if len(lever.values) > 1 and lever.key not in pinned]
 
 
 def head_lever(spec: RunSpec) -> list[Lever]:
-    """Exact too, but `fit` leaves the head as it is, since comparing heads is a study's purpose."""
-    return [Lever("head", ["fused"], (HEAD,))] if spec.head.name in ("full", "chunked") else []
+    """Exact too, but `fit` leaves the head as the user chose it."""
+    return [Lever("head", ["fused"])] if spec.head.name in ("full", "chunked") else []
+
+
+def leaves(key: str, value: Any, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    """What moving a lever can leave of that phase's peak, which was predicted `before`."""
+    in_passes, samples = phase in ("update", "reference"), phase == "rollout"
+    if key == "offload":
+        has_masters = before.effective["model.dtype"] != "float32" and spec.model.master_weights
+        if has_masters and value in ("host", "disk"):
+            return {STATE: 4 / (4 + sizing.optimizer_bytes(spec.optimizer))}
+        if has_masters and value != "params":  # ZeRO-2 then sums the gradient on the device
+            return {STATE: 0.0}
+        return {**_PLACES[value], WEIGHTS: 0.0 if value == "params" and not samples else 1.0}
+    if key == "rollout.max_sequences":
+        share = value / sizing.slots(spec.train, spec.rollout)
+        return {CACHE: share, GRAPHS: share} | ({HEAD: share, ACTIVATIONS: 0.0} if samples else {})
+    if key == "train.micro_batch_tokens" and in_passes:
+        share = min(1.0, value / before.summary["update/largest_micro_batch"])
+        return {ACTIVATIONS: 0.9 * share, HEAD: 0.9 * share}
+    freed = {
+        "offload.activations": (ACTIVATIONS, HEAD) if in_passes else (),
+        "train.activation_checkpointing": (ACTIVATIONS,) if in_passes else (),
+        "cuda_graph": (GRAPHS,) if samples else (GRAPHS, CACHE),
+        "head.chunk_tokens": (HEAD,) if in_passes else (),
+        "head": (HEAD, ACTIVATIONS) if in_passes else (),
+    }
+    if key == "offload.reference":
+        return {} if phase == "reference" else {WEIGHTS: 0.4}
+    return dict.fromkeys(freed.get(key, ()), 0.0)
 
 
 def lossy_recipes(spec: RunSpec, on_gpu: bool, given: Sequence[str]) -> list[LossyRecipe]:
@@ -119,8 +148,7 @@ def adds_loss(spec: RunSpec, asked: RunSpec) -> bool:
 
 
 def _places(spec: RunSpec, on_gpu: bool) -> list[Value]:
-    """By what they free on the device: the moments; the same with no cost to the host; the master
-    weights too; and the weights during the update. On a CPU, the host is the device."""
+    """On a CPU the host is the device, so only the disk frees anything."""
     offload, name = spec.offload, spec.optimizer.name
     if offload.zero_stage or offload.moments_to_disk:
         return []
@@ -153,7 +181,7 @@ def _micro_batch_sizes(spec: RunSpec, longest_prompt: int) -> tuple[list[Value],
     for halvings in range(whole.bit_length()):
         # The least that gives as few as that share of the batch would.
         wanted = min(2**halvings, sizing.sequences_per_process(train))
-        size = bisect.bisect_left(range(whole + 1), True, 1, key=lambda n: len(split(n)) <= wanted)  # noqa: B023
+        size = bisect.bisect_left(range(whole + 1), True, 1, key=lambda n: len(split(n)) <= wanted)
         if len(parts := split(size)) not in counts:
             counts.add(len(parts))
             sizes.append(max(parts))

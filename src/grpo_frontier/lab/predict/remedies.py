@@ -1,6 +1,7 @@
 """The fewest changes that would make a run fit."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,18 +10,15 @@ from grpo_frontier.lab.config.space import Point
 from grpo_frontier.lab.predict import levers
 from grpo_frontier.lab.predict.levers import Leaves, Lever, LossyRecipe
 from grpo_frontier.prediction import (
-    GRADIENTS,
     HOST_PEAK,
     PEAK,
     SLACK,
-    STATE,
-    WEIGHTS,
     CannotPredict,
     Prediction,
 )
 from grpo_frontier.spec import RunSpec
 
-_MOST_LOSSY = 3
+_MOST_LOSSY, _MOST_MISSES = 3, 3
 
 
 @dataclass(frozen=True)
@@ -74,55 +72,60 @@ class Remedies:
                 return None
         except BadInput:
             return None
-        freed = _freed(self.levers_of(recipe.point))
-        if is_hopeless(self.asked, {**recipe.leaves, **freed}):
+        leanest = {lever.key: lever.leaner[-1] for lever in self._leaner(recipe.point)}
+        if self.is_hopeless({}, self.asked, leanest, recipe.leaves):
             return None
         if (start := self.at(recipe.point)) is None:
             return None
-        return (
-            Remedy(recipe.point, start, True) if start.fits else self._fewest(recipe.point, start)
-        )
+        if start.fits:
+            return Remedy(recipe.point, start, True)
+        return self._fewest(recipe.point, start)
+
+    def _leaner(self, base: Point) -> list[Lever]:
+        """The cheapest in time first."""
+        usable = [lever for lever in self.levers_of(base) if lever.leaner]
+        return [*usable, *levers.head_lever(self._spec_of(base))][::-1]
 
     def _fewest(self, base: Point, start: Prediction) -> Remedy | None:
-        """Sets of exact changes, the smallest first, and of equal ones the cheapest in time."""
-        usable = [lever for lever in self.levers_of(base) if lever.leaner]
-        usable = [*usable, *levers.head_lever(self._spec_of(base))][::-1]
-        known: list[tuple[Point, Prediction]] = [({}, start)]
-        for count in range(1, len(usable) + 1):
-            sets = itertools.combinations(range(len(usable)), count)
-            for chosen in (
-                [usable[i] for i in some] for some in sorted(sets, key=lambda s: s[::-1])
-            ):
-                for point in _points(chosen):
-                    if any(
-                        is_hopeless(found, _freed([x for x in chosen if x.key not in fewer]))
-                        for fewer, found in known
-                        if fewer.items() <= point.items()
-                    ):
-                        continue
-                    if prediction := self.at(base | point):
-                        if prediction.fits:
-                            return Remedy(base | point, prediction, bool(base))
-                        known.append((point, prediction))
+        """After a few near misses, it stops looking for few changes and tries all that are left."""
+        known: list[tuple[Point, Prediction]] = [(base, start)]
+        usable = self._leaner(base)
+        for point in (base | changes for changes in _fewest_first(usable)):
+            is_all = all(lever.key in point for lever in usable)
+            if len(known) > _MOST_MISSES and not is_all:
+                continue
+            earlier = (pair for pair in known if pair[0].items() <= point.items())
+            if any(self.is_hopeless(*pair, point) for pair in earlier):
+                continue
+            if prediction := self.at(point):
+                if prediction.fits:
+                    return Remedy(point, prediction, bool(base))
+                known.append((point, prediction))
         return None
 
+    def is_hopeless(
+        self, base: Point, before: Prediction, point: Point, also: Leaves | None = None
+    ) -> bool:
+        """Whether some phase would still not fit, if the further changes did all that they can."""
+        changes = {key: value for key, value in point.items() if key not in base}
+        if before.gpu and HOST_PEAK in before.over:  # most changes only add to the host's share
+            return not (also or changes.get("offload") == "disk")
+        limit = before.limits[PEAK] if before.gpu else min(before.limits.values())
+        spec = self._spec_of(base)
+        for phase, parts in before.parts_by_phase.items():
+            shares = [levers.leaves(*change, spec, before, phase) for change in changes.items()]
+            shares += [also or {}, {SLACK: 0.0} if before.gpu else {}]
+            left = (mib * math.prod(s.get(part, 1) for s in shares) for part, mib in parts.items())
+            if sum(left) > limit:
+                return True
+        return False
 
-def is_hopeless(prediction: Prediction, leaves: Leaves) -> bool:
-    """Whether a peak would still be too high with no more of its parts than these shares."""
-    if prediction.gpu and prediction.over == [HOST_PEAK]:
-        return not leaves.keys() & {STATE, GRADIENTS, WEIGHTS}
-    hopeful = {SLACK: 0.0, **leaves}
-    least = sum(mib * hopeful.get(part, 1.0) for part, mib in prediction.parts.items())
-    held_to = [PEAK] if prediction.gpu else prediction.limits
-    return least > min(prediction.limits[name] for name in held_to)
 
-
-def _freed(chosen: Sequence[Lever]) -> Leaves:
-    return {part: 0.0 for lever in chosen for part in lever.frees}
-
-
-def _points(chosen: Sequence[Lever]) -> Iterator[Point]:
-    """Each place of `offload`, with any other lever as far as it goes."""
-    options = (lever.leaner if lever.key == "offload" else lever.leaner[-1:] for lever in chosen)
-    for values in itertools.product(*options):
-        yield {lever.key: value for lever, value in zip(chosen, values, strict=True)}
+def _fewest_first(usable: Sequence[Lever]) -> Iterator[Point]:
+    """Of equally many changes, the cheaper first. Each lever but `offload` goes all the way."""
+    for count in range(1, len(usable) + 1):
+        sets = itertools.combinations(range(len(usable)), count)
+        for chosen in ([usable[i] for i in some] for some in sorted(sets, key=lambda s: s[::-1])):
+            options = (x.leaner if x.key == "offload" else x.leaner[-1:] for x in chosen)
+            for values in itertools.product(*options):
+                yield {lever.key: value for lever, value in zip(chosen, values, strict=True)}

@@ -10,6 +10,7 @@ from grpo_frontier.lab.report.settings import UNCAPTURED
 from grpo_frontier.lab.report.sources import Sources
 from grpo_frontier.lab.report.wording import count, listed, some
 from grpo_frontier.lab.results.comparison import REWARD
+from grpo_frontier.lab.results.sweep import PREDICTED
 from grpo_frontier.lab.results.work import WORK_KEYS
 
 _MOST_NOTICES = 5
@@ -25,6 +26,8 @@ def of_sources(sources: Sources) -> Iterator[str]:
     for record in sources.sweeps:
         if record.status in _UNFINISHED:
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
+        if skipped := [clean(str(t.name)) for t in record.trials if t.status == PREDICTED]:
+            yield f"Not run, as predicted to be far above the budget: {some(skipped)}."
         tuned = [t for t in record.trials if t.tuning and t.status not in _UNFINISHED]
         if unrun := [clean(str(trial.name)) for trial in tuned if not trial.runs]:
             yield f"Not shown, as tuning gave no value to run with: {some(unrun)}."

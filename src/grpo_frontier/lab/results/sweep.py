@@ -11,6 +11,7 @@ from grpo_frontier.records import write_json
 SWEEP_FILE = "sweep.json"
 MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same
 NOT_EXACT = "it is lossy"  # in `Trial.broken`: a fit measured it, and leaves the choice to the user
+PREDICTED = "predicted"  # as a status: it was skipped, as it was predicted far above the budget
 JOB_TIMEOUT = "The job reached its time limit. Raise hydra.launcher.timeout_min, and run it again."
 
 
@@ -20,7 +21,7 @@ class Trial:
 
     number: int
     key: str | None = None  # equal for identical settings on the same data
-    status: str = "running"  # a run's status, or running, pruned, invalid or duplicate
+    status: str = "running"  # a run's status, or running, pruned, predicted, invalid or duplicate
     name: str = ""
     point: dict[str, Any] = field(default_factory=dict)  # the swept keys that have an effect
     overrides: list[str] = field(default_factory=list)  # on conf/config.yaml, to run it alone
@@ -38,6 +39,7 @@ class Trial:
     tuning: list[dict[str, Any]] = field(default_factory=list)  # values, status, score and runs
     at_edge: list[str] = field(default_factory=list)  # tuned keys whose best may lie further out
     setting: str | None = None  # its name in hydra.sweeper.compare
+    predicted: dict[str, float] = field(default_factory=dict)  # never mixed into `summary`
 
     @property
     def feasible(self) -> bool:

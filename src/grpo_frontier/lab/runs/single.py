@@ -127,9 +127,8 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
     if result.status == "oom" and not spec.eval.only:
         overrides = _with_budgets(RunLabel.read(folder).overrides, spec)
         explain_out_of_memory(overrides)
-        say(
-            f"Find the fastest settings that fit:  {terminal.command('run', '-cn', 'fit', *overrides)}"
-        )
+        fit = terminal.command("run", "-cn", "fit", *overrides)
+        say(f"Find the fastest settings that fit:  {fit}")
 
 
 def _with_budgets(overrides: Sequence[str], spec: RunSpec) -> list[str]:

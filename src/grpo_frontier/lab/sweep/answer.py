@@ -9,19 +9,22 @@ from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
+from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.lab.report import sources, spoken
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.measures import canonical
 from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.results.frontier import by_hardware, tightest_phase
-from grpo_frontier.lab.results.sweep import NOT_EXACT, SweepRecord, Trial
+from grpo_frontier.lab.results.frontier import by_hardware
+from grpo_frontier.lab.results.sweep import NOT_EXACT, PREDICTED, SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep import disk
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.live import ui_command
+from grpo_frontier.prediction import PEAK
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.cards import CONTEXT_GIB, OFFERED_GIB
 
 _USUAL_METRICS = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
 _LONGEST_TABLE = 30  # beyond it a search shows only its frontier
@@ -38,7 +41,11 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
     examples = plan.examples()
     for notice in _without_effect(plan, examples):
         terminal.note(notice)
-    what = f"{total} setting{'' if total == 1 else 's'}" if total else "worst-case trials"
+    what = (
+        f"{total} setting{'' if total == 1 else 's'}"
+        if total
+        else "up to 3 worst-case trials, chosen by prediction,"
+    )
     seeds = f" × {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else ""
     say(f"Sweeping {what}{seeds} in {archive.path}")
     if repeats := plan.grid and int(plan.size) - len(plan.grid) - len(plan.skipped):
@@ -51,15 +58,19 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
             terminal.note(forecast)
 
 
-def no_gpu_measured(record: SweepRecord) -> str | None:
+def no_gpu_measured(record: SweepRecord, remedies: Remedies | None = None) -> str | None:
     """For a budget that reads as a GPU's, and that only runs on a CPU were held to."""
     devices = {trial.hardware["device"] for trial in record.trials if "device" in trial.hardware}
+    devices |= {"cuda" if remedies.asked.gpu else "cpu"} if remedies else set()
     if devices != {"cpu"} or not (gib := record.budget.get("device_gib")):
         return None
+    settings = [text for text in record.overrides if not text.startswith("budget.device_gib=")]
+    card = f"{gib:g}GB" if gib in OFFERED_GIB else f"{gib + CONTEXT_GIB:g}GiB"
+    predict = terminal.command("predict", *settings, "--gpu", card)
     return (
         "This measured a CPU, and says nothing of what fits on a GPU: "
         f"budget.device_gib={gib:g} was applied to the process's resident memory. "
-        "For a GPU's answer, run it on that GPU."
+        f"For a GPU that is not here, predict instead: {predict}"
     )
 
 
@@ -76,10 +87,15 @@ def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, re
 
 
 def show(
-    record: SweepRecord, plan: Plan, folder: Path, storage: str, page: Path | None = None
+    record: SweepRecord,
+    plan: Plan,
+    folder: Path,
+    storage: str,
+    page: Path | None = None,
+    remedies: Remedies | None = None,
 ) -> None:
     say()
-    if caveat := no_gpu_measured(record):
+    if caveat := no_gpu_measured(record, remedies):
         say(f"{caveat}\n", "bold yellow")
     frontier = [trial for trial in record.trials if trial.frontier]
     if record.objectives:
@@ -98,7 +114,7 @@ def show(
     if record.status == "interrupted":
         say("Interrupted. The same command continues it.", "bold red")
     elif record.sampler == "fit":
-        _fit_answer(record, frontier)
+        _fit_answer(record, frontier, remedies)
     elif frontier:
         _frontier_answer(record, frontier)
     elif record.status != "ok":
@@ -124,6 +140,12 @@ def _without_effect(plan: Plan, examples: list[RunSpec]) -> list[str]:
         notices.append("hydra.sweeper.seeds has no effect, because seed is set as well.")
     if settings.headroom != usual.headroom and settings.sampler != "fit":
         notices.append("hydra.sweeper.headroom has no effect. It needs -cn fit.")
+    has_budget = any(spec.budget.device_gib or spec.budget.host_gib for spec in examples)
+    if settings.skip_predicted and (settings.sampler == "fit" or not has_budget):
+        notices.append(
+            "hydra.sweeper.skip_predicted has no effect. It needs budget.device_gib or "
+            "budget.host_gib, and a sweep other than fit, which always predicts."
+        )
     if settings.sampler_seed != usual.sampler_seed and settings.sampler in ("grid", "fit"):
         notices.append(
             f"hydra.sweeper.sampler_seed has no effect: {settings.sampler} draws nothing. "
@@ -182,10 +204,14 @@ def _status(trial: Trial) -> str:
     status = "frontier" if trial.frontier else "infeasible" if trial.broken else trial.status
     if trial.status == "oom" and trial.phase:
         status = f"oom in {trial.phase}"
+    if trial.status == PREDICTED:
+        status = "predicted not to fit"
     return f"{status}*" if trial.shared_device else status
 
 
 def _failure(trial: Trial) -> str:
+    if trial.status == PREDICTED:
+        return f"skipped. {trial.message}"
     return "pruned" if trial.pruned else ending(trial.status, trial.phase, trial.message)
 
 
@@ -207,7 +233,7 @@ def _frontier_answer(record: SweepRecord, frontier: list[Trial]) -> None:
         say("Noise can put a setting on this list. The report says where it did.")
 
 
-def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
+def _fit_answer(record: SweepRecord, frontier: list[Trial], remedies: Remedies | None) -> None:
     if frontier:
         best = frontier[0]
         step = format_metric("time/step_s", best.summary.get("time/step_s"))
@@ -220,28 +246,30 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial]) -> None:
         say(f"\n  {terminal.command('run', *best.overrides)}\n")
         return
     exact = [trial for trial in record.trials if NOT_EXACT not in trial.broken]
-    finished = [trial for trial in exact if trial.status == "ok"]
-    stopped = [trial for trial in exact if trial.status == "oom"]
-    if not finished and not stopped:
-        say("No trial finished, and not for lack of memory.", "bold red")
+    if any(trial.status not in ("ok", "oom") for trial in record.trials):
+        say("A trial did not finish, and not for lack of memory.", "bold red")
         return
-    say("Nothing fits.", "bold red")
-    if finished:
-        leanest = min(finished, key=lambda trial: trial.summary["memory/peak_mib"])
-        say(f"The leanest setting peaks in the {tightest_phase(leanest)} phase.")
-        _against_budgets(record, leanest)
-        say(f"  It fails on {', '.join(leanest.broken)}, which keeps hydra.sweeper.headroom free.")
-    else:
-        say(f"The last trial, {stopped[-1].name}, {_failure(stopped[-1])}")
+    say("Nothing fits." if exact else "Nothing exact is predicted to fit.", "bold red")
+    if remedies:
+        asked = remedies.asked
+        peak, part = (
+            format_metric(PEAK, mib) for mib in (asked.summary[PEAK], max(asked.parts.values()))
+        )
+        say(f"As given, it is predicted at {peak}, of which {part} is the {asked.largest_part}.")
+    if exact and exact[-1].status == "oom":
+        say(f"The last exact trial, {exact[-1].name}, {_failure(exact[-1])}")
+    elif exact:
+        say(f"The last exact trial, {exact[-1].name}, fails on {', '.join(exact[-1].broken)}.")
     _lossy_answer([trial for trial in record.trials if NOT_EXACT in trial.broken])
 
 
 def _lossy_answer(tried: list[Trial]) -> None:
     fitting = [trial for trial in tried if trial.status == "ok" and trial.broken == [NOT_EXACT]]
     if not fitting:
+        opening = "Nor does any lossy setting that was tried" if tried else "Nor should a lossy one"
         say(
-            f"{'Nor does any lossy setting that was tried. ' if tried else ''}What is left is a "
-            "smaller model, or a lower rollout.max_new_tokens or task.max_prompt_tokens."
+            f"{opening}. What is left is a smaller model, or a lower rollout.max_new_tokens or "
+            "task.max_prompt_tokens."
         )
         return
     say("These lossy settings do fit. Each changes the update, so the choice is yours:")

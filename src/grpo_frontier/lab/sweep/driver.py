@@ -19,6 +19,8 @@ from grpo_frontier.lab.runs.process import POLL_S
 from grpo_frontier.lab.sweep import answer, tuning
 from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned
 from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.fit.trials import with_fastest
+from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.launchers import Placement
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.running import Bench, RunningTrial
@@ -47,16 +49,19 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
         study.optuna.pruner = MedianPruner(n_startup_trials=3, n_warmup_steps=max(2, steps // 3))
         with interrupt.Interrupt() as signals, Tracker(plan.output_dir, signals) as tracker:
             with Board() as board:
-                bench = Bench(plan, study, archive, placement, tracker, board)
+                foresight = Foresight(plan, placement.is_here, board.note_once)
+                bench = Bench(plan, study, archive, placement, tracker, board, foresight)
                 status = "interrupted"
                 try:
                     status = _Sweep(bench, signals).run()
                 finally:
+                    foresight.predictor.close()
                     archive.save(archive.record.trials, status)
-            page = None if status == "interrupted" else _report(archive.path)
+            has_runs = any(trial.runs for trial in archive.record.trials)
+            page = _report(archive.path) if has_runs and status != "interrupted" else None
             tracker.finish(archive.path)  # after the report, which it attaches to the parent run
     tuning.show(archive.record)
-    answer.show(archive.record, plan, archive.path, url, page)
+    answer.show(archive.record, plan, archive.path, url, page, foresight.remedies)
     return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
 
 
@@ -73,7 +78,7 @@ def _report(folder: Path) -> Path | None:
 class _Sweep:
     def __init__(self, bench: Bench, signals: interrupt.Interrupt) -> None:
         self._bench, self._signals = bench, signals
-        self._search = Search(bench.plan, bench.study)
+        self._search = Search(bench.plan, bench.study, bench.foresight)
         self._active: list[RunningTrial] = []
         processes = bench.plan.composer.values(bench.plan.fixed)["train.processes"]
         self._slots = bench.placement.slots(processes)
@@ -152,6 +157,8 @@ class _Sweep:
     def _save(self) -> list[Trial]:
         bench = self._bench
         trials = with_frontier(current(bench.study.trials()), bench.plan.settings.objectives)
+        if bench.plan.worst_case and list(bench.plan.settings.objectives) == ["time/step_s"]:
+            trials = with_fastest(trials)
         bench.archive.save(trials)
         return trials
 

@@ -96,6 +96,7 @@ class Placement:
     def __init__(self, context: HydraContext, config: DictConfig, parallel: int) -> None:
         self._context, self._config = context, config
         self._local = config.hydra.launcher._target_.endswith(".BasicLauncher")
+        self.is_here = self._local or config.hydra.launcher._target_.endswith(".LocalLauncher")
         self._gpus = devices.gpus() if self._local and parallel != 1 else []
         self._held: dict[Path, list[str]] = {}
         self._parallel = parallel
@@ -107,8 +108,7 @@ class Placement:
 
     def start(self, folder: RunFolder, spec: RunSpec) -> Worker | Job:
         variables, at_once = {}, self.slots(spec.train.processes)
-        is_here = self._local or self._config.hydra.launcher._target_.endswith(".LocalLauncher")
-        if is_here and at_once > 1:
+        if self.is_here and at_once > 1:
             threads = devices.threads_for_each(at_once * spec.train.processes)
             variables["OMP_NUM_THREADS"] = str(threads)
         if not self._local:

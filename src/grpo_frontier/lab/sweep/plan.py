@@ -20,15 +20,16 @@ from grpo_frontier.lab.config.space import (
     Point,
     as_overrides,
     check_grid,
+    choice,
     grid_size,
     split,
 )
+from grpo_frontier.lab.predict.levers import Lever, adds_loss, exact_levers
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import name_from, slug
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.sweep import named
-from grpo_frontier.lab.sweep.fit.levers import Lever, budget_limits, usable_levers, worst_case
-from grpo_frontier.lab.sweep.fit.lossy import adds_loss, lossy_trials
+from grpo_frontier.lab.sweep.fit.trials import budget_limits, longest_prompt, worst_case
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import redact
@@ -46,7 +47,7 @@ class Plan:
     seeds: list[int]
     constraints: list[Constraint]
     worst_case: list[str] = field(default_factory=list)  # overrides for the trials of a fit
-    levers: Sequence[Lever] = ()
+    levers: Sequence[Lever] = ()  # those of a fit that work on any device
     grid: dict[str, Point] = field(default_factory=dict)  # the distinct points, by key
     skipped: list[str] = field(default_factory=list)  # why a search's grid leaves a point out
     data: dict[str, str] = field(default_factory=dict)
@@ -78,6 +79,11 @@ class Plan:
     @functools.cached_property  # it may hold the time, as ${now:%H%M%S}
     def output_dir(self) -> Path:
         return Path(str(self.composer.values(self.fixed)["output_dir"])).expanduser()
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        """The keys and groups that the user has set, which a fit leaves alone."""
+        return frozenset(parse(text).key_or_group for text in self.fixed)
 
     @property
     def prunes(self) -> bool:
@@ -148,10 +154,6 @@ class Plan:
         """Whether a point is valid, and has a lossy setting that the user did not give."""
         return bool(self.key_if_valid(point)) and adds_loss(self.spec(point), self.spec({}))
 
-    def lossier(self, leanest: Point) -> list[Point]:
-        """What a fit measures when even its leanest exact point does not fit."""
-        return list(filter(self.is_lossier, lossy_trials(leanest, self.fixed)))
-
     def matters(self, dimension: Dimension, point: Point) -> bool:
         """Whether the dimension can change the run, given the part of a point chosen so far."""
         if dimension.is_group or dimension.key in _PLACES:
@@ -174,8 +176,6 @@ class Plan:
 
     def command(self, point: Point) -> list[str]:
         """Overrides that run a point on its own."""
-        if self.worst_case:  # a fit lifts the budget only to measure by how much it is missed
-            point = {key: value for key, value in point.items() if not key.startswith("budget.")}
         return self.composer.on_base(self.overrides(point))
 
     def all_points(self) -> Iterator[Point]:
@@ -304,14 +304,23 @@ class Plan:
             key = self.dimensions[0].key
             raise BadInput(f"fit chooses what to vary by itself. Give {key} one value.")
         spec = self.composer.spec(self.fixed)
-        data, longest = fingerprints(spec), worst_case(spec)
-        pinned = {parse(text).key_or_group for text in self.fixed}
-        usable = usable_levers(self.composer.spec([*self.fixed, *longest]), pinned)
+        data = fingerprints(spec)
+        try:
+            longest = longest_prompt(spec)
+        except BadInput as error:
+            if not str(error).startswith("Cannot load model.name"):
+                raise
+            raise BadInput(
+                f"{error} Without its files, `grpo-frontier predict` may still answer."
+            ) from None
+        anywhere, on_a_cpu = (
+            exact_levers(spec, longest, gpu, self.pinned) for gpu in (True, False)
+        )
         return replace(
             self,
-            dimensions=[lever.dimension() for lever in usable],
+            dimensions=[choice(lever.key, [*lever.leaner, *lever.faster]) for lever in anywhere],
             constraints=[*self.constraints, *budget_limits(spec, self.settings.headroom)],
-            worst_case=longest,
-            levers=usable,
+            worst_case=worst_case(spec, longest, self.settings.headroom),
+            levers=on_a_cpu,
             data=data,
         )

@@ -12,10 +12,11 @@ from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.results.frontier import excesses, judged
 from grpo_frontier.lab.results.labels import RunLabel, name_from
-from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, NOT_EXACT, Trial
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, NOT_EXACT, PREDICTED, Trial
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.fit.levers import as_tried
+from grpo_frontier.lab.sweep.fit.trials import as_tried
+from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.launchers import Job, Placement
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Claim
@@ -38,14 +39,15 @@ class Bench:
     placement: Placement
     tracker: Tracker
     board: Board
+    foresight: Foresight
 
 
 class RunningTrial:
     def __init__(self, bench: Bench, claim: Claim) -> None:
-        self._bench, self._handle, self._trial = bench, claim.handle, claim.trial
-        self._point = claim.point
+        self._bench, self._handle, self._point = bench, claim.handle, claim.point
         self._tuning = Tuning(bench.plan, claim.point)
-        self._to_run = bench.plan.runs(claim.point)
+        self._trial = bench.foresight.before_running(claim.trial, claim.point)
+        self._to_run = [] if self._trial.status == PREDICTED else bench.plan.runs(claim.point)
         self._results: list[RunResult] = []
         self._run: tuple[Worker | Job, RunProgress] | None = None
         self._ended: RunResult | None = None  # of the run in hand

@@ -17,8 +17,9 @@ from optuna.samplers import (
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import Dimension, Point, Value
-from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, Trial
-from grpo_frontier.lab.sweep.fit.strategy import next_trial
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, PREDICTED, Trial
+from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
+from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.spec import limits
@@ -41,12 +42,14 @@ def current(trials: list[Trial]) -> list[Trial]:
 
 
 class Search:
-    def __init__(self, plan: Plan, study: Study) -> None:
-        self._plan, self._study = plan, study
+    def __init__(self, plan: Plan, study: Study, foresight: Foresight) -> None:
+        self._plan, self._study, self._foresight = plan, study, foresight
         self._mine: set[int] = set()
-        # A crash measured nothing. Running the command again tries it again, once.
-        self._crashed_before = {
-            t.number for t in study.trials() if t.status == "crashed" or t.message == JOB_TIMEOUT
+        # These measured nothing. Running the command again tries them again, once.
+        self._unmeasured = {
+            trial.number
+            for trial in study.trials()
+            if trial.status in ("crashed", PREDICTED) or trial.message == JOB_TIMEOUT
         }
         self._exhausted = False
 
@@ -87,7 +90,7 @@ class Search:
     def _is_owed(self, trial: Trial) -> bool:
         if trial.number in self._mine:
             return False
-        return trial.status == "interrupted" or trial.number in self._crashed_before
+        return trial.status == "interrupted" or trial.number in self._unmeasured
 
     def _determined(self, trials: list[Trial], settled: dict[str | None, Trial]) -> Point | None:
         """The next point, where it is not the sampler's to choose."""
@@ -95,10 +98,7 @@ class Search:
         if plan.settings.sampler == "grid":
             return next((point for key, point in plan.grid.items() if key not in settled), None)
         if plan.settings.sampler == "fit":
-            budget = plan.spec({}).budget
-            return next_trial(
-                plan.levers, budget, lambda point: settled.get(plan.key(point)), plan.lossier
-            )
+            return self._foresight.next_of_fit(settled) if len(settled) < MOST_TRIALS else None
         owed = (trial for trial in current(trials) if self._is_owed(trial))
         points = ((plan.point_of(trial), trial.key) for trial in owed)
         return next((point for point, key in points if plan.key_if_valid(point) == key), None)

@@ -33,6 +33,7 @@ class SweepSettings:
     compare: dict[str, list[str]] = setting({})  # each named setting's overrides
     tune: list[str] = setting([])
     tune_runs: int = setting(8, at_least=2)
+    skip_predicted: float | None = setting(None, at_least=1)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

@@ -15,13 +15,13 @@ from optuna.trial import FrozenTrial, TrialState
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import FORMAT
-from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.results.sweep import PREDICTED, Trial
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.storage import connect, storage_url
 from grpo_frontier.redact import redact
 
 _NO_OBJECTIVE = {"memory/peak_mib": "minimize"}  # Optuna needs one, even for a plain grid
-_INFEASIBLE = ("oom", "timeout", "diverged", "invalid")
+_INFEASIBLE = ("oom", "timeout", "diverged", "invalid", PREDICTED)
 _NAMING_S = 10  # the longest that a process may take between opening a trial and naming it
 
 

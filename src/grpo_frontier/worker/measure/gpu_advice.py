@@ -26,7 +26,8 @@ def _on_budget(spec: RunSpec, card: Card) -> str | None:
         return (
             f"budget.device_gib={gib:g} is more than this GPU's {card.gib:.1f} GiB, so the card is "
             "the limit, and running out of memory here says nothing about a larger one. "
-            f"budget.device_gib={budget_for(card.gib):g} stands for this card."
+            f"budget.device_gib={budget_for(card.gib):g} stands for this card, and "
+            "`grpo-frontier predict --gpu NAME` answers for another."
         )
     if gib and gib in OFFERED_GIB:
         offered = OFFERED_GIB[int(gib)]

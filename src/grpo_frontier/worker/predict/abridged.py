@@ -25,17 +25,38 @@ from grpo_frontier.worker.rollout.samplers.native.sampler import NativeSampler
 from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
 from grpo_frontier.worker.rollout.samplers.requests import RequestState
 from grpo_frontier.worker.rollout.samplers.transformers_generate import TransformersSampler
+from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.types import Completion, MicroBatch, Rollouts
 from grpo_frontier.worker.update.passes import Updater
 
 _IDS = 250  # that any vocabulary has
 
 
-def abridge(patches: Patches, trace: Trace, lengths_vary: bool) -> None:
-    """With `lengths_vary`, one micro-batch is as full as shorter sequences could make it."""
-    patches.around(NativeSampler, "generate", _native)
-    patches.around(TransformersSampler, "generate", partial(_fallback, trace))
-    patches.around(Updater, "_my_micro_batches", partial(_few_micro_batches, lengths_vary))
+def abridge(patches: Patches, trace: Trace, lengths_vary: bool, steps: int) -> None:
+    """With `lengths_vary`, one micro-batch is as full as shorter sequences could make it.
+
+    Steps before the last only bring the engine into its lasting state.
+    """
+    is_last = False
+
+    def step(original: Any, run: Run, number: int) -> Any:
+        nonlocal is_last
+        is_last = number == steps
+        return original(run, number)
+
+    def generate(in_brief: Any, original: Any, sampler: Any, requests: Sequence[Request]) -> Any:
+        if is_last:
+            in_brief(original, sampler, requests)
+        return _longest(requests)
+
+    def micro_batches(split: Any, updater: Updater, *given: Any) -> list[MicroBatch]:
+        batches, budget = split(updater, *given), updater.spec.train.micro_batch_tokens
+        return _few(batches, budget if lengths_vary else 0) if is_last else batches[:1]
+
+    patches.around(Run, "step", step)
+    patches.around(NativeSampler, "generate", partial(generate, _native))
+    patches.around(TransformersSampler, "generate", partial(generate, partial(_fallback, trace)))
+    patches.around(Updater, "_my_micro_batches", micro_batches)
     patches.set(Updater, "_assemble", _some_statistics)
     runs_of = types.runs_of
     patches.everywhere(runs_of, lambda *given: itertools.islice(runs_of(*given), 2))
@@ -52,7 +73,7 @@ def _longest(requests: Sequence[Request]) -> list[Completion]:
     ]
 
 
-def _native(generate: Any, sampler: NativeSampler, requests: Sequence[Request]) -> list[Completion]:
+def _native(generate: Any, sampler: NativeSampler, requests: Sequence[Request]) -> None:
     """Sample until every slot is in use, with attention reading whole slots from the start.
 
     A first round runs only the step that makes the cache. A second runs the step with the most
@@ -82,7 +103,6 @@ def _native(generate: Any, sampler: NativeSampler, requests: Sequence[Request]) 
         wanted |= {max(buckets), max(buckets, key=lambda bucket: bucket.decodes + bucket.prefills)}
         wanted.discard(buckets[0])
         generate(sampler, brief)
-    return _longest(requests)
 
 
 class _Enough(Exception):
@@ -91,7 +111,7 @@ class _Enough(Exception):
 
 def _fallback(
     trace: Trace, generate: Any, sampler: TransformersSampler, requests: Sequence[Request]
-) -> list[Completion]:
+) -> None:
     """Its cache grows, so trace its first step, and then its last from a cache filled at once."""
 
     def one_decode_step(batch: list[Request], fills_cache: bool) -> None:
@@ -112,28 +132,16 @@ def _fallback(
         one_decode_step(
             [replace(r, prompt=r.prompt + [0] * later, max_new_tokens=3) for r in requests], True
         )
-    return _longest(requests)
 
 
-def _few_micro_batches(
-    lengths_vary: bool, split: Any, updater: Updater, rollouts: Rollouts, sequences: list[int]
-) -> list[MicroBatch]:
+def _few(batches: list[MicroBatch], fill_to: int) -> list[MicroBatch]:
     """The first, which makes the gradients, and then the largest for the model and for the head."""
-    batches = split(updater, rollouts, sequences)
     if len(batches) < 2:
         return batches
     first, *rest = batches
-    largest = [max(rest, key=size) for size in (_computed, lambda batch: len(batch.targets))]
-    if lengths_vary:
-        largest[0] = _filled(largest[0], updater.spec.train.micro_batch_tokens)
-    is_same = _computed(largest[0]) >= _computed(largest[1]) and len(largest[0].targets) >= len(
-        largest[1].targets
-    )
-    return [first, *largest[: 1 if is_same else 2]]
-
-
-def _computed(batch: MicroBatch) -> int:
-    return batch.size
+    largest = _filled(max(rest, key=lambda batch: (batch.size, len(batch.targets))), fill_to)
+    widest = max(rest, key=lambda batch: len(batch.targets))
+    return [first, largest, *([widest] if len(widest.targets) > len(largest.targets) else [])]
 
 
 def _filled(batch: MicroBatch, budget: int) -> MicroBatch:

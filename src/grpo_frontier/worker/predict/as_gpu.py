@@ -13,6 +13,7 @@ from torch import Tensor
 from grpo_frontier.ops.head import backend
 from grpo_frontier.ops.head.rows import RowStats
 from grpo_frontier.spec.cards import Card
+from grpo_frontier.worker.engines.types import bytes_on
 from grpo_frontier.worker.model import attention, tree_layout
 from grpo_frontier.worker.predict.fake_tensors import GPU
 from grpo_frontier.worker.predict.patching import Patches, nothing
@@ -47,11 +48,13 @@ def as_gpu(patches: Patches, trace: Trace, card: Card) -> None:
     patches.set(Tensor, "is_cuda", property(lambda tensor: tensor.device == GPU))
     patches.set(Tensor, "is_cpu", property(lambda tensor: tensor.device == torch.device("cpu")))
     patches.set(Tensor, "pin_memory", Tensor.clone)
+    patches.set(torch.cuda, "get_device_capability", lambda device=None: card.capability)
     patches.set(attention, "_takes_flash", attends_by_flash)
     patches.set(torch.nn.attention.bias, "causal_lower_right", _causal_bias)
     patches.set(tree_layout, "VARLEN_DEVICES", {GPU.type})
     patches.set(tree_layout, "_varlen_works", lambda _, dtype, n: takes_flash(dtype, *n[2:]))
     patches.everywhere(kernels.kernel_for, decode_kernel)
+    patches.everywhere(bytes_on, lambda _, held: bytes_on(GPU, (t for t in held if t.is_cuda)))
     patches.set(backend, "checked_triton", lambda *_: _TRITON_PASSES)
     patches.set(sampler, "CudaCapture", partial(_Capture, trace))
 
@@ -60,6 +63,7 @@ def as_gpu_for_deepspeed(patches: Patches, free_bytes: Callable[[], int]) -> Non
     from deepspeed.accelerator import get_accelerator
 
     accelerator = get_accelerator()
+    patches.set(Tensor, "__repr__", lambda tensor: "tensor")  # it logs some, which reads them
     patches.set(accelerator, "current_device_name", lambda: str(GPU))
     patches.set(
         accelerator, "device_name", lambda index=None: str(GPU if index is not None else GPU.type)
@@ -89,9 +93,10 @@ class _Capture:
         weakref.finalize(self, trace.release, GRAPH_POOL)
 
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
-        with self._trace.labelled(stream=CAPTURE_STREAM):
+        trace, start = self._trace, len(self._trace.events)
+        with trace.labelled(stream=CAPTURE_STREAM):
             run()
-        self._trace.release()  # as `torch.cuda.graph` does
-        with self._trace.labelled(stream=GRAPH_POOL):
-            run()
+        stop = len(trace.events)
+        trace.release()  # as `torch.cuda.graph` does
+        trace.repeat_temporaries(start, stop, GRAPH_POOL)
         return nothing

@@ -1,9 +1,8 @@
 """The train loop on fake tensors. It loads no weight, and writes none."""
 
-import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from grpo_frontier.prediction import ACTIVATIONS, CACHE, GRADIENTS, HEAD, STATE, WEIGHTS
-from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec import ProbeSpec, RunSpec, sizing
 from grpo_frontier.spec.cards import Card
 from grpo_frontier.worker import build
 from grpo_frontier.worker.engines.plain import PlainEngine
 from grpo_frontier.worker.evaluation import schedule
 from grpo_frontier.worker.evaluation.scores import REWARD
 from grpo_frontier.worker.measure import meters
-from grpo_frontier.worker.model import loading, quantized, weights
-from grpo_frontier.worker.model.attention import IMPLEMENTATION
+from grpo_frontier.worker.model import capabilities, loading, quantized, weights
+from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.shortcuts import Shortcuts
@@ -62,6 +61,7 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
     # DeepSpeed makes the optimizer's state in the first step, so its peak comes in the second.
     steps = 2 if sizing.zero_stage(spec.offload, spec.train) else 1
     traced = worst_case(spec, setting.longest_prompt, steps)
+    traced = replace(traced, probe=ProbeSpec(every=0))  # its memory is in no peak
     tokens = spec.train.prompts * spec.train.group_size * spec.rollout.max_new_tokens
     fakes = FakeTensors(
         trace,
@@ -74,7 +74,7 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
         return int(min(setting.room - trace.held[card is not None], 2**60))
 
     with Rehearsal(traced, setting.source, GPU if card else HOST) as patches:
-        abridge(patches, trace, lengths_vary=spec.task.name != "synthetic")
+        abridge(patches, trace, spec.task.name != "synthetic", steps)
         _without_weights(patches, trace, setting)
         _without_files(patches)
         _label_parts(patches, fakes)
@@ -86,15 +86,13 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
         patches.set(footprint, "free_bytes", free_bytes)
         patches.everywhere(meters.release_memory, lambda device: trace.release())
         patches.everywhere(machine.trim_heap, nothing)
-        patches.set(Run, "probe", lambda *_: {})  # its memory is in no peak
         # An evaluation samples no more at once than a step does, but it may save the model.
         patches.set(schedule, "evaluate", lambda *_: {REWARD: 0.0})
         with fakes:
-            result = patches.run(_Phases(trace))
-        events = list(trace.events)
-    gc.collect()
-    trace.events = events
-    return trace, result.effective, result.summary
+            run = patches.load(_Phases(trace))
+            run.run()
+        result = run.journal.folder.result()
+    return trace.so_far(), result.effective, result.summary
 
 
 def _on_real_tensors(function: Callable[..., Any], *given: Any) -> Any:
@@ -113,12 +111,6 @@ class _Phases(meters.Meters):
         self._trace.enter(name)
         yield
 
-    @contextmanager
-    def unmetered(self, name: str) -> Iterator[None]:
-        start = len(self._trace.events)
-        yield
-        self._trace.forget_temporaries(start)
-
 
 def _without_weights(patches: Patches, trace: Trace, setting: Setting) -> None:
     spec, found = setting.spec, setting.capabilities
@@ -132,17 +124,14 @@ def _without_weights(patches: Patches, trace: Trace, setting: Setting) -> None:
         return model
 
     def checked(model: Any, origin: Any, spec: RunSpec, *_: Any) -> Policy:
-        """The checks need values, so the miniature has taken them. One takes memory too."""
+        """The checks need values, so the miniature has taken them."""
         if found.packed:
             model.set_attn_implementation(IMPLEMENTATION)
         policy = Policy(model, spec, found.transform, found.packed, origin)
         policy.shortcuts = found.shortcuts
-        if found.shortcuts.copies:
-            ids = torch.arange(7, device=policy.device)
-            layout = TreeLayout(PrefixTree.of([list(range(7))]), policy.device)
-            with torch.no_grad(), trace.labelled(ACTIVATIONS):
-                with found.shortcuts.for_checking(model).in_use():
-                    policy.run_row(ids, ids, layout)
+        if found.packed and not policy.on_cuda:
+            with trace.labelled(ACTIVATIONS):
+                _hold_what_checks_do(policy)
         return policy
 
     def make_reference(original: Any, policy: Policy, spec: RunSpec, *given: Any) -> Any:
@@ -164,6 +153,15 @@ def _without_weights(patches: Patches, trace: Trace, setting: Setting) -> None:
     patches.around(weights, "_load_checkpoint", load_checkpoint)
     patches.set(loading, "_checked", checked)
     patches.around(build, "make_reference", make_reference)
+
+
+def _hold_what_checks_do(policy: Policy) -> None:
+    """A CPU's layers take a weight's gradient in one check, and pack a copy of it in another."""
+    tree, ids = PrefixTree.of([list(range(7))]), torch.arange(7)
+    with suppress(CannotPack):
+        capabilities._check_packed(policy.model, tree, ids, len(ids))
+    with torch.no_grad(), policy.shortcuts.for_checking(policy.model).in_use():
+        policy.run_row(ids, ids, TreeLayout(tree, HOST))
 
 
 def _without_files(patches: Patches) -> None:
@@ -201,6 +199,7 @@ def _label_parts(patches: Patches, fakes: FakeTensors) -> None:
         return tensor
 
     def make_engine(original: Any, policy: Policy, *given: Any) -> Any:
+        fakes.weight_shapes = {tuple(w.shape) for w in policy.parameters() if w.requires_grad}
         engine = labelled(STATE, original, policy, *given)
         for weight in policy.parameters():  # DeepSpeed moves them
             relabel(getattr(weight, "ds_tensor", weight), WEIGHTS)

@@ -9,9 +9,10 @@ its batches, without values. Here those stay real, and the device `cpu:1` stands
 import mmap
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from grpo_frontier.prediction import HEAD, RUNTIME, CannotPredict
+from grpo_frontier.prediction import GRADIENTS, HEAD, RUNTIME, CannotPredict
 from grpo_frontier.worker.predict import operators
 from grpo_frontier.worker.predict.trace import MAIN_STREAM, Block, Kind, Trace
 
@@ -45,6 +46,7 @@ class _Operator:
     is_empty: bool  # it leaves its result unset
     may_grow: bool  # its result's size does not follow from its inputs'
     written: tuple[tuple[int, str], ...] | None  # in place: the arguments that it returns
+    packed: Callable[[list[Any]], Any]  # otherwise: from a list of its results to what it returns
 
 
 class FakeTensors(TorchDispatchMode):
@@ -53,10 +55,11 @@ class FakeTensors(TorchDispatchMode):
     def __init__(
         self, trace: Trace, real_below: int = 2**20, vocab: int = 0, workspace: int = 0
     ) -> None:
-        """Rows of `vocab` columns are the head's. cuBLAS takes `workspace` bytes for each handle."""
+        """Rows of `vocab` columns are the head's. cuBLAS takes `workspace` bytes a handle."""
         super().__init__()
         self.trace, self._real_below = trace, real_below
         self._vocab, self._workspace = vocab, workspace
+        self.weight_shapes: set[tuple[int, ...]] = set()
         self._first = self._next = _zeros()
         self._blocks: dict[int, Block] = {}  # by address
         self._handles: set[tuple[bool, bool]] = set()
@@ -103,8 +106,7 @@ class FakeTensors(TorchDispatchMode):
         if operator.written is None:
             forms = _forms(func, args, kwargs)
             made = [self._new(form, device) if isinstance(form, Form) else form for form in forms]
-            is_one = len(func._schema.returns) == 1 and not _returns_list(func)
-            results = made[0] if is_one else made if _returns_list(func) else tuple(made)
+            results = operator.packed(made)
         else:
             own = [args[i] if i < len(args) else kwargs[name] for i, name in operator.written]
             results = own[0] if len(own) == 1 else tuple(own) or None
@@ -137,10 +139,15 @@ class FakeTensors(TorchDispatchMode):
         self._next += 64  # each has an address of its own, by which the trainer tells them apart
         storage = torch._C._construct_storage_from_data_pointer(self._next, device, form.nbytes)
         if is_counted and form.nbytes:
-            is_logits = len(form.shape) > 1 and form.shape[-1] == self._vocab
-            part = HEAD if is_logits else None
+            part = self._part_of(form.shape)
             self._follow(storage, self.trace.allocate(form.nbytes, device == GPU, part))
         return _unset(device, form.dtype).set_(storage, 0, form.shape, form.stride)
+
+    def _part_of(self, shape: tuple[int, ...]) -> str | None:
+        """Where the shape tells more than the moment does."""
+        if shape in self.weight_shapes and _is_in_backward():
+            return GRADIENTS
+        return HEAD if len(shape) > 1 and shape[-1] == self._vocab else None
 
     def _sparse(self, shape: list[int], values: Tensor) -> Tensor:
         """It passes for a dense tensor, and holds only the memory of its values."""
@@ -156,8 +163,10 @@ class FakeTensors(TorchDispatchMode):
     def _freed(self, address: int) -> None:
         block, last_sum, self._last_sum = self._blocks.pop(address), self._last_sum, None
         # Autograd sums a tensor's gradients in place, unless a dispatch mode such as this is on.
-        if last_sum and last_sum[0] == address and (total := self._blocks.get(last_sum[1])):
-            if self.trace.events[-1] == (Kind.ALLOCATE, total) and total.nbytes == block.nbytes:
+        if last_sum and last_sum[0] == address:
+            total = self._blocks.get(last_sum[1])
+            is_last = total and self.trace.events[-1] == (Kind.ALLOCATE, total)
+            if total and is_last and total.nbytes == block.nbytes:
                 self.trace.take_back_last()
                 self._blocks[last_sum[1]] = block
                 return
@@ -191,7 +200,7 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from _tensors_in(value)
 
 
@@ -211,7 +220,7 @@ class _Wrapper(Tensor):
     """Only a wrapper keeps the index of a CPU device, and its views inherit that."""
 
     @classmethod
-    def __torch_dispatch__(cls, *given: Any, **more: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *given: Any, **more: Any) -> Any:
         raise NotImplementedError
 
 
@@ -242,6 +251,7 @@ def _describe(func: Any) -> _Operator:
         func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
         and not func.has_kernel_for_dispatch_key(DispatchKey.CPU)
     )
+    is_list = any(isinstance(result.type, torch.ListType) for result in schema.returns)
     return _Operator(
         is_view=func.is_view
         or torch.Tag.inplace_view in func.tags
@@ -251,11 +261,8 @@ def _describe(func: Any) -> _Operator:
         is_empty="empty" in name,
         may_grow=name.startswith("new_"),
         written=written,
+        packed=tuple if len(schema.returns) > 1 else list if is_list else itemgetter(0),
     )
-
-
-def _returns_list(func: Any) -> bool:
-    return len(results := func._schema.returns) == 1 and isinstance(results[0].type, torch.ListType)
 
 
 _known_forms: dict[Any, list[Any]] = {}
@@ -273,7 +280,7 @@ def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
         except (NotImplementedError, RuntimeError) as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise CannotPredict(
-                f"the operator {func.name()}, whose result has no size without real values ({cause})"
+                f"the operator {func.name()}, whose result's size needs real values ({cause})"
             ) from error
         results = results if isinstance(results, list | tuple) else [results]
         _known_forms[key] = [_form_of(x) if isinstance(x, Tensor) else x for x in results]
@@ -283,9 +290,9 @@ def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
 def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
-    return None if isinstance(value, torch.Generator) else (value, type(value))
+    return None if type(value) is torch.Generator else (value, type(value))
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

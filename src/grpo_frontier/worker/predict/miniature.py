@@ -6,6 +6,8 @@ memory only as their code is first used, so the process's own share shows only a
 
 import copy
 import itertools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 
 from grpo_frontier.ops import matmul
 from grpo_frontier.ops.logit_transform import LogitTransform
+from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import loading, shapes, weights
@@ -22,32 +25,27 @@ from grpo_frontier.worker.model.widening import needs_widening
 from grpo_frontier.worker.predict.patching import nothing
 from grpo_frontier.worker.predict.rehearsal import Rehearsal, worst_case
 
-_VOCAB, _WIDTH, _HEADS = 2048, 64, 4
-# By the last words of a config's key, the most that it may be. Depth and the kinds of layer stay.
-_NARROW = {
-    "vocab_size": _VOCAB,
-    "vocab_size_per_layer_input": _VOCAB,
-    "hidden_size": _WIDTH,
-    "n_embd": _WIDTH,
-    "d_model": _WIDTH,
-    "embed_proj_dim": _WIDTH,
-    "intermediate_size": _WIDTH,
-    "intermediate_size_mlp": _WIDTH,
-    "ffn_dim": _WIDTH,
-    "n_inner": _WIDTH,
-    "lora_rank": _WIDTH // 2,
-    "num_attention_heads": _HEADS,
-    "num_heads": _HEADS,
-    "n_head": _HEADS,
-    "n_heads": _HEADS,
-    "num_key_heads": _HEADS,
-    "num_value_heads": _HEADS,
-    "num_key_value_heads": _HEADS,
+_WIDEST = 512
+# By the last words of a config's key. Depth, the kinds of layer and the size of a head stay.
+_WIDTHS = ("hidden_size", "n_embd", "d_model", "embed_proj_dim", "embed_dim", "d_ssm")
+_HEADS = ("heads", "n_head")
+_AT_MOST = {
+    "vocab_size": 2048,
+    "vocab_size_per_layer_input": 2048,
+    "intermediate_size": 64,
+    "intermediate_size_mlp": 64,
+    "ffn_dim": 64,
+    "ffn_hidden_size": 64,
+    "n_inner": 64,
+    "lora_rank": 32,
+    "key_value_heads": 1,
+    "kv_heads": 1,
     "num_experts": 8,
     "local_experts": 8,
     "routed_experts": 8,
     "experts_per_tok": 2,
     "n_group": 1,
+    "n_groups": 1,
     "topk_group": 1,
 }
 
@@ -59,7 +57,8 @@ class Capabilities:
     shortcuts: Shortcuts
 
 
-def run_miniature(spec: RunSpec, source: ModelSource) -> Capabilities:
+def run_miniature(spec: RunSpec, source: ModelSource, trains: bool) -> Capabilities:
+    """For a GPU it only loads, since the libraries that would train there are not the CPU's."""
     small = worst_case(spec, longest_prompt=6, steps=1)
     small = replace(
         small,
@@ -76,9 +75,11 @@ def run_miniature(spec: RunSpec, source: ModelSource) -> Capabilities:
     with Rehearsal(small, narrow, torch.device("cpu")) as rehearsal:
         rehearsal.set(weights, "has_random_weights", lambda model: True)
         rehearsal.set(loading.sizing, "copies_weights", lambda rollout: copies)
-        rehearsal.run(Meters(torch.device("cpu"), nothing))
-        policy = rehearsal.trained.trainer.policy
-    _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))
+        run = rehearsal.load(Meters(torch.device("cpu"), nothing))
+        if trains:
+            run.run()
+            _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))
+    policy = run.trainer.policy
     return Capabilities(
         policy.head().transform if policy.splits else None, policy.packed, policy.shortcuts
     )
@@ -86,34 +87,44 @@ def run_miniature(spec: RunSpec, source: ModelSource) -> Capabilities:
 
 def _multiply_at_full_width(config: Any, dtype: torch.dtype) -> None:
     """The libraries have other kernels for large products, and keep buffers for them."""
+    products: list[Callable[..., torch.Tensor]] = [torch.mm, matmul.product]
     width = min(config.get_text_config().hidden_size, 1024)
     for kind in (
         {torch.float32} if needs_widening(torch.empty(0, dtype=dtype)) else {torch.float32, dtype}
     ):
         weight = torch.ones(2 * width, width, dtype=kind)
-        for rows, multiply in itertools.product((8, 32, 512), (torch.mm, matmul.product)):
+        for rows, multiply in itertools.product((8, 32, 512), products):
             states = multiply(weight[:rows], weight.T)
             multiply(states, weight), multiply(states.T, weight[:rows])
 
 
 def narrowed(config: Any) -> Any:
     config = copy.deepcopy(config)
-    _narrow(config, is_text=config.get_text_config() is config)
+    _narrow(config, config.get_text_config())
+    if config.get_text_config().hidden_size > _WIDEST:
+        raise CannotPredict("this architecture, as no narrow copy of it could be made")
     return config
 
 
-def _narrow(config: Any, is_text: bool) -> None:
-    values = dict(vars(config))
-    heads, width = (getattr(config, key, None) for key in ("num_attention_heads", "hidden_size"))
-    for key, value in values.items():
+def _narrow(config: Any, text: Any) -> None:
+    """Widths and counts of heads are divided alike, as far as they can be."""
+
+    def ends(key: str, *endings: str) -> bool:
+        return any(f"_{key}".endswith(f"_{ending}") for ending in endings)
+
+    sizes = {key: value for key, value in vars(config).items() if type(value) is int and value > 0}
+    capped = {key: most for key in sizes for end, most in _AT_MOST.items() if ends(key, end)}
+    heads = [n for key, n in sizes.items() if ends(key, *_HEADS) and key not in capped]
+    widths = [n for key, n in sizes.items() if ends(key, *_WIDTHS) and key not in capped]
+    divisor = math.gcd(*heads, *widths) if heads else max(1, math.gcd(*widths) // 64)
+    for key, value in list(vars(config).items()):
         if key in config.sub_configs and value is not None:
-            _narrow(value, value is config.get_text_config())
-        elif key.endswith("token_id") and is_text:
+            _narrow(value, text)
+        elif key.endswith("token_id") and config is text:
             setattr(config, key, None)
-        elif type(value) is int:
-            most = (most for end, most in _NARROW.items() if f"_{key}".endswith(f"_{end}"))
-            setattr(config, key, min(value, next(most, value)))
-    if heads and width and values.get("head_dim") == width // heads:  # some models rely on that
-        config.head_dim = config.hidden_size // config.num_attention_heads
-    if heads and values.get("num_key_value_heads") not in (None, heads):
-        config.num_key_value_heads = 1
+        elif key in capped:
+            setattr(config, key, min(value, capped[key]))
+        elif key in sizes and ends(key, *_HEADS, *_WIDTHS):
+            setattr(config, key, value // divisor)
+        elif ends(key, "intermediate_size") and isinstance(value, list):
+            setattr(config, key, [_AT_MOST["intermediate_size"]] * len(value))

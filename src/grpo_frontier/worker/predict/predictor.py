@@ -83,7 +83,7 @@ class Predictor:
         return Prediction(
             summary=summary,
             phase=phase,
-            parts=_parts(peaks[phase], 0 if card else runtime),
+            parts_by_phase={name: _parts(x, 0 if card else runtime) for name, x in peaks.items()},
             host_by_phase=host_mib,
             gpu=card.name if card else None,
             limits=limits,
@@ -106,7 +106,7 @@ class Predictor:
         )
         if key not in self._capabilities:
             before = _settled_mib()
-            self._capabilities[key] = run_miniature(spec, self._subject.source)
+            self._capabilities[key] = run_miniature(spec, self._subject.source, not self._card)
             self._runtime_mib += max(0, _settled_mib() - before)
         return self._capabilities[key]
 

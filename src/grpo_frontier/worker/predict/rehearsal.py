@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.prediction import CannotPredict
-from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import BudgetSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.worker import build
 from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
@@ -79,12 +79,10 @@ class Rehearsal(Patches):
             self.callback(sys.modules.pop, "deepspeed")
         return self
 
-    def run(self, meters: Meters) -> RunResult:
+    def load(self, meters: Meters) -> Run:
         folder = RunFolder(self._scratch)
         folder.write_spec(self._spec)
-        self.trained = Run(self._spec, self._world, Journal(folder, writes=True), meters)
-        self.trained.run()
-        return folder.result()
+        return Run(self._spec, self._world, Journal(folder, writes=True), meters)
 
 
 def _join_absent_ranks(size: int) -> None:

@@ -64,9 +64,24 @@ class Trace:
         finally:
             self.part, self.stream = before
 
+    def so_far(self) -> "Trace":
+        """A copy, to which the tensors that are still alive add nothing when they go."""
+        copy = Trace()
+        copy.events = list(self.events)
+        return copy
+
     def live_since(self, start: int) -> list[Block]:
         """The blocks that were allocated from that event on, and are still in use."""
         return [b for kind, b in self.events[start:] if kind is Kind.ALLOCATE and b.is_live]
+
+    def repeat_temporaries(self, start: int, stop: int, stream: str) -> None:
+        """The blocks that came and went between those events do so again, on another stream."""
+        twins: dict[Block, Block] = {}
+        for kind, block in self.events[start:stop]:
+            if kind is Kind.ALLOCATE and not block.is_live:
+                twins[block] = Block(block.nbytes, block.on_gpu, block.part, stream, False)
+            if block in twins:
+                self.events.append((kind, twins[block]))
 
     def forget_temporaries(self, start: int) -> None:
         """Drop the blocks that have come and gone since that event."""

@@ -70,7 +70,10 @@ def _choose_device(spec: RunSpec, local_rank: int) -> torch.device:
     if spec.device == "cpu" or (spec.device == "auto" and not gpus):
         return torch.device("cpu")
     if not gpus:
-        raise BadInput("device=cuda, but torch finds no GPU here. Use device=cpu or device=auto.")
+        raise BadInput(
+            "device=cuda, but torch finds no GPU here. Use device=cpu or device=auto, or see what "
+            "a GPU would hold with `grpo-frontier predict --gpu NAME`."
+        )
     if local_rank >= gpus:
         raise BadInput(f"Each process needs a GPU, and there are {gpus}. Lower train.processes.")
     torch.cuda.set_device(local_rank)

@@ -1,97 +1,124 @@
-"""For `fit`: which levers to try next, given how the earlier trials ended."""
+"""For `fit`: ranking the candidates by prediction, and choosing at most three to run."""
 
+import bisect
 from collections.abc import Callable, Generator, Sequence
-
-import psutil
+from functools import partial
+from itertools import islice
 
 from grpo_frontier.lab.config.space import Point, Value
-from grpo_frontier.lab.results.frontier import tightest_phase
+from grpo_frontier.lab.predict.levers import Lever
+from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep.fit.levers import Lever
-from grpo_frontier.spec import BudgetSpec
+from grpo_frontier.prediction import Prediction
 
-_WORTH_IT = 0.97  # a step this much shorter justifies trying a still larger micro-batch
+MOST_TRIALS = 3
+_LEANER = 0.95  # after a trial that did not fit, the next must be predicted this far below it
+_NEAR = 1.08  # a prediction that is up to this much too high may yet be wrong
+# These free enough to let several cheaper levers go back.
+_WORTH_TRADING = ("offload", "train.activation_checkpointing")
+
+Reasoning = Generator[Point, Trial, None]
 
 
-def next_trial(
-    levers: Sequence[Lever],
-    budget: BudgetSpec,
-    outcome: Callable[[Point], Trial | None],
-    lossier: Callable[[Point], list[Point]],
-) -> Point | None:
+def next_trial(reasoning: Reasoning, outcome: Callable[[Point], Trial | None]) -> Point | None:
     """The first point that the reasoning needs and that has no outcome yet.
 
     It replays from the start each time, so a restarted or a second process reaches the same place.
     """
-    reasoning = _reason(levers, budget, lossier)
-    point = next(reasoning)
-    while (trial := outcome(point)) is not None:
-        if trial.status in ("running", "interrupted"):
-            return None
-        try:
+    try:
+        point = next(reasoning)
+        while (trial := outcome(point)) is not None:
+            if trial.status not in ("ok", "oom"):  # it is still going, or memory is not the trouble
+                return None
             point = reasoning.send(trial)
-        except StopIteration:
-            return None
+    except StopIteration:
+        return None
     return point
 
 
-def _reason(
-    levers: Sequence[Lever], budget: BudgetSpec, lossier: Callable[[Point], list[Point]]
-) -> Generator[Point, Trial, None]:
-    trial = yield {}
-    if trial.status not in ("ok", "oom"):
-        return  # memory is not what is wrong
-    on_gpu = str(trial.hardware.get("device")).startswith("cuda")
-    rungs = {lever.key: lever.rungs(on_gpu) for lever in levers}
-    pulled = dict.fromkeys(rungs, 0)
-
-    def at(positions: dict[str, int]) -> Point:
-        return {key: rungs[key][position - 1] for key, position in positions.items() if position}
-
-    # Until it fits, pull every lever that relieves the phase that did not.
-    phase = None
-    while not trial.feasible:
-        phase = tightest_phase(trial) if trial.status in ("ok", "oom") else phase
-        movable = [lever for lever in levers if pulled[lever.key] < len(rungs[lever.key])]
-        helpful = [lever for lever in movable if phase in lever.relieves]
-        if not (helpful if phase == "load" else movable):
-            leanest = at({key: len(values) for key, values in rungs.items()})
-            if (trial.status == "oom" or movable) and (lifted := _lifted(budget, on_gpu)):
-                yield leanest | lifted  # a run that was stopped does not say how much it needs
-            for point in lossier(leanest):  # noqa: UP028 (it is sent to)
-                yield point
+def by_prediction(remedies: Remedies, levers: Sequence[Lever]) -> Reasoning:
+    """The cheapest setting that should fit, then its rivals in speed or else leaner ones."""
+    ranking, most = Ranking(remedies, levers), 1.0
+    while (best := ranking.cheapest(most)) is not None:
+        if (yield best).feasible:
+            for rival in ranking.rivals(best, most):  # noqa: UP028 (it is sent to)
+                yield rival
             return
-        for lever in helpful or movable:
-            pulled[lever.key] += 1
-        trial = yield at(pulled)
-
-    # Release those that turn out not to be needed, the costliest first.
-    for key in pulled:
-        while pulled[key]:
-            looser = yield at(pulled | {key: pulled[key] - 1})
-            if not looser.feasible:
-                break
-            pulled[key], trial = pulled[key] - 1, looser
-
-    # Spend the memory that is left on speed, for as long as that pays.
-    for lever in levers:
-        for value in () if pulled[lever.key] else lever.faster:
-            larger = yield at(pulled) | {lever.key: value}
-            if not larger.feasible or _step_s(larger) > _WORTH_IT * _step_s(trial):
-                break
-            trial = larger
+        most = _LEANER * ranking.load(best)
+    near = ranking.cheapest(_NEAR) if most == 1 else None
+    if near is not None and (yield near | ranking.leanest(but="offload")).feasible:
+        return
+    for remedy in remedies.lossy():
+        yield remedy.point
 
 
-def _step_s(trial: Trial) -> float:
-    return trial.summary["time/step_s"]
+def without_prediction(levers: Sequence[Lever]) -> Reasoning:
+    if not (yield {}).feasible:
+        yield {lever.key: lever.leaner[-1] for lever in levers if lever.leaner}
 
 
-def _lifted(budget: BudgetSpec, on_gpu: bool) -> dict[str, Value]:
-    """Budgets high enough to finish in, and still safe for the machine."""
-    safe = round(0.75 * psutil.virtual_memory().total / 2**30, 1)
-    lifted: dict[str, Value] = {}
-    if budget.host_gib and budget.host_gib < safe:
-        lifted["budget.host_gib"] = safe
-    if budget.device_gib and (on_gpu or budget.device_gib < safe):
-        lifted["budget.device_gib"] = None if on_gpu else safe
-    return lifted
+class Ranking:
+    """Settings are ordered by their costliest lever first, as words are by their first letter.
+
+    No lever takes more memory for going further, so most settings need no trace of their own.
+    """
+
+    def __init__(self, remedies: Remedies, levers: Sequence[Lever]) -> None:
+        self._remedies, self._levers = remedies, levers
+
+    def load(self, point: Point) -> float:
+        prediction: Prediction | None = self._remedies.at(_without_own(point))
+        return prediction.load if prediction else float("inf")
+
+    def leanest(self, but: str = "") -> Point:
+        return _without_own({x.key: x.values[-1] for x in self._levers if x.key != but})
+
+    def cheapest(self, most: float, fixed: Point | None = None) -> Point | None:
+        """Each lever stays as fast as it can, given that those after it may go all the way."""
+        point = self.leanest() | (fixed or {})
+        free = [lever for lever in self._levers if lever.key not in (fixed or {})]
+        for index, lever in enumerate(free):
+            fastest = point | {later.key: later.values[0] for later in free[index:]}
+            if self._fits(fastest, most):
+                return _without_own(fastest)
+            fits = partial(self._fits_with, point, lever.key, most)
+            if lever.key == "offload":  # one place may fit the device, and only another the host
+                fitting = list(islice(filter(fits, lever.values), 1))
+            else:
+                fitting = lever.values[bisect.bisect_left(lever.values, True, key=fits) :]
+            if not fitting:
+                return None
+            point[lever.key] = fitting[0]
+        return _without_own(point) if self._fits(point, most) else None
+
+    def rivals(self, best: Point, most: float) -> list[Point]:
+        """Settings that fit too, and that the order of cost may have misjudged."""
+        rivals: list[Point | None] = []
+        for index, lever in reversed(list(enumerate(self._levers))):
+            if best.get(lever.key) in lever.faster:  # it may not be faster on this machine
+                rivals.append(_without_own(best | {lever.key: None}))
+            elif (
+                lever.key in _WORTH_TRADING
+                and best.get(lever.key) != lever.values[-1]
+                and any(best.get(x.key) != x.values[0] for x in self._levers[index + 1 :])
+            ):
+                value = lever.values[lever.values.index(best.get(lever.key)) + 1]
+                before = {x.key: best.get(x.key) for x in self._levers[:index]}
+                rivals.append(self.cheapest(most, before | {lever.key: value}))
+        return [point for point in rivals if point is not None and self._fits(point, most)]
+
+    def _fits_with(self, point: Point, key: str, most: float, value: Value) -> bool:
+        return self._fits(point | {key: value}, most)
+
+    def _fits(self, point: Point, most: float) -> bool:
+        point, remedies = _without_own(point), self._remedies
+        is_known = most <= 1 and remedies.is_hopeless({}, remedies.asked, self._leaner(point))
+        return not is_known and self.load(point) <= most
+
+    def _leaner(self, point: Point) -> Point:
+        leaner = {lever.key: lever.leaner for lever in self._levers}
+        return {key: value for key, value in point.items() if value in leaner[key]}
+
+
+def _without_own(point: Point) -> dict[str, Value]:
+    return {key: value for key, value in point.items() if value is not None}
