@@ -90,10 +90,13 @@ def predict(words: list[str]) -> int:
     parser.epilog = _PREDICT_EXAMPLES.format(predict=terminal.command("predict")).replace("%", "%%")
     names = ", ".join(card.name for card in CARDS)
     parser.add_argument("--gpu", metavar="NAME", help=f"a size, as 24GB, or one of {names}")
-    parser.add_argument("--exact", action="store_true", help="look for no lossy changes")
+    lossy = parser.add_mutually_exclusive_group()
+    lossy.add_argument("--exact", action="store_true", help="look for no lossy change")
+    lossy.add_argument("--all", action="store_true", help="list every lossy change that would fit")
     add_json(parser)
     given, composer = read_config_options(parser, words)
-    return predict(composer, given.overrides, given.gpu, given.exact, given.json)
+    most_lossy = None if given.all else 0 if given.exact else 1
+    return predict(composer, given.overrides, given.gpu, most_lossy, given.json)
 
 
 def preview(words: list[str]) -> int:

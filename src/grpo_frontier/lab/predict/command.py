@@ -1,5 +1,6 @@
 """`grpo-frontier predict`, and the same answer after a run has run out of memory."""
 
+import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -32,9 +33,12 @@ _NOT_MODELLED_ON_GPU = (
 
 @seldom_collected()
 def predict(
-    composer: Composer, words: Sequence[str], gpu: str | None, only_exact: bool, as_json: bool
+    composer: Composer, words: Sequence[str], gpu: str | None, most_lossy: int | None, as_json: bool
 ) -> int:
-    """Returns the exit code, which is 0 whether or not the run would fit."""
+    """Lists up to `most_lossy` lossy changes, or with None all.
+
+    Returns the exit code, which is 0 whether or not the run would fit.
+    """
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), Predictor(gpu) as predictor:
         overrides = _checked(composer, words, gpu)
         try:
@@ -46,8 +50,10 @@ def predict(
             spec, asked = Composer.open().spec(overrides), remedies.asked
             _describe(spec, asked)
             found = [] if asked.fits else _offer_exact(remedies, overrides)
-            if not (asked.fits or only_exact):
-                found += _offer_lossy(remedies, overrides, bool(found))
+            if not asked.fits and most_lossy != 0:
+                found += _offer_lossy(remedies, overrides, bool(found), most_lossy)
+                if most_lossy and any(remedy.is_lossy for remedy in found):
+                    say("Add --all for the other lossy choices.")
             document = _document(asked, found)
     if as_json:
         print(json.dumps(redact({"predicted": True} | document), indent=2))
@@ -71,7 +77,7 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
         if asked.fits:
             say("That should have fitted, so another program or a reward may hold the rest.")
         elif not _offer_exact(remedies, overrides):
-            _offer_lossy(remedies, overrides, False)
+            _offer_lossy(remedies, overrides, False, 1)
 
 
 def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[str]:
@@ -177,12 +183,14 @@ def _offer_exact(remedies: Remedies, overrides: Sequence[str]) -> list[Remedy]:
     return [_said(exact, overrides)]
 
 
-def _offer_lossy(remedies: Remedies, overrides: Sequence[str], has_exact: bool) -> list[Remedy]:
+def _offer_lossy(
+    remedies: Remedies, overrides: Sequence[str], has_exact: bool, most: int | None
+) -> list[Remedy]:
     """Each is said as soon as it is found."""
     found: list[Remedy] = []
-    for remedy in remedies.lossy():
+    for remedy in itertools.islice(remedies.lossy(), most):
         if not found:
-            say("\nThese are predicted to fit, but are lossy. Each changes the update:")
+            say("\nPredicted to fit, but lossy, since it changes the update:")
         found.append(_said(remedy, overrides))
     if not (found or has_exact):
         say(

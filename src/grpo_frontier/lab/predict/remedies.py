@@ -9,16 +9,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.space import Point
 from grpo_frontier.lab.predict import levers
 from grpo_frontier.lab.predict.levers import Leaves, Lever, LossyRecipe
-from grpo_frontier.prediction import (
-    HOST_PEAK,
-    PEAK,
-    SLACK,
-    CannotPredict,
-    Prediction,
-)
+from grpo_frontier.prediction import HOST_PEAK, PEAK, SLACK, CannotPredict, Prediction
 from grpo_frontier.spec import RunSpec
 
-_MOST_LOSSY, _MOST_MISSES = 3, 3
+_MOST_MISSES = 3
 
 
 @dataclass(frozen=True)
@@ -46,13 +40,10 @@ class Remedies:
         return self._fewest({}, self.asked)
 
     def lossy(self) -> Iterator[Remedy]:
-        """A few that give up different things, the mildest first."""
-        own, found = self._spec_of({}), 0
+        """They give up different things, the mildest first. Each takes some seconds to find."""
+        own = self._spec_of({})
         for recipe in levers.lossy_recipes(own, self._on_gpu, self._given):
-            if found == _MOST_LOSSY:
-                return
             if remedy := self._with_recipe(recipe, own):
-                found += 1
                 yield remedy
 
     def levers_of(self, point: Point) -> list[Lever]:

@@ -3,6 +3,7 @@
 Each is one line of JSON, and so is each answer. All are of one model, task and number of processes.
 """
 
+import gc
 import json
 import os
 import sys
@@ -41,6 +42,7 @@ def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]
 def main() -> None:
     prepare_libraries()
     warnings.simplefilter("ignore")
+    gc.set_threshold(700, 10, 10**6)  # a full collection would walk every block of a trace
     # Whatever a library or a user's reward file prints must stay out of the answers.
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)

@@ -270,7 +270,8 @@ _known_forms: dict[Any, list[Any]] = {}
 
 def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The operator's results, by its kernel for the meta device. A model repeats few shapes."""
-    key = func, _key(args), _key([item for item in kwargs.items() if item[0] != "device"])
+    named = tuple([(name, _key(value)) for name, value in kwargs.items() if name != "device"])
+    key = func, _key(args), named
     if key not in _known_forms:
         args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
         names = {argument.name for argument in func._schema.arguments}
@@ -288,11 +289,14 @@ def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def _key(value: Any) -> Any:
+    kind = type(value)
+    if kind in (int, float, bool):
+        return value, kind
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, (list, tuple)):
-        return tuple(map(_key, value))
-    return None if type(value) is torch.Generator else (value, type(value))
+        return tuple([_key(item) for item in value])
+    return None if kind is torch.Generator else value
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
