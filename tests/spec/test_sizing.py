@@ -7,6 +7,8 @@ import torch
 from grpo_frontier.ops.head.backend import chunk_tokens_for, logit_bytes, passes_for
 from grpo_frontier.ops.head.chunk import Recipe
 from grpo_frontier.spec import HeadSpec, RunSpec, sizing
+from grpo_frontier.worker.types import Completion, Prompt, Rollouts, Scores
+from grpo_frontier.worker.update.batching import micro_batches
 
 
 @pytest.mark.parametrize(
@@ -60,3 +62,14 @@ def test_bucket_sizes_name_a_run_exactly_when_deepspeed_reads_them(changes, stag
     assert sizing.zero_stage(spec.offload, spec.train) == stage
     for key in ("offload.reduce_bucket_mib", "offload.gather_bucket_mib"):
         assert (spec.with_values({key: 16}).hash() != spec.hash()) == (stage > 0)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 64, 130, 10**6])
+@pytest.mark.parametrize("packed", [True, False])
+def test_worst_micro_batches_are_those_that_the_update_makes(tokens, packed):
+    spec = RunSpec().with_values({"train.prompts": 3, "train.share_prefixes": packed})
+    prompts = [Prompt([n // 8] * 11, "") for n in range(24)]
+    completions = [Completion([n] * 16, [0.0] * 16, "", True) for n in range(24)]
+    rollouts = Rollouts(prompts, completions, Scores([0.0] * 24, {}), 8)
+    made = [batch.size for batch in micro_batches(rollouts, range(24), tokens, packed)]
+    assert sizing.worst_micro_batches(spec.train, spec.rollout, 11, tokens) == made

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.space import Point
@@ -32,8 +33,9 @@ class Remedies:
         given: Sequence[str],
         pinned: frozenset[str] = frozenset(),
     ) -> None:
-        self._predict, self._spec_of, self._given, self._pinned = predict, spec_of, given, pinned
-        self.asked = predict(spec_of({}))
+        self._predict, self._given, self._pinned = predict, given, pinned
+        self._composed = cache(lambda changes: spec_of(dict(changes)))
+        self.asked = predict(self._spec_of({}))
         self._on_gpu = self.asked.gpu is not None
 
     def exact(self) -> Remedy | None:
@@ -56,6 +58,9 @@ class Remedies:
             return self._predict(self._spec_of(point))
         except (BadInput, CannotPredict):
             return None
+
+    def _spec_of(self, point: Point) -> RunSpec:
+        return self._composed(tuple(point.items()))
 
     def _with_recipe(self, recipe: LossyRecipe, own: RunSpec) -> Remedy | None:
         try:

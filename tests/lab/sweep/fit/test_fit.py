@@ -1,4 +1,4 @@
-"""`-cn fit` over the scripted worker, whose memory in each phase is known."""
+"""`-cn fit` over the scripted worker and predictor, whose memory in each phase is known."""
 
 import pytest
 
@@ -9,6 +9,7 @@ from grpo_frontier.lab.report.noise import Noise
 from tests.lab.harness import printed_commands
 
 FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")
+WHOLE_BATCH = {"train.micro_batch_tokens": 4 * 48 + 32 * 15}
 
 
 @pytest.fixture
@@ -20,56 +21,64 @@ def points(lab):
     return [trial.point for trial in lab.sweep().trials]
 
 
-def test_only_the_lever_for_the_phase_that_failed_is_pulled(lab):
+def chosen(lab):
+    (best,) = [trial for trial in lab.sweep().trials if trial.frontier]
+    return best.point
+
+
+def test_only_settings_that_are_predicted_to_fit_are_run_and_a_repeat_runs_none(lab):
     done = lab.run(*FIT, "budget.host_gib=2.2")
-    assert points(lab) == [
-        {},
-        {"offload": "disk"},
-        {"offload": "disk", "train.micro_batch_tokens": 768},
-    ]
-    assert "1,848 MiB against budget.host_gib=2.2: 405 MiB (18%) of headroom" in done.out
+    assert points(lab) == [{"offload": "disk"} | WHOLE_BATCH, {"offload": "disk"}]
+    assert "2,136 MiB against budget.host_gib=2.2: 117 MiB (5%) of headroom" in done.out
+    assert lab.sweep().trials[0].predicted["memory/peak_mib"] == 2136
     (command,) = printed_commands(done.out)
     spec = Composer.open().spec(command)
     assert (spec.offload.name, spec.train.steps, spec.budget.host_gib) == ("disk", 500, 2.2)
-    assert {folder.read_spec().train.steps for folder in lab.folders()} == {3}
+    tried = [folder.read_spec() for folder in lab.folders()]
+    assert [(spec.train.steps, spec.budget.host_gib) for spec in tried] == [(3, 2.134)] * 2
+
+    assert printed_commands(lab.run(*FIT, "budget.host_gib=2.2").out) == [command]
+    assert len(lab.starts()) == 2
 
 
-def test_levers_that_turn_out_not_to_be_needed_are_released(lab):
+def test_a_costlier_lever_wins_where_it_is_measured_to_be_faster(lab):
     assert lab.run(*FIT, "budget.host_gib=1.72").code == 0
-    trials = lab.sweep().trials
-    assert any(trial.point.get("train.activation_checkpointing") for trial in trials)
-    (best,) = [trial for trial in trials if trial.frontier]
-    assert best.point == {"offload": "disk", "train.micro_batch_tokens": 192}
-    assert len(trials) <= 9  # of the 2 × 2 × 3 × 6 × 2 combinations
+    assert points(lab)[0] == {"offload": "disk", "train.micro_batch_tokens": 168}
+    assert chosen(lab) == {"offload": "disk", "train.activation_checkpointing": True} | WHOLE_BATCH
 
 
-def test_spare_memory_buys_larger_micro_batches_until_they_stop_paying(lab):
-    lab.run(*FIT, "budget.host_gib=16")
-    assert points(lab) == [
-        {},
-        {"train.micro_batch_tokens": 768},
-        {"train.micro_batch_tokens": 1536},
-    ]
+def test_spare_memory_buys_the_whole_batch_and_noise_in_sampling_does_not_undo_that(lab):
+    lab.run(*FIT, "budget.host_gib=16", SCRIPTED_NOISE='{"672": 0.5}')
+    assert (points(lab), chosen(lab)) == ([WHOLE_BATCH, {}], WHOLE_BATCH)
 
 
-def test_when_nothing_fits_it_says_how_near_the_leanest_came(lab):
-    done = lab.run(*FIT, "budget.host_gib=1.25")
-    assert done.code == 1
-    assert "Nothing fits." in done.out
-    assert "1,432 MiB against budget.host_gib=1.25: 152 MiB (12%) too much" in done.out
-    assert printed_commands(done.out) == []
+def test_a_prediction_that_is_too_low_costs_trials_and_never_gives_a_wrong_answer(lab):
+    assert lab.run(*FIT, "budget.host_gib=2.2", SCRIPTED_PREDICTED="0.8").code == 0
+    assert [trial.status for trial in lab.sweep().trials] == ["oom", "oom", "ok"]
+    assert chosen(lab)["offload"] == "disk"
+
+
+def test_a_setting_that_is_predicted_just_over_the_budget_is_still_tried(lab):
+    assert lab.run(*FIT, "budget.host_gib=1.5", SCRIPTED_PREDICTED="1.06").code == 0
+    assert len(lab.starts()) == 1
+
+
+def test_without_a_prediction_it_tries_the_given_settings_and_then_the_leanest(lab):
+    done = lab.run(*FIT, "budget.host_gib=2.2", SCRIPTED_CANNOT="its experts")
+    assert "fit cannot model its experts" in done.out + done.err
+    assert (points(lab)[0], len(points(lab)), chosen(lab)["offload"]) == ({}, 2, "disk")
 
 
 def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_chosen(lab):
-    done = lab.run(*FIT, "budget.host_gib=0.9")
+    done = lab.run(*FIT, "budget.host_gib=0.85")
     named = done.out.partition("These lossy settings do fit.")[2]
     assert ("preset=minimal" in named, "lora" in named) == (True, False)
     assert (done.code, printed_commands(done.out)) == (1, [])
-    assert "1,432 MiB against budget.host_gib=0.9" in done.out
+    assert "predicted at 2,848 MiB, of which 1,000 MiB is the optimizer state" in done.out
     assert not any(trial.feasible or trial.frontier for trial in lab.sweep().trials)
 
     (page,) = analyses(sources.read([lab.outputs]), Noise())
-    (offer, _), said = summary.cards(page), summary.sentences(page)
+    (offer, *_), said = summary.cards(page), summary.sentences(page)
     assert (page.frontier, page.named) == ([], [])
     assert (offer.title, table.outcome(page, offer.setting)) == ("Fits, but is lossy",) * 2
     assert offer.setting.name.endswith("preset=minimal")
@@ -80,22 +89,13 @@ def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_ch
 def test_only_levers_that_are_exact_and_allowed_under_the_users_optimizer_are_pulled(lab):
     lean = ("optimizer=adamw_8bit", "optimizer.in_backward=true")
     assert lab.run(*FIT, *lean, "budget.device_gib=0.6", SCRIPTED_GPU="A").code == 0
-    assert {point.get("offload") for point in points(lab)} == {None, "host", "disk"}
-    assert not any("train.micro_batch_tokens" in point for point in points(lab))
+    assert points(lab) == [{"offload": "host", "cuda_graph": "linear"}, {"offload": "host"}]
 
 
-def test_a_model_too_large_to_load_is_not_tried_lever_by_lever(lab):
+def test_a_model_that_is_far_too_large_gets_no_run(lab):
     done = lab.run(*FIT, "budget.host_gib=0.2")
-    # As given, on disk, with the budget lifted, and the three leanest lossy settings.
-    assert [trial.status for trial in lab.sweep().trials] == ["oom", "oom", "ok", *["oom"] * 3]
-    assert "Nothing fits." in done.out
-    assert "Nor does any lossy setting" in done.out
-
-
-def test_optimizer_state_that_does_not_fit_at_load_is_offloaded_and_nothing_else(lab):
-    assert lab.run(*FIT, "budget.host_gib=2.2", SCRIPTED_STATE_AT_LOAD="2000").code == 0
-    assert lab.sweep().trials[0].phase == "load"
-    assert [trial.point for trial in lab.sweep().trials if trial.frontier] == [{"offload": "disk"}]
+    assert (done.code, lab.folders(), printed_commands(done.out)) == (1, [], [])
+    assert "Nothing exact is predicted to fit." in done.out
 
 
 def test_the_command_allows_no_larger_micro_batch_than_the_trial_filled(lab):
@@ -112,32 +112,19 @@ def test_a_key_that_the_user_set_is_not_a_lever(lab):
     assert not any("offload" in point for point in points(lab))
 
 
-def test_offload_to_the_host_is_tried_on_a_gpu(lab):
-    lab.run(*FIT, "budget.device_gib=2.2", SCRIPTED_GPU="A")
-    assert points(lab)[:3] == [{}, {"offload": "optimizer"}, {"offload": "disk"}]
-
-
 def test_a_crash_is_not_taken_for_lack_of_memory(lab):
     done = lab.run(*FIT, "budget.host_gib=16", SCRIPTED_FAULTS='{"0": "exit"}')
     assert (done.code, len(lab.starts())) == (1, 1)
     assert "not for lack of memory" in done.out
 
 
-def test_the_same_command_answers_again_without_a_run(lab):
-    first = lab.run(*FIT, "budget.host_gib=2.2")
-    again = lab.run(*FIT, "budget.host_gib=2.2")
-    assert len(lab.starts()) == 3
-    (command,) = printed_commands(first.out)
-    assert printed_commands(again.out) == [command]
-
-
 @pytest.mark.parametrize("gpu", ["", "H100"])
-def test_a_gpus_budget_met_on_a_cpu_is_said_first_to_mean_nothing_for_a_gpu(bare_lab, gpu):
+def test_a_gpus_budget_met_on_a_cpu_is_said_first_to_mean_nothing_for_a_gpu(lab, gpu):
     fit = ("-cn", "fit", "task=synthetic", "train.micro_batch_tokens=384", "budget.device_gib=16")
-    out = bare_lab.run(*fit, SCRIPTED_GPU=gpu).out
+    out = lab.run(*fit, "cuda_graph=none", SCRIPTED_GPU=gpu).out
     before_any_number, _, answer = out.partition("[1]")
     warning = "This measured a CPU, and says nothing of what fits on a GPU"
     assert (warning in before_any_number, warning in answer.partition("setting")[0]) == (
         not gpu,
     ) * 2
-    assert ("of headroom" in answer) == bool(gpu)
+    assert ("of headroom" in answer, "--gpu 16GB" in answer) == (bool(gpu), not gpu)

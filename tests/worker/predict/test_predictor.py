@@ -1,0 +1,104 @@
+"""The trace against the real trainer's tensors, and against figures measured on an A100."""
+
+import gc
+
+import pytest
+import torch
+
+from benchmarks import a100
+from grpo_frontier.lab.predict.client import Predictor as FreshPredictor
+from grpo_frontier.prediction import CACHE, GRADIENTS, GRAPHS, PEAK, RUNTIME, SLACK, STATE, WEIGHTS
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec.cards import find_card
+from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.predict.predictor import Predictor
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.train import Run
+from tests.models import plain_model, quick_spec, save_tiny
+from tests.tensors import tensor_peak
+
+SIZES = {"task.max_prompt_tokens": 96, "train.prompts": 2, "probe.every": 0, "train.steps": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "vocab_size": 8192}
+    return save_tiny(tmp_path_factory.mktemp("model"), initializer_range=0.02, **shape)
+
+
+@pytest.fixture(autouse=True)
+def without_full_collections(monkeypatch):
+    """They are most of a tiny run's time."""
+    monkeypatch.setattr(gc, "collect", lambda: None)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+
+
+@pytest.fixture(scope="module")
+def on_cpu(model):
+    return Predictor(quick_spec(SIZES | {"model.name": model}), None)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"optimizer.name": "sgd", "head.name": "full", "algo.beta": 0.1},
+        {"lora.rank": 16, "train.activation_checkpointing": True, "train.share_prefixes": False},
+    ],
+    ids=["default", "reference", "fallback"],
+)
+def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes):
+    spec, cpu = quick_spec(SIZES | {"model.name": model} | changes), torch.device("cpu")
+    prediction = on_cpu.predict(spec)
+    folder = RunFolder(tmp_path)
+    folder.write_spec(spec)
+    parts = (spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda _: None))
+    tensors = prediction.summary[PEAK] - prediction.parts[RUNTIME] - prediction.parts[SLACK]
+    assert tensors == pytest.approx(tensor_peak(lambda: Run(*parts).run()) / 2**20, rel=0.02)
+
+
+def test_a_gpus_parts_are_those_that_arithmetic_gives(model):
+    gpu = {"model.dtype": "auto", "cuda_graph.name": "linear", "device": "auto"}
+    spec = quick_spec(SIZES | {"model.name": model} | gpu)
+    prediction = Predictor(spec, find_card("T4")).predict(spec)
+    mega = plain_model(model).num_parameters() / 2**20
+    parts = prediction.parts_by_phase["optimizer"]
+    cache = (8 * 7 + 2 * 96) * 2 * 2 * (2 * 64) * 2 / 2**20  # tokens, layers, K and V, width, bytes
+    assert prediction.effective["model.dtype"] == "float16"
+    assert (parts[WEIGHTS], parts[GRADIENTS]) == pytest.approx((2 * mega, 4 * mega), rel=0.01)
+    assert (parts[STATE] >= 12 * mega, parts[GRAPHS] > 0) == (True, True)
+    assert parts[CACHE] == pytest.approx(cache, rel=0.15)
+    assert sum(prediction.parts.values()) == pytest.approx(prediction.summary[PEAK])
+    assert prediction.summary[PEAK] > prediction.summary["memory/allocated_peak_mib"]
+
+
+@pytest.mark.parametrize(("case", "size", "measured"), a100.MEASURED)
+def test_the_tracer_gives_the_peaks_measured_on_an_a100(case, size, measured):
+    assert a100.allocated_peak_mib(case, size) == pytest.approx(measured, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("Qwen/Qwen3-4B", 4_022_468_096), ("Qwen/Qwen3-8B", 8_190_735_360)]
+)
+def test_built_in_shapes_have_the_published_number_of_parameters(name, published):
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(shapes.built_in_config(name))
+    assert built.num_parameters() == published
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"train.processes": 2}, {"offload.zero_stage": 3}])
+def test_a_run_under_deepspeed_peaks_where_it_is_predicted_to(tmp_path, changes):
+    from benchmarks.harness import run_worker
+
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64, "vocab_size": 16384}
+    name = save_tiny(tmp_path / "model", initializer_range=0.02, **shape)
+    spec = quick_spec(SIZES | {"model.name": name, "train.steps": 3} | changes)
+    with FreshPredictor() as predict:
+        predicted = predict(spec).summary[PEAK]
+    measured = run_worker(spec, tmp_path / "run").result().summary[PEAK]
+    assert 0.97 < predicted / measured < 1.08
