@@ -1,7 +1,7 @@
 """The parts of a run, put together. Whatever can be refused without weights is refused first."""
 
 import gc
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from grpo_frontier.worker.model.reference import Reference, make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source
 from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.rollout.samplers import Stopping, make_sampler
+from grpo_frontier.worker.rollout.samplers import Stopping, check_sampler, kept_bytes, make_sampler
 from grpo_frontier.worker.runtime import machine
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
@@ -59,6 +59,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     journal.emit("setup", hardware=hardware, versions=versions)
     spec = with_dtype_for(world.device, spec)
     saved = checkpoint.latest(journal.folder.checkpoints_dir, spec.train) if spec.resume else None
+    check_sampler(spec, world.device.type == "cuda")
     source = open_source(spec.model)
     task = load_task(spec, source.tokenizer, journal.folder)
     data_hash = task.facts.get("task.data_hash")
@@ -115,7 +116,10 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
 
 def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
     is_needed = not spec.train.micro_batch_tokens or policy.shortcuts.copies
-    return Footprint.measure(policy, spec, task.longest_prompt) if is_needed else None
+    if not is_needed:
+        return None
+    footprint = Footprint.measure(policy, spec, task.longest_prompt)
+    return replace(footprint, fixed=footprint.fixed + kept_bytes(policy, spec, task.longest_prompt))
 
 
 def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:
@@ -162,6 +166,8 @@ def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) ->
         journal.notice(
             "offload.activations does nothing on a CPU, where they are on the host already."
         )
-    if spec.cuda_graph.name != "none" and not on_cuda and policy.packed:
-        journal.notice("Without CUDA no graph is captured. The same sizes and padding run eagerly.")
+    is_native = spec.sampler.name == "native"
+    if spec.cuda_graph.name != "none" and not on_cuda and (policy.packed or not is_native):
+        how = "The same sizes and padding run" if is_native else "vLLM runs"
+        journal.notice(f"Without CUDA no graph is captured. {how} eagerly.")
     return effective

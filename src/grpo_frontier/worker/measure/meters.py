@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from grpo_frontier.metrics import PHASES, Summary, describe
+from grpo_frontier.worker.runtime import gpu_memory
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib, trim_heap
 from grpo_frontier.worker.runtime.world import World
@@ -17,7 +18,7 @@ from grpo_frontier.worker.runtime.world import World
 def reset_peaks(device: torch.device) -> bool:
     """Start the peaks afresh. False where the system cannot do so for resident memory."""
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+        gpu_memory.reset_peaks()
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
@@ -80,10 +81,7 @@ class Meters:
         host = peak = resident_peak_mib()
         readings = {"memory/host_peak_mib": host}
         if self._device.type == "cuda":
-            peak = torch.cuda.max_memory_reserved(self._device) / MIB
-            readings["memory/allocated_peak_mib"] = (
-                torch.cuda.max_memory_allocated(self._device) / MIB
-            )
+            peak, readings["memory/allocated_peak_mib"] = (n / MIB for n in gpu_memory.peaks())
         readings["memory/peak_mib"] = peak
         if self._resets or self._device.type == "cuda":
             readings[PHASES[phase].peak] = peak

@@ -58,17 +58,18 @@ def _checked(
             f"head={spec.head.name} cannot reproduce the logits of {spec.model.name}, whose head "
             "is more than a linear layer with a scale and a soft cap. Use head=full."
         )
-    packed = spec.train.share_prefixes
+    packed, is_native = spec.train.share_prefixes, spec.sampler.name == "native"
     if packed and (reason := capabilities.enable_packing(model, longest)):
         packed = False
+        eager = ", and sampling is eager, without a static cache or CUDA graphs" if is_native else ""
         notice(
             f"This model takes the transformers fallback, because {reason}: prompts are computed "
-            "for every completion, and sampling is eager, without a static cache or CUDA graphs."
+            f"for every completion{eager}."
         )
-    if not packed:
+    if not packed and is_native:
         _name_unused_keys(spec, notice)
     policy = Policy(model, spec, transform, packed, origin)
-    if packed:
+    if packed and is_native:
         policy.shortcuts = capabilities.find_shortcuts(policy, sizing.copies_weights(spec.rollout))
     return policy
 

@@ -57,6 +57,8 @@ class Predictor:
         card, subject = self._card, self._subject
         if spec.eval.only:
             raise CannotPredict("an evaluation without training (eval.only=true)")
+        if spec.sampler.name == "vllm":
+            raise CannotPredict("vLLM's memory. With sampler=native it predicts the trainer's")
         spec = with_dtype_at(card.capability if card else None, subject.adapt(spec))
         capabilities, limits = self._prepare(spec), self._limits(spec)
         runtime = self._runtime_mib
