@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, Self, cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import append_to_file, is_disk_full, lock, replace_file
@@ -31,7 +31,7 @@ _WARM_MEDIANS = [name for name, metric in METRICS.items() if metric.summary is S
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted", "running"]
 EventKind = Literal[
     "start", "resume", "setup", "phase", "peaks", "step", "eval", "summary", "notice",
-    "checkpoint", "end",
+    "checkpoint", "stop", "end",
 ]  # fmt: skip
 
 
@@ -49,6 +49,7 @@ class Event:
     summary     metrics: whole-run metrics
     notice      info: message, for the user
     checkpoint  step: a checkpoint is complete
+    stop        the run is to save and end; any end but ok then has its info: status, message, phase
     end         info: status, and on failure phase, message, bad_input
     """
 
@@ -73,6 +74,17 @@ class RunResult:
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT
+    # Where it was read, as an absolute path. It is no field, since a folder may be moved: results
+    # are stored and compared without it.
+    folder = cast(Path | None, None)
+
+    def found_in(self, folder: Path) -> Self:
+        object.__setattr__(self, "folder", folder.absolute())
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return asdict(self) | {"folder": self.folder and str(self.folder)}
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "RunResult":
@@ -109,8 +121,16 @@ class RunFolder:
         """The run that saved this model folder, if it still lies in one."""
         path = Path(os.path.realpath(os.path.expanduser(name)))
         run = cls(path.parent)
-        is_saved = path in (run.model_dir, run.best_model_dir) and run.spec_file.is_file()
-        return run if is_saved else None
+        is_saved = path in (run.model_dir, run.best_model_dir) or exported_step(path) is not None
+        return run if is_saved and run.spec_file.is_file() else None
+
+    def exported_model_dir(self, step: int) -> Path:
+        return self.path / f"model-step-{step}"
+
+    def last_checkpoint(self) -> int | None:
+        """The step that a resume would go on from."""
+        steps = [event.step for event in self.read_events()[0] if event.kind == "checkpoint"]
+        return steps[-1] if steps and self.checkpoints_dir.is_dir() else None
 
     def write_spec(self, spec: RunSpec) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -173,10 +193,14 @@ class RunFolder:
     def result(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """What the events amount to. The arguments apply only if the worker recorded no end."""
         events, _ = self.read_events()
-        return _fold(self.read_spec().to_dict(), events, {"status": status, "message": message})
+        end = _pending_stop(events) or {"status": status, "message": message}
+        return _fold(self.read_spec().to_dict(), events, end).found_in(self.path)
 
     def outcome(self) -> RunResult:
         """How the run stands, for every reader. `result.json` counts while the events agree."""
+        return self._outcome().found_in(self.path)
+
+    def _outcome(self) -> RunResult:
         live = self.is_being_run()  # first, because a worker records its end before it lets go
         events, _ = self.read_events()
         if live and not _has_ended(events):
@@ -186,7 +210,8 @@ class RunFolder:
             if _agrees(stored, events):
                 return stored
         spec = self.read_spec().to_dict() if self.spec_file.exists() else stored.spec
-        return _fold(spec, events, {"status": "interrupted", "message": _CUT_SHORT})
+        end = _pending_stop(events) or {"status": "interrupted", "message": _CUT_SHORT}
+        return _fold(spec, events, end)
 
     def claim(self) -> IO[bytes]:
         """Be the folder's only worker, until the returned file is closed or the process ends."""
@@ -216,6 +241,13 @@ class RunFolder:
             f"and resume={self.path} goes on from it."
         )
 
+    def record_stop(self, status: Status, message: str) -> None:
+        """Name the cause of an end that is still to come, unless it has been named."""
+        events, _ = self.read_events()
+        if not (_has_ended(events) or _pending_stop(events)):
+            phase = _fold({}, events, {"status": status}).phase
+            self.emit("stop", status=status, message=message, phase=phase)
+
     def record_end(
         self,
         status: Status,
@@ -229,7 +261,12 @@ class RunFolder:
             return
         phase = phase or _fold({}, events, {"status": status}).phase
         how: dict[str, Any] = {"phase": phase, "message": message, "bad_input": bad_input}
-        self.emit("end", status=status, **({} if status == "ok" else how))
+        if status != "ok" and (stop := _pending_stop(events)):
+            if status in ("oom", "diverged", "crashed"):
+                self.emit("notice", message=f"The run failed while it was stopping. {message}")
+            self.emit("end", **stop, bad_input=False)
+        else:
+            self.emit("end", status=status, **({} if status == "ok" else how))
 
     def conclude(self, status: Status = "crashed", message: str = _NO_END) -> RunResult:
         """Write `result` to `result.json`."""
@@ -261,6 +298,23 @@ def killed_by(number: int) -> str:
             "first and names the phase."
         )
     return message
+
+
+def exported_step(model: Path) -> int | None:
+    """The step of a model that `export` saved under its usual name."""
+    match = re.fullmatch(r"model-step-([0-9]+)", model.name)
+    return int(match[1]) if match else None
+
+
+def _pending_stop(events: list[Event]) -> dict[str, Any] | None:
+    """The first `stop` of the latest worker."""
+    found = None
+    for event in events:
+        if event.kind == "start":
+            found = None
+        elif event.kind == "stop":
+            found = found or event.info
+    return found
 
 
 def _has_ended(events: list[Event]) -> bool:

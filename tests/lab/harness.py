@@ -54,7 +54,8 @@ class Lab:
         self._children = []
         if scripted:
             starts = str(path / "starts.jsonl")
-            self.variables = {"PYTHONPATH": str(SCRIPTED), "SCRIPTED_STARTS": starts}
+            path_list = f"{SCRIPTED}{os.pathsep}{ROOT / 'src'}"  # whichever checkout is installed
+            self.variables = {"PYTHONPATH": path_list, "SCRIPTED_STARTS": starts}
 
     def call(self, *words, **variables) -> Done:
         """The command in this process, which saves importing MLflow again."""

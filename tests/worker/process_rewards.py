@@ -61,3 +61,7 @@ def holds_the_interpreter(completions, **_):
     leaves_children(completions)
     Path(os.environ["PIDS_FILE"]).with_name("stuck").touch()
     re.fullmatch("(a+)+", "a" * 80 + "b")
+
+
+def sums_tokens(completion_ids, **_):
+    return [sum(ids) / 1000 for ids in completion_ids]

@@ -14,6 +14,7 @@ import torch
 
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.stops import GRACE_VARIABLE
 from grpo_frontier.worker import train
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.plain import PlainEngine
@@ -188,6 +189,7 @@ def allocate_too_much():
 
 
 def hang_in_the_optimizer():
+    os.environ[GRACE_VARIABLE] = "0.01"
     PlainEngine.step = lambda *_: time.sleep(600)
 
 

@@ -19,6 +19,7 @@ commands:
   run      train and measure: one run, a grid (-m) or a ready sweep (-cn)
   predict  work out a run's memory without running it, for this machine or any GPU
   eval     score a model, an adapter or a run folder on a task, without training
+  export   save the model of a run's checkpoint, without training further
   samples  show a run's prompts, completions and rewards, early beside late
   report   write one page that says which setting to run, with plots and a table
   ui       open the runs in MLflow
@@ -26,19 +27,25 @@ commands:
   gate     compare a run with a baseline, and fail on a regression
   sync     rebuild MLflow from run folders
 
-Start with `grpo-frontier run`. Every command has its own --help."""
+Start with `grpo-frontier run`. Every command has its own --help.
+For tab completion in bash: eval "$(grpo-frontier -sc install=bash)\""""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0, 1 for a failure or a regression, 2 for bad input, 130 on Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in _COMMANDS:
+        return guarded(_COMMANDS[words[0]], words[1:])
+    return guarded(_overview, words)
+
+
+def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
+    """Carry out a command, and turn what is no bug into one line and an exit code."""
     try:
         with warnings.catch_warnings():
             if not sys.warnoptions:
                 warnings.simplefilter("ignore")  # the libraries' own; -W shows them
-            if words and words[0] in _COMMANDS:
-                return _COMMANDS[words[0]](words[1:])
-            return _overview(words)
+            return command(words)
     except BadInput as error:
         terminal.complain(str(error))
         return 2
@@ -55,6 +62,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _overview(words: list[str]) -> int:
+    if words and words[0] in ("-sc", "--shell-completion"):
+        from grpo_frontier.cli.completion import complete
+
+        return complete(words[1:], _COMMANDS)
     if words and not words[0].startswith("-"):
         if "=" in words[0]:
             raise BadInput(f"Name the command first: {terminal.command('run', *words)}")
@@ -70,6 +81,7 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "run": running.run,
     "predict": running.predict,
     "eval": running.evaluate,
+    "export": running.export,
     "samples": reading.samples,
     "report": reading.report,
     "ui": reading.ui,

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from grpo_frontier.cli.options import add_output_dir, command_parser
+from grpo_frontier.cli.options import add_json, add_output_dir, command_parser
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results import gate
 
 
@@ -114,6 +115,11 @@ def check_gate(words: list[str]) -> int:
             f"--{name}", type=float, default=default, metavar="X", help=f"{meaning} ({default})"
         )
     parser.add_argument("--strict", action="store_true", help="fail if any check is skipped")
+    add_json(parser)
     given = parser.parse_args(words)
     tolerances = gate.Tolerances(**{name: getattr(given, name) for name in gate.MEANINGS})
-    return gate.check(given.baseline, given.run, tolerances, given.strict)
+    with terminal.all_on_stderr(given.json):
+        document = gate.check(given.baseline, given.run, tolerances, given.strict)
+    if given.json:
+        terminal.print_json(document)
+    return 0 if document["passed"] else 1

@@ -1,5 +1,8 @@
 """The commands that take settings and start a worker."""
 
+import argparse
+from pathlib import Path
+
 from grpo_frontier.cli.options import (
     add_config_options,
     add_json,
@@ -19,7 +22,7 @@ examples:
   {run} -cn fit budget.host_gib=2.2
       find the fastest settings that fit a budget
   {run} resume=outputs/runs/<run> train.steps=40
-      continue from the last checkpoint
+      continue from the last checkpoint; Ctrl-C leaves one
 
 groups:
 {groups}
@@ -46,9 +49,7 @@ examples:
       the default run on this machine, against a budget"""
 
 
-def run(words: list[str]) -> int:
-    from grpo_frontier.lab.runs import launch
-
+def run_parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "run", "Train with GRPO in a fresh process, and measure memory, time and error."
     )
@@ -57,12 +58,38 @@ def run(words: list[str]) -> int:
     parser.add_argument(
         "-c", "--cfg", choices=("job", "hydra"), help="print the run's or the sweep's settings"
     )
+    add_json(parser)
+    return parser
+
+
+def run(words: list[str]) -> int:
+    from grpo_frontier.lab.runs import launch
+
+    parser = run_parser()
     if {"-h", "--help"} & set(words):
         parser.epilog = _run_examples()
     given, composer = read_config_options(parser, words)
     if given.cfg:
-        return launch.show(composer, given.overrides, given.cfg)
-    return launch.run(composer, given.overrides, given.multirun)
+        return launch.show(composer, given.overrides, given.cfg, given.json)
+    with terminal.all_on_stderr(given.json):
+        code, document = launch.run(composer, given.overrides, given.multirun, given.json)
+    if given.json:
+        terminal.print_json(document)
+    return code
+
+
+def export(words: list[str]) -> int:
+    from grpo_frontier.lab.runs.export import export
+
+    parser = command_parser(
+        "export", "Save the model of a run's checkpoint, without training further."
+    )
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder, or a checkpoint in one")
+    add("--checkpoint", type=Path, metavar="DIR", help="a copy of one (default: the run's latest)")
+    add("--to", type=Path, metavar="DIR", help="a new folder (default: RUN/model-step-N)")
+    given = parser.parse_args(words)
+    return export(given.run, given.checkpoint, given.to)
 
 
 def evaluate(words: list[str]) -> int:

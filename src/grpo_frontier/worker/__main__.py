@@ -9,7 +9,9 @@ from typing import IO
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import FORMAT, RunFolder
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.stops import grace_seconds
 from grpo_frontier.worker.runtime.guard import Guard
+from grpo_frontier.worker.runtime.interrupter import Interrupter
 from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries
 from grpo_frontier.worker.runtime.ranks import Ranks
 from grpo_frontier.worker.runtime.watchdog import Watchdog
@@ -27,7 +29,8 @@ def main() -> None:
         if spec.resume is None:
             spec.check_limits()
         ranks = Ranks(folder, spec.train.processes)
-        watchdog = Watchdog(folder, spec.budget, ranks)
+        grace_s = grace_seconds(spec)
+        watchdog = Watchdog(folder, spec.budget, ranks, grace_s)
         watchdog.fork(_begin(folder, spec) if ranks.is_first else None)
     except BadInput as error:
         print(error, file=sys.stderr)
@@ -39,8 +42,10 @@ def main() -> None:
     if not sizing.zero_stage(spec.offload, spec.train):
         # Saving a model would import it just because it is installed, at a cost of 130 MiB.
         keep_out("deepspeed")
-    guard = Guard(folder, spec.budget, ranks)
+    guard = Guard(folder, spec.budget, ranks, Interrupter(watchdog.flags))
     try:
+        if grace_s:
+            guard.interrupter.listen()
         guard.watch(watchdog.wants_an_end)
         ranks.check_count()
         from grpo_frontier.worker.train import train  # torch: slow, and reads the settings above

@@ -1,6 +1,7 @@
 """The train loop: sample, score, weigh, update, measure."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from grpo_frontier.worker.model.saving import master_rounding, save_model
 from grpo_frontier.worker.optim.schedule import learning_rate
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.safe_stop import SafeStop
 from grpo_frontier.worker.runtime.trimmer import keep_trimmed
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.types import Rollouts
@@ -29,7 +31,7 @@ from grpo_frontier.worker.update.batching import Batch, mini_batches
 
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
-    world = join_world(spec)
+    world = join_world(spec, guard.interrupter)
     journal = Journal(folder, writes=world.rank == 0)
     for message in advice_for(spec, card_of(world.device)):
         journal.notice(message)
@@ -56,18 +58,25 @@ class Run:
         with meters.phase("load"):
             self.trainer = assemble(spec, world, journal)
         self.spec = self.trainer.spec
+        self.stop = SafeStop(world, self.trainer.steps_done)
+        self.cursor = self.trainer.collector.cursor  # after the last whole step; sampling moves on
 
     def run(self) -> None:
+        with self.stop.saving(self.save_checkpoint):
+            self.loop()
+
+    def loop(self) -> None:
         train, done = self.spec.train, self.trainer.steps_done
         advisor = Advisor(self.spec, self.journal.notice)
         if done:
             self.journal.emit("resume", done)
-        evaluations = Evaluations(self.trainer, self.journal, self.meters)
+        evaluations = Evaluations(self.trainer, self.journal, self.meters, self.stop)
         evaluations.before_training()
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
             metrics = self.step(step) | self.measure()
             self.journal.emit("step", step, metrics=metrics)
+            self.stop.whole_step, self.cursor = step, self.trainer.collector.cursor
             advisor.watch(metrics)
             if train.checkpoint_every and (
                 step % train.checkpoint_every == 0 or step == train.steps
@@ -85,7 +94,7 @@ class Run:
         engine, updater, phase = self.trainer.engine, self.trainer.updater, self.meters.phase
         lr = learning_rate(self.spec.train, step)
 
-        with phase("rollout"), engine.whole_weights():
+        with phase("rollout"), engine.whole_weights(), self.stop.droppable():
             rollouts, metrics = self.trainer.collector.next_batch(step)
         self.journal.samples(step, "train", rollouts)
         ref_logp = self.reference_logp(rollouts)
@@ -151,11 +160,13 @@ class Run:
         return record_peaks(self.meters, self.world, self.journal)
 
     def save_checkpoint(self, step: int) -> None:
-        folder, progress = self.journal.folder.checkpoints_dir, self.trainer.progress(step)
+        folder = self.journal.folder.checkpoints_dir
+        progress = replace(self.trainer.progress(step), cursor=self.cursor)
         with self.meters.phase("save"):
             probe_state = self.trainer.update_probe.state()
             checkpoint.save(folder, progress, self.trainer.engine, self.journal.writes, probe_state)
         self.journal.emit("checkpoint", step)
+        self.stop.saved_step = step
 
     def save_model(self) -> None:
         policy, engine, journal = self.trainer.policy, self.trainer.engine, self.journal

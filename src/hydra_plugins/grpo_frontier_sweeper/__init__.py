@@ -20,8 +20,8 @@ class FrontierSweeper(Sweeper):
         self.hydra_context = hydra_context
         self.config = config
 
-    def sweep(self, arguments: list[str]) -> int:
-        """Run the sweep and return the command's exit code."""
+    def sweep(self, arguments: list[str]) -> tuple[int, dict[str, Any]]:
+        """Run the sweep, and return the command's exit code and the sweep's record."""
         from grpo_frontier.lab.sweep.driver import run_sweep
 
         assert self.hydra_context is not None

@@ -3,13 +3,22 @@
 import time
 from typing import Self
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Column
 
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.time_left import RunClock, in_words
 from grpo_frontier.records import Event, RunFolder
 
 _LINE_EVERY_S = 10
+_TRIAL_LINE_EVERY_S = 60
 
 
 class Board:
@@ -23,8 +32,9 @@ class Board:
             console=terminal.console,
             transient=True,
             refresh_per_second=2,  # the worker's timing must not notice
-            disable=not terminal.console.is_terminal,
+            disable=not terminal.can_redraw(),
         )
+        self._sweep: TaskID | None = None
         self._noted: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -33,6 +43,11 @@ class Board:
 
     def __exit__(self, *error: object) -> None:
         self.bars.stop()
+
+    def show_sweep(self, done: int, total: int, seconds_left: float | None) -> None:
+        if self._sweep is None:
+            self._sweep = self.bars.add_task("sweep", state="")
+        self.bars.update(self._sweep, completed=done, total=total, state=in_words(seconds_left))
 
     def note_once(self, message: str) -> None:
         if message not in self._noted:
@@ -43,16 +58,18 @@ class Board:
 class RunProgress:
     """Follows one run's events from now on.
 
-    `lines` prints each evaluation, and steps too when there is no terminal.
+    Without a terminal, steps are printed as lines. A run that is `alone` prints them from the
+    first, and each evaluation too; a sweep's run prints one a minute, under its title.
     """
 
     def __init__(
-        self, board: Board, folder: RunFolder, title: str, steps: int, lines: bool = False
+        self, board: Board, folder: RunFolder, title: str, steps: int, alone: bool = False
     ) -> None:
-        self._board, self._folder, self._steps, self._lines = board, folder, steps, lines
+        self._board, self._folder, self._steps, self._alone = board, folder, steps, alone
+        self._title, self._clock = title, RunClock(steps)
         _, self._offset = folder.read_events()
         self._bar = board.bars.add_task(terminal.clean(title), total=steps, state="starting")
-        self._next_line_at = 0.0 if lines and not terminal.console.is_terminal else float("inf")
+        self._next_line_at = 0.0 if alone else time.monotonic() + _TRIAL_LINE_EVERY_S
         self._metrics: dict[str, str] = {}
         self._phase = "starting"
         self._peak = 0.0
@@ -61,6 +78,7 @@ class RunProgress:
         """Show the new events, and return them."""
         events, self._offset = self._folder.read_events(self._offset)
         for event in events:
+            self._clock.follow(event)
             if "memory/peak_mib" in event.metrics:
                 self._peak = max(self._peak, event.metrics["memory/peak_mib"])
                 self._metrics["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
@@ -70,7 +88,7 @@ class RunProgress:
                 self._phase = event.info["phase"]
             elif event.kind == "step":
                 self._show_step(event)
-            elif event.kind == "eval" and self._lines and "eval/reward" in event.metrics:
+            elif event.kind == "eval" and self._alone and "eval/reward" in event.metrics:
                 error = event.metrics.get("eval/reward_se")
                 terminal.say(
                     f"step {event.step}/{self._steps}  held-out reward "
@@ -90,11 +108,15 @@ class RunProgress:
         if "reward/mean" in event.metrics:
             self._metrics["reward"] = f"{event.metrics['reward/mean']:.2f}"
         self._board.bars.update(self._bar, completed=event.step)
-        is_last = event.step == self._steps and self._next_line_at < float("inf")
-        if is_last or time.monotonic() >= self._next_line_at:
-            self._next_line_at = time.monotonic() + _LINE_EVERY_S
-            terminal.say(f"step {event.step}/{self._steps}  {self._state()}".rstrip())
+        is_due = time.monotonic() >= self._next_line_at
+        if not terminal.can_redraw() and (is_due or (self._alone and event.step == self._steps)):
+            pause = _LINE_EVERY_S if self._alone else _TRIAL_LINE_EVERY_S
+            self._next_line_at = time.monotonic() + pause
+            whose = "" if self._alone else f"{self._title}: "
+            terminal.say(f"{whose}step {event.step}/{self._steps}  {self._state()}".rstrip())
 
     def _state(self) -> str:
         names = [name for name in ("reward", "peak") if name in self._metrics]
-        return "".join(f"{name} {self._metrics[name]}  " for name in names)[:-1]
+        parts = [f"{name} {self._metrics[name]}" for name in names]
+        parts.append(in_words(self._clock.seconds_left()))
+        return "".join(f"{part}  " for part in parts if part)[:-1]

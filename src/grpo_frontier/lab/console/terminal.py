@@ -1,14 +1,15 @@
 """Writing to the terminal. Nothing here reads markup, so a user's text stays text."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -55,6 +56,22 @@ def note(text: str) -> None:
 def complain(text: str) -> None:
     with _if_writable(sys.stderr):
         print(f"Error: {clean(text)}", file=sys.stderr)
+
+
+def all_on_stderr(wanted: bool) -> AbstractContextManager[object]:
+    """For --json, whose document is all that stdout gets."""
+    return redirect_stdout(sys.stderr) if wanted else nullcontext()
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    """JSON has no infinity and no NaN, so each is null."""
+    strict = json.loads(json.dumps(redact(document)), parse_constant=lambda _: None)
+    print(json.dumps(strict, indent=2))
+
+
+def can_redraw() -> bool:
+    """FORCE_COLOR, which Jupyter and CI set, makes a log pass for a terminal with rich."""
+    return console.file.isatty() and console.is_terminal and not console.is_dumb_terminal
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:

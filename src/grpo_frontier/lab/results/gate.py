@@ -98,8 +98,10 @@ def _check(
     return Check(metric.name, before, after, limit, verdict)
 
 
-def check(baseline_path: Path, run_path: Path, tolerances: Tolerances, strict: bool = False) -> int:
-    """Print the comparison and return the exit code."""
+def check(
+    baseline_path: Path, run_path: Path, tolerances: Tolerances, strict: bool = False
+) -> dict[str, Any]:
+    """Print the comparison, and return it as --json prints it."""
     baseline, run = _read(baseline_path), _read(run_path)
     checks = compare(baseline, run, tolerances)
     header = ["metric", "verdict", "baseline", "run", "change", "limit"]
@@ -121,7 +123,8 @@ def check(baseline_path: Path, run_path: Path, tolerances: Tolerances, strict: b
 
     verdict, passed = _verdict(run, checks, strict)
     say(verdict, "bold green" if passed else "bold red")
-    return 0 if passed else 1
+    rows = [asdict(item) for item in checks]
+    return {"passed": passed, "verdict": verdict.strip(), "status": run.status, "checks": rows}
 
 
 def _verdict(run: RunResult, checks: list[Check], strict: bool) -> tuple[str, bool]:

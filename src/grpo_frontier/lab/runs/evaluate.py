@@ -1,11 +1,7 @@
 """`grpo-frontier eval`: score a model, with the settings of the run that saved it, if one did."""
 
-import json
 import os
-import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
@@ -19,8 +15,7 @@ from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.runs.launch import note_all, note_masked, without_hydras
 from grpo_frontier.lab.runs.single import create, start
-from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import redact
+from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import RunSpec, flatten
 
 # A saved model is a folder of weights, wherever the run's own start came from.
@@ -31,16 +26,15 @@ _NOT_BROUGHT = ("output_dir", "resume", "budget.", "eval.only", *_WHERE_FROM)
 @seldom_collected()
 def evaluate(composer: Composer, words: Sequence[str], as_json: bool) -> int:
     """Returns the exit code."""
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+    with terminal.all_on_stderr(as_json):
         given = _overrides(composer, words)
         overrides = _completed(composer, given)
         spec = composer.spec(overrides)
         note_all(unused.without_effect(given, [spec]))
         folder = create(spec, overrides, f"eval {name_from(given) if given else ''}".strip())
-        code = start(folder, spec)
+        code, document = start(folder, spec)
     if as_json:
-        document = asdict(folder.outcome()) | {"folder": str(folder.path)}
-        print(json.dumps(redact(document), indent=2))
+        terminal.print_json(document)
     return code
 
 
@@ -129,6 +123,8 @@ def _no_model(run: RunFolder, path: Path) -> BadInput:
         fix = f"Score its best one: {terminal.command('eval', str(run.best_model_dir))}"
     elif result.status == "running":
         return run.still_going()
+    elif run.last_checkpoint():
+        fix = f"Save that of its checkpoint first: {terminal.command('export', str(run.path))}"
     else:
         fix = "A run saves it when it finishes, with train.save_model=true."
     return BadInput(f"The run in {run.path} has no saved model. {fix}")
@@ -145,11 +141,13 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
     is_best = Path(model).name == run.best_model_dir.name and not stored.eval.only
     best = run.best_score() if is_best else None
     recorded = best[1] if best else result.summary.get("reward/eval_after")
+    if step := exported_step(Path(model)):
+        recorded = run.evaluations().get(step, {}).get("eval/reward")
     score = "" if recorded is None else f", which recorded a held-out reward of {recorded:.3g}"
     terminal.say(f"Taking the task, seed and sampling settings of {run.path}{score}.")
     if stored.eval.only:
         settings |= {"model.init": stored.model.init, "model.revision": stored.model.revision}
-    elif result.status != "ok" and not is_best:
+    elif result.status != "ok" and not (is_best or step):
         terminal.note("That run has not finished, so this model is from before its last resume.")
     for name in changed_files(RunLabel.read(run).inputs):
         if name != stored.model.name or stored.eval.only:

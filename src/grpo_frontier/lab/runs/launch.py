@@ -12,6 +12,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hydra_keys, unused
 from grpo_frontier.lab.config.composer import Composer, explained, plain_data
 from grpo_frontier.lab.config.inputs import fingerprints
@@ -19,6 +20,7 @@ from grpo_frontier.lab.config.overrides import for_hydra_alone, parse, value_of
 from grpo_frontier.lab.config.space import check_grid, split
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
+from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
@@ -27,28 +29,33 @@ from grpo_frontier.spec import RunSpec
 
 
 @seldom_collected()
-def run(composer: Composer, overrides: Sequence[str], multirun: bool) -> int:
-    """One run or a sweep. Returns the exit code."""
+def run(
+    composer: Composer, overrides: Sequence[str], multirun: bool, as_json: bool = False
+) -> Outcome:
+    """One run or a sweep."""
     is_sweep = multirun or composer.is_sweep(overrides)
     settings = without_hydras(overrides)
     notices = hydra_keys.unused(composer, overrides, is_sweep) + unused.overridden(overrides)
     note_all(notices + unused.unread_line_breaks(settings))
     note_masked(composer, settings)
     if is_sweep:
-        return _sweep(composer, hydra_keys.sweep_config(composer, overrides), settings)
+        return _sweep(composer, hydra_keys.sweep_config(composer, overrides), settings, as_json)
     if resume := composer.values(settings)["resume"]:
         return run_resumed(Resumption.check(Path(str(resume)).expanduser(), composer, settings))
     return _run_new(composer.spec(settings), composer.on_base(settings))
 
 
-def show(composer: Composer, overrides: Sequence[str], part: str) -> int:
-    """Print the run's settings ("job") or Hydra's, as YAML."""
+def show(composer: Composer, overrides: Sequence[str], part: str, as_json: bool = False) -> int:
+    """Print the run's settings ("job") or Hydra's, as YAML or JSON."""
     if part == "hydra":
         hydra = plain_data(composer.config(overrides).hydra, resolve=False)
         data = {"hydra": {key: hydra[key] for key in ("sweeper", "launcher")}}
     else:
         data = composer.spec(without_hydras(overrides)).to_dict()
-    print(OmegaConf.to_yaml(redact(data)), end="")
+    if as_json:
+        terminal.print_json(data)
+    else:
+        print(OmegaConf.to_yaml(redact(data)), end="")
     return 0
 
 
@@ -66,8 +73,15 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _sweep(composer: Composer, config: DictConfig, settings: Sequence[str]) -> int:
+def _sweep(
+    composer: Composer, config: DictConfig, settings: Sequence[str], as_json: bool
+) -> Outcome:
     sweeper = plain_data(config.hydra.sweeper)  # Hydra would explain a bad ${…} by a traceback
+    if as_json and not sweeper["_target_"].endswith(".FrontierSweeper"):
+        raise BadInput(
+            f"--json prints a sweep's record, and {sweeper['_target_']} keeps none. "
+            "Leave out --json, or use the default sweeper."
+        )
     if sweeper["_target_"].endswith(".BasicSweeper"):  # it lists every job before the first
         space = [f"{key}={value}" for key, value in (sweeper["params"] or {}).items()]
         check_grid(split([*space, *settings], composer.loader)[1])
@@ -80,11 +94,13 @@ def _sweep(composer: Composer, config: DictConfig, settings: Sequence[str]) -> i
     with explained():
         outcome = instance.sweep(list(settings))
     if isinstance(outcome, list):  # Hydra's basic sweeper: the jobs, batch by batch
-        return min(job.return_value for batch in outcome for job in batch)
-    return outcome if isinstance(outcome, int) else 0
+        return Outcome(min(job.return_value for batch in outcome for job in batch), {})
+    if isinstance(outcome, Outcome):
+        return outcome
+    return Outcome(outcome if isinstance(outcome, int) else 0, {})
 
 
-def _run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
+def _run_new(spec: RunSpec, overrides: Sequence[str]) -> Outcome:
     note_all(unused.without_effect(overrides, [spec]))
     return run_new(spec, overrides)
 
@@ -114,4 +130,4 @@ def _run_job(config: DictConfig) -> int:
     for override in map(parse, overrides):
         if override.key_or_group == "rollout.stop":  # Hydra reads no escapes
             data["rollout"]["stop"] = [str(item) for item in value_of(override)]
-    return _run_new(RunSpec.from_dict(data), overrides)
+    return _run_new(RunSpec.from_dict(data), overrides).code

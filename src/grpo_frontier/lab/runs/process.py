@@ -14,9 +14,10 @@ from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.devices import WORKER_MODULE
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, killed_by
 from grpo_frontier.redact import redact
+from grpo_frontier.stops import grace_seconds
 
 POLL_S = 0.05
-_GRACE_S = 20  # between asking a worker to stop and killing it
+_GRACE_S = 20  # between asking a worker to stop and killing it, beside its time to save
 _SHARING_CHECK_S = 2
 _REFUSED = 2  # the worker's exit code for bad input
 
@@ -30,6 +31,7 @@ class Worker:
             "GRPO_FRONTIER_PARENT": str(os.getpid()),
             "PYTHONUNBUFFERED": "1",
         }
+        self.grace_s = grace_seconds(folder.read_spec(), self._environment)
         # In its own session, the terminal's Ctrl-C misses it and one signal reaches all its ranks.
         self._process = subprocess.Popen(
             [sys.executable, "-m", WORKER_MODULE, str(folder.spec_file.absolute())],
@@ -74,10 +76,11 @@ class Worker:
         """Record why the run ends, and ask the worker to stop. It is killed if it does not."""
         if self._stopped is None:
             self._stopped = status, reason
-            self._kill_at = time.monotonic() + _GRACE_S
+            self._kill_at = time.monotonic() + self.grace_s + _GRACE_S
             if self._has_started():
+                record = self.folder.record_stop if self.grace_s else self.folder.record_end
                 with suppress(OSError):
-                    self.folder.record_end(status, reason)
+                    record(status, reason)
             self._process.terminate()
 
     def kill(self) -> None:

@@ -16,12 +16,14 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 
-_MAY_CHANGE = ("train.steps", "train.checkpoint_every", "train.save_model", "budget.")
+_MAY_CHANGE = (
+    *("train.steps", "train.checkpoint_every", "train.checkpoint_on_stop", "train.save_model"),
+    "budget.",
+)
 
 
 def has_checkpoint(folder: RunFolder) -> bool:
-    recorded = any(event.kind == "checkpoint" for event in folder.read_events()[0])
-    return recorded and folder.checkpoints_dir.is_dir()
+    return folder.last_checkpoint() is not None
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,15 @@ class Resumption:
                     f"{path} holds an evaluation, which has no training to resume. "
                     f"Repeat it: {terminal.command('eval', str(path))}"
                 )
-            spec = stored.with_values(_changes(stored, composer, overrides) | {"resume": str(path)})
-            if not has_checkpoint(folder):
+            changes = _changes(stored, composer, overrides)
+            if not has_checkpoint(folder) and folder.curves():
                 raise BadInput(
-                    f"{path} holds no checkpoint to resume from. "
-                    "A run writes them when it is started with train.checkpoint_every=<steps>."
+                    f"{path} holds no checkpoint to resume from. A run writes one when it is "
+                    "stopped, and others when it is started with train.checkpoint_every=<steps>."
                 )
+            # One that has made no step begins again, in the same folder.
+            origin = str(path) if has_checkpoint(folder) else None
+            spec = stored.with_values(changes | {"resume": origin})
             fingerprints(spec)
             replaced = (folder.spec_file, folder.result_file)
             appended = (folder.events_file, folder.samples_file, folder.log_file)
@@ -98,6 +103,7 @@ def _changes(stored: RunSpec, composer: Composer, overrides: Sequence[str]) -> d
         listed = ", ".join(f"{key} (it was {literal(was[key])})" for key in refused)
         raise BadInput(
             f"A resumed run keeps its settings, and this would change {listed}. Only train.steps, "
-            "train.checkpoint_every, train.save_model and budget.* can change."
+            "train.checkpoint_every, train.checkpoint_on_stop, train.save_model and budget.* can "
+            "change."
         )
     return changes

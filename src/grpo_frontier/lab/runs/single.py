@@ -13,11 +13,13 @@ from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.predict.command import explain_out_of_memory
 from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
+from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import POLL_S, Worker
-from grpo_frontier.lab.runs.resume import Resumption, has_checkpoint
+from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.stops import grace_seconds
 
 _ENDINGS = {
     "oom": "ran out of memory",
@@ -26,13 +28,15 @@ _ENDINGS = {
     "crashed": "crashed",
     "interrupted": "was interrupted",
 }
+_STOPPING = "Stopping. The run has {:g} s to save its last whole step; a second Ctrl-C kills it."
 
 
-def run_new(spec: RunSpec, overrides: Sequence[str]) -> int:
+def run_new(spec: RunSpec, overrides: Sequence[str]) -> Outcome:
     return start(create(spec, overrides, name_from(overrides)), spec)
 
 
 def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
+    grace_seconds(spec)  # a bad value is refused before there is a folder
     label = RunLabel.of(spec, name, overrides)
     folder = _new_folder(Path(spec.output_dir).expanduser() / "runs", label.name)
     folder.write_spec(spec)
@@ -40,8 +44,9 @@ def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
     return folder
 
 
-def run_resumed(resumption: Resumption) -> int:
+def run_resumed(resumption: Resumption) -> Outcome:
     with resumption.claim:
+        grace_seconds(resumption.spec)
         # Not refused: mending the reward that stopped a run is a reason to resume it.
         for name in changed_files(RunLabel.read(resumption.folder).inputs):
             terminal.note(f"{name} has changed since this run began.")
@@ -68,8 +73,8 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
     return RunFolder(path)
 
 
-def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None) -> int:
-    """Run a worker to its end, showing and mirroring what it records. Returns the exit code."""
+def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None) -> Outcome:
+    """Run a worker to its end, showing and mirroring what it records."""
     what, steps = f"{spec.model.name} on {spec.task.name}", spec.train.steps
     if spec.eval.only:
         say(f"Evaluating {what}, in {folder.path}")
@@ -79,17 +84,20 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
     with interrupt.Interrupt() as signals, Tracker(output_dir, signals) as tracker:
         with Board() as board:
             title, total = ("eval", 1) if spec.eval.only else ("step", steps)
-            progress = RunProgress(board, folder, title, total, lines=not spec.eval.only)
+            progress = RunProgress(board, folder, title, total, alone=not spec.eval.only)
             worker = Worker(folder)
             accepted = resumption is None  # until then, a refusal must leave no trace
             try:
                 while (result := worker.poll()) is None:
-                    accepted |= any(event.kind == "step" for event in progress.advance())
+                    kinds = {event.kind for event in progress.advance()}
+                    accepted |= "step" in kinds
+                    if "stop" in kinds:
+                        board.note_once(_STOPPING.format(worker.grace_s))
                     if accepted:
                         tracker.follow(folder.path)
                     if signals.count:
                         worker.stop(signals.reason)
-                    if signals.count > 1:
+                    if signals.insists:
                         worker.kill()
                     time.sleep(POLL_S)
             finally:
@@ -102,12 +110,13 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
 
     if result.bad_input:
         terminal.complain(result.message or "The worker refused the run.")
-        return 2
+        return Outcome(2, result.to_dict())
     _summarise(folder, spec, result)
     if folder.samples_file.exists():
         say(f"Read its completions:  {terminal.command('samples', str(folder.path))}")
     say(f"{'See it in MLflow' if spec.eval.only else 'See the curves'}:  {ui_command(output_dir)}")
-    return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(result.status, 1)
+    code = {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(result.status, 1)
+    return Outcome(code, result.to_dict())
 
 
 def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
@@ -122,13 +131,21 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
         say(f"  {title:<17}{text}")
 
     say()
-    if result.status != "ok" and has_checkpoint(folder):
-        say(f"Continue it:  {terminal.command('run', f'resume={literal(str(folder.path))}')}")
+    if result.status != "ok" and not spec.eval.only:
+        _offer_to_continue(folder, result)
     if result.status == "oom" and not spec.eval.only:
         overrides = _with_budgets(RunLabel.read(folder).overrides, spec)
         explain_out_of_memory(overrides)
         fit = terminal.command("run", "-cn", "fit", *overrides)
         say(f"Find the fastest settings that fit:  {fit}")
+
+
+def _offer_to_continue(folder: RunFolder, result: RunResult) -> None:
+    saved = folder.last_checkpoint()
+    if saved or (not result.steps and result.status in ("interrupted", "timeout")):
+        say(f"Continue it:  {terminal.command('run', f'resume={literal(str(folder.path))}')}")
+    if saved:
+        say(f"Export its model:  {terminal.command('export', str(folder.path))}")
 
 
 def _with_budgets(overrides: Sequence[str], spec: RunSpec) -> list[str]:
@@ -171,6 +188,10 @@ def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
         facts["entropy error"] = f"{shown['entropy/error_mean']} nats (mean)"
     if result.status == "ok" and folder.model_dir.exists():
         facts["model"] = str(folder.model_dir)
+    if result.status != "ok" and result.steps:
+        saved = folder.last_checkpoint()
+        again = "" if saved == result.steps else "; a resume makes the later steps again"
+        facts["checkpoint"] = f"step {saved}{again}" if saved else "none"
     if result.status == "crashed" and folder.log_file.exists():
         facts["log"] = str(folder.log_file)
     return facts | {"record": str(folder.path)}

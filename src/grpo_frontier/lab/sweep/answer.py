@@ -136,6 +136,11 @@ def _without_effect(plan: Plan, examples: list[RunSpec]) -> list[str]:
     swept = [] if plan.worst_case else [f"{d.key}={d.text}" for d in plan.dimensions]
     notices = unused.without_effect([*plan.composer.on_base(plan.fixed), *swept], examples)
     settings, usual = plan.settings, SweepSettings()
+    notices += [
+        f"{text} has no effect, because a sweep's runs write no checkpoint when they are stopped."
+        for text in (*plan.fixed, *swept)
+        if text.startswith("train.checkpoint_on_stop=") and "true" in text.lower()
+    ]
     if settings.seeds and plan.seeds != settings.seeds:
         notices.append("hydra.sweeper.seeds has no effect, because seed is set as well.")
     if settings.headroom != usual.headroom and settings.sampler != "fit":

@@ -3,6 +3,7 @@
 import difflib
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from hydra.types import HydraContext
@@ -13,8 +14,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.progress import Board
+from grpo_frontier.lab.console.time_left import in_words, sweep_seconds_left
 from grpo_frontier.lab.results.frontier import with_frontier
 from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import POLL_S
 from grpo_frontier.lab.sweep import answer, tuning
 from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned
@@ -33,8 +36,8 @@ from grpo_frontier.lab.tracking.live import Tracker, brief
 _ASK_AGAIN_S = 1  # while the only trials left are other processes'
 
 
-def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> int:
-    """Returns the exit code: 0 if at least one setting ran and met the constraints."""
+def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> Outcome:
+    """The exit code is 0 if at least one setting ran and met the constraints."""
     settings = SweepSettings.from_dict(plain_data(config.hydra.sweeper))
     plan = Plan.make(
         Composer(context.config_loader, config.hydra.job.config_name), settings, arguments
@@ -62,7 +65,8 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
             tracker.finish(archive.path)  # after the report, which it attaches to the parent run
     tuning.show(archive.record)
     answer.show(archive.record, plan, archive.path, url, page, foresight.remedies)
-    return {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
+    code = {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
+    return Outcome(code, asdict(archive.record) | {"folder": str(archive.path.absolute())})
 
 
 def _report(folder: Path) -> Path | None:
@@ -80,6 +84,8 @@ class _Sweep:
         self._bench, self._signals = bench, signals
         self._search = Search(bench.plan, bench.study, bench.foresight)
         self._active: list[RunningTrial] = []
+        self._done = 0
+        self._durations: list[float] = []  # of the trials that this process ran
         processes = bench.plan.composer.values(bench.plan.fixed)["train.processes"]
         self._slots = bench.placement.slots(processes)
         bench.study.storage.meanwhile = self._while_storage_is_away
@@ -112,19 +118,22 @@ class _Sweep:
         for notice in bench.plan.notices():
             terminal.note(notice)
         answer.introduce(bench.plan, bench.archive, self._search.total, len(done))
+        self._done = len(done)
         tuning.introduce(bench.plan)
 
     def _work(self) -> None:
         ask_at = 0.0
         while True:
+            if total := self._search.total:
+                self._bench.board.show_sweep(self._done, total, self._seconds_left())
             for running in list(self._active):
                 if self._signals.count:
                     running.stop(self._signals.reason)
-                if self._signals.count > 1:
+                if self._signals.insists:
                     running.kill()
                 if trial := running.poll():
                     self._active.remove(running)
-                    self._finished(trial, running.reused)
+                    self._finished(trial, running)
                     ask_at = 0.0
             if self._signals.count:
                 if not self._active:
@@ -162,12 +171,24 @@ class _Sweep:
         bench.archive.save(trials)
         return trials
 
-    def _finished(self, trial: Trial, reused: bool) -> None:
+    def _seconds_left(self) -> float | None:
+        if not self._search.total or self._signals.count:
+            return None
+        running = [trial.seconds for trial in self._active]
+        left = self._search.total - self._done
+        return sweep_seconds_left(self._durations, running, left, self._slots)
+
+    def _finished(self, trial: Trial, running: RunningTrial) -> None:
         settled = self._search.settled(self._save()).values()
-        done = sum(other.status != "running" for other in settled)
+        self._done = sum(other.status != "running" for other in settled)
+        if not running.reused:
+            self._durations.append(running.seconds)
         if caveat := answer.no_gpu_measured(self._bench.archive.record):
             self._bench.board.note_once(caveat)
-        answer.announce(trial, done, self._search.total, self._bench.archive.record, reused)
+        record = self._bench.archive.record
+        answer.announce(trial, self._done, self._search.total, record, running.reused)
+        if (left := in_words(self._seconds_left())) and not terminal.can_redraw():
+            terminal.say(f"The sweep has {left}.")
         self._bench.placement.check_launcher()
         if trial.status == "ok":
             self._refuse_mistyped_metrics(trial)

@@ -26,6 +26,7 @@ from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records import RunFolder, RunResult, Status, write_json
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.stops import WITHOUT_CHECKPOINT
 
 _LEASE = ".lease"  # a job goes on only while its sweep keeps touching this file
 _RENEW_S = 5
@@ -107,7 +108,7 @@ class Placement:
         return self._parallel or max(1, len(self._gpus) // processes)
 
     def start(self, folder: RunFolder, spec: RunSpec) -> Worker | Job:
-        variables, at_once = {}, self.slots(spec.train.processes)
+        variables, at_once = dict(WITHOUT_CHECKPOINT), self.slots(spec.train.processes)
         if self.is_here and at_once > 1:
             threads = devices.threads_for_each(at_once * spec.train.processes)
             variables["OMP_NUM_THREADS"] = str(threads)

@@ -55,6 +55,11 @@ class RunningTrial:
         self._stop_reason: str | None = None
         self._beat_at = time.monotonic() + _BEAT_S
         self.reused = True  # until a worker is started
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def poll(self) -> Trial | None:
         """The finished trial, once the study has been told of it."""

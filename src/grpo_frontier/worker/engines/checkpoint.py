@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -63,13 +63,17 @@ def latest(folder: Path, train: TrainSpec) -> Checkpoint:
             f"{folder.parent} has no checkpoint to resume from. "
             "Start the run again, with train.checkpoint_every set."
         )
+    return open_checked(found[-1], train)
+
+
+def open_checked(path: Path, train: TrainSpec) -> Checkpoint:
     try:
-        return _open(found[-1], train)
+        return _open(path, train)
     except BadInput:
         raise
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise BadInput(
-            f"Cannot read the checkpoint {found[-1]}: {error}. "
+            f"Cannot read the checkpoint {path}: {error}. "
             "Restore it from a copy, or start a new run."
         ) from error
 
@@ -93,6 +97,28 @@ def restore(saved: Checkpoint, engine: Engine, frozen: tuple[str, ...] = ()) -> 
         name, _, parameter = key.partition("/")
         if key in held:
             engine.set_state(parameter, name, value)
+        del value  # or it would be held while the next is read
+
+
+def restore_weights(
+    saved: Checkpoint, trained: Mapping[str, Tensor], frozen: tuple[str, ...] = ()
+) -> None:
+    """Into the parameters themselves, rounded as an engine rounds its masters."""
+    wanted = {f"{WEIGHT}/{name}": list(weight.shape) for name, weight in trained.items()}
+    held = {
+        key: shape
+        for key, (shape, _) in saved.tensors.items()
+        if key.startswith(f"{WEIGHT}/") and not key.partition("/")[2].startswith(frozen)
+    }
+    for key in sorted(wanted.keys() | held.keys()):
+        if wanted.get(key) != held.get(key):
+            raise BadInput(
+                f"{saved.path} was written for a model with other parameters: they differ in "
+                f"{key}. Name the run that wrote it, or restore that model."
+            )
+    for key, value in _read(saved):
+        if key in wanted:
+            trained[key.partition("/")[2]].detach().copy_(value)
         del value  # or it would be held while the next is read
 
 

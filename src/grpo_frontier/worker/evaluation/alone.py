@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.records import RunFolder
+from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.spec.task import RESERVED
 from grpo_frontier.worker.build import describe_policy
@@ -106,5 +106,7 @@ def _steps_trained(spec: RunSpec, run: RunFolder | None) -> int:
     """For a reward that reads `trainer_state`."""
     if run is None:
         return 0
-    is_best = Path(spec.model.name).expanduser().resolve() == run.best_model_dir
-    return best[0] if is_best and (best := run.best_score()) else run.outcome().steps
+    model = Path(spec.model.name).expanduser().resolve()
+    if model == run.best_model_dir and (best := run.best_score()):
+        return best[0]
+    return exported_step(model) or run.outcome().steps

@@ -8,13 +8,14 @@ from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_l
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model.saving import recover, replacing, save_snapshot
 from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.safe_stop import SafeStop
 
 
 class Evaluations:
     """Every process makes the same calls. The first one reads the folder, and tells the others."""
 
-    def __init__(self, trainer: Trainer, journal: Journal, meters: Meters) -> None:
-        self._trainer, self._journal, self._meters = trainer, journal, meters
+    def __init__(self, trainer: Trainer, journal: Journal, meters: Meters, stop: SafeStop) -> None:
+        self._trainer, self._journal, self._meters, self._stop = trainer, journal, meters, stop
         self._spec, self._world = trainer.spec, trainer.collector.world
         self._best: tuple[int, float] | None = None  # its step and reward
 
@@ -47,7 +48,8 @@ class Evaluations:
             record_as_last(self._journal, self._evaluate(self._spec.train.steps))
 
     def _evaluate(self, step: int) -> dict[str, float]:
-        with self._meters.phase("rollout"), self._trainer.engine.whole_weights():
+        engine = self._trainer.engine
+        with self._meters.phase("rollout"), engine.whole_weights(), self._stop.droppable():
             metrics = evaluate(self._trainer.collector, self._journal, step, step)
         self._keep_if_best(step, metrics)
         return metrics

@@ -15,17 +15,22 @@ from grpo_frontier.files import is_disk_full
 from grpo_frontier.records import RunFolder, Status, stopped_by
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import BudgetSpec
+from grpo_frontier.worker.runtime.interrupter import Interrupter, Stopped
 from grpo_frontier.worker.runtime.machine import resident_peak_mib
 from grpo_frontier.worker.runtime.ranks import Ranks
 
 _POLL_SECONDS = 0.05
 _NEWS_SECONDS = 1.0  # for the watchdog to notice a process that has gone, and name it
+_ANOTHER_RANK = "Another process of the run was stopped."
 
 
 class Guard:
     """Everything durable is appended or renamed into place, so the process may stop anywhere."""
 
-    def __init__(self, folder: RunFolder, budget: BudgetSpec, ranks: Ranks) -> None:
+    def __init__(
+        self, folder: RunFolder, budget: BudgetSpec, ranks: Ranks, interrupter: Interrupter
+    ) -> None:
+        self.interrupter = interrupter
         self._folder, self._budget, self._ranks = folder, budget, ranks
         self._ending = threading.RLock()
         self._pid = os.getpid()
@@ -51,6 +56,9 @@ class Guard:
 
     def fail(self, error: BaseException) -> NoReturn:
         self._leave_if_forked(error)
+        if isinstance(error, Stopped):
+            number = self.interrupter.flags.signal  # a recorded `stop` comes before either
+            self.end("interrupted", stopped_by(number) if number else _ANOTHER_RANK)
         if isinstance(error, KeyboardInterrupt):
             self.end("interrupted", stopped_by(signal.SIGINT))
         if any(isinstance(cause, BrokenPipeError) for cause in _causes(error)):
@@ -73,7 +81,7 @@ class Guard:
         self._leave_if_forked()
         with self._ending:
             try:
-                if message:
+                if message and message != _ANOTHER_RANK:
                     _log(message)
                 if self._ranks.is_first or status != "ok":
                     self._folder.emit("peaks", metrics=self.last_peaks())

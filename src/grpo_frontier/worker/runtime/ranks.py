@@ -60,6 +60,11 @@ class Ranks:
                 return f"The process of rank {rank} ended with {how}."
         return None
 
+    def ask_to_stop(self) -> None:
+        """So that they drop their sampling too, and this rank need not wait for it."""
+        for child in self._children:
+            child.terminate()
+
     def stop(self) -> None:
         for child in self._children:
             child.kill()

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.runtime import torch_settings
+from grpo_frontier.worker.runtime.interrupter import Interrupter, Stopped
 from grpo_frontier.worker.runtime.ranks import STORE_VARIABLE
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class World:
     rank: int = 0
     size: int = 1
     objects: dist.ProcessGroup | None = None  # over gloo: NCCL would copy them through the GPU
+    interrupter: Interrupter = field(default_factory=Interrupter)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part, which may be empty. The parts join up again in rank order."""
@@ -36,15 +38,32 @@ class World:
         ]
 
     def gather(self, items: Sequence[T]) -> list[T]:
-        """Every process's items, in rank order, for every process."""
+        """Every process's items, in rank order, for every process.
+
+        Raises `Stopped` if another process has announced a stop instead.
+        """
         if self.size == 1:
             return list(items)
-        parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, list(items), self.objects)
+        with self.interrupter.held_off():
+            parts = self._exchange(list(items))
+            if any(part is None for part in parts):
+                self.interrupter.all_know = True
+                raise Stopped
         return [item for part in parts for item in part]
 
+    def announce_stop(self) -> None:
+        """In place of the `gather` that the other processes come to next."""
+        self.interrupter.is_allowed = False
+        if self.size > 1 and not self.interrupter.all_know:
+            self._exchange(None)
 
-def join_world(spec: RunSpec) -> World:
+    def _exchange(self, part: list[Any] | None) -> list[Any]:
+        parts: list[Any] = [None] * self.size
+        dist.all_gather_object(parts, part, self.objects)
+        return parts
+
+
+def join_world(spec: RunSpec, interrupter: Interrupter | None = None) -> World:
     """Take this process's device, and meet the others if the run needs a process group."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = _choose_device(spec, int(os.environ.get("LOCAL_RANK", 0)))
@@ -62,7 +81,7 @@ def join_world(spec: RunSpec) -> World:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
         if size > 1:
             objects = dist.new_group(backend="gloo", timeout=PATIENCE)
-    return World(device, rank, size, objects)
+    return World(device, rank, size, objects, interrupter or Interrupter())
 
 
 def _choose_device(spec: RunSpec, local_rank: int) -> torch.device:

@@ -1,0 +1,61 @@
+"""What stops a run, and how long it then has to save. The command and the worker both read it."""
+
+import math
+import os
+import signal
+import time
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.records import stop_signals, stopped_by
+from grpo_frontier.spec import RunSpec
+
+GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
+# For a sweep's trials. It is no setting, since a run is known by its settings.
+WITHOUT_CHECKPOINT = {GRACE_VARIABLE: "0"}
+_USUAL_GRACE_S = 300
+_ECHO_S = 0.05  # `timeout` signals its child, and at once the child's group
+
+
+def grace_seconds(spec: RunSpec, environment: dict[str, str] | None = None) -> float:
+    """The time to finish a step and write a checkpoint. With 0, a stop writes none."""
+    text = (environment or os.environ).get(GRACE_VARIABLE) or str(_USUAL_GRACE_S)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise BadInput(f"{GRACE_VARIABLE}={text} must be a number of seconds, 0 or more.")
+    return seconds if spec.train.checkpoint_on_stop and not spec.eval.only else 0
+
+
+def with_warnings() -> list[signal.Signals]:
+    """The signals that stop a run, and those with which Slurm warns of a job's end."""
+    return [*stop_signals(), signal.SIGUSR1, signal.SIGUSR2]
+
+
+class SignalLog:
+    """The signals that a process has got. `note` is their handler."""
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self._last_at = -math.inf
+
+    def note(self, number: int, frame: object = None) -> None:
+        now = time.monotonic()
+        if self.numbers[-1:] != [number] or now - self._last_at > _ECHO_S:
+            self.numbers.append(number)
+        self._last_at = now
+
+    @property
+    def count(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def reason(self) -> str:
+        """Names the first of them."""
+        return stopped_by(self.numbers[0]) if self.numbers else ""
+
+    @property
+    def insists(self) -> bool:
+        """Only a person does. A scheduler sends several signals, and still wants the checkpoint."""
+        return self.count > 1 and signal.SIGINT in self.numbers
