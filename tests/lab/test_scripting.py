@@ -15,7 +15,7 @@ from grpo_frontier.cli import for_python
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console.time_left import RunClock, in_words, sweep_seconds_left
 from grpo_frontier.records import Event, RunResult
-from tests.lab.harness import TINY, faults, finished, is_gone, wait_for
+from tests.lab.harness import TINY, faults, finished, wait_for
 
 THREADS = """
 import gc, logging, os, signal, sys, threading, warnings
@@ -114,7 +114,7 @@ def test_a_run_saves_when_its_caller_is_interrupted_or_killed(real_lab, number):
     assert ("KeyboardInterrupt" in finished(caller).err) == (number == signal.SIGINT)
     (folder,) = real_lab.folders()
     if number == signal.SIGKILL:
-        wait_for(lambda: is_gone(folder.read_events()[0][0].info["pid"]), "the worker to end")
+        wait_for(lambda: not folder.is_being_run(), "the worker to end")
     assert (folder.outcome().status, folder.last_checkpoint()) == (
         "interrupted",
         folder.outcome().steps,

@@ -250,7 +250,7 @@ def test_ctrl_c_at_ten_random_moments_ends_in_the_weights_of_an_unbroken_run(tmp
         assert (result.status, result.message) == ("interrupted", "Stopped by Ctrl-C.")
         assert (folder.last_checkpoint() or 0) == result.steps
         seen.append((result.steps, result.phase))
-    print(kind, seen)
+    print(kind, seen)  # with -rP
     assert_same_run(to_the_end(folder.path, changes), whole)
     steps = [event.step for event in folder.read_events()[0] if event.kind == "step"]
     assert steps == list(range(1, 61))
