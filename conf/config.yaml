@@ -20,7 +20,8 @@ train:
   steps: 20                        # batches to sample and learn from
   prompts: 4                       # prompts per step, over all processes
   group_size: 8                    # completions per prompt
-  updates_per_batch: 1             # optimizer steps on each batch; clipping acts from the second
+  updates_per_batch: 1             # passes over each batch; clipping acts from the second optimizer step
+  mini_batches: 1                  # parts of a batch, each with an optimizer step of its own in every pass
   micro_batch_tokens: 384          # tokens per forward pass, or 0 to size it from free memory; a longer sequence goes alone
   lr: 1.0e-5                       # the peak learning rate; each optimizer sets its own
   schedule: constant               # constant, linear or cosine, after the warm-up
@@ -37,7 +38,7 @@ train:
   save_model: true                 # save the trained model in the run folder
 
 rollout:
-  max_new_tokens: 16               # longest completion
+  max_new_tokens: 16               # longest completion, with all of its turns and its tools' output
   temperature: 1.0                 # for sampling and for scoring
   top_p: 1.0                       # sample from the likeliest tokens that hold this mass
   top_k: 0                         # sample from this many tokens; 0 is all, 1 is greedy
@@ -45,6 +46,10 @@ rollout:
   max_sequences: 0                 # sequences sampled at once per process; 0 is the whole batch
   cache_dtype: same                # same, bfloat16 or float8; lossy, and its cost shows in rollout_is/*
   keep_cache: null                 # keep the KV cache through the update; null keeps it only for graphs
+  max_turns: null                  # with tools, the model's turns in a completion; null leaves it to max_new_tokens
+  max_tool_tokens: null            # a tool's output is cut to this; null cuts only what does not fit
+  tool_timeout: 60.0               # seconds for one call, after which the model is told that it timed out
+  tool_concurrency: 64             # calls that a process runs at once; 1 suits tools that are not thread-safe
 
 rollout_is:                        # correcting for sampler and trainer disagreeing
   level: none                      # none only logs; token, sequence or geometric weights the loss

@@ -9,3 +9,5 @@ beta: 0.0                  # weight of the KL to the reference; 0 needs no refer
 kl_times_ratio: true       # multiply the KL term by the importance ratio
 entropy_coef: 0.0          # weight of the entropy bonus
 top_entropy_quantile: 1.0  # train on this share of tokens, those of highest entropy
+dynamic_sampling: false    # replace groups whose rewards are all equal by those of further prompts
+max_sampling_rounds: 4     # with it, the most batches that one step samples

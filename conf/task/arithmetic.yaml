@@ -10,3 +10,5 @@ system_prompt: null     # replaces or adds the first, system message
 chat_template: null     # Jinja text, or a file of it, to use instead of the tokenizer's
 chat_template_kwargs: {}  # arguments for the chat template, as in {enable_thinking: false}
 prompt_format: auto     # chat, text, or auto: text in a column named prompt stays text, the rest is chat
+tools: []               # functions that the model may call: calculator, module:function or file.py:function
+environment: null       # a class with reset, tools as methods and maybe get_reward: module:Class or file.py:Class

@@ -101,13 +101,16 @@ class AlgoSpec(Group):
     kl_times_ratio: bool = True
     entropy_coef: float = 0.0
     top_entropy_quantile: float = setting(1.0, above=0, at_most=1)
+    dynamic_sampling: bool = False
+    max_sampling_rounds: int = setting(4, at_least=2)
 
     @property
     def trains_on_entropy(self) -> bool:
         return self.entropy_coef != 0 or self.top_entropy_quantile < 1
 
     def inert(self) -> set[str]:
-        return {"name"} if self.beta else {"name", "kl_times_ratio"}
+        keys = {"name"} if self.beta else {"name", "kl_times_ratio"}
+        return keys if self.dynamic_sampling else keys | {"max_sampling_rounds"}
 
 
 @dataclass(frozen=True)
@@ -213,6 +216,10 @@ class RolloutSpec(Group):
     max_sequences: int = setting(0, at_least=0)
     keep_cache: bool | None = None
     cache_dtype: str = setting("same", choices=("same", "bfloat16", "float8"))
+    max_turns: int | None = setting(None, at_least=1)
+    max_tool_tokens: int | None = setting(None, at_least=1)
+    tool_timeout: float = setting(60.0, above=0, at_most=86_400)
+    tool_concurrency: int = setting(64, at_least=1)
 
     def check(self) -> None:
         if "" in self.stop:
@@ -252,12 +259,18 @@ class TrainSpec(Group):
     checkpoint_every: int = setting(0, at_least=0)
     save_model: bool = True
     checkpoint_on_stop: bool = True
+    mini_batches: int = setting(1, at_least=1)
 
     def check(self) -> None:
         if self.group_size < 2:
             raise BadInput(
                 f"train.group_size={self.group_size} must be at least 2: "
                 "an advantage compares completions of the same prompt."
+            )
+        if self.mini_batches > (completions := self.prompts * self.group_size):
+            raise BadInput(
+                f"train.mini_batches={self.mini_batches} would leave some empty. Make it at most "
+                f"train.prompts × train.group_size (now {completions})."
             )
 
 

@@ -13,6 +13,9 @@ BY_KEY = {
     "train.group_size": 16_384,
     "train.updates_per_batch": 10_000,
     "train.processes": 128,
+    "algo.max_sampling_rounds": 1000,
+    "rollout.max_turns": 10_000,
+    "rollout.tool_concurrency": 4096,
     "rollout.max_new_tokens": 2**21,
     "eval.samples": 16_384,
     "lora.rank": 16_384,
@@ -30,6 +33,7 @@ SYNTHETIC_PROMPT = 2**21  # tokens
 SYNTHETIC_TOKENS = 2**27  # in a step's prompts and the held-out ones together
 SEEDS = 1000
 GRID = 10_000
+ENVIRONMENTS = 8192  # at once in one process, each with a thread
 # MLflow's tables of samples are thinned to these, to stay under the 50 MiB that MLflow shows.
 TABLE_STEPS = 50  # of each split
 TABLE_ROWS = 400  # of each split

@@ -70,6 +70,13 @@ class RunSpec:
             spec.check_limits()
         return spec
 
+    @property
+    def is_multi_turn(self) -> bool:
+        """Whether the completions of a group may each go on from a context of their own."""
+        if self.task.name == "synthetic":
+            return self.task.distinct_prompts or (self.rollout.max_turns or 1) > 1
+        return self.task.has_tools
+
     def inert(self) -> set[str]:
         """The keys whose values change nothing that this run computes or measures."""
         idle = {f"{name}.{key}" for name, group in self._groups().items() for key in group.inert()}
@@ -80,6 +87,9 @@ class RunSpec:
             idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
         if not self.task.eval_size:
             idle |= {"eval.every", "eval.samples", "eval.temperature", "eval.keep_best"}
+        if not self.task.has_tools:
+            idle |= {"rollout.max_tool_tokens", "rollout.tool_timeout", "rollout.tool_concurrency"}
+            idle |= set() if self.task.name == "synthetic" else {"rollout.max_turns"}
         if not self.model.rounds_updates:
             idle.add("optimizer.rounding")
         if not self.optimizer.is_adam:
@@ -196,6 +206,13 @@ class RunSpec:
         train, task = self.train, self.task
         completions = train.prompts * train.group_size
         limits.check("train.prompts × train.group_size", completions, limits.COMPLETIONS)
+        if task.environment:
+            limits.check(
+                "With task.environment, the number of completions that a process samples in a step",
+                sizing.sequences_per_process(train),
+                limits.ENVIRONMENTS,
+                "Lower train.prompts or train.group_size.",
+            )
         if task.name == "synthetic":  # for other tasks these keys only cap what the data holds
             limits.check(
                 "With task=synthetic, task.max_prompt_tokens",

@@ -23,6 +23,13 @@ def sequences_per_process(train: TrainSpec) -> int:
     return prompts_per_process(train) * train.group_size
 
 
+def mini_batch(train: TrainSpec, number: int) -> range:
+    """The sequences of one mini-batch. Neighbours share their prompt, and the first is largest."""
+    sequences = train.prompts * train.group_size
+    start, stop = (-(-sequences * n // train.mini_batches) for n in (number, number + 1))
+    return range(start, stop)
+
+
 def slots(train: TrainSpec, rollout: RolloutSpec) -> int:
     """How many sequences one process samples at once."""
     batch = sequences_per_process(train)
@@ -30,7 +37,7 @@ def slots(train: TrainSpec, rollout: RolloutSpec) -> int:
 
 
 def cache_length(rollout: RolloutSpec, longest_prompt: int) -> int:
-    """The most tokens that a prompt and its completion can have."""
+    """The most tokens that a prompt and its completion can have, over all of its turns."""
     return longest_prompt + rollout.max_new_tokens
 
 
@@ -44,9 +51,44 @@ def prompt_slots(rows: int, group_size: int) -> int:
     return 2 * -(-rows // group_size)
 
 
-def cache_tokens(train: TrainSpec, rollout: RolloutSpec, longest_prompt: int) -> int:
-    """The KV cache's size: a slot for each running completion, and one for each group's prompt."""
+def slot_lengths(
+    rollout: RolloutSpec, longest_prompt: int, context: int, new_tokens: int
+) -> tuple[int, int]:
+    """Of a row's slot and a prompt's, for requests with at most so much context and so much to add.
+
+    A later turn's context may outgrow a prompt's slot. The two lengths then go by quarters of a
+    completion, so that few graphs are needed.
+    """
+    if context <= longest_prompt:
+        return row_length(rollout), longest_prompt
+    quarter = -(-rollout.max_new_tokens // 4)
+    row, used = (
+        min(row_length(rollout), -(-tokens // quarter) * quarter)
+        for tokens in (new_tokens, context - longest_prompt)
+    )
+    return row, longest_prompt + used
+
+
+def synthetic_turns(rollout: RolloutSpec) -> list[int]:
+    """The tokens of each turn in the worst case: the last is short, so its context is longest."""
+    total = rollout.max_new_tokens
+    earlier = min(rollout.max_turns or 1, total) - 1
+    if not earlier:
+        return [total]
+    last = min(2, total - earlier)
+    return [(total - last + turn) // earlier for turn in range(earlier)] + [last]
+
+
+def cache_tokens(
+    train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, multi_turn: bool = False
+) -> int:
+    """The KV cache's size: a slot for each running completion, and one for each group's prompt.
+
+    After a first turn a group no longer has one context, so each slot holds a whole sequence.
+    """
     rows = slots(train, rollout)
+    if multi_turn:
+        return rows * cache_length(rollout, longest_prompt)
     prompts = min(prompts_per_process(train), prompt_slots(rows, train.group_size))
     return rows * row_length(rollout) + prompts * longest_prompt
 
@@ -99,10 +141,10 @@ def micro_batch_tokens(
 def worst_micro_batches(
     train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, tokens: int
 ) -> list[int]:
-    """The sizes of one process's micro-batches, when every sequence is as long as it can be."""
+    """The sizes of one process's micro-batches in a mini-batch of sequences at full length."""
     sizes: list[int] = []
     computed = scored = 0
-    for sequence in range(sequences_per_process(train)):
+    for sequence in range(-(-sequences_per_process(train) // train.mini_batches)):
         shares_prompt = train.share_prefixes and sequence % train.group_size
         computed += rollout.max_new_tokens - 1 + (0 if shares_prompt else longest_prompt)
         scored += rollout.max_new_tokens

@@ -10,6 +10,7 @@ from grpo_frontier.spec.groups import Group
 
 ANSWER_REWARDS = ("number", "math", "exact", "choice")  # these compare with the row's answer
 BUILT_IN_REWARDS = (*ANSWER_REWARDS, "r1_format", "length_penalty")
+BUILT_IN_TOOLS = ("calculator",)
 
 _SOURCE_KEYS = {"path", "eval_path", "dataset", "eval_split"}
 _READING_KEYS = _SOURCE_KEYS | {
@@ -23,15 +24,21 @@ _READING_KEYS = _SOURCE_KEYS | {
     "skip_bad_rows",
 }
 # For each generated task: the prompts that are never trained on, however few are evaluated,
-RESERVED = {"arithmetic": 64, "digits": 624}
+RESERVED = {"arithmetic": 64, "digits": 624, "calculator": 1024, "environment": 65_536}
 # and the most that can be held out.
-_MOST_HELD_OUT = {"arithmetic": (200, "sums"), "digits": (624, "numbers")}
+_MOST_HELD_OUT = {
+    "arithmetic": (200, "sums"),
+    "digits": (624, "numbers"),
+    "calculator": (1024, "sums"),
+    "environment": (65_536, "episodes"),
+}
 
 
 @dataclass(frozen=True)
 class TaskSpec(Group):
     name: str = setting(
-        "arithmetic", choices=("arithmetic", "digits", "gsm8k", "file", "synthetic")
+        "arithmetic",
+        choices=("arithmetic", "digits", "calculator", "gsm8k", "file", "environment", "synthetic"),
     )
     path: str | None = None
     eval_path: str | None = None
@@ -56,6 +63,13 @@ class TaskSpec(Group):
     reward_weights: list[float] = setting([])
     require_finished: bool = True
     free_tokens: int = setting(0, at_least=0)
+    tools: list[str] = setting([])
+    environment: str | None = None
+    distinct_prompts: bool = False
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
 
     @property
     def needs_answers(self) -> bool:
@@ -69,6 +83,7 @@ class TaskSpec(Group):
     def check(self) -> None:
         self._check_source()
         self._check_rewards()
+        self._check_tools()
         most, rows = _MOST_HELD_OUT.get(self.name, (self.eval_size, ""))
         if self.eval_size > most:
             raise BadInput(
@@ -85,11 +100,14 @@ class TaskSpec(Group):
         """Apart from `check`, since `task=file` must compose before it is given a source."""
         if self.name == "file" and not (self.path or self.dataset):
             raise BadInput("task=file needs rows. Set task.path=<file> or task.dataset=<hub id>.")
+        if self.name == "environment" and not self.environment:
+            raise BadInput("task=environment needs one. Set task.environment=file.py:Class.")
 
     def inert(self) -> set[str]:
         if self.name == "synthetic":
-            return {item.name for item in fields(self)} - {"name", "eval_size", "max_prompt_tokens"}
-        keys = set(_READING_KEYS) if self.name in RESERVED else set()
+            read = {"name", "eval_size", "max_prompt_tokens", "distinct_prompts"}
+            return {item.name for item in fields(self)} - read
+        keys = {"distinct_prompts", *(_READING_KEYS if self.name in RESERVED else ())}
         if not self.needs_answers:
             keys.add("require_finished")
         if "length_penalty" not in self.rewards:
@@ -122,8 +140,38 @@ class TaskSpec(Group):
                     "Examples: utf-8, utf-16, cp1252, cp1251, gbk."
                 ) from None
 
+    def _check_tools(self) -> None:
+        for name in self.tools:
+            if name not in BUILT_IN_TOOLS and not all(name.rpartition(":")):
+                raise BadInput(
+                    f"task.tools names {name}, which is not built in. "
+                    f"{suggest(name, BUILT_IN_TOOLS)} "
+                    "Give your own as module:function or file.py:function."
+                )
+        if self.environment is not None and not all(self.environment.rpartition(":")):
+            raise BadInput(
+                f"task.environment={self.environment} must be module:Class or file.py:Class."
+            )
+        key = "task.tools" if self.tools else "task.environment"
+        conflicts = {
+            f"task=synthetic calls no tool and would ignore {key}. For a worst case with turns, "
+            "set rollout.max_turns alone.": self.name == "synthetic",
+            f"{key} needs a chat template, which task.prompt_format=text leaves out. "
+            "Drop one of them.": self.prompt_format == "text",
+            f"{key} gives the chat template its tools, so drop "
+            "task.chat_template_kwargs.tools.": "tools" in self.chat_template_kwargs,
+        }
+        for message, conflict in conflicts.items():
+            if conflict and self.has_tools:
+                raise BadInput(message)
+        if self.name == "environment" and (self.needs_answers or self.prompt_template):
+            raise BadInput(
+                "task=environment has no rows, so neither task.prompt_template nor a reward that "
+                "compares with a row's answer can work. For rows too, use task=file."
+            )
+
     def _check_rewards(self) -> None:
-        if not self.rewards:
+        if not (self.rewards or self.environment or self.name == "environment"):
             raise BadInput("task.rewards is empty. Name at least one, as in task.rewards=[number].")
         for name in self.rewards:
             if name not in BUILT_IN_REWARDS and not all(name.rpartition(":")):

@@ -17,18 +17,35 @@ class Prompt:
     ids: list[int]  # exactly what the model sees
     content: str | list[dict[str, Any]]  # text or chat messages, as reward functions get it
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)  # the row's own, and tools
+
+
+@dataclass
+class Conversation:
+    """The turns of a completion that had tools, and how its calls went."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)  # parsed, as rewards get them
+    turns: list[dict[str, str]] = field(default_factory=list)  # the same, as they were written
+    calls: int = 0
+    malformed: int = 0
+    raised: int = 0
+    timed_out: int = 0
+    cut: int = 0
+    prompt_cut: bool = False  # what an environment's `reset` returned did not fit
+    out_of_turns: bool = False  # its last turn made a call, which was not run
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]  # with the end token, if one was sampled
     logps: list[float]  # of each id, as the sampler computed it
-    text: str
+    text: str  # of its last turn
     truncated: bool  # ran into rollout.max_new_tokens
     # False at ids that the policy did not sample. They are attended to, and left out of the loss
     # and the metrics. None means that it sampled them all.
     loss_mask: list[bool] | None = None
     kept_mass: float = 0.0  # what top-k and top-p left to sample from, summed over its tokens
+    conversation: Conversation | None = None
 
     def sampled(self, per_id: Iterable[T]) -> list[T]:
         """Of one value for each id, those that the loss mask keeps."""
@@ -85,6 +102,11 @@ class Rollouts:
     completions: list[Completion]
     scores: Scores
     group_size: int
+    chosen_from: "Rollouts | None" = None  # under dynamic sampling, all that the step sampled
+
+    @property
+    def all_sampled(self) -> "Rollouts":
+        return self.chosen_from or self
 
     def select(self, groups: Iterable[int]) -> Self:
         """These groups, in the order given. An advantage needs its whole group."""

@@ -30,6 +30,7 @@ class Journal:
     def samples(
         self, step: int, split: str, rollouts: Rollouts, places: Sequence[int] | None = None
     ) -> None:
+        rollouts = rollouts.all_sampled
         places = spread(len(rollouts.completions)) if places is None else places
         rewards = rollouts.rewards.flatten().tolist()
         rows = [
@@ -43,6 +44,9 @@ class Journal:
             }
             for i in places
         ]
+        for row, i in zip(rows, places, strict=True):
+            if conversation := rollouts.completions[i].conversation:
+                row["turns"] = conversation.turns
         for column, values in rollouts.scores.extra.items():
             for row, i in zip(rows, places, strict=True):
                 row[f"extra/{column}" if column in row else column] = values[i]

@@ -14,6 +14,7 @@ from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, E
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
+from grpo_frontier.worker.tasks.tools.episodes import ToolEpisodes, ToolUse
 from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _CHUNK_CHARACTERS = 1 << 16  # encoded at once
@@ -30,11 +31,12 @@ class DatasetTask:
         encoder: PromptEncoder,
         scorer: Scorer,
         in_bytes: str,
+        tools: ToolUse | None,
     ) -> None:
         self._spec = spec.task
         self._seed, self._trains = spec.seed, not spec.eval.only
         self._scorer, self._per_step = scorer, spec.train.prompts
-        self._in_bytes = in_bytes
+        self._in_bytes, self._tools = in_bytes, tools
         self._too_long = 0
         self.notices = examples.notices
 
@@ -54,7 +56,9 @@ class DatasetTask:
         self._rows = self._without({source.keys[index] for index in chosen}, given is None)
         self._epoch: tuple[int, Sequence[int]] = (-1, ())
 
-        self.longest_prompt = max(self.lengths())
+        # An environment's `reset` may fill a prompt up to the limit.
+        is_open = spec.task.environment
+        self.longest_prompt = spec.task.max_prompt_tokens if is_open else max(self.lengths())
         digest = hashlib.sha256(b"".join(store.digest() for store in self._stores))
         self.facts: Mapping[str, Any] = {
             "task.rows": sum(map(len, self._stores)) + self._too_long,
@@ -64,18 +68,26 @@ class DatasetTask:
             "task.longest_prompt": self.longest_prompt,
             "task.data_hash": digest.hexdigest()[:12],
             **encoder.facts,
+            **(tools.facts if tools else {}),
         }
 
     def prompts(self, cursor: int, count: int) -> list[Prompt]:
         places = (divmod(i, len(self._rows)) for i in range(cursor, cursor + count))
         return [self._store[self._order(epoch)[place]] for epoch, place in places]
 
+    def begin(self, prompts: Sequence[Prompt], seeds: Sequence[str]) -> ToolEpisodes:
+        assert self._tools
+        return self._tools.begin(prompts, seeds)
+
     def score(
-        self, prompts: Sequence[Prompt], completions: Sequence[Completion], steps_done: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        steps_done: int = 0,
+        environments: Sequence[Any] = (),
     ) -> Scores:
-        return self._scorer.score(
-            prompts, completions, steps_done, max(len(self._rows), 1) / self._per_step
-        )
+        steps_per_epoch = max(len(self._rows), 1) / self._per_step
+        return self._scorer.score(prompts, completions, steps_done, steps_per_epoch, environments)
 
     def rows(self) -> Iterator[tuple[Prompt, str]]:
         """Every row that fits, with its place: the training data's, then any held-out data's."""

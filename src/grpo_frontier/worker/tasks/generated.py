@@ -1,8 +1,19 @@
-"""What the tasks that make their own questions share."""
+"""What the tasks that read no data share."""
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.examples import BadRow, Content
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.data.examples import BadRow, Content, Example, Examples, as_chat
 from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
+
+
+def empty_examples(spec: TaskSpec) -> Examples:
+    """For an environment that writes its own prompts. Episodes differ by their seeds alone."""
+
+    def empty(name: str) -> Example:
+        return Example(as_chat(""), {}, name, words=name)
+
+    held_out = [empty(f"held-out episode {n + 1}") for n in range(spec.eval_size)]
+    return Examples([empty("a training episode")], held_out)
 
 
 def worded(question: str, where: str, template: PromptTemplate | None, task: str) -> Content | None:

@@ -1,6 +1,8 @@
 """From a run's settings to its task."""
 
 from datetime import datetime
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from grpo_frontier.records import RunFolder
@@ -11,11 +13,20 @@ from grpo_frontier.worker.tasks.data.sources import source_examples
 from grpo_frontier.worker.tasks.data.tokenize import DATE_FACT, PromptEncoder
 from grpo_frontier.worker.tasks.dataset import DatasetTask
 from grpo_frontier.worker.tasks.digits import digits_examples
+from grpo_frontier.worker.tasks.generated import empty_examples
+from grpo_frontier.worker.tasks.long_sums import long_sum_examples
 from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.tasks.synthetic import SyntheticTask
+from grpo_frontier.worker.tasks.tools.episodes import ToolUse
+from grpo_frontier.worker.tasks.tools.toolbox import Toolbox
 from grpo_frontier.worker.tasks.types import Task
 
-_GENERATED = {"arithmetic": arithmetic_examples, "digits": digits_examples}
+_GENERATED = {
+    "arithmetic": arithmetic_examples,
+    "digits": digits_examples,
+    "calculator": long_sum_examples,
+    "environment": empty_examples,
+}
 
 
 def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) -> Task:
@@ -23,11 +34,23 @@ def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) ->
     ignored = _ignored_keys(spec.task)
     if spec.task.name == "synthetic":
         return SyntheticTask(spec, tokenizer, ignored)
-    scorer = Scorer(spec, tokenizer)  # first: a mistyped function should not wait for a large file
+    spec.task.check_has_rows()
+    # The user's code comes first: a mistyped function should not wait for a large file.
+    files: dict[Path, ModuleType] = {}
+    toolbox = Toolbox(spec, files) if spec.task.has_tools else None
+    scorer = Scorer(spec, tokenizer, files, toolbox)
     encoder = PromptEncoder(spec.task, tokenizer, _date_of_run(folder))
+    tools = ToolUse(spec, toolbox, encoder, tokenizer) if toolbox else None
     examples = _GENERATED.get(spec.task.name, source_examples)(spec.task)
     examples.notices.extend(ignored)
-    return DatasetTask(spec, examples, encoder, scorer, byte_lengths_note(spec.model, tokenizer))
+    if toolbox:
+        examples = toolbox.listed_in(examples)
+        if spec.rollout.max_turns == 1 and toolbox.names:
+            examples.notices.append(
+                "With rollout.max_turns=1 the model can write a call, but no tool is ever run."
+            )
+    in_bytes = byte_lengths_note(spec.model, tokenizer)
+    return DatasetTask(spec, examples, encoder, scorer, in_bytes, tools)
 
 
 def _date_of_run(folder: RunFolder | None) -> datetime:

@@ -21,6 +21,7 @@ Values = list[float | None]
 
 # verl's names for one completion, and those of its batch reward manager.
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+ENVIRONMENTS = "environments"
 _FOR_THE_BATCH = ("trainer_state", "log_metric", "log_extra")
 _NUMBER_TYPES: Any = int | float | Decimal | Fraction
 _LARGEST = 1e18  # its square, in a group's variance, still fits float32
@@ -33,6 +34,7 @@ class Batch:
     columns: dict[str, list[Any]]  # TRL's keywords, each with one item for each completion
     verl: dict[str, list[Any]]  # the same under verl's names
     trainer_state: Any
+    environments: list[Any]  # the objects themselves, which are never copied
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class UserReward:
             for name, hook in zip(_FOR_THE_BATCH, hooks, strict=True)
             if suffix is None or name in self._named
         }
+        if batch.environments and (suffix is None or ENVIRONMENTS in self._named):
+            shared[ENVIRONMENTS] = batch.environments
         with self._explaining():
             # Copies, so that a function that edits its arguments changes no one else's.
             return [
@@ -123,17 +127,7 @@ class UserReward:
                     f"The reward {self.entry} gave log_extra {len(values)} values of "
                     f"{shown(column)} for {count} completions. Give one for each."
                 )
-        return [self._number(plain(item), place, rule) for place, item in enumerate(items, 1)]
-
-    def _number(self, value: Any, place: int, rule: str) -> float | None:
-        if value is None or value != value:  # NaN, like None, is no verdict
-            return None
-        if isinstance(value, _NUMBER_TYPES) and abs(value) <= _LARGEST:
-            return float(value)
-        raise BadInput(
-            f"The reward {self.entry} returned {shown(value)}, of type {type(value).__name__}, for "
-            f"completion {place}. {rule} Numbers must lie within ±{_LARGEST:.0e}."
-        )
+        return [checked_number(self.entry, x, place, rule) for place, x in enumerate(items, 1)]
 
     def _matched(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """What it takes. A column `Ground Truth` fills a parameter `ground_truth`."""
@@ -156,6 +150,18 @@ class UserReward:
                 f"The reward {self.entry} raised {describe(error)}. "
                 "Fix it; `grpo-frontier preview` calls it without loading a model."
             ) from error
+
+
+def checked_number(reward: str, value: Any, place: int, rule: str) -> float | None:
+    value = plain(value)
+    if value is None or value != value:  # NaN, like None, is no verdict
+        return None
+    if isinstance(value, _NUMBER_TYPES) and abs(value) <= _LARGEST:
+        return float(value)
+    raise BadInput(
+        f"The reward {reward} returned {shown(value)}, of type {type(value).__name__}, for "
+        f"completion {place}. {rule} Numbers must lie within ±{_LARGEST:.0e}."
+    )
 
 
 async def side_by_side(started: list[tuple[UserReward, list[Any]]]) -> None:

@@ -5,20 +5,31 @@ import inspect
 import math
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from grpo_frontier import rewards
+from grpo_frontier.errors import BadInput
 from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
 from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup, structured
-from grpo_frontier.worker.tasks.data.examples import REFERENCE, reference_of
+from grpo_frontier.worker.tasks.data.examples import REFERENCE, Content, reference_of
 from grpo_frontier.worker.tasks.data.readers.columns import answer_names
-from grpo_frontier.worker.tasks.reward_calls import VERL, Batch, UserReward, Values, side_by_side
+from grpo_frontier.worker.tasks.reward_calls import (
+    ENVIRONMENTS,
+    VERL,
+    Batch,
+    UserReward,
+    Values,
+    checked_number,
+    side_by_side,
+)
 from grpo_frontier.worker.tasks.reward_log import RewardLog
+from grpo_frontier.worker.tasks.tools.environments import Instance
+from grpo_frontier.worker.tasks.tools.toolbox import Toolbox
 from grpo_frontier.worker.tasks.user_rewards import import_reward
 from grpo_frontier.worker.types import Completion, Prompt, Scores
 
@@ -34,12 +45,14 @@ def begins_in_thought(prompt: Prompt, tokenizer: Any) -> bool:
 
 
 class Scorer:
-    def __init__(self, spec: RunSpec, tokenizer: Any) -> None:
-        self._spec, self._tokenizer = spec, tokenizer
+    def __init__(
+        self, spec: RunSpec, tokenizer: Any, files: dict[Path, ModuleType], toolbox: Toolbox | None
+    ) -> None:
+        self._spec, self._tokenizer, self._toolbox = spec, tokenizer, toolbox
+        self._environments = toolbox.environments if toolbox else None
         self._columns: list[str] = []
         self._loop: asyncio.AbstractEventLoop | None = None
 
-        files: dict[Path, ModuleType] = {}
         names = [entry.rpartition(":")[2] for entry in spec.task.rewards]
         self._weights = spec.task.reward_weights or [1.0] * len(names)
         self._names: list[str] = []
@@ -49,12 +62,17 @@ class Scorer:
                 name = name if names.count(name) == 1 else f"{name}_{i + 1}"
                 self._users[name] = UserReward(entry, import_reward(entry, files))
             self._names.append(name)
+        for name in self._environments.reward_names if self._environments else ():
+            if name in self._names:
+                raise BadInput(f"A reward and an environment are both called {name}. Rename one.")
+            self._weights = [*self._weights, 1.0]
 
     def expect(self, columns: Collection[str]) -> None:
         """Take the data's column names, and refuse a function that needs another."""
         self._columns = sorted(set(columns) - {REFERENCE, *_ALWAYS_GIVEN})
+        live = [ENVIRONMENTS] if self._environments else []
         for reward in self._users.values():
-            reward.expect([*_ALWAYS_GIVEN, *self._columns])
+            reward.expect([*_ALWAYS_GIVEN, *live, *self._columns])
 
     def score(
         self,
@@ -62,6 +80,7 @@ class Scorer:
         completions: Sequence[Completion],
         steps_done: int,
         steps_per_epoch: float,
+        instances: Sequence[Instance] = (),
     ) -> Scores:
         if not completions:
             return Scores([], {name: [] for name in self._names})
@@ -69,11 +88,17 @@ class Scorer:
         users = {}
         if self._users:
             state = self._trainer_state(steps_done, steps_per_epoch)
-            users = self._call_users(self._batch(prompts, completions, state), logs)
+            users = self._call_users(self._batch(prompts, completions, state, instances), logs)
         parts = {
             name: users[name] if name in users else self._built_in(name, prompts, completions)
             for name in self._names
         }
+        if self._environments:
+            for name, given in self._environments.rewards(instances).items():
+                parts[name] = [
+                    checked_number(f"{name}.get_reward", value, place, "It must return a number.")
+                    for place, value in enumerate(given, 1)
+                ]
         total = []
         for values in zip(*parts.values(), strict=True):
             terms = [w * v for w, v in zip(self._weights, values, strict=True) if v is not None]
@@ -107,7 +132,7 @@ class Scorer:
     def _call_users(self, batch: Batch, logs: Mapping[str, RewardLog]) -> dict[str, Values]:
         started = [(reward, reward.call(batch, logs[name])) for name, reward in self._users.items()]
         if any(inspect.isawaitable(result) for _, results in started for result in results):
-            self._event_loop().run_until_complete(side_by_side(started))
+            self._wait_for(side_by_side(started))
         count = len(batch.columns["completions"])
         return {
             name: reward.values(results, count, logs[name])
@@ -115,23 +140,25 @@ class Scorer:
         }
 
     def _batch(
-        self, prompts: Sequence[Prompt], completions: Sequence[Completion], state: Any
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        state: Any,
+        instances: Sequence[Instance],
     ) -> Batch:
         columns = {name: [p.columns.get(name) for p in prompts] for name in self._columns}
         columns["prompts"] = [prompt.content for prompt in prompts]
         columns["completion_ids"] = [completion.ids for completion in completions]
-        columns["completions"] = [
-            c.text if isinstance(p.content, str) else [{"role": "assistant", "content": c.text}]
-            for p, c in zip(prompts, completions, strict=True)
-        ]
+        columns["completions"] = list(map(_as_trl_gives_it, prompts, completions))
         answers = (*answer_names(self._spec.task), "answer")
         verl = (
             [_cell(prompt.columns, "data_source") for prompt in prompts],
-            [completion.text for completion in completions],
+            list(map(_all_turns, completions)),
             [_cell(prompt.columns, *answers) for prompt in prompts],
             [structured(_cell(prompt.columns, "extra_info"), "A row") or {} for prompt in prompts],
         )
-        return Batch(columns, dict(zip(VERL, verl, strict=True)), state)
+        environments = [instance.environment for instance in instances]
+        return Batch(columns, dict(zip(VERL, verl, strict=True)), state, environments)
 
     def _trainer_state(self, steps_done: int, steps_per_epoch: float) -> Any:
         from transformers import TrainerState  # loads accelerate, which built-in rewards can spare
@@ -147,12 +174,30 @@ class Scorer:
             is_world_process_zero=os.environ.get("RANK", "0") == "0",
         )
 
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """One for the run: a client that an async function keeps is bound to its first loop."""
+    def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
+        """On one loop for the run: a client that async code keeps is bound to its first loop."""
+        if self._toolbox:
+            if error := self._toolbox.loop.start(work).result().error:
+                raise error
+            return
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             weakref.finalize(self, self._loop.close)
-        return self._loop
+        self._loop.run_until_complete(work)
+
+
+def _as_trl_gives_it(prompt: Prompt, completion: Completion) -> Content:
+    if completion.conversation:
+        return completion.conversation.messages
+    if isinstance(prompt.content, str):
+        return completion.text
+    return [{"role": "assistant", "content": completion.text}]
+
+
+def _all_turns(completion: Completion) -> str:
+    if completion.conversation:
+        return "\n".join(turn["content"] for turn in completion.conversation.turns)
+    return completion.text
 
 
 def _cell(columns: Mapping[str, Any], *names: str) -> Any:

@@ -3,10 +3,30 @@
 import itertools
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.worker.tasks.types import Turn
 from grpo_frontier.worker.types import Completion, Prompt, Scores
+
+
+@dataclass(frozen=True)
+class _FullTurns:
+    """Every token is sampled, since a tool's output would cost less: the head never sees it."""
+
+    prompts: Sequence[Prompt]
+    lengths: Sequence[int]
+    environments: Sequence[Any] = ()
+
+    def allowance(self, number: int, room: int) -> int:
+        return self.lengths[number - 1]
+
+    def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
+        return [[] if turn.room else None for turn in turns]
+
+    def finish(self, episode: int, joined: Completion) -> Completion:
+        return joined
 
 
 class SyntheticTask:
@@ -20,6 +40,10 @@ class SyntheticTask:
         self._ids = [i for i in range(tokenizer.vocab_size) if i not in special]
         self._tokenizer = tokenizer
         self._seed = spec.seed
+        self._turns, self._distinct = (
+            sizing.synthetic_turns(spec.rollout),
+            spec.task.distinct_prompts,
+        )
         self._per_step, self._group_size = spec.train.prompts, spec.train.group_size
         self.longest_prompt = spec.task.max_prompt_tokens
         self.held_out = [self._prompt("held out", index) for index in range(spec.task.eval_size)]
@@ -32,8 +56,20 @@ class SyntheticTask:
         places = (divmod(i, self._per_step) for i in range(cursor, cursor + count))
         return [self._prompt(f"{self._seed}/{step + 1}", index) for step, index in places]
 
+    def begin(self, prompts: Sequence[Prompt], seeds: Sequence[str]) -> _FullTurns:
+        if self._distinct:
+            prompts = [
+                replace(self._prompt("episode", index), columns=prompt.columns)
+                for index, prompt in enumerate(prompts)
+            ]
+        return _FullTurns(prompts, self._turns)
+
     def score(
-        self, prompts: Sequence[Prompt], completions: Sequence[Completion], steps_done: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Completion],
+        steps_done: int = 0,
+        environments: Sequence[Any] = (),
     ) -> Scores:
         rewards: list[float | None] = []
         for draw, group in itertools.groupby(prompts, lambda prompt: prompt.columns["draw"]):

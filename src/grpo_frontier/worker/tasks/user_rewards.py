@@ -1,4 +1,4 @@
-"""Importing a user's reward function, named as `module:function` or `file.py:function`."""
+"""Importing a user's reward, tool or environment, named as `module:name` or `file.py:name`."""
 
 import importlib
 import os
@@ -14,14 +14,31 @@ from grpo_frontier.rewards.files import run_file
 from grpo_frontier.spec.fields import suggest
 from grpo_frontier.worker.tasks.data.readers.record import first_line
 
+_KEYS = {"reward": "task.rewards", "tool": "task.tools", "environment": "task.environment"}
+
 
 def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:
+    return import_function("reward", entry, files)
+
+
+def import_function(kind: str, entry: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:
+    found = import_named(kind, entry, files)
+    if not callable(found) or isinstance(found, type):
+        raise BadInput(
+            f"{_KEYS[kind]} names {entry}, which is not a function but of type "
+            f"{type(found).__name__}. Name a function, or an object that can be called."
+        )
+    return cast(Callable[..., Any], found)
+
+
+def import_named(kind: str, entry: str, files: dict[Path, ModuleType]) -> Any:
     """`files` holds the files already run, so that two functions of one share its state."""
+    key, what = _KEYS[kind], "Class" if kind == "environment" else "function"
     source, _, name = entry.rpartition(":")
     path = Path(os.path.expanduser(source)).resolve() if source.endswith(".py") else None
     if path and not path.is_file():
         raise BadInput(
-            f"task.rewards names {entry}, but {source} does not exist (looked from {os.getcwd()}). "
+            f"{key} names {entry}, but {source} does not exist (looked from {os.getcwd()}). "
             "Give the path of a Python file."
         )
     # Last on the path, so that a user's random.py or datasets/ hides no library.
@@ -34,21 +51,16 @@ def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., An
         found: Any = files[path] if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise BadInput(
-            f"Cannot import the reward {entry}: {describe(error)}. "
-            "Fix it, and name it as module:function or file.py:function."
+            f"Cannot import the {kind} {entry}: {describe(error)}. "
+            f"Fix it, and name it as module:{what} or file.py:{what}."
         ) from error
     for part in name.split("."):
         if not hasattr(found, part):
-            public = [key for key in dir(found) if key[0] != "_" and callable(getattr(found, key))]
+            public = [own for own in dir(found) if own[0] != "_" and callable(getattr(found, own))]
             hint = suggest(part, public) if public else "It defines no function."
-            raise BadInput(f"task.rewards names {entry}, but {source} has no {name}. {hint}")
+            raise BadInput(f"{key} names {entry}, but {source} has no {name}. {hint}")
         found = getattr(found, part)
-    if not callable(found) or isinstance(found, type):
-        raise BadInput(
-            f"task.rewards names {entry}, which is not a function but of type "
-            f"{type(found).__name__}. Name a function, or an object that can be called."
-        )
-    return cast(Callable[..., Any], found)
+    return found
 
 
 def describe(error: BaseException) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_frontier.ops import TokenStats
-from grpo_frontier.spec import TrainSpec
+from grpo_frontier.spec import TrainSpec, sizing
 from grpo_frontier.worker.model.prefix_tree import common_prefix
 from grpo_frontier.worker.types import MicroBatch, Rollouts
 
@@ -22,12 +22,24 @@ class Batch:
     # anyway, so they are NaN until it fills them in.
     old: TokenStats
     on_policy: bool = True  # no optimizer step has been taken since sampling
+    sequences: range | None = None  # of a mini-batch; None is all of them
+    epoch: int = 0  # how many passes over the batch came before
+
+    @property
+    def members(self) -> Tensor:
+        """Which sequences this update trains on."""
+        places = torch.arange(len(self.rollouts.completions))
+        if self.sequences is None:
+            return places >= 0
+        return (places >= self.sequences.start) & (places < self.sequences.stop)
 
 
 def mini_batches(batch: Batch, train: TrainSpec) -> Iterator[Batch]:
     """One for each optimizer step."""
-    for update in range(train.updates_per_batch):
-        yield replace(batch, on_policy=update == 0)
+    for epoch in range(train.updates_per_batch):
+        for number in range(train.mini_batches):
+            sequences = sizing.mini_batch(train, number) if train.mini_batches > 1 else None
+            yield replace(batch, on_policy=not (epoch or number), sequences=sequences, epoch=epoch)
 
 
 def micro_batches(

@@ -70,12 +70,13 @@ class Footprint:
         )
         state = count * sizing.optimizer_bytes(spec.optimizer) / spec.train.processes
         cached = kv_values * sizing.cache_bytes(spec.rollout, value_bytes)
+        cache = sizing.cache_tokens(spec.train, spec.rollout, longest_prompt, spec.is_multi_turn)
         return Footprint(
             gradients=0 if spec.optimizer.in_backward else gradients,
             activations=activations,
             keys_and_values=value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls),
             fixed=fixed,
-            cache=cached * sizing.cache_tokens(spec.train, spec.rollout, longest_prompt),
+            cache=cached * cache,
             sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
             late_state=int(state) if is_late else 0,
         )

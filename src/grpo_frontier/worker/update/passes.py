@@ -16,7 +16,7 @@ from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import MicroBatch, Rollouts
 from grpo_frontier.worker.update import weights
 from grpo_frontier.worker.update.activations import saved_on_host
-from grpo_frontier.worker.update.batching import Batch, micro_batches
+from grpo_frontier.worker.update.batching import Batch, micro_batches, mini_batches
 
 # Results of one or more micro-batches: where its tokens lie, their log-probs and their entropies.
 _Part = tuple[Tensor, Tensor, Tensor | None]
@@ -30,6 +30,7 @@ class Outcome:
     clipped_share: float  # of its tokens
     trained: Tensor  # which sequences had a gradient, and so took the pass
     largest_micro_batch: int  # in tokens
+    epoch: int
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,14 @@ class Updater:
         batch = Batch(rollouts, ref_logp, self._unknown(rollouts))
         wanted = torch.ones_like(rollouts.truncated)
         if not weights.depend_on_the_policy(self.spec):
-            wanted = ~_with_gradient(rollouts, self.weigh(batch))
+            first = next(mini_batches(batch, self.spec.train))
+            wanted = ~_with_gradient(rollouts, self.weigh(first))
         return replace(batch, old=self._score_now(rollouts, wanted)) if wanted.any() else batch
 
     def weigh(self, batch: Batch) -> Objective:
         entropy = batch.old.entropy
         if self.spec.algo.top_entropy_quantile < 1 and not batch.on_policy:
-            everything = torch.ones_like(batch.rollouts.truncated)
-            entropy = self._score_now(batch.rollouts, everything).entropy
+            entropy = self._score_now(batch.rollouts, batch.members).entropy
         return weights.objective_of(self.spec, batch, entropy)
 
     def backward(self, batch: Batch, objective: Objective, lr: float) -> Outcome:
@@ -72,8 +73,8 @@ class Updater:
         _fill_in(batch.old, stats)
         largest = max((micro_batch.size for micro_batch in mine), default=0)
         shares, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
-        clipped = float(objective.is_clipped(stats.logp).float().mean())
-        return Outcome(sum(shares), clipped, trained, max(sizes))
+        clipped = objective.is_clipped(stats.logp)[batch.members[rollouts.sequence_of_token]]
+        return Outcome(sum(shares), float(clipped.float().mean()), trained, max(sizes), batch.epoch)
 
     def _accumulate(
         self, mine: list[MicroBatch], objective: Objective

@@ -15,11 +15,17 @@ def depend_on_the_policy(spec: RunSpec) -> bool:
 
 
 def objective_of(spec: RunSpec, batch: Batch, entropy: Tensor | None) -> Objective:
-    """Weigh every token over the whole batch. `entropy` is read for `top_entropy_quantile` only."""
+    """Weigh every token over the whole batch. `entropy` is read for `top_entropy_quantile` only.
+
+    A mini-batch keeps its own tokens' weights, times the number of mini-batches, as in TRL.
+    """
     algo, rollouts = spec.algo, batch.rollouts
     sequence = rollouts.sequence_of_token
     active = ~(rollouts.truncated & algo.mask_truncated)
     weight = token_weights(rollouts.lengths, active, algo.normalize, spec.rollout.max_new_tokens)
+    if batch.sequences is not None:
+        active = active & batch.members
+        weight = weight * active[sequence] * spec.train.mini_batches
     kept = active[sequence]
     if entropy is not None and algo.top_entropy_quantile < 1:
         kept = high_entropy_mask(entropy, kept, algo.top_entropy_quantile)

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from importlib import resources
 from typing import Any
 
 import jinja2
@@ -19,6 +20,7 @@ from grpo_frontier.worker.tasks.data.readers.record import first_line, shown
 
 Chat = list[dict[str, Any]]
 
+BUILT_IN = "chatml_tools"
 _PROBE = "a question"
 _USUAL_ROLES = ("user", "assistant", "tool")  # templates may rightly rewrite these messages
 _THINK = ("<think>", "</think>")
@@ -37,9 +39,11 @@ class ChatTemplate:
     def __init__(self, spec: TaskSpec, tokenizer: Any, date: datetime) -> None:
         self._tokenizer, self._date, self._arguments = tokenizer, date, spec.chat_template_kwargs
         given = spec.chat_template or ""
+        if given == BUILT_IN:
+            given = (resources.files(__package__) / f"{BUILT_IN}.jinja").read_text()
         is_text = "{{" in given or "{%" in given
         self._text = template_text("chat_template", given, is_text) if given else None
-        self._name = "task.chat_template" if given else "The model's chat template"
+        self.name = "task.chat_template" if given else "The model's chat template"
         own = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*own, "messages", "conversations"} - {"tools", "documents"}
         self.notices: dict[str, str] = {}  # one for each subject
@@ -57,7 +61,7 @@ class ChatTemplate:
         if not self._is_checked:
             self._find_how_it_takes_text(arguments, places[0], chats[0])
         if chats[0][-1]["role"] != "assistant":
-            texts = self._apply(chats, places, arguments)
+            texts: list[str] = self._apply(chats, places, arguments)
         else:
             texts = [self._continued(*row, arguments) for row in zip(chats, places, strict=True)]
         for chat, text, where in zip(chats, texts, places, strict=True):
@@ -69,6 +73,18 @@ class ChatTemplate:
                         "task.chat_template."
                     )
         return texts
+
+    def text(self, chat: Chat, row_arguments: Mapping[str, Any], where: str, goes_on: bool) -> str:
+        """One chat as it stands. With `goes_on`, the start of the model's next turn follows."""
+        arguments = self._usable(row_arguments)
+        if not self._is_checked:
+            self._find_how_it_takes_text(arguments, where, as_chat(_PROBE))
+        return str(self._apply([chat], [where], arguments, add_generation_prompt=goes_on)[0])
+
+    def ids(self, chat: Chat, row_arguments: Mapping[str, Any], where: str) -> list[int]:
+        """Up to the model's next turn. A message that spells a control token does not get one."""
+        options = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        return list(self._apply([chat], [where], self._usable(row_arguments), **options)[0])
 
     def note_not_applied(self, row_arguments: Mapping[str, Any], where: str) -> None:
         for name in (*self._arguments, *row_arguments):
@@ -92,7 +108,7 @@ class ChatTemplate:
             if _PROBE in self._apply([probe], [where], arguments)[0]:
                 return
         raise BadInput(
-            f"{self._name} leaves the user's message out of the prompt. Give a task.chat_template "
+            f"{self.name} leaves the user's message out of the prompt. Give a task.chat_template "
             "that prints each of `messages`, as in {{ messages[-1].content }}."
         )
 
@@ -155,7 +171,7 @@ class ChatTemplate:
         try:
             return str(self._tokenizer.get_chat_template(self._text, arguments.get("tools")))
         except ValueError as error:
-            raise BadInput(f"{self._name}: {first_line(error)}. Give task.chat_template.") from None
+            raise BadInput(f"{self.name}: {first_line(error)}. Give task.chat_template.") from None
 
     def _apply(
         self,
@@ -163,27 +179,27 @@ class ChatTemplate:
         places: Sequence[str],
         arguments: Mapping[str, Any],
         prefilled: bool = False,
-    ) -> list[str]:
+        **options: bool,
+    ) -> list[Any]:
+        usual = {"tokenize": False, "add_generation_prompt": not prefilled}
         source, clock = self._source(arguments), {}
         if "strftime_now" in source:
             codes = sorted(set(re.findall(r"%[-_^]?[A-Za-z]", f"{source} {arguments}")))
             clock = {"run_date": [(code, self._date.strftime(code)) for code in codes]}
             source, self.prints_date = _FIXED_CLOCK + source, True
         try:
-            texts: list[str] = self._tokenizer.apply_chat_template(
+            texts: list[Any] = self._tokenizer.apply_chat_template(
                 [list(map(_in_parts, chat)) for chat in chats] if self._wants_parts else chats,
                 chat_template=source,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
-                **{**arguments, **clock},
+                **{**arguments, **clock, **usual, **options},
             )
         except Exception as error:  # a template is a program, and can raise anything
             for chat, where in zip(chats, places, strict=True) if len(chats) > 1 else ():
                 self._apply([chat], [where], arguments, prefilled)  # raises for the row at fault
             given = f" (given {', '.join(arguments)})" if arguments else ""
             raise BadInput(
-                f"{self._name} fails on {places[0]}{given}: {first_line(error)}. "
+                f"{self.name} fails on {places[0]}{given}: {first_line(error)}. "
                 "Change the messages or task.system_prompt, or give another task.chat_template."
             ) from error
         return texts

@@ -33,7 +33,8 @@ class PromptStore:
     def extend(self, rows: list[tuple[Example, Prompt]]) -> None:
         blocks = []
         for example, prompt in rows:
-            blocks.append(pickle.dumps((prompt.ids, prompt.content, prompt.columns, example.where)))
+            fields = prompt.ids, prompt.content, prompt.columns, prompt.template_arguments
+            blocks.append(pickle.dumps((fields, example.where)))
             self._offsets.append(self._offsets[-1] + len(blocks[-1]))
             self.column_names.update(prompt.columns)
             self.keys.append(_key(example.words or example.content))  # without task.system_prompt
@@ -63,8 +64,8 @@ class PromptStore:
         """A prompt, and its place in the source."""
         start, end = self._offsets[index : index + 2]
         self._file.seek(start)
-        ids, content, columns, where = pickle.loads(self._file.read(end - start))
-        return Prompt(ids, content, columns), where
+        fields, where = pickle.loads(self._file.read(end - start))
+        return Prompt(*fields), where
 
 
 def _key(content: Content) -> int:

@@ -23,13 +23,13 @@ class PromptEncoder:
         self._date = date
         self._vocab_size = getattr(tokenizer, "model_vocab_size", len(tokenizer))
         self._start = _start_ids(tokenizer)
-        self._template = ChatTemplate(spec, tokenizer, date)
+        self.template = ChatTemplate(spec, tokenizer, date)
         self._first_replaced: str | None = None
 
     @property
     def notices(self) -> list[str]:
         """About the rows encoded so far."""
-        notices = list(self._template.notices.values())
+        notices = list(self.template.notices.values())
         if where := self._first_replaced:
             notices.append(
                 f"task.system_prompt replaces the rows' own system messages, from {where}."
@@ -38,7 +38,7 @@ class PromptEncoder:
 
     @property
     def facts(self) -> Mapping[str, Any]:
-        printed = self._template.prints_date
+        printed = self.template.prints_date
         return {DATE_FACT: self._date.isoformat(timespec="seconds")} if printed else {}
 
     def encode(self, examples: Sequence[Example]) -> list[Prompt | BadRow]:
@@ -51,6 +51,16 @@ class PromptEncoder:
         )
         return list(map(self._prompt, examples, contents, encoded["input_ids"]))
 
+    def extended(self, prompt: Prompt, text: str, where: str) -> Prompt | BadRow:
+        """A chat with more text at the end of its last message."""
+        assert not isinstance(prompt.content, str)
+        *earlier, last = prompt.content
+        content = [*earlier, last | {"content": text_of(last) + text}]
+        example = Example(content, prompt.columns, where, prompt.template_arguments)
+        (rendered,) = self._render([content], [example])
+        ids = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
+        return self._prompt(example, content, ids)
+
     def _prompt(self, example: Example, content: Content, ids: list[int]) -> Prompt | BadRow:
         if not ids:
             return BadRow(f"{example.where}: the prompt has no tokens")
@@ -62,13 +72,13 @@ class PromptEncoder:
                 f"{example.where}: the prompt has the token {shown(token)}, which the tokenizer "
                 "knows but the model has no embedding for"
             )
-        return Prompt(ids, content, example.columns)
+        return Prompt(ids, content, example.columns, example.template_arguments)
 
     def _content(self, example: Example) -> Content:
         spec, content = self._spec, example.content
         wants_chat = spec.prompt_format == "chat" or spec.system_prompt or spec.chat_template
         if isinstance(content, str):
-            if not wants_chat:
+            if not (wants_chat or spec.has_tools):
                 return content
             content = as_chat(content)
         if spec.system_prompt:
@@ -84,10 +94,10 @@ class PromptEncoder:
             run: Any
             run, sources = zip(*rows, strict=True)
             arguments = sources[0].template_arguments
-            if kind != "text" and self._template.exists:
-                texts += self._template.render(run, [row.where for row in sources], arguments)
+            if kind != "text" and self.template.exists:
+                texts += self.template.render(run, [row.where for row in sources], arguments)
                 continue
-            self._template.note_not_applied(arguments, sources[0].where)
+            self.template.note_not_applied(arguments, sources[0].where)
             end = "" if kind == "prefilled" else "\n"
             texts += run if kind == "text" else ["\n\n".join(map(text_of, c)) + end for c in run]
         return texts

@@ -46,9 +46,12 @@ class NativeSampler:
         self._step_tokens = sizing.prefill_tokens(spec.cuda_graph, self._slots)
         self._longest_prompt = longest_prompt
         self._keep = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
-        self._cache_tokens = sizing.cache_tokens(spec.train, spec.rollout, longest_prompt)
+        self._cache_tokens = sizing.cache_tokens(
+            spec.train, spec.rollout, longest_prompt, spec.is_multi_turn
+        )
         self._room = room
         self._prepared: shortcuts.Prepared | None = None
+        self._prepared_room = 0
         self._copied = 0  # bytes
         self._step: Step | None = None
         self._graphs: Graphs | None = None
@@ -73,6 +76,7 @@ class NativeSampler:
 
     def sync_weights(self) -> None:
         """An optimizer updates the weights in place, but ZeRO-3 gathers them somewhere new."""
+        self._drop_copies()
         addresses = [weight.data_ptr() for weight in self._policy.parameters()]
         if addresses != self._addresses:
             self._graphs, self._prepared, self._addresses = None, None, addresses
@@ -84,11 +88,13 @@ class NativeSampler:
         if not waiting:
             return []
         step, prepared = self._prepare(0 if any(r.repeatable for r in requests) else self._room)
-        division = self._divide(max(map(len, waiting)))
+        division = self._divide(max(map(len, waiting)), requests)
         running: list[Row] = []  # by slot
         with prepared.in_use():
             while waiting or running:
-                prefills = schedule.admit(waiting, running, division, self._step_tokens)
+                prefills = schedule.admit(
+                    waiting, running, division, self._step_tokens, self._spec.is_multi_turn
+                )
                 tree = PrefixTree.of([row.first.request.prompt for row in prefills])
                 places, shared = schedule.place_prompts(prefills, tree, division)
                 self._run(step, step.load(division, running, prefills, tree, places), tree)
@@ -124,10 +130,12 @@ class NativeSampler:
 
     def _prepare(self, room: int) -> tuple[Step, shortcuts.Prepared]:
         if self._step is None:
-            tokens = max(self._step_tokens, self._slots + self._longest_prompt)
+            earlier_turns = self._spec.rollout.max_new_tokens if self._spec.is_multi_turn else 0
+            tokens = max(self._step_tokens, self._slots + self._longest_prompt + earlier_turns)
             self._step = Step(self._policy, self._spec, self._slots, self._cache_tokens, tokens)
-        if self._prepared is None or self._room:  # with room, each call has copies of its own
+        if self._prepared is None or room != self._prepared_room:
             self._drop_copies()
+            self._prepared_room = room
             self._prepared = self._policy.shortcuts.prepare(self._policy.model, room)
             self._copied = max(self._copied, self._prepared.copied_bytes)
         if self._buckets and self.new_capture and self._graphs is None:
@@ -139,8 +147,10 @@ class NativeSampler:
         if self._prepared and self._prepared.copied_bytes:
             self._prepared = self._graphs = None
 
-    def _divide(self, group_size: int) -> Division:
-        lengths = sizing.row_length(self._spec.rollout), self._longest_prompt
+    def _divide(self, group_size: int, requests: Sequence[Request]) -> Division:
+        context = max(len(request.prompt) for request in requests)
+        new_tokens = max(request.max_new_tokens for request in requests)
+        lengths = sizing.slot_lengths(self._spec.rollout, self._longest_prompt, context, new_tokens)
         return Division.of(self._cache_tokens, self._slots, group_size, *lengths)
 
     def _run(self, step: Step, shape: Shape, tree: PrefixTree) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 
-from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.prefix_tree import PrefixTree, common_prefix
 from grpo_frontier.worker.rollout.samplers.native.cache import Division
 from grpo_frontier.worker.rollout.samplers.native.step import Row
 from grpo_frontier.worker.rollout.samplers.requests import RequestState
@@ -17,9 +17,16 @@ def groups_of(states: Sequence[RequestState]) -> deque[list[RequestState]]:
 
 
 def admit(
-    waiting: deque[list[RequestState]], running: list[Row], division: Division, step_tokens: int
+    waiting: deque[list[RequestState]],
+    running: list[Row],
+    division: Division,
+    step_tokens: int,
+    multi_turn: bool,
 ) -> list[Row]:
-    """Whole groups, while their prompts and requests can have slots and the step stays small."""
+    """Whole groups, while their prompts and requests can have slots and the step stays small.
+
+    Later turns all begin with their group's prompt, so there a shared start counts only once.
+    """
     prefills: list[Row] = []
     states, tokens = sum(len(row.states) for row in running), len(running)
     taken = {row.prompt_slot for row in running}
@@ -27,6 +34,8 @@ def admit(
         if not waiting:
             break
         states, tokens = states + len(waiting[0]), tokens + waiting[0][0].length
+        if multi_turn and prefills:
+            tokens -= common_prefix(prefills[-1].first.request.prompt, waiting[0][0].request.prompt)
         if states > division.rows or (prefills and tokens > step_tokens):
             break
         prefills.append(Row(waiting.popleft(), slot))

@@ -1,0 +1,201 @@
+"""The tools' side of a batch of rollouts: reading each turn, making its calls, and replying."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.tasks.data.examples import BadRow
+from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
+from grpo_frontier.worker.tasks.tools.chat import Output, ToolChat
+from grpo_frontier.worker.tasks.tools.environments import Instance
+from grpo_frontier.worker.tasks.tools.functions import Malformed, Tools, as_text, job_of
+from grpo_frontier.worker.tasks.tools.threads import Job, Lane, Result, side_by_side
+from grpo_frontier.worker.tasks.tools.toolbox import Toolbox
+from grpo_frontier.worker.tasks.types import Turn
+from grpo_frontier.worker.types import Completion, Conversation, Prompt
+
+_NO_NAME = "unknown"  # of a call that names no tool
+_CUT = " [cut]"
+_LONGEST_TOKEN = 128  # characters; text beyond so many for each token is not even tokenized
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    job: Job | Malformed
+
+
+@dataclass
+class _Episode:
+    prompt: Prompt
+    instance: Instance | None
+    tools: Tools
+    conversation: Conversation
+    answer: str | None = None  # where that is not all of the last turn's text
+    out_of_room: bool = False
+
+
+class ToolUse:
+    """What the batches of a run share."""
+
+    def __init__(
+        self, spec: RunSpec, toolbox: Toolbox, encoder: PromptEncoder, tokenizer: Any
+    ) -> None:
+        self.spec, self.toolbox, self._encoder, self._tokenizer = spec, toolbox, encoder, tokenizer
+        self.chat = ToolChat(encoder.template, tokenizer) if toolbox.names else None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        names = {"task.tool_names": " ".join(self.toolbox.names)}
+        return names | ({"task.call_format": self.chat.format.name} if self.chat else {})
+
+    def begin(self, prompts: Sequence[Prompt], seeds: Sequence[str]) -> "ToolEpisodes":
+        instances: Sequence[Instance | None] = [None] * len(prompts)
+        opened = [(prompt, False) for prompt in prompts]
+        if environments := self.toolbox.environments:
+            instances = taken = environments.take(prompts)
+            opened = list(map(self._opened, prompts, environments.reset(taken, prompts, seeds)))
+        episodes = [
+            _Episode(prompt, one, self.toolbox.tools_of(one), Conversation(prompt_cut=is_cut))
+            for (prompt, is_cut), one in zip(opened, instances, strict=True)
+        ]
+        return ToolEpisodes(self, episodes)
+
+    def shortened(self, text: str, tokens: int) -> str:
+        """Its first tokens, and a mark if there were more."""
+        start = text[: (tokens + 1) * _LONGEST_TOKEN]
+        ids = self._tokenizer.encode(start, add_special_tokens=False, verbose=False)
+        if len(ids) <= tokens and start == text:
+            return text
+        return str(self._tokenizer.decode(ids[:tokens])).rstrip("\ufffd") + _CUT
+
+    def _opened(self, prompt: Prompt, observation: str) -> tuple[Prompt, bool]:
+        """With what `reset` returned, and whether that had to be cut."""
+        if not observation and self.spec.task.name == "environment":
+            raise BadInput(
+                f"The reset of the environment {self.spec.task.environment} returned no text, and "
+                "task=environment has no other prompt. Return one, or give rows with task=file."
+            )
+        limit = tokens = self.spec.task.max_prompt_tokens
+        while observation and tokens > 0:
+            text = self.shortened(observation, tokens)
+            opened = self._encoder.extended(prompt, text, "What the environment's reset returned")
+            if isinstance(opened, BadRow):
+                raise opened
+            if len(opened.ids) <= limit:
+                return opened, text != observation
+            tokens = min(tokens - 1, limit - len(prompt.ids), tokens + limit - len(opened.ids))
+        return prompt, bool(observation)
+
+
+class ToolEpisodes:
+    def __init__(self, use: ToolUse, episodes: list[_Episode]) -> None:
+        self._use, self._spec, self._episodes = use, use.spec.rollout, episodes
+        self.prompts = [episode.prompt for episode in episodes]
+        self.environments = [episode.instance for episode in episodes if episode.instance]
+
+    def allowance(self, number: int, room: int) -> int:
+        return room
+
+    def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
+        calls = [self._read(turn, is_last=number == self._spec.max_turns) for turn in turns]
+        results = self._run(turns, calls)
+        return [
+            self._answer(turn, made, iter(returned)) if made else None
+            for turn, made, returned in zip(turns, calls, results, strict=True)
+        ]
+
+    def finish(self, episode: int, joined: Completion) -> Completion:
+        own = self._episodes[episode]
+        return replace(
+            joined,
+            text=joined.text if own.answer is None else own.answer,
+            truncated=joined.truncated or own.out_of_room,
+            conversation=own.conversation,
+        )
+
+    def _read(self, turn: Turn, is_last: bool) -> list[_Call]:
+        """The calls to answer. One that is cut off, or comes in the last turn, is not made."""
+        episode, text = self._episodes[turn.episode], turn.completion.text
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        calls = []
+        if episode.tools and self._use.chat:
+            try:
+                message = self._use.chat.parse(
+                    turn.context, text, episode.prompt.template_arguments
+                )
+                calls = [_call(one["function"], episode) for one in message.get("tool_calls", [])]
+            except Malformed as fault:
+                calls = [_Call(_NO_NAME, fault)]
+        episode.conversation.messages.append(message)
+        episode.conversation.turns.append({"role": "assistant", "content": text})
+        # The numbers in a call are no answer.
+        episode.answer = (message["content"] if "tool_calls" in message else "") if calls else None
+        if turn.completion.truncated:
+            return []
+        episode.conversation.out_of_turns = is_last and bool(calls)
+        return [] if is_last else calls
+
+    def _run(self, turns: Sequence[Turn], calls: Sequence[list[_Call]]) -> list[list[Result]]:
+        work = []
+        for turn, made in zip(turns, calls, strict=True):
+            instance = self._episodes[turn.episode].instance
+            jobs = [call.job for call in made if not isinstance(call.job, Malformed)]
+            work.append((instance.lane if instance else Lane(self._use.toolbox.loop), jobs))
+        return side_by_side(work, self._spec.tool_concurrency, self._spec.tool_timeout)
+
+    def _answer(
+        self, turn: Turn, calls: list[_Call], results: Iterator[Result]
+    ) -> list[int] | None:
+        episode = self._episodes[turn.episode]
+        conversation = episode.conversation
+        whole = [Output(call.name, self._text(call, results, conversation)) for call in calls]
+        outputs, ids = self._fitted(whole, turn, episode)
+        conversation.calls += len(calls)
+        conversation.cut += sum(output not in outputs for output in whole)
+        for output in outputs:
+            conversation.messages.append({"role": "tool", **vars(output)})
+            conversation.turns.append({"role": "tool", **vars(output)})
+        episode.out_of_room = ids is None
+        return ids
+
+    def _text(self, call: _Call, results: Iterator[Result], conversation: Conversation) -> str:
+        """A failure is written as TRL writes it, which rewards made for TRL may look for."""
+        if isinstance(call.job, Malformed):
+            conversation.malformed += 1
+            error = str(call.job)
+        elif (result := next(results)).timed_out:
+            conversation.timed_out += 1
+            error = f"The call timed out after {self._spec.tool_timeout:g} s."
+        elif result.error:
+            conversation.raised += 1
+            error = str(result.error) or type(result.error).__name__
+        else:
+            return str(result.value)
+        return as_text({"error": error})
+
+    def _fitted(
+        self, whole: list[Output], turn: Turn, episode: _Episode
+    ) -> tuple[list[Output], list[int] | None]:
+        """Outputs are cut to half their length until the model has a token left to go on with."""
+        assert self._use.chat
+        last, arguments = turn.completion.ids[-1], episode.prompt.template_arguments
+        tokens = min(turn.room, self._spec.max_tool_tokens or turn.room)
+        while tokens:
+            outputs = [replace(o, content=self._use.shortened(o.content, tokens)) for o in whole]
+            ids = self._use.chat.reply(outputs, last, arguments)
+            if len(ids) < turn.room:
+                return outputs, ids
+            tokens //= 2
+        return [], None
+
+
+def _call(function: dict[str, Any], episode: _Episode) -> _Call:
+    name, arguments = function["name"], copy.deepcopy(function["arguments"])
+    try:
+        return _Call(name, job_of(name, arguments, episode.tools))
+    except Malformed as fault:
+        return _Call(name if name in episode.tools else _NO_NAME, fault)

@@ -1,0 +1,126 @@
+"""Running a user's code side by side, with a time limit.
+
+Every thread is a daemon, unlike those of a `ThreadPoolExecutor`, so a call that never returns
+cannot keep the process from ending.
+"""
+
+import asyncio
+import inspect
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+Job = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    value: Any = None
+    error: BaseException | None = None
+    timed_out: bool = False
+
+
+_Queue = SimpleQueue[tuple[Job, Future[Result]] | None]  # None ends the thread
+
+
+class EventLoop:
+    """One for the run: a client that async code keeps is bound to its first loop."""
+
+    def __init__(self) -> None:
+        self._loop = loop = asyncio.new_event_loop()
+        threading.Thread(target=_run_until_stopped, args=(loop,), daemon=True).start()
+        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+
+    def start(self, awaitable: Awaitable[Any]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(_awaited(awaitable), self._loop)
+
+
+class Lane:
+    """A thread for one rollout. An SQLite connection, for one, works only where it was made."""
+
+    def __init__(self, loop: EventLoop, lasts: bool = False) -> None:
+        """Unless it `lasts`, its thread ends whenever it has no more to do."""
+        self._loop, self.lasts = loop, lasts
+        self._jobs: _Queue | None = None  # until there is a thread
+        self.was_abandoned = False
+
+    def start(self, job: Job) -> Future[Result]:
+        """What the job returns is awaited if it can be. Cancelling the future cancels that."""
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            self._end = weakref.finalize(self, self._jobs.put, None)
+            threading.Thread(target=_serve, args=(self._jobs, self._loop), daemon=True).start()
+        future: Future[Result] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def end_thread(self) -> None:
+        """A thread cannot be stopped, so it is left to finish. The next job gets another."""
+        if self._jobs is not None:
+            self._end()
+            self._jobs = None
+
+
+def side_by_side(
+    work: Sequence[tuple[Lane, Sequence[Job]]], at_once: int, seconds: float | None = None
+) -> list[list[Result]]:
+    """Each lane's jobs, in their order. A job's time runs from its own start."""
+    results: list[list[Result]] = [[] for _ in work]
+    waiting = deque(index for index, (_, jobs) in enumerate(work) if jobs)
+    running: dict[Future[Result], tuple[int, float]] = {}
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            lane, jobs = work[index := waiting.popleft()]
+            running[lane.start(jobs[len(results[index])])] = index, time.monotonic()
+        oldest = min(start for _, start in running.values())
+        wait(running, seconds and oldest + seconds - time.monotonic(), FIRST_COMPLETED)
+        for future, (index, start) in list(running.items()):
+            lane, jobs = work[index]
+            if seconds and time.monotonic() - start >= seconds and future.cancel():
+                lane.end_thread()
+                lane.was_abandoned = True
+            elif not future.done():
+                continue
+            del running[future]
+            results[index].append(Result(timed_out=True) if future.cancelled() else future.result())
+            if len(results[index]) < len(jobs):
+                waiting.appendleft(index)
+            elif not lane.lasts:
+                lane.end_thread()
+    return results
+
+
+def _serve(jobs: _Queue, loop: EventLoop) -> None:
+    while item := jobs.get():
+        _run(*item, loop)
+
+
+def _run(job: Job, future: Future[Result], loop: EventLoop) -> None:
+    try:
+        result = Result(job())
+        if inspect.isawaitable(result.value):
+            task = loop.start(result.value)
+            future.add_done_callback(lambda _: task.cancel())
+            result = task.result()
+    except BaseException as error:  # a tool may call sys.exit
+        result = Result(error=error)
+    if future.set_running_or_notify_cancel():
+        future.set_result(result)
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Result:
+    try:
+        return Result(await awaitable)
+    except BaseException as error:  # SystemExit would end the loop
+        return Result(error=error)
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
