@@ -77,6 +77,20 @@ class RunSpec:
             return self.task.distinct_prompts or (self.rollout.max_turns or 1) > 1
         return self.task.has_tools
 
+    def as_synthetic(self, longest_prompt: int, eval_size: int) -> Self:
+        """The worst case: every prompt and completion as long as it can be, in as many turns."""
+        task, turns = self.task, self.rollout.max_turns
+        is_distinct = task.distinct_prompts if task.name == "synthetic" else bool(task.environment)
+        if task.name != "synthetic":
+            turns = max(2, turns or 2) if task.has_tools else None
+        synthetic = TaskSpec(
+            name="synthetic",
+            max_prompt_tokens=longest_prompt,
+            eval_size=eval_size,
+            distinct_prompts=is_distinct,
+        )
+        return replace(self, task=synthetic, rollout=replace(self.rollout, max_turns=turns))
+
     def inert(self) -> set[str]:
         """The keys whose values change nothing that this run computes or measures."""
         idle = {f"{name}.{key}" for name, group in self._groups().items() for key in group.inert()}
@@ -208,10 +222,10 @@ class RunSpec:
         limits.check("train.prompts × train.group_size", completions, limits.COMPLETIONS)
         if task.environment:
             limits.check(
-                "With task.environment, the number of completions that a process samples in a step",
-                sizing.sequences_per_process(train),
+                "The number of environments that a process needs at once",
+                max(sizing.sequences_per_process(train), -(-task.eval_size // train.processes)),
                 limits.ENVIRONMENTS,
-                "Lower train.prompts or train.group_size.",
+                "Lower train.prompts, train.group_size or task.eval_size.",
             )
         if task.name == "synthetic":  # for other tasks these keys only cap what the data holds
             limits.check(

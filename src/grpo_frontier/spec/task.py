@@ -24,13 +24,13 @@ _READING_KEYS = _SOURCE_KEYS | {
     "skip_bad_rows",
 }
 # For each generated task: the prompts that are never trained on, however few are evaluated,
-RESERVED = {"arithmetic": 64, "digits": 624, "calculator": 1024, "environment": 65_536}
+RESERVED = {"arithmetic": 64, "digits": 624, "calculator": 1024, "environment": 8192}
 # and the most that can be held out.
 _MOST_HELD_OUT = {
     "arithmetic": (200, "sums"),
     "digits": (624, "numbers"),
     "calculator": (1024, "sums"),
-    "environment": (65_536, "episodes"),
+    "environment": (8192, "episodes"),
 }
 
 

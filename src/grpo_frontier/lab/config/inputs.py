@@ -53,12 +53,18 @@ def _named_files(spec: RunSpec) -> list[tuple[str, str]]:
         for key in ("chat_template", "prompt_template"):
             if (template := getattr(task, key)) and _exists(template):
                 named.append((f"task.{key}", template))
-        for source in (reward.rpartition(":")[0] for reward in task.rewards):
-            module = f"{source.replace('.', '/')}.py"
-            if source.endswith(".py"):
-                named.append(("task.rewards", source))
-            elif source and _exists(module):
-                named.append(("task.rewards", module))
+        code = {
+            "task.rewards": task.rewards,
+            "task.tools": task.tools,
+            "task.environment": [task.environment or ""],
+        }
+        for key, entries in code.items():
+            for source in (entry.rpartition(":")[0] for entry in entries):
+                module = f"{source.replace('.', '/')}.py"
+                if source.endswith(".py"):
+                    named.append((key, source))
+                elif source and _exists(module):
+                    named.append((key, module))
     return [(key, name) for key, name in named if name]
 
 

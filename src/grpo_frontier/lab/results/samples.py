@@ -17,7 +17,7 @@ class Sample:
     step: int
     split: str  # held_out or train
     prompt: str
-    completion: str
+    completion: str  # with tools, all of its turns
     reward: float | None
     truncated: bool
     extra: dict[str, Any]  # what rewards gave `log_extra`
@@ -31,6 +31,8 @@ def read_samples(folder: RunFolder) -> Iterator[Sample]:
         for line in file:
             try:
                 row = json.loads(line)
+                if "turns" in row and _are_turns(row["turns"]):
+                    row["completion"] = _transcript(row.pop("turns"))
                 yield Sample(
                     int(row["step"]),
                     str(row["split"]),
@@ -82,6 +84,24 @@ def side_by_side(columns: Sequence[Sequence[Sample]], split: str) -> list[list[S
     return [[column.get(prompt) for column in by_prompt] for prompt in prompts]
 
 
+def _are_turns(value: Any) -> bool:
+    """In a run without tools, a reward may have logged a column of that name."""
+    return isinstance(value, list) and bool(value) and all(map(_is_turn, value))
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, dict) and {"role", "content"} <= item.keys()
+
+
+def _transcript(turns: list[dict[str, Any]]) -> str:
+    if len(turns) == 1:
+        return str(turns[0]["content"])
+    return "\n".join(
+        f"{turn['role']}{f' {name}' if (name := turn.get('name')) else ''}: {turn['content']}"
+        for turn in turns
+    )
+
+
 def _as_text(prompt: Any) -> str:
     """A lone question as it is, and a longer chat with its roles."""
     if isinstance(prompt, str):
@@ -94,7 +114,8 @@ def _as_text(prompt: Any) -> str:
 def _content(message: dict[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, str):
-        return content
+        calls = message.get("tool_calls")
+        return content + (json.dumps(calls, ensure_ascii=False) if calls else "")
     if isinstance(content, list):
         return "".join(str(p.get("text", p) if isinstance(p, dict) else p) for p in content)
     return json.dumps({k: v for k, v in message.items() if k != "role"}, ensure_ascii=False)

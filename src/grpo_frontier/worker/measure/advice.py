@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from grpo_frontier.spec import RunSpec
 
@@ -25,7 +25,8 @@ class Advisor:
         self._recent.append(metrics)
         if len(self._recent) < min(_PATIENCE, self._spec.train.steps):
             return
-        for message in (_advice(self._spec, self._recent), _on_rounding(self._recent)):
+        spec, recent = self._spec, self._recent
+        for message in (_advice(spec, recent), _on_rounding(recent), *_on_tools(spec, recent)):
             if message and (opening := message[:20]) not in self._given:
                 self._given.add(opening)
                 self._notice(message)
@@ -54,6 +55,31 @@ def _on_rounding(recent: Sequence[dict[str, float]]) -> str | None:
         f"Rounding to the nearest 16-bit weight loses {statistics.fmean(shares):.0%} of each "
         "update. Set optimizer.rounding=stochastic, or model.master_weights=true."
     )
+
+
+def _on_tools(spec: RunSpec, recent: Sequence[dict[str, float]]) -> Iterator[str]:
+    if not spec.task.has_tools:
+        return
+    calls, malformed, raised, timeouts, cut_prompts = (
+        sum(metrics[f"tools/{name}"] for metrics in recent)
+        for name in ("calls", "malformed", "exceptions", "timeouts", "cut_prompts")
+    )
+    if cut_prompts:
+        yield (
+            "What the environment's reset returns is being cut. Raise task.max_prompt_tokens "
+            f"(now {spec.task.max_prompt_tokens})."
+        )
+    if calls and malformed + raised + timeouts == calls:
+        yield (
+            f"Every tool call fails ({malformed:g} malformed, {raised:g} raised, {timeouts:g} "
+            "timed out). `grpo-frontier samples --split train` shows what the model was told."
+        )
+    if not calls and spec.task.tools and spec.rollout.max_turns != 1:
+        yield (
+            "The model calls no tool, so it cannot learn to. Put a worked example in the prompt, "
+            f"or raise rollout.max_new_tokens (now {spec.rollout.max_new_tokens}) if calls are "
+            "cut off."
+        )
 
 
 def _advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:

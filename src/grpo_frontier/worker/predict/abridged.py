@@ -27,6 +27,7 @@ from grpo_frontier.worker.rollout.samplers.requests import RequestState
 from grpo_frontier.worker.rollout.samplers.transformers_generate import TransformersSampler
 from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.types import Completion, MicroBatch, Rollouts
+from grpo_frontier.worker.update.batching import mini_batches
 from grpo_frontier.worker.update.passes import Updater
 
 _IDS = 250  # that any vocabulary has
@@ -58,9 +59,13 @@ def abridge(patches: Patches, trace: Trace, lengths_vary: bool, steps: int) -> N
     patches.around(TransformersSampler, "generate", partial(generate, partial(_fallback, trace)))
     patches.around(Updater, "_my_micro_batches", micro_batches)
     patches.set(Updater, "_assemble", _some_statistics)
-    runs_of = types.runs_of
-    patches.everywhere(runs_of, lambda *given: itertools.islice(runs_of(*given), 2))
+    patches.everywhere(types.runs_of, partial(_first_two, types.runs_of))
+    patches.everywhere(mini_batches, partial(_first_two, mini_batches))
     patches.around(Optimizer, "attach", _attach)
+
+
+def _first_two(items: Any, *given: Any) -> Iterator[Any]:
+    return itertools.islice(items(*given), 2)
 
 
 def _longest(requests: Sequence[Request]) -> list[Completion]:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from grpo_frontier.errors import BadInput
 from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import BudgetSpec, RunSpec, TaskSpec, sizing
+from grpo_frontier.spec import BudgetSpec, RunSpec, sizing
 from grpo_frontier.worker import build
 from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
 from grpo_frontier.worker.measure.meters import Meters
@@ -29,13 +29,12 @@ from grpo_frontier.worker.train import Run
 def worst_case(spec: RunSpec, longest_prompt: int, steps: int) -> RunSpec:
     """One process's share of the run, with every prompt and completion as long as it can be."""
     share = sizing.prompts_per_process(spec.train)
+    spec = spec.as_synthetic(longest_prompt, int(bool(spec.task.eval_size and spec.eval.keep_best)))
+    turns = spec.rollout.max_turns
     return replace(
         spec,
-        task=TaskSpec(
-            name="synthetic",
-            max_prompt_tokens=longest_prompt,
-            eval_size=int(bool(spec.task.eval_size and spec.eval.keep_best)),
-        ),
+        # The first turn has the longest rows, and the last has the longest contexts.
+        rollout=replace(spec.rollout, max_turns=turns and min(2, turns)),
         train=replace(
             spec.train,
             steps=steps,
@@ -61,7 +60,9 @@ class _FirstRank(World):
 class Rehearsal(Patches):
     def __init__(self, spec: RunSpec, source: ModelSource, device: torch.device) -> None:
         super().__init__()
-        self._spec, self._source = spec, source
+        most = spec.train.prompts * spec.train.group_size  # a miniature's batch is very small
+        train = replace(spec.train, mini_batches=min(spec.train.mini_batches, most))
+        self._spec, self._source = replace(spec, train=train), source
         self._world = _FirstRank(device, 0, spec.train.processes)
 
     def __enter__(self) -> Self:

@@ -21,11 +21,11 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.source import open_source
-from grpo_frontier.worker.preview.rewards import RewardCheck
+from grpo_frontier.worker.preview.rewards import RewardCheck, parts_text
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.byte_lengths import byte_lengths_note
 from grpo_frontier.worker.tasks.dataset import DatasetTask
-from grpo_frontier.worker.types import Prompt
+from grpo_frontier.worker.types import Completion, Prompt
 
 _SHOWN_PROMPTS = 3
 _UNPRINTABLE = re.compile(
@@ -53,12 +53,27 @@ def preview(spec: RunSpec, tokenizer: Any) -> Iterator[str]:
     if (in_bytes := byte_lengths_note(spec.model, tokenizer)) and not facts["task.too_long_rows"]:
         yield f"Note: {in_bytes}"  # else the notice of those rows says it
     yield from (f"Note: {notice}" for notice in task.notices)
+    if names := facts.get("task.tool_names"):
+        yield f"Tools: {', '.join(names.split())} (call format: {facts['task.call_format']})"
+    if spec.task.environment:
+        yield from _episode_lines(task, tokenizer)
+        return
     check = RewardCheck(task, spec, tokenizer)
     for prompt, where in itertools.islice(task.rows(), _SHOWN_PROMPTS):
         yield from _prompt_lines(prompt, where, tokenizer)
         yield from check.row_lines(prompt, where)
     yield ""
     yield from check.lines()
+
+
+def _episode_lines(task: DatasetTask, tokenizer: Any) -> Iterator[str]:
+    """Only a model can play an episode, so each is reset and then scored as it stands."""
+    for prompt, where in itertools.islice(task.rows(), _SHOWN_PROMPTS):
+        episodes = task.begin([prompt], [where])
+        yield from _prompt_lines(episodes.prompts[0], f"{where}, after reset", tokenizer)
+        empty = Completion([], [], "", False)
+        scores = task.score(episodes.prompts, [empty], 0, episodes.environments)
+        yield f"--- an empty completion earns: {parts_text(scores)}"
 
 
 def _prompt_lines(prompt: Prompt, where: str, tokenizer: Any) -> Iterator[str]:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
@@ -13,7 +13,7 @@ from grpo_frontier.lab.config.overrides import parse, written
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import RunSpec, TaskSpec, flatten
+from grpo_frontier.spec import RunSpec, flatten
 
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
@@ -47,12 +47,8 @@ def with_headroom(spec: RunSpec, headroom: float) -> dict[str, float]:
 
 def worst_case(spec: RunSpec, longest: int, headroom: float) -> list[str]:
     """Overrides for a short run in which every prompt and completion is as long as it can be."""
-    task = TaskSpec(
-        name="synthetic",
-        max_prompt_tokens=longest,
-        eval_size=min(spec.task.eval_size, spec.train.prompts * spec.train.group_size),
-    )
-    changes = flatten(asdict(task), "task.") | {
+    held_out = min(spec.task.eval_size, spec.train.prompts * spec.train.group_size)
+    changes = flatten(spec.as_synthetic(longest, held_out).to_dict()) | {
         "train.steps": _TRIAL_STEPS,
         "train.checkpoint_every": _TRIAL_STEPS if spec.train.checkpoint_every else 0,
         "budget.minutes": None,

@@ -22,7 +22,9 @@ _ROLES = {  # ShareGPT's names for them
 }
 
 
-def to_content(value: Any, column: str, where: str) -> tuple[Content, str | None]:
+def to_content(
+    value: Any, column: str, where: str, may_be_empty: bool = False
+) -> tuple[Content, str | None]:
     """The prompt, and the solution that a chat ends with, if it does.
 
     Text under `prompt` is a whole prompt, as in TRL. Other text is a user's message.
@@ -31,6 +33,8 @@ def to_content(value: Any, column: str, where: str) -> tuple[Content, str | None
         if isinstance(value, str) and value.strip():
             return from_text(value, column == "prompt", where), None
         if isinstance(value, str | list | None):
+            if may_be_empty:
+                return as_chat(""), None
             raise BadRow(f"{where}: {column} is empty")
         raise BadRow(f"{where}: {column} must be text or a list of messages, not {shown(value)}")
     solution = None
@@ -38,10 +42,14 @@ def to_content(value: Any, column: str, where: str) -> tuple[Content, str | None
     while column != "prompt" and messages and messages[-1]["role"] == "assistant":
         last = text_of(messages.pop())
         solution = solution or last
-    if not any(text_of(message).strip() for message in messages if message["role"] != "system"):
+    if not (asks_something(messages) or (may_be_empty and messages)):
         raise BadRow(f"{where}: {column} holds no message for the model to answer")
     check_prompt_size(sum(len(text_of(message)) for message in messages), where)
     return messages, solution
+
+
+def asks_something(messages: list[dict[str, Any]]) -> bool:
+    return any(text_of(message).strip() for message in messages if message["role"] != "system")
 
 
 def from_text(text: str, is_whole: bool, where: str) -> Content:

@@ -8,7 +8,7 @@ from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
 from grpo_frontier.worker.tasks.data.content import to_content
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, BadRows, Example
-from grpo_frontier.worker.tasks.data.other_columns import OtherColumns
+from grpo_frontier.worker.tasks.data.other_columns import FOR_THE_TEMPLATE, OtherColumns
 from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
 from grpo_frontier.worker.tasks.data.readers.columns import (
     answer_names,
@@ -54,6 +54,7 @@ class _Layout:
         self, first: Record, name: str, spec: TaskSpec, template: PromptTemplate | None
     ) -> None:
         self._name, self._template = name, template
+        self._is_open = bool(spec.environment)  # its `reset` gets the row, and adds to the prompt
         self._notices: list[str] = []
         self._first_solved: str | None = None
         values, where = first.values, first.where
@@ -63,6 +64,8 @@ class _Layout:
         )
         if "messages" in prompts and "ground_truth" in answers:  # open-instruct, whatever else
             prompts.sort(key=lambda column: column != "messages")
+        if not prompts and self._is_open and not (template or spec.prompt_column):
+            prompts = ["prompt"]
         if not prompts:
             raise no_such_column(f"{where},", "prompt", spec, values)
         self._prompt, self._answer = prompts[0], answers[0] if answers else None
@@ -82,6 +85,8 @@ class _Layout:
                 "letter, set task.rewards=[choice]."
             )
         used = {*(template.columns if template else prompts), *answers}
+        if self._is_open:
+            used |= {fold(column) for column in values} - set(FOR_THE_TEMPLATE)
         self._others = OtherColumns(used, self._prompt)
 
     def example(self, record: Record, size: int, references: References | None) -> Example:
@@ -89,10 +94,13 @@ class _Layout:
         words, solution = None, None
         if self._template:
             content, words = self._template.content(values, where)
-        elif (value := lookup(values, self._prompt, where)) is ABSENT:
+        elif (value := lookup(values, self._prompt, where)) is ABSENT and not self._is_open:
             raise BadRow(f"{where}: the row has no {self._prompt}")
         else:
-            content, solution = to_content(value, self._prompt, where)
+            value = None if value is ABSENT else value
+            content, solution = to_content(value, self._prompt, where, self._is_open)
+        if self._is_open:  # rows with one prompt are then different problems
+            words = repr(sorted(values.items()))
         columns = {
             "answer" if fold(key) == "answer" else key.strip(): value
             for key, value in values.items()

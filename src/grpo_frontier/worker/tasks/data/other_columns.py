@@ -12,7 +12,7 @@ from grpo_frontier.worker.tasks.data.examples import Content, text_of
 from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, fold, listed
 from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
 
-_FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
+FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
 _MEDIA = re.compile(r"(.*_)?(image|img|picture|video|audio)s?(_?(\d+|urls?|paths?|files?|bytes))?")
 _PROMPT_PARTS = re.compile(
     rf"""{CHOICE_COLUMNS.pattern} | {"|".join(PROMPTS)}
@@ -37,7 +37,7 @@ class OtherColumns:
         """From the columns `chat_template_kwargs` and `tools`."""
         arguments: dict[str, Any] = {}
         for column, cell in record.values.items():
-            if (name := fold(column)) not in _FOR_THE_TEMPLATE or name in self._used:
+            if (name := fold(column)) not in FOR_THE_TEMPLATE or name in self._used:
                 continue
             padded = record.padded and not isinstance(cell, str)
             value = _without_nulls(structured(cell, record.where), padded)

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.tasks.data.content import asks_something
 from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.tools.chat import Output, ToolChat
@@ -74,10 +75,11 @@ class ToolUse:
 
     def _opened(self, prompt: Prompt, observation: str) -> tuple[Prompt, bool]:
         """With what `reset` returned, and whether that had to be cut."""
-        if not observation and self.spec.task.name == "environment":
+        assert not isinstance(prompt.content, str)
+        if not (observation or asks_something(prompt.content)):
             raise BadInput(
                 f"The reset of the environment {self.spec.task.environment} returned no text, and "
-                "task=environment has no other prompt. Return one, or give rows with task=file."
+                "there is no other prompt. Return one, or give rows that have one with task=file."
             )
         limit = tokens = self.spec.task.max_prompt_tokens
         while observation and tokens > 0:
