@@ -25,6 +25,7 @@ STATED = {
 def test_the_table_has_each_limit_of_the_code():
     named = {
         "Completions in a step": limits.COMPLETIONS,
+        "Environments in a process": limits.ENVIRONMENTS,
         "Held-out prompts": limits.HELD_OUT_PROMPTS,
         "Completions in an evaluation": limits.HELD_OUT_COMPLETIONS,
         "Tokens in a synthetic prompt": limits.SYNTHETIC_PROMPT,

@@ -73,9 +73,16 @@ OTHER = {
     "task.reward_weights": [1.0],
     "task.require_finished": False,
     "task.free_tokens": 2,
+    "task.distinct_prompts": True,
+    "algo.max_sampling_rounds": 2,
+    "rollout.max_turns": 2,
+    "rollout.max_tool_tokens": 1,
+    "rollout.tool_timeout": 1e-9,
+    "rollout.tool_concurrency": 1,
 }
 # Inert only where any value but the default is refused.
-REFUSED = {"task.path", "task.eval_path", "task.dataset", "task.eval_split"}
+REFUSED_TOOLS = {"task.tools": ["calculator"], "task.environment": "my.py:Mine"}
+REFUSED = {"task.path", "task.eval_path", "task.dataset", "task.eval_split", *REFUSED_TOOLS}
 
 BASE = {"train.prompts": 2, "train.updates_per_batch": 2, "rollout.max_new_tokens": 4}
 SUMS = {"task.name": "arithmetic", "task.max_prompt_tokens": 64}
@@ -187,7 +194,7 @@ def test_every_key_that_any_spec_calls_inert_is_tried():
     assert [key for key in OTHER if OTHER[key] == flatten(RunSpec().to_dict())[key]] == []
     for key in REFUSED:
         with pytest.raises(BadInput, match="would ignore"):
-            quick_spec({key: "other"})
+            quick_spec({key: REFUSED_TOOLS.get(key, "other")})
 
 
 @pytest.mark.parametrize(
