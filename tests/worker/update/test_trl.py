@@ -1,5 +1,6 @@
 """On fixed rollouts, the loss and the raw gradient are those of TRL's own trainer."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from benchmarks.trl_peer import trl_config
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.spec import flatten
 from grpo_frontier.worker.model.shapes import byte_tokenizer
+from grpo_frontier.worker.tasks.data.examples import as_chat
 from grpo_frontier.worker.tasks.tools.calculator import calculator
 from grpo_frontier.worker.update.batching import mini_batches
 from tests.models import (
@@ -155,9 +157,11 @@ def assert_same_updates(trainer, rollouts, updates):
         trainer.policy.zero_grad()
         outcome = updater.backward(batch, updater.weigh(batch), 0.0)
         assert outcome.loss == pytest.approx(loss, abs=1e-5)
-        assert relative(gradient_of(trainer.policy.model), expected) < 1e-5
+        # Both are 0 where a whole mini-batch is clipped.
+        assert (gradient_of(trainer.policy.model) - expected).norm() <= 1e-5 * expected.norm()
         clipped.append(outcome.clipped_share)
     assert clipped[0] == 0 < max(clipped)
+    assert all(expected.any() for _, expected, _ in updates[:2])
 
 
 @pytest.fixture
@@ -197,13 +201,13 @@ def test_multi_turn_rollouts_match_those_of_trls_own_tool_loop(
 ):
     """Both get the same turns from the model. Each parses, calls, joins and masks for itself."""
     tokenizer = chat_tokenizer("qwen2_5")
-    model = save_tiny(
-        tmp_path / "model", eos_token_id=tokenizer.eos_token_id, max_position_embeddings=2048
-    )
+    listing = tokenizer.apply_chat_template(as_chat("?"), tools=[calculator], tokenize=False)
+    tokenizer.add_tokens(re.findall(r"system\n(.*?)<\|im_end", listing, re.S))  # for short prompts
+    model = save_tiny(tmp_path / "model", eos_token_id=tokenizer.eos_token_id)
     tokenizer.save_pretrained(model)
     changes = SUMS | objective(algo, extras) | STEPPING | {"train.mini_batches": parts}
     changes |= {"model.name": model, "task.chat_template": None, "train.lr": 2e-3}
-    changes |= {"train.prompts": 2, "train.group_size": 3, "train.micro_batch_tokens": 1500}
+    changes |= {"train.prompts": 2, "train.group_size": 3, "train.micro_batch_tokens": 500}
     trainer = make_trainer(tmp_path, changes)
     trainer.collector.sampler = Scripted(tokenizer, SCRIPTS)
     rollouts, _ = trainer.collector.next_batch(1)

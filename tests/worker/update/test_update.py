@@ -249,6 +249,7 @@ def test_masked_tokens_are_attended_to_and_left_out_of_the_loss_and_metrics(shar
     [
         ({}, 12),  # 7 sequences with a gradient, and 5 that are only scored
         ({"train.updates_per_batch": 3}, 12 + 7 + 7),
+        ({"train.mini_batches": 3}, 12 + 3),  # the first one's 4 need no scoring beforehand
         ({"algo.beta": 0.1}, 12 + 12),  # the reference's, and then every sequence has a gradient
         (
             {"rollout_is.level": "token", "rollout_is.veto": 0, "train.updates_per_batch": 2},

@@ -1,6 +1,7 @@
 """Environments as TRL takes them."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -60,7 +61,12 @@ class Guess:
 class Stuck(Guess):
     def hang(self) -> str:
         "Never returns."
+        self.is_busy = True
         threading.Event().wait()
+
+    def get_reward(self):
+        assert not hasattr(self, "is_busy")
+        return 1
 
 class Wordy:
     def reset(self, **row):
@@ -168,7 +174,9 @@ def test_rows_with_one_prompt_are_different_problems_and_can_be_held_out(collect
 def test_an_object_whose_call_timed_out_is_not_used_again(collector):
     changes = {"rollout.tool_timeout": 0.2, "task.rewards": ["my.py:identity"]}
     stuck = collector("Stuck", [[[call("hang"), "ok"], ["ok"]]], changes=changes)
-    before = stuck.next_batch(1)[0].scores.parts["identity"]
+    parts = stuck.next_batch(1)[0].scores.parts
+    before = parts["identity"]
+    assert parts["Stuck"] == [None, 1]
     stuck.sampler.scripts = [[["ok"], ["ok"]]]
     after = stuck.next_batch(2)[0].scores.parts["identity"]
     assert set(before) & set(after) == {before[1]}
@@ -205,3 +213,15 @@ def test_preview_shows_the_tools_and_the_prompt_after_reset(collector):
     assert "Tools: add (call format: hermes)" in text
     assert "Play. Count to 0.<|im_end|>" in text
     assert "an empty completion earns: Counter 1" in text
+
+
+def test_the_manuals_examples_run(write):
+    page = (Path(__file__).parents[4] / "docs/tools.md").read_text()
+    write("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)), "manual.py")
+    every_guess = "".join(call("guess", number=number) for number in range(1, 9))
+    changes = {"task.environment": "manual.py:Guess", "task.tools": ["manual.py:search"]}
+    scripts = [[[every_guess, "ok"], [call("search", query="it"), "ok"]]]
+    changes = ALONE | changes | {"rollout.max_new_tokens": 2000}
+    rollouts, _ = scripted_collector(scripts, changes).next_batch(1)
+    assert rollouts.scores.total == [1, 0]
+    assert outputs(rollouts.completions[1]) == ["Nothing was found for it."]

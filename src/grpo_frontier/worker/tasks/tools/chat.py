@@ -54,6 +54,7 @@ class ToolChat:
     def __init__(self, template: ChatTemplate, tokenizer: Any) -> None:
         """Refuses a template that leaves out the schemas, the calls or their results."""
         self._template, self._tokenizer = template, tokenizer
+        self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         if not template.exists:
             raise BadInput(f"The model has no chat template, which tools need. {_FIX}")
         arguments = {"tools": [_PROBE_SCHEMA]}
@@ -85,6 +86,7 @@ class ToolChat:
         It is cut from a stand-in chat, since a template may rewrite the real one's earlier turns.
         """
         called, answered = _exchange(outputs)
+        arguments = {**arguments, "tools": [_PROBE_SCHEMA]}  # real ones may spell control tokens
         closing = self._template.text(called, arguments, _WHERE, goes_on=False).partition(_MARK)[2]
         head, _, rest = self._template.text(answered, arguments, _WHERE, True).partition(_MARK)
         own = head + _MARK + _shared_start(closing, rest).rstrip()
@@ -92,14 +94,9 @@ class ToolChat:
         ids = self._template.ids(answered, arguments, _WHERE)[len(own_ids) :]
         if ids[:1] == [last_id]:  # as in GLM, where a model stops on the token that opens a result
             return ids[1:]
-        closer, is_special = own_ids[-1], self._is_special
-        if is_special(closer) and not is_special(last_id):  # rollout.stop ended the turn before it
-            return [closer, *ids]
+        if own_ids[-1] in self._special and last_id not in self._special:
+            return [own_ids[-1], *ids]  # rollout.stop ended the turn before its closing token
         return ids
-
-    def _is_special(self, token: int) -> bool:
-        added = self._tokenizer.added_tokens_decoder.get(token)
-        return bool(added and added.special)
 
     def _format_of(self, prompt: str, written: str) -> CallFormat:
         """`written` is the chat of `prompt`, and a turn with a call."""

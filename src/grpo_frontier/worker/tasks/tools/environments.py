@@ -120,10 +120,12 @@ class Environments:
         return Instance(environment, lane)
 
     def _run(self, what: str, lanes: list[Lane], jobs: Sequence[Job], at_once: int) -> list[Any]:
-        """The model has no part in these, so a failure stops the run, as a reward's does."""
+        """A failure stops the run, as a reward's does, unless a call that timed out may be why."""
         work = [(lane, [job]) for lane, job in zip(lanes, jobs, strict=True)]
         results = [result for (result,) in side_by_side(work, at_once)]
-        for error in (result.error for result in results if result.error):
+        for lane, result in zip(lanes, results, strict=True):
+            if not (error := result.error) or lane.was_abandoned:
+                continue
             if is_out_of_memory(error):
                 raise error
             raise BadInput(
