@@ -9,7 +9,11 @@ from grpo_frontier.spec import RunSpec
 
 _ZERO = "DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
 _GRAPHS = "cuda_graph=linear or exponential"
-_SECOND_UPDATE = "train.updates_per_batch above 1, since a batch's first update is never clipped"
+_SECOND_UPDATE = (
+    "train.updates_per_batch above 1, since a batch's first update is never clipped, "
+    "or train.mini_batches above 1"
+)
+_TOOLS = "task.tools or task.environment"
 _ADAM = "optimizer=adamw or adamw_8bit"
 # What `eval` reads. The sizes of a training batch are also those of the sampler.
 _FOR_EVALUATION = (
@@ -29,6 +33,11 @@ _NEEDS = {
     "head.chunk_tokens": "head=fused, chunked or sparse",
     "entropy.k": "entropy=topk or topk_tail",
     "algo.kl_times_ratio": "algo.beta above 0",
+    "algo.max_sampling_rounds": "algo.dynamic_sampling=true",
+    "rollout.max_turns": _TOOLS,
+    "rollout.max_tool_tokens": _TOOLS,
+    "rollout.tool_timeout": _TOOLS,
+    "rollout.tool_concurrency": _TOOLS,
     "algo.clip_low": _SECOND_UPDATE,
     "algo.clip_high": _SECOND_UPDATE,
     "offload.reference": "a separate reference model: algo.beta above 0, and no LoRA",
@@ -106,7 +115,7 @@ def _idle(spec: RunSpec) -> set[str]:
         idle.add("rollout.stop")
     else:
         idle.discard("task.reward_weights")
-    if spec.train.updates_per_batch == 1:
+    if spec.train.updates_per_batch == spec.train.mini_batches == 1:
         idle |= {"algo.clip_low", "algo.clip_high"}
     if spec.eval.temperature == 0:
         idle.add("eval.samples")

@@ -14,7 +14,7 @@ from grpo_frontier.lab.report.knobs import Knobs, Value
 from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.frontier import by_hardware, judged
 from grpo_frontier.lab.results.sweep import MEASURED, NOT_EXACT, Trial
-from grpo_frontier.lab.results.work import WORK_KEYS
+from grpo_frontier.lab.results.work import NEWER_KEYS, WORK_KEYS
 from grpo_frontier.records import RunResult
 from grpo_frontier.spec import RunSpec
 
@@ -187,7 +187,7 @@ class Section:
 
     def work_of(self, setting: Setting, form: str = "{}") -> str:
         """What sets its work apart, in that form; nothing where all do the same."""
-        work = {key: setting.trial.work.get(key) for key in self.work_keys}
+        work = {key: setting.trial.work.get(key, NEWER_KEYS.get(key)) for key in self.work_keys}
         return form.format(knobs.name(work)) if work else ""
 
     def having(self, *metrics: str) -> list[Setting]:
