@@ -100,7 +100,9 @@ main()
 def test_it_stays_on_loopback_and_no_process_outlives_a_killed_run(tied, tmp_path):
     folder, log = RunFolder(tmp_path / "run"), tmp_path / "addresses"
     folder.write_spec(quick_spec(VLLM | {"model.name": tied, "train.steps": 10**6}))
-    plain = {key: value for key, value in os.environ.items() if not key.startswith(("VLLM", "GLOO"))}
+    plain = {
+        key: value for key, value in os.environ.items() if not key.startswith(("VLLM", "GLOO"))
+    }
     command = [sys.executable, "-c", WATCHED, folder.spec_file, log]
     started = subprocess.Popen(command, env=plain | {"VLLM_CONFIG_ROOT": str(tmp_path / "config")})
     try:

@@ -61,7 +61,9 @@ def _checked(
     packed, is_native = spec.train.share_prefixes, spec.sampler.name == "native"
     if packed and (reason := capabilities.enable_packing(model, longest)):
         packed = False
-        eager = ", and sampling is eager, without a static cache or CUDA graphs" if is_native else ""
+        eager = (
+            ", and sampling is eager, without a static cache or CUDA graphs" if is_native else ""
+        )
         notice(
             f"This model takes the transformers fallback, because {reason}: prompts are computed "
             f"for every completion{eager}."

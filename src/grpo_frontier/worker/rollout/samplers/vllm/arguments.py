@@ -102,7 +102,10 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         arguments |= {"enable_chunked_prefill": False, "async_scheduling": False}
     if not arguments["enforce_eager"]:
         mode = "FULL_AND_PIECEWISE" if spec.cuda_graph.mixed_prefill_count else "FULL_DECODE_ONLY"
-        arguments["compilation_config"] = {"cudagraph_capture_sizes": graphs, "cudagraph_mode": mode}
+        arguments["compilation_config"] = {
+            "cudagraph_capture_sizes": graphs,
+            "cudagraph_mode": mode,
+        }
     return arguments
 
 

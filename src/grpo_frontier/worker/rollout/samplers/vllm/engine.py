@@ -87,7 +87,9 @@ class Engine:
         kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
         for number, (prompt, own) in enumerate(zip(prompts, settings, strict=True)):
             parameters = self._vllm.SamplingParams(output_kind=kind, **own)
-            engine.add_request(str(number), {"type": "token", "prompt_token_ids": prompt}, parameters)
+            engine.add_request(
+                str(number), {"type": "token", "prompt_token_ids": prompt}, parameters
+            )
         while engine.has_unfinished_requests():
             for output in engine.step():
                 yield int(output.request_id), output.outputs[0]

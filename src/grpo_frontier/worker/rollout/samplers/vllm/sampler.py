@@ -161,7 +161,12 @@ class VllmSampler:
         length = min(_CHECKED_PROMPT, self._arguments["max_model_len"] - 1)
         prompt, temperature = list(range(100, 100 + length)), self._spec.rollout.temperature
         self._scale = 1.0
-        ask = {"max_tokens": 1, "temperature": 0.0, "logprobs": _CHECKED_TOKENS, "detokenize": False}
+        ask = {
+            "max_tokens": 1,
+            "temperature": 0.0,
+            "logprobs": _CHECKED_TOKENS,
+            "detokenize": False,
+        }
         ((_, answer),) = self._engine.run([prompt], [ask], streams=False)
         theirs = {token: entry.logprob for token, entry in answer.logprobs[0].items()}
         last = MicroBatch([prompt], [[length - 1]], [0], torch.arange(1), length)
