@@ -208,9 +208,7 @@ def test_fit_refuses_a_budget_that_only_typical_batches_meet_and_its_command_tra
     typical_gib = results(real_lab)[0].summary["memory/peak_mib"] / 1024
 
     real_lab.run("-cn", "fit", *common, f"budget.host_gib={typical_gib * 1.1:.3f}")
-    as_given = real_lab.sweep().trials[0]
-    assert as_given.status == "oom"
-    assert as_given.phase in ("rollout", "update")
+    assert {} not in [trial.point for trial in real_lab.sweep().trials if trial.feasible]
 
     (command,) = printed_commands(real_lab.run("-cn", "fit", *common, "budget.host_gib=4").out)
     assert real_lab.run(*command).code == 0

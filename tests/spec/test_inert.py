@@ -79,6 +79,7 @@ OTHER = {
     "rollout.max_tool_tokens": 1,
     "rollout.tool_timeout": 1e-9,
     "rollout.tool_concurrency": 1,
+    "sampler.memory_share": 1e-9,
 }
 # Inert only where any value but the default is refused.
 REFUSED_TOOLS = {"task.tools": ["calculator"], "task.environment": "my.py:Mine"}

@@ -345,3 +345,11 @@ def test_the_sync_check_catches_a_sync():
     for sync in (torch.Tensor.item, torch.nonzero, lambda x: x[x > 0]):
         with pytest.raises(AssertionError), NoHostSync():
             sync(torch.ones(1))
+
+
+def test_the_fallback_makes_no_copy_of_a_frozen_16_bit_head_for_each_row(tmp_path):
+    name = save_tiny(tmp_path / "model", vocab_size=4096, hidden_size=256)
+    changes = {"model.name": name, "model.dtype": "bfloat16", "lora.rank": 2}
+    changes |= {"train.share_prefixes": False, "rollout.max_new_tokens": 2}
+    collector = make_trainer(tmp_path / "run", changes).collector
+    assert tensor_peak(lambda: collector.next_batch(1)) < 3 * 4096 * 256 * 2

@@ -79,7 +79,10 @@ def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, re
     if trial.status == "ok":
         names = [name for name in _columns(record) if name in trial.summary]
         outcome = ", ".join(f"{name} {format_metric(name, trial.summary[name])}" for name in names)
-        outcome += f"; fails on {', '.join(trial.broken)}" if trial.broken else ""
+        if trial.broken == [NOT_EXACT]:
+            outcome += "; it fits, but is lossy"
+        elif broken := [rule for rule in trial.broken if rule != NOT_EXACT]:
+            outcome += f"; fails on {', '.join(broken)}"
     else:
         outcome = _failure(trial)
     remark = " (measured before)" if reused and trial.runs else ""

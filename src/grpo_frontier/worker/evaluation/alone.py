@@ -18,7 +18,7 @@ from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.saved_adapter import read_as_trained, set_adapter_tensors
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
 from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.rollout.samplers import Stopping, make_sampler
+from grpo_frontier.worker.rollout.samplers import Stopping, check_sampler, make_sampler
 from grpo_frontier.worker.runtime import machine
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
@@ -47,6 +47,7 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journ
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
     spec = with_dtype_for(world.device, spec)
+    check_sampler(spec, world.device.type == "cuda")
     loading, source, adapter = _what_to_load(spec, run, journal)
     task = load_task(spec, source.tokenizer, run or journal.folder)  # with the run's own date
     for message in task.notices:

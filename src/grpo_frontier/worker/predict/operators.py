@@ -25,8 +25,8 @@ def is_opened(func: Any, on_gpu: bool) -> bool:
 def on_meta(func: Any, args: Any, kwargs: Any) -> Any:
     if func is aten._grouped_mm.default:  # the meta kernel takes fewer types than the real ones
         return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
-    if func is aten.equal.default:
-        return False
+    if func is aten.equal.default:  # transformers ties two loaded weights only if they are equal
+        return True
     if func.name() == "mkldnn::_reorder_linear_weight":
         return torch.empty_like(args[0])
     return func(*args, **kwargs)

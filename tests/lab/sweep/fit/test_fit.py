@@ -74,6 +74,7 @@ def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_ch
     named = done.out.partition("These lossy settings do fit.")[2]
     assert ("preset=minimal" in named, "lora" in named) == (True, False)
     assert (done.code, printed_commands(done.out)) == (1, [])
+    assert "; it fits, but is lossy" in done.out
     assert "predicted at 2,848 MiB, of which 1,000 MiB is the optimizer state" in done.out
     assert not any(trial.feasible or trial.frontier for trial in lab.sweep().trials)
 

@@ -1,0 +1,114 @@
+"""What sampler=vllm decides without an engine. `make test-vllm` tests the rest."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.rollout.samplers import Request
+from grpo_frontier.worker.rollout.samplers.vllm import arguments, weights
+from tests.models import make_trainer, plain_model, quick_spec, save_tiny
+
+CONFIG = SimpleNamespace(
+    num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, head_dim=32
+)
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # K and V, layers, heads, width, float32
+
+
+def given(changes=None, on_cuda=True):
+    spec = quick_spec({"sampler.name": "vllm"} | (changes or {}))
+    return arguments.engine_arguments(spec, arguments.Sizes(CONFIG, 2**28, 24, on_cuda, 2**34))
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, {"max_num_seqs": 12, "max_model_len": 32, "enforce_eager": True}),
+        ({}, {"enable_sleep_mode": True, "kv_cache_dtype": "auto", "generation_config": "vllm"}),
+        ({"rollout.keep_cache": True}, {"enable_sleep_mode": False}),
+        ({"rollout.max_sequences": 5}, {"max_num_seqs": 5}),
+        ({"rollout.cache_dtype": "float8"}, {"kv_cache_dtype": "fp8"}),
+        ({"train.share_prefixes": False}, {"enable_prefix_caching": False}),
+        ({"model.dtype": "bfloat16", "rollout.cache_dtype": "bfloat16"}, {"dtype": "bfloat16"}),
+    ],
+)
+def test_keys_carry_over(changes, expected):
+    assert expected.items() <= given(changes).items()
+
+
+def test_graph_sizes_become_capture_sizes_on_a_gpu_alone():
+    graphs = {"cuda_graph.name": "linear", "cuda_graph.sizes": [4, 12]}
+    graphs |= {"cuda_graph.mixed_prefill_count": 0}
+    expected = {"cudagraph_capture_sizes": [4, 12], "cudagraph_mode": "FULL_DECODE_ONLY"}
+    assert (given(graphs)["compilation_config"], given(graphs)["enforce_eager"]) == (
+        expected,
+        False,
+    )
+    on_cpu = given(graphs, on_cuda=False)
+    assert (on_cpu["enforce_eager"], on_cpu["enable_sleep_mode"]) == (True, False)
+
+
+def test_the_cache_holds_the_batch_or_what_the_share_leaves_of_the_budget():
+    needed = (3 * 24 + 12 * 7) * TOKEN_BYTES
+    assert 0 < given()["kv_cache_memory_bytes"] - needed <= 13 * 64 * TOKEN_BYTES
+    half = {"sampler.memory_share": 0.5}
+    assert given(half)["kv_cache_memory_bytes"] == 2**33 - 2**28
+    assert given(half | {"budget.device_gib": 2})["kv_cache_memory_bytes"] == 2**30 - 2**28
+
+
+def test_a_request_has_its_own_seed_and_the_runs_truncation():
+    rollout = quick_spec({"rollout.top_p": 0.9, "rollout.top_k": 7}).rollout
+    one, again, other, greedy = (
+        arguments.sampling_arguments(Request([1], seed, 5, 0, temperature), rollout, {9})
+        for seed, temperature in (("a", None), ("a", 0.5), ("b", None), ("a", 0.0))
+    )
+    assert one["seed"] == again["seed"] != other["seed"]
+    assert (one["top_p"], one["top_k"], one["max_tokens"]) == (0.9, 7, 5)
+    assert (one["stop_token_ids"], one["detokenize"], greedy["temperature"]) == ([9], False, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model.quantize": "nf4", "lora.rank": 4}, "model.quantize=nf4"),
+        ({"deterministic": True}, "deterministic=true"),
+        ({"rollout.cache_dtype": "bfloat16"}, "rollout.cache_dtype=bfloat16"),
+        ({"cuda_graph.name": "linear", "cuda_graph.mixed_prefill_count": 3}, "prefill_count=3"),
+        ({"rollout.keep_cache": False}, "rollout.keep_cache=false"),
+        ({"sampler.memory_share": 0.01}, "sampler.memory_share=0.01"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused_by_name(changes, named):
+    with pytest.raises(BadInput, match=re.escape(named)):
+        given(changes, on_cuda=False)
+
+
+def test_without_vllm_the_error_gives_the_install_command_before_a_model_is_read(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(BadInput, match=re.escape("pip install '.[vllm]'")):
+        make_trainer(tmp_path, {"sampler.name": "vllm", "model.name": str(tmp_path / "none")})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checksum_sees_one_bit_and_not_the_layout(dtype):
+    first, second = torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
+    apart = weights.total(map(weights.checksum, (first, second, first)))  # a tied head comes twice
+    joined = torch.cat([first, second, torch.zeros(3, 4, dtype=dtype)]).T.contiguous()
+    assert weights.total([weights.checksum(joined)]) == apart
+    bits = joined.view(torch.int32 if dtype == torch.float32 else torch.int16)
+    for place, step in ((0, 1), (1, -1)):  # one step up, and then one down beside it
+        bits[0, place] += step
+        assert weights.total([weights.checksum(joined)]) != apart
+
+
+def test_it_is_sent_the_weights_that_peft_would_merge(tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    adapted = get_peft_model(plain_model(save_tiny(tmp_path)), config)
+    sent = {name: w.clone() for name, w in weights.plain_weights(adapted.base_model.model)}
+    torch.testing.assert_close(sent, dict(adapted.merge_and_unload().state_dict()))
