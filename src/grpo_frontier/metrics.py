@@ -126,7 +126,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("time/step_s", "The sum of the phases below",
                "s", "lower", Summary.WARM_MEDIAN, TIME, gated=True),
         *(Metric(phase.time, f"The time for {phase.meaning}",
-                 "s", "lower", Summary.WARM_MEDIAN, TIME)
+                 "s", "lower", quantity=TIME, suffixed=True)
           for phase in PHASES.values() if phase.in_step),
     ),
     "Numerical error": (

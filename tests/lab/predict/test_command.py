@@ -14,7 +14,7 @@ TASK = ("task=synthetic", "task.max_prompt_tokens=48")
 
 
 def test_the_fewest_exact_changes_come_before_the_lossy_ones(bare_lab):
-    done = bare_lab.call("predict", *TASK, "budget.host_gib=2", "optimizer=adafactor", "--json")
+    done = bare_lab.call("predict", *TASK, "budget.host_gib=2", "--json")
     answer = json.loads(done.out)
     assert (done.code, answer["predicted"], answer["fits"]) == (0, True, False)
     assert answer["summary"]["memory/peak_mib"] == sum(answer["parts"].values()) == 2848

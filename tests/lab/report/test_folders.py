@@ -130,7 +130,8 @@ def test_a_report_that_cannot_be_written_costs_the_sweep_nothing(lab, monkeypatc
 
 
 def test_the_report_of_a_fit_gives_the_same_command_as_the_fit(lab, no_plots):
-    done = lab.run("-cn", "fit", "task=synthetic", "budget.host_gib=2.2")
+    fit = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "budget.host_gib=2.2")
+    done = lab.run(*fit, SCRIPTED_PREDICTED="0.8")  # so that its first trials do not fit
     rows = csv_rows(lab.outputs / "sweeps" / lab.sweep().name)
     (fastest,) = [row for row in rows if row["outcome"].startswith("Finished")]
     assert [shlex.split(fastest["command"])[2:]] == printed_commands(done.out)

@@ -60,9 +60,12 @@ def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes)
 
 
 def test_a_gpus_parts_are_those_that_arithmetic_gives(model):
+    """A float32 trace comes first, and must leave nothing behind."""
     gpu = {"model.dtype": "auto", "cuda_graph.name": "linear", "device": "auto"}
     spec = quick_spec(SIZES | {"model.name": model} | gpu)
-    prediction = Predictor(spec, find_card("T4")).predict(spec)
+    predictor = Predictor(spec, find_card("T4"))
+    predictor.predict(quick_spec(SIZES | {"model.name": model, "device": "auto"}))
+    prediction = predictor.predict(spec)
     mega = plain_model(model).num_parameters() / 2**20
     parts = prediction.parts_by_phase["optimizer"]
     cache = (8 * 7 + 2 * 96) * 2 * 2 * (2 * 64) * 2 / 2**20  # tokens, layers, K and V, width, bytes

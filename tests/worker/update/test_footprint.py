@@ -6,7 +6,6 @@ import torch
 from grpo_frontier.ops import objective
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import TrainSpec, sizing
-from grpo_frontier.worker import build
 from grpo_frontier.worker.model import policy, tree_layout
 from grpo_frontier.worker.update import footprint
 from grpo_frontier.worker.update.footprint import Footprint, free_bytes
@@ -95,7 +94,7 @@ def test_an_automatic_micro_batch_uses_much_of_the_free_memory_and_no_more(
     changes, tmp_path, monkeypatch
 ):
     free = 4 * 2**20
-    monkeypatch.setattr(build, "free_bytes", lambda *_: free)
+    monkeypatch.setattr(footprint, "free_bytes", lambda *_: free)
     work = {"train.prompts": 8, "train.group_size": 8, "rollout.max_new_tokens": 24}
     name = save_tiny(tmp_path / "model", num_hidden_layers=4)
     trainer = make_trainer(tmp_path, AUTO | work | {"model.name": name} | changes)

@@ -51,7 +51,7 @@ def predict(
             _describe(spec, asked)
             found = [] if asked.fits else _offer_exact(remedies, overrides)
             if not asked.fits and most_lossy != 0:
-                found += _offer_lossy(remedies, overrides, bool(found), most_lossy)
+                found += _offer_lossy(remedies, overrides, found, most_lossy)
                 if most_lossy and any(remedy.is_lossy for remedy in found):
                     say("Add --all for the other lossy choices.")
             document = _document(asked, found)
@@ -77,7 +77,7 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
         if asked.fits:
             say("That should have fitted, so another program or a reward may hold the rest.")
         elif not _offer_exact(remedies, overrides):
-            _offer_lossy(remedies, overrides, False, 1)
+            _offer_lossy(remedies, overrides, [], 1)
 
 
 def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[str]:
@@ -184,15 +184,20 @@ def _offer_exact(remedies: Remedies, overrides: Sequence[str]) -> list[Remedy]:
 
 
 def _offer_lossy(
-    remedies: Remedies, overrides: Sequence[str], has_exact: bool, most: int | None
+    remedies: Remedies, overrides: Sequence[str], exact: Sequence[Remedy], most: int | None
 ) -> list[Remedy]:
-    """Each is said as soon as it is found."""
+    """Each is said as soon as it is found. One that needs the exact change too gains nothing."""
     found: list[Remedy] = []
-    for remedy in itertools.islice(remedies.lossy(), most):
+    useful = (
+        remedy
+        for remedy in remedies.lossy()
+        if not any(other.point.items() <= remedy.point.items() for other in exact)
+    )
+    for remedy in itertools.islice(useful, most):
         if not found:
             say("\nPredicted to fit, but lossy, since it changes the update:")
         found.append(_said(remedy, overrides))
-    if not (found or has_exact):
+    if not (found or exact):
         say(
             "Nor is any lossy one. What is left is a smaller model, fewer tokens "
             "(rollout.max_new_tokens, task.max_prompt_tokens), or more memory."

@@ -167,7 +167,7 @@ class _Sweep:
         bench = self._bench
         trials = with_frontier(current(bench.study.trials()), bench.plan.settings.objectives)
         if bench.plan.worst_case and list(bench.plan.settings.objectives) == ["time/step_s"]:
-            trials = with_fastest(trials)
+            trials = with_fastest(trials, bench.archive.path)
         bench.archive.save(trials)
         return trials
 

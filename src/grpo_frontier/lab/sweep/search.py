@@ -42,8 +42,9 @@ def current(trials: list[Trial]) -> list[Trial]:
 
 
 class Search:
-    def __init__(self, plan: Plan, study: Study, foresight: Foresight) -> None:
-        self._plan, self._study, self._foresight = plan, study, foresight
+    def __init__(self, plan: Plan, study: Study, foresight: Foresight | None = None) -> None:
+        self._plan, self._study = plan, study
+        self._foresight = foresight or Foresight(plan, True, lambda note: None)
         self._mine: set[int] = set()
         # These measured nothing. Running the command again tries them again, once.
         self._unmeasured = {

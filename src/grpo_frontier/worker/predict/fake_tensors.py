@@ -271,7 +271,7 @@ _known_forms: dict[Any, list[Any]] = {}
 def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The operator's results, by its kernel for the meta device. A model repeats few shapes."""
     named = tuple([(name, _key(value)) for name, value in kwargs.items() if name != "device"])
-    key = func, _key(args), named
+    key = func, _key(args), named, torch.get_default_dtype()
     if key not in _known_forms:
         args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
         names = {argument.name for argument in func._schema.arguments}

@@ -1,6 +1,7 @@
 """For `fit`: what a trial runs, what it is held to, and which trial is the fastest."""
 
 import math
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -70,7 +71,7 @@ def as_tried(command: list[str], spec: RunSpec, summary: Mapping[str, float]) ->
     return [text for text in command if parse(text).key_or_group != key] + [f"{key}={largest}"]
 
 
-def with_fastest(trials: Sequence[Trial]) -> list[Trial]:
+def with_fastest(trials: Sequence[Trial], sweep: Path) -> list[Trial]:
     """Put only the fastest feasible trial on the frontier.
 
     Trials that sample alike are given the same time for it, so the update's time decides among
@@ -79,7 +80,9 @@ def with_fastest(trials: Sequence[Trial]) -> list[Trial]:
     feasible = [trial for trial in trials if trial.feasible]
 
     def sampling(trial: Trial) -> float:
-        return trial.summary.get("time/rollout_s", 0.0)
+        curves = (RunFolder(sweep / name).curves() for name in trial.runs)
+        warm = [steps[n]["time/rollout_s"] for steps in curves for n in steps if n > 1]
+        return statistics.median(warm or [0.0])
 
     def seconds(trial: Trial) -> float:
         keys = ("cuda_graph", "rollout.max_sequences")
