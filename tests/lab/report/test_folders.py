@@ -135,7 +135,7 @@ def test_the_report_of_a_fit_gives_the_same_command_as_the_fit(lab, no_plots):
     rows = csv_rows(lab.outputs / "sweeps" / lab.sweep().name)
     (fastest,) = [row for row in rows if row["outcome"].startswith("Finished")]
     assert [shlex.split(fastest["command"])[2:]] == printed_commands(done.out)
-    assert any(row["outcome"].startswith("Fails on memory/host_peak_mib") for row in rows)
+    assert sum(row["outcome"].startswith("Did not fit") for row in rows) == 2
 
 
 def test_mlflow_gets_a_view_of_each_sweep_and_keeps_the_users_own(swept):

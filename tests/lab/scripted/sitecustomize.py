@@ -48,7 +48,7 @@ def parts_of_peaks(spec, stepped):
         "update": {"gradients": 500, state: moments, "activations": activations, "head": head},
         "optimizer": {"gradients": 500, state: 20 if is_away else 1000},
     }
-    lossy = 0.3 if spec.optimizer.in_backward else 0.45 if spec.lora.rank else 1
+    lossy = 0.3 if spec.optimizer.in_backward else 0.6 if spec.lora.rank else 1
     held = {"weights": 500, "runtime": 400}
     return {
         phase: {part: lossy * mib for part, mib in (held | own).items()}

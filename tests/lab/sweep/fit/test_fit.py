@@ -70,7 +70,7 @@ def test_without_a_prediction_it_tries_the_given_settings_and_then_the_leanest(l
 
 
 def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_chosen(lab):
-    done = lab.run(*FIT, "budget.host_gib=0.7")
+    done = lab.run(*FIT, "budget.host_gib=0.85")
     named = done.out.partition("These lossy settings do fit.")[2]
     assert ("preset=minimal" in named, "lora" in named) == (True, False)
     assert (done.code, printed_commands(done.out)) == (1, [])
