@@ -57,6 +57,12 @@ _ELSEWHERE = {
     "rollout.max_turns, which is one more": "max_tool_calling_iterations",
     "rollout.max_tool_tokens": "max_tool_response_length",
     "rollout.max_sequences": "max_num_seqs",
+    "rollout.cache_dtype": "kv_cache_dtype",
+    "rollout.keep_cache, which is the opposite": "vllm_enable_sleep_mode enable_sleep_mode "
+    "free_cache_engine",
+    "cuda_graph": "enforce_eager vllm_enforce_eager cudagraph_capture_sizes",
+    "sampler=vllm": "use_vllm vllm_mode rollout.name",
+    "sampler.memory_share": "gpu_memory_utilization vllm_gpu_memory_utilization",
     "rollout.stop": "stop_strings stop_sequences",
     "rollout.stop, rollout.top_p or rollout.top_k": "generation_kwargs",
     "algo": "adv_estimator",

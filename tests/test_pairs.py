@@ -1,0 +1,127 @@
+"""Every pair of options from two groups trains, resumes and is predicted, or is refused by name."""
+
+import itertools
+import multiprocessing
+import random
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+import pytest
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.prediction import PEAK
+from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.run import without_defaults
+from grpo_frontier.worker.predict.predictor import Predictor
+from tests import runs
+from tests.models import quick_spec
+from tests.tools import save_caller
+
+pytestmark = pytest.mark.slow
+
+# The first option of each is the default.
+GROUPS = {
+    "optimizer": ["", "optimizer=adamw_8bit", "optimizer=adafactor", "optimizer=sgd"],
+    "in backward": ["", "optimizer.in_backward=true"],
+    "precision": [
+        "",
+        "model.dtype=bfloat16",
+        "model.dtype=float16",
+        "model.dtype=bfloat16 model.master_weights=false",
+    ],
+    "lora": ["", "lora=r16", "lora=r16 model.quantize=nf4"],
+    "head": ["", "head=full", "head=chunked", "head=sparse"],
+    "entropy": ["", "entropy=topk", "entropy=topk_tail", "entropy=none"],
+    "offload": ["", "offload=disk", "offload=host", "offload=optimizer_torch", "offload=params"],
+    "graphs": ["", "cuda_graph=linear", "cuda_graph=exponential"],
+    "cache": ["", "rollout.cache_dtype=bfloat16", "rollout.cache_dtype=float8"],
+    "tools": ["", "tools"],
+    "mini-batches": ["", "train.mini_batches=2"],
+    "processes": ["", "train.processes=2"],
+}
+PAIRS = [
+    frozenset({(one, first), (other, second)})
+    for one, other in itertools.combinations(GROUPS, 2)
+    for first, second in itertools.product(GROUPS[one], GROUPS[other])
+]
+
+
+@cache
+def values_of(option):
+    """Each word is composed alone, so that only `refusal` finds out whether they go together."""
+    values = {"model.quantize": "nf4"} if "nf4" in option else {}
+    for word in set(option.split()) - {"tools", "model.quantize=nf4"}:
+        values |= without_defaults(flatten(Composer.open().spec([word]).to_dict()))
+    return values
+
+
+def settings(choices):
+    return {key: value for _, option in choices for key, value in values_of(option).items()}
+
+
+def refusal(choices):
+    try:
+        RunSpec().with_values(settings(choices))
+    except BadInput as error:
+        return str(error)
+    return None
+
+
+@cache
+def covering_rows():
+    """Each row starts from a pair that is left, and takes the options that cover the most others."""
+    rng, rows = random.Random(0), []
+    left = [pair for pair in PAIRS if not refusal(pair)]
+    while left:
+        row, uncovered = set(left[0]), set(left)
+        for group in rng.sample(list(GROUPS), len(GROUPS)):
+            if group not in dict(row):
+                allowed = [(group, x) for x in GROUPS[group] if not refusal(row | {(group, x)})]
+                gains = [sum(frozenset({x, y}) in uncovered for y in row) for x in allowed]
+                row.add(allowed[gains.index(max(gains))])
+        rows.append(sorted(row))
+        left = [pair for pair in left if not pair <= row]
+    return rows
+
+
+def predicted_peak(spec):
+    return Predictor(spec, None).predict(spec).summary[PEAK]
+
+
+def test_a_pair_that_cannot_run_is_refused_with_a_name_from_each_side():
+    refused = {pair: message for pair in PAIRS if (message := refusal(pair))}
+    assert refused
+    for pair, message in refused.items():
+        for _, option in pair:
+            names = [word.partition("=")[0] for word in option.split()]
+            assert any(name in message for name in names), (option, message)
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
+ROWS = 27
+
+
+def test_there_is_a_test_for_each_row():
+    assert len(covering_rows()) == ROWS
+
+
+@pytest.mark.parametrize("number", range(ROWS))
+def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller, tmp_path):
+    row = covering_rows()[number]
+    print(*(option for _, option in row))
+    changes = (caller if ("tools", "tools") in row else {}) | settings(row)
+    changes |= {"train.checkpoint_every": 1, "train.prompts": 2}
+    run = runs.run_two_ranks if changes.get("train.processes") == 2 else runs.run
+    whole, broken = run(tmp_path / "whole", changes), tmp_path / "broken"
+    run(broken, changes | {"train.steps": 1})
+    (broken / ".store").unlink(missing_ok=True)
+    resumed = run(broken, changes | {"resume": str(broken)})
+    assert max(runs.curve(whole, "grad_norm")) > 0
+    assert runs.curve(resumed, "grad_norm") == runs.curve(whole, "grad_norm")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh:
+        assert fresh.submit(predicted_peak, quick_spec(changes)).result() > 0
