@@ -49,7 +49,7 @@ rollout:
   max_turns: null                  # with tools, the model's turns in a completion; null leaves it to max_new_tokens
   max_tool_tokens: null            # a tool's output is cut to this; null cuts only what does not fit
   tool_timeout: 60.0               # seconds for one call, after which the model is told that it timed out
-  tool_concurrency: 64             # calls that a process runs at once; 1 suits tools that are not thread-safe
+  tool_concurrency: 64             # calls that a process runs at once; 0 runs them in the main thread, with no time limit
 
 rollout_is:                        # correcting for sampler and trainer disagreeing
   level: none                      # none only logs; token, sequence or geometric weights the loss

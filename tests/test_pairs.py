@@ -70,7 +70,7 @@ def refusal(choices):
 
 @cache
 def covering_rows():
-    """Each row starts from a pair that is left, and takes the options that cover the most others."""
+    """Each row starts from a pair that is left, and takes the options that cover most others."""
     rng, rows = random.Random(0), []
     left = [pair for pair in PAIRS if not refusal(pair)]
     while left:

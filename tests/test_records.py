@@ -124,3 +124,11 @@ def test_a_failed_write_names_its_file(folder):
     with pytest.raises(OSError, match=r"No space left.*events\.jsonl") as failure:
         folder.emit("start")
     assert f"resume={folder.path}" in folder.cannot_write(failure.value)
+
+
+def test_the_last_checkpoint_is_the_one_on_disk_though_a_kill_kept_it_from_the_record(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.emit("checkpoint", 9)
+    for name in ("step-9", "step-10", ".partial"):
+        (folder.checkpoints_dir / name).mkdir(parents=True)
+    assert folder.last_checkpoint() == 10

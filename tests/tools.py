@@ -13,7 +13,8 @@ from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.types import Completion
 from tests.models import quick_spec, save_tiny
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+_TRL = importlib.util.find_spec("trl")  # `make test-vllm` has none, and needs no template of its
+TEMPLATES = _TRL and Path(_TRL.origin).parent / "chat_templates"
 SUMS = {
     "task.name": "arithmetic",
     "task.tools": ["calculator"],
@@ -35,7 +36,7 @@ def chat_tokenizer(template=None, end="<|im_end|>", special=("<|im_start|>",)):
     return tokenizer
 
 
-def save_caller(folder):
+def save_caller(folder, **shape):
     """A random model that often calls the calculator: for it, a whole call is one token."""
     tokenizer = chat_tokenizer()
     tokenizer.add_tokens([call(expression="1+2"), call(expression="7*6"), call(expression="1/0")])
@@ -47,7 +48,7 @@ def save_caller(folder):
         model.lm_head.weight[calls, 0], model.lm_head.weight[end, 0] = 0.8, 1.0
 
     config = {"eos_token_id": end, "vocab_size": len(tokenizer), "max_position_embeddings": 1024}
-    save_tiny(folder, edit=favour, **config)
+    save_tiny(folder, edit=favour, **config | shape)
     tokenizer.save_pretrained(folder)
     return {
         **SUMS,

@@ -129,8 +129,8 @@ class RunFolder:
 
     def last_checkpoint(self) -> int | None:
         """The step that a resume would go on from."""
-        steps = [event.step for event in self.read_events()[0] if event.kind == "checkpoint"]
-        return steps[-1] if steps and self.checkpoints_dir.is_dir() else None
+        names = (path.name.removeprefix("step-") for path in self.checkpoints_dir.glob("step-*"))
+        return max((int(name) for name in names if name.isdecimal()), default=None)
 
     def write_spec(self, spec: RunSpec) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

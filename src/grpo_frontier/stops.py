@@ -13,7 +13,7 @@ GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
 # For a sweep's trials. It is no setting, since a run is known by its settings.
 WITHOUT_CHECKPOINT = {GRACE_VARIABLE: "0"}
 _USUAL_GRACE_S = 300
-_ECHO_S = 0.05  # `timeout` signals its child, and at once the child's group
+_ECHO_S = 0.05  # one stop may come twice, as when it is sent to a whole group and passed on too
 
 
 def grace_seconds(spec: RunSpec, environment: dict[str, str] | None = None) -> float:
@@ -42,7 +42,7 @@ class SignalLog:
 
     def note(self, number: int, frame: object = None) -> None:
         now = time.monotonic()
-        if self.numbers[-1:] != [number] or now - self._last_at > _ECHO_S:
+        if now - self._last_at > _ECHO_S:
             self.numbers.append(number)
         self._last_at = now
 
@@ -58,4 +58,4 @@ class SignalLog:
     @property
     def insists(self) -> bool:
         """Only a person does. A scheduler sends several signals, and still wants the checkpoint."""
-        return self.count > 1 and signal.SIGINT in self.numbers
+        return signal.SIGINT in self.numbers[1:]

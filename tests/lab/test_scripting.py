@@ -174,6 +174,7 @@ def test_the_time_left_follows_the_pace_and_counts_the_last_evaluation():
         ("run -cn fr", ["frontier"]),
         ("run -cn absent ", []),
         ("gate ", []),
+        ("run task.too", ["task.tools="]),
     ],
 )
 def test_tab_completes_commands_groups_keys_and_sweeps(bare_lab, line, offered):

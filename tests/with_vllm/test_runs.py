@@ -9,11 +9,13 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from grpo_frontier.records import RunFolder
 from tests import runs
 from tests.lab.harness import is_gone
 from tests.models import quick_spec, save_tiny
+from tests.tools import save_caller
 from tests.with_vllm.conftest import SHAPE
 
 VLLM = {"sampler.name": "vllm", "probe.every": 0}
@@ -44,10 +46,26 @@ def test_sampler_and_trainer_agree_over_ten_updates(model, changes, request, tmp
     assert folder.result().effective["rollout.sampler"] == "vllm"
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3_text", "qwen2"])
+def test_other_architectures_sync(kind, tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    name = save_tiny(tmp_path / "model", kind, **SHAPE | (experts if "moe" in kind else {}))
+    assert gap(runs.run(tmp_path / "run", VLLM | {"model.name": name})) < 1e-3
+
+
+def test_later_turns_are_sampled_after_a_tools_output(tmp_path):
+    folder = runs.run(tmp_path / "run", VLLM | save_caller(tmp_path / "model", **SHAPE))
+    assert min(runs.curve(folder, "tools/turns_mean")) > 1.2
+    assert gap(folder) < 1e-3
+
+
 @pytest.mark.parametrize("cache", ["same", "float8"])
 def test_16_bit_weights_sync_and_the_caches_type_shows_in_the_gap(untied, cache, tmp_path):
     changes = {"model.name": untied, "model.dtype": "bfloat16", "rollout.cache_dtype": cache}
-    assert 1e-3 < gap(runs.run(tmp_path, VLLM | changes)) < (0.1 if cache == "same" else 1)
+    if cache == "float8" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        assert "AVX-512" in runs.run(tmp_path, VLLM | changes, status="crashed").result().message
+    else:
+        assert 1e-3 < gap(runs.run(tmp_path, VLLM | changes)) < (0.1 if cache == "same" else 1)
 
 
 def test_a_resumed_run_ends_in_the_weights_of_an_unbroken_one(tied, tmp_path):
@@ -76,7 +94,8 @@ def test_its_memory_is_in_the_peak_and_in_the_budget(tied, tmp_path):
 
 @pytest.mark.parametrize("kind", ["narrow heads", "unknown to it"])
 def test_a_model_that_it_cannot_run_is_refused_with_the_cause(kind, tmp_path):
-    name = "tiny" if kind == "narrow heads" else save_tiny(tmp_path / "model", "helium", **SHAPE)
+    even = SHAPE | {"num_attention_heads": 2}
+    name = "tiny" if kind == "narrow heads" else save_tiny(tmp_path / "model", "helium", **even)
     result = runs.run(tmp_path / "run", VLLM | {"model.name": name}, status="crashed").result()
     assert result.bad_input
     assert ("head_dim=8" if name == "tiny" else "HeliumForCausalLM") in result.message

@@ -42,13 +42,15 @@ class Game:
         return float(self.seen[:1] == ["7*6"])
 
 def calculator(expression: str) -> str:
-    '''Hangs.
+    '''Hangs after the first step.
 
     Args:
         expression: Any.
     '''
-    pathlib.Path(__file__).with_name("called").touch()
-    threading.Event().wait()
+    here = pathlib.Path(__file__).parent
+    if '"kind": "step"' in (here / "run/events.jsonl").read_text():
+        (here / "called").touch()
+        threading.Event().wait()
 """
 
 
@@ -109,16 +111,17 @@ def test_samples_shows_the_turns(game, tmp_path, capsys):
     assert " Level " in shown
 
 
-def test_a_sigterm_during_a_call_that_hangs_ends_the_run(game, tmp_path):
+def test_a_sigterm_during_a_call_that_hangs_saves_the_step_before(game, tmp_path):
     hanging = {"task.environment": None, "task.tools": [f"{tmp_path / 'my.py'}:calculator"]}
     hanging |= {"task.rewards": ["number"], "rollout.tool_timeout": 10_000}
+    hanging |= {"train.checkpoint_every": 0}
     folder, process = runs.start(tmp_path / "run", game | hanging)
     try:
         runs.wait_for((tmp_path / "called").exists)
     finally:
         os.kill(process.pid, signal.SIGTERM)
     runs.finish(process, 120)
-    assert folder.result().status == "interrupted"
+    assert (folder.result().status, folder.last_checkpoint()) == ("interrupted", 1)
 
 
 def test_fit_tries_the_cache_and_the_turns_of_the_real_run(tmp_path):

@@ -56,4 +56,6 @@ def _candidates(line: str, commands: Iterable[str]) -> list[str]:
     groups = composer.loader.list_groups("")
     chosen = [text for text in before if text.partition("=")[0] in groups and "," not in text]
     found = BashCompletion(composer.loader)._query(composer.name, " ".join([*chosen, word]))
-    return [text for text in found if text != "preset/"]
+    values = composer.values(chosen)  # Hydra would go on into a list, as in task.tools.
+    lists = {f"{key}.": f"{key}=" for key, value in values.items() if isinstance(value, list)}
+    return [lists.get(text, text) for text in found if text != "preset/"]

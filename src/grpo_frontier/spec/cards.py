@@ -10,7 +10,7 @@ from grpo_frontier.spec.fields import suggest
 CONTEXT_GIB = 1.3  # the most that CUDA takes outside torch's allocator
 # By the size that a card is sold as, the GiB that the smallest common one offers.
 OFFERED_GIB = {8: 7.6, 12: 11.6, 16: 14.5, 24: 21.9, 32: 31.3, 40: 39.3, 48: 44.3, 80: 79.1}
-_LEAST_SHARE = min(offered / sold for sold, offered in OFFERED_GIB.items())
+_LEAST_SHARE = 0.9  # that a card offers of the size that it is sold as
 AMPERE = (8, 0)  # the first compute capability with bfloat16 and flash attention
 
 
@@ -54,18 +54,23 @@ CARDS = (
 def find_card(text: str) -> Card:
     """By name; by the size that it is sold as, 24GB; or by the memory that it offers, 21.9GiB."""
     by_name = {_plain(card.name): card for card in CARDS}
-    if card := by_name.get(_plain(text)):
+    name = re.sub(r"(?i)\b(sxm\d?|pcie|hbm\d\w?)\b", " ", text)
+    if card := by_name.get(_plain(name)):
         return card
-    if sizes := [card.name for key, card in by_name.items() if _is_sized(key, _plain(text))]:
+    if sized := re.fullmatch(r"(?i)(.*\w)[\W_]+(\d+) ?GB\W*", name):  # as in H100 80GB
+        card = by_name.get(_plain(sized[1]))
+        if card and _LEAST_SHARE <= card.gib / int(sized[2]) <= 1:
+            return card
+    if sizes := [card.name for key, card in by_name.items() if _is_sized(key, _plain(name))]:
         raise BadInput(f"--gpu {text} comes in several sizes. Name one: {' or '.join(sizes)}.")
-    size = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(gib|gb|g|)", text.strip().lower())
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(gib|mib|gb|g|)", text.strip().lower())
     if not size:
         raise BadInput(
             f"--gpu {text} is not a card that is known here. "
             f"{suggest(text, [card.name for card in CARDS])} Or give its size, as in --gpu 24GB."
         )
-    number, is_exact = float(size[1]), size[2] == "gib"
-    offered = number if is_exact else OFFERED_GIB.get(number, _LEAST_SHARE * number)  # type: ignore[call-overload]
+    number, is_exact = float(size[1]) / (1024 if size[2] == "mib" else 1), size[2].endswith("ib")
+    offered = number if is_exact else _offered(number)
     if offered <= CONTEXT_GIB:
         raise BadInput(
             f"--gpu {text} leaves no memory beside CUDA's own {CONTEXT_GIB:g} GiB. Give the card's "
@@ -79,6 +84,13 @@ def find_card(text: str) -> Card:
 def budget_for(offered_gib: float) -> float:
     """The `budget.device_gib` that stands for a card which offers that much."""
     return math.floor(round(10 * (offered_gib - CONTEXT_GIB), 6)) / 10
+
+
+def _offered(sold_as: float) -> float:
+    """The share of the next smaller common size, and never more than the next larger one."""
+    below = max((size for size in OFFERED_GIB if size <= sold_as), default=min(OFFERED_GIB))
+    larger = (offered for size, offered in OFFERED_GIB.items() if size >= sold_as)
+    return min([sold_as * OFFERED_GIB[below] / below, *larger])
 
 
 def _plain(name: str) -> str:

@@ -219,7 +219,7 @@ class RolloutSpec(Group):
     max_turns: int | None = setting(None, at_least=1)
     max_tool_tokens: int | None = setting(None, at_least=1)
     tool_timeout: float = setting(60.0, above=0, at_most=86_400)
-    tool_concurrency: int = setting(64, at_least=1)
+    tool_concurrency: int = setting(64, at_least=0)
 
     def check(self) -> None:
         if "" in self.stop:

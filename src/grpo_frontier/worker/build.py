@@ -119,7 +119,10 @@ def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
     if not is_needed:
         return None
     footprint = Footprint.measure(policy, spec, task.longest_prompt)
-    return replace(footprint, fixed=footprint.fixed + kept_bytes(policy, spec, task.longest_prompt))
+    if spec.sampler.name == "native":
+        return footprint
+    fixed = footprint.fixed + kept_bytes(policy, spec, task.longest_prompt)
+    return replace(footprint, fixed=fixed, cache=0, sampling=0)
 
 
 def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:

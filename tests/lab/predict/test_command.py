@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.predict import levers
+from grpo_frontier.lab.predict.remedies import Remedies
+from grpo_frontier.prediction import HOST_PEAK, PEAK, Prediction
 from tests.lab.harness import finished, printed_commands
 
 TASK = ("task=synthetic", "task.max_prompt_tokens=48")
@@ -90,3 +93,18 @@ def test_an_8b_model_is_predicted_offline(real_lab):
     answer = json.loads(done.out)
     assert answer["parts"]["weights"] == pytest.approx(8_190_735_360 * 2 / 2**20, rel=1e-3)
     assert [change["lossy"] for change in answer["changes"]] == [False, True]
+
+
+def test_with_activations_on_the_host_checkpointing_may_bring_the_host_within_its_budget():
+    def predict(spec):
+        host = 2000 if spec.train.activation_checkpointing else 9000
+        parts, limits = {"update": {"weights": 100}}, {PEAK: 1000, HOST_PEAK: 4000}
+        over, longest = [HOST_PEAK] * (host > 4000), {"task.longest_prompt": 8}
+        return Prediction(
+            {PEAK: 100, HOST_PEAK: host}, "update", parts, {}, "L4", limits, over, longest
+        )
+
+    def spec_of(point):
+        return Composer.open().spec(["offload.activations=true", *as_overrides(point)])
+
+    assert Remedies(predict, spec_of, []).exact().point["train.activation_checkpointing"]

@@ -1,11 +1,14 @@
 """Stopping, continuing and exporting from the command line."""
 
+import itertools
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from grpo_frontier import stops
 from grpo_frontier.lab.runs import process
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
@@ -19,18 +22,25 @@ OWN_REWARD = (
 
 
 @pytest.mark.parametrize(
-    ("numbers", "insists"),
+    ("numbers", "seconds_apart", "insists"),
     [
-        ([signal.SIGUSR1, signal.SIGTERM], False),
-        ([signal.SIGHUP, signal.SIGTERM], False),
-        ([signal.SIGTERM, signal.SIGINT], True),
+        ([signal.SIGUSR1, signal.SIGTERM], 1, False),
+        ([signal.SIGHUP, signal.SIGTERM], 1, False),
+        ([signal.SIGTERM, signal.SIGINT], 1, True),
+        ([signal.SIGINT, signal.SIGINT], 1, True),
+        ([signal.SIGINT, signal.SIGTERM], 1, False),  # one Ctrl-C, which the command passes on
+        ([signal.SIGTERM, signal.SIGINT], 0.01, False),  # the same, but that came first
     ],
 )
-def test_only_a_ctrl_c_cuts_the_grace_period_short(numbers, insists):
-    log = SignalLog()
+def test_only_a_later_ctrl_c_cuts_the_grace_period_short(
+    numbers, seconds_apart, insists, monkeypatch
+):
+    log, clock = SignalLog(), itertools.count(0, seconds_apart)
+    monkeypatch.setattr(stops, "time", SimpleNamespace(monotonic=clock.__next__))
     for number in numbers:
         log.note(number)
-    assert (log.insists, numbers[0].name in log.reason) == (insists, True)
+    first = "Ctrl-C" if numbers[0] == signal.SIGINT else numbers[0].name
+    assert (log.insists, first in log.reason) == (insists, True)
 
 
 def test_a_bad_grace_period_is_refused_before_there_is_a_folder(bare_lab):

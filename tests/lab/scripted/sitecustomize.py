@@ -141,7 +141,7 @@ def work(folder):
         metrics |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
         folder.emit("step", step, metrics)
         if spec.train.checkpoint_every:
-            folder.checkpoints_dir.mkdir(exist_ok=True)
+            (folder.checkpoints_dir / f"step-{step}").mkdir(parents=True, exist_ok=True)
             folder.emit("checkpoint", step)
         die(fault)
         waits = hangs and step == int(os.environ.get("SCRIPTED_HANG_STEP", 1))

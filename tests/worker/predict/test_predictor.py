@@ -2,12 +2,23 @@
 
 import gc
 
+import psutil
 import pytest
 import torch
 
 from benchmarks import a100
 from grpo_frontier.lab.predict.client import Predictor as FreshPredictor
-from grpo_frontier.prediction import CACHE, GRADIENTS, GRAPHS, PEAK, RUNTIME, SLACK, STATE, WEIGHTS
+from grpo_frontier.prediction import (
+    CACHE,
+    GRADIENTS,
+    GRAPHS,
+    HOST_PEAK,
+    PEAK,
+    RUNTIME,
+    SLACK,
+    STATE,
+    WEIGHTS,
+)
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec.cards import find_card
 from grpo_frontier.worker.measure.meters import Meters
@@ -75,6 +86,18 @@ def test_a_gpus_parts_are_those_that_arithmetic_gives(model):
     assert parts[CACHE] == pytest.approx(cache, rel=0.15)
     assert sum(prediction.parts.values()) == pytest.approx(prediction.summary[PEAK])
     assert prediction.summary[PEAK] > prediction.summary["memory/allocated_peak_mib"]
+
+
+def test_a_reference_is_on_the_gpu_or_on_the_host_and_only_a_local_host_is_a_limit(model):
+    spec = quick_spec(SIZES | {"model.name": model, "device": "auto", "algo.beta": 0.1})
+    predictor = Predictor(spec, find_card("L4"), is_here=True)
+    resident, away = (
+        predictor.predict(spec.with_values({"offload.reference": x})) for x in (False, True)
+    )
+    mib = 4 * plain_model(model).num_parameters() / 2**20
+    weights = [prediction.parts_by_phase["update"][WEIGHTS] for prediction in (resident, away)]
+    assert weights == pytest.approx([2 * mib, mib], rel=0.01)
+    assert away.limits[HOST_PEAK] == pytest.approx(psutil.virtual_memory().total / 2**20)
 
 
 @pytest.mark.parametrize(("case", "size", "measured"), a100.MEASURED)

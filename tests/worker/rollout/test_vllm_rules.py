@@ -42,12 +42,12 @@ def test_keys_carry_over(changes, expected):
 
 def test_graph_sizes_become_capture_sizes_on_a_gpu_alone():
     graphs = {"cuda_graph.name": "linear", "cuda_graph.sizes": [4, 12]}
-    graphs |= {"cuda_graph.mixed_prefill_count": 0}
-    expected = {"cudagraph_capture_sizes": [4, 12], "cudagraph_mode": "FULL_DECODE_ONLY"}
-    assert (given(graphs)["compilation_config"], given(graphs)["enforce_eager"]) == (
-        expected,
-        False,
-    )
+    assert not given(graphs)["enforce_eager"]
+    assert given(graphs)["compilation_config"] == {
+        "decode_cudagraph_capture_request_sizes": [4, 12],
+        "prefill_cudagraph_capture_token_sizes": [128, 256, 384, 512],
+        "cudagraph_mode": "FULL_AND_PIECEWISE",
+    }
     on_cpu = given(graphs, on_cuda=False)
     assert (on_cpu["enforce_eager"], on_cpu["enable_sleep_mode"]) == (True, False)
 
@@ -98,13 +98,21 @@ def test_without_vllm_the_error_gives_the_install_command_before_a_model_is_read
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_checksum_sees_one_bit_and_not_the_layout(dtype):
     first, second = torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
-    apart = weights.total(map(weights.checksum, (first, second, first)))  # a tied head comes twice
+    sent = [weights.checksum(weight) for weight in (first, second, first)]  # a tied head is twice
     joined = torch.cat([first, second, torch.zeros(3, 4, dtype=dtype)]).T.contiguous()
-    assert weights.total([weights.checksum(joined)]) == apart
+    assert weights.agree(sent, [weights.checksum(joined)], sent[0])
+    assert weights.agree(sent, [weights.checksum(joined), sent[0]], sent[0])
     bits = joined.view(torch.int32 if dtype == torch.float32 else torch.int16)
     for place, step in ((0, 1), (1, -1)):  # one step up, and then one down beside it
         bits[0, place] += step
-        assert weights.total([weights.checksum(joined)]) != apart
+        assert not weights.agree(sent, [weights.checksum(joined)], sent[0])
+
+
+def test_two_weights_whose_checksums_happen_to_be_equal_both_count():
+    query, head = torch.arange(6.0), torch.ones(2)
+    sent = [weights.checksum(weight) for weight in (query, query.flip(0), head)]
+    held = [weights.checksum(weight) for weight in (torch.cat([query, query.flip(0)]), head)]
+    assert weights.agree(sent, held, sent[2])
 
 
 def test_it_is_sent_the_weights_that_peft_would_merge(tmp_path):

@@ -36,7 +36,7 @@ _NEEDS = {
     "algo.max_sampling_rounds": "algo.dynamic_sampling=true",
     "rollout.max_turns": _TOOLS,
     "rollout.max_tool_tokens": _TOOLS,
-    "rollout.tool_timeout": _TOOLS,
+    "rollout.tool_timeout": f"{_TOOLS}, and rollout.tool_concurrency above 0",
     "rollout.tool_concurrency": _TOOLS,
     "algo.clip_low": _SECOND_UPDATE,
     "algo.clip_high": _SECOND_UPDATE,

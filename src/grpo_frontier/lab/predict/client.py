@@ -31,6 +31,8 @@ class Predictor:
 
     def __call__(self, spec: RunSpec) -> Prediction:
         """Raises `BadInput` if the run would be refused, and `CannotPredict`."""
+        if spec.sampler.name == "vllm":
+            raise CannotPredict("vLLM's memory (with sampler=native, it predicts the trainer's)")
         request = json.dumps(spec.to_dict())
         if request not in self._answers:
             self._answers[request] = self._ask(spec, request)

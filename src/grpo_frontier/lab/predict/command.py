@@ -4,7 +4,7 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -63,17 +63,25 @@ def predict(
 def explain_out_of_memory(overrides: Sequence[str]) -> None:
     """Name the largest part of a run that did not fit, and the changes with which it would."""
     say("Predicting what would fit. Ctrl-C skips this.")
-    with Predictor() as predictor:
+    with suppress(KeyboardInterrupt), Predictor() as predictor:
         try:
             remedies = _remedies(predictor, overrides)
-        except (BadInput, CannotPredict) as error:
+        except BadInput as error:
             say(f"There is no prediction: {error}")
             return
+        except CannotPredict as part:
+            say(f"There is no prediction, because it cannot model {part}.")
+            return
         asked = remedies.asked
-        say(
-            f"At its longest, this run is predicted to take {_mib(asked.summary[PEAK])}. The "
-            f"largest part is the {asked.largest_part}, at {_mib(asked.parts[asked.largest_part])}."
-        )
+        if asked.gpu and asked.over == [HOST_PEAK]:
+            host = _mib(asked.summary[HOST_PEAK])
+            say(f"At its longest, this run is predicted to take {host} on the host.")
+        else:
+            peak, part = _mib(asked.summary[PEAK]), _mib(asked.parts[asked.largest_part])
+            say(
+                f"At its longest, this run is predicted to take {peak}. The largest part is the "
+                f"{asked.largest_part}, at {part}."
+            )
         if asked.fits:
             say("That should have fitted, so another program or a reward may hold the rest.")
         elif not _offer_exact(remedies, overrides):
@@ -165,7 +173,7 @@ def _against_limits(spec: RunSpec, prediction: Prediction) -> Iterator[str]:
         key, gib = budgets[name]
         if gib and 1024 * gib == most:
             limit = f"budget.{key}={gib:g} allows"
-        elif prediction.gpu:
+        elif prediction.gpu and name == PEAK:
             limit = f"this card leaves beside the {CONTEXT_GIB:g} GiB that CUDA may take"
         else:
             limit = "this machine has" + (" for each" if spec.train.processes > 1 else "")
@@ -179,7 +187,7 @@ def _offer_exact(remedies: Remedies, overrides: Sequence[str]) -> list[Remedy]:
     if (exact := remedies.exact()) is None:
         say("\nNo exact change is predicted to make it fit.")
         return []
-    say("\nThe fewest exact changes that are predicted to fit:")
+    say("\nThe fewest exact changes that were found, and are predicted to fit:")
     return [_said(exact, overrides)]
 
 

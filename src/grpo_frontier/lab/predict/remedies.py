@@ -105,7 +105,8 @@ class Remedies:
         """Whether some phase would still not fit, if the further changes did all that they can."""
         changes = {key: value for key, value in point.items() if key not in base}
         if before.gpu and HOST_PEAK in before.over:  # most changes only add to the host's share
-            return not (also or changes.get("offload") == "disk")
+            holds_activations = self._spec_of(base).offload.activations
+            return not (also or holds_activations or changes.get("offload") == "disk")
         limit = before.limits[PEAK] if before.gpu else min(before.limits.values())
         spec = self._spec_of(base)
         for phase, parts in before.parts_by_phase.items():

@@ -136,6 +136,8 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
     if result.status == "oom" and not spec.eval.only:
         overrides = _with_budgets(RunLabel.read(folder).overrides, spec)
         explain_out_of_memory(overrides)
+        if spec.sampler.name == "vllm":
+            say("Lower sampler.memory_share or rollout.max_sequences, or use sampler=native.")
         fit = terminal.command("run", "-cn", "fit", *overrides)
         say(f"Find the fastest settings that fit:  {fit}")
 

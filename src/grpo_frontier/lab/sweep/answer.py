@@ -6,6 +6,7 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
@@ -19,6 +20,7 @@ from grpo_frontier.lab.results.sweep import NOT_EXACT, PREDICTED, SweepRecord, T
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep import disk
 from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.live import ui_command
@@ -28,6 +30,9 @@ from grpo_frontier.spec.cards import CONTEXT_GIB, OFFERED_GIB
 
 _USUAL_METRICS = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
 _LONGEST_TABLE = 30  # beyond it a search shows only its frontier
+_WHAT_IS_LEFT = (
+    "What is left is a smaller model, or a lower rollout.max_new_tokens or task.max_prompt_tokens."
+)
 _BUDGETS = {"host_gib": "memory/host_peak_mib", "device_gib": "memory/peak_mib"}
 
 
@@ -250,6 +255,9 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial], remedies: Remedies |
             f"The fastest setting that fits{where} takes {step} a step in the worst case.",
             "bold green",
         )
+        if (spec := Composer.open().spec(best.overrides)).algo.dynamic_sampling:
+            most = spec.algo.max_sampling_rounds
+            say(f"  That is with one round of sampling. Dynamic sampling may take up to {most}.")
         _against_budgets(record, best)
         say(f"\n  {terminal.command('run', *best.overrides)}\n")
         return
@@ -268,17 +276,21 @@ def _fit_answer(record: SweepRecord, frontier: list[Trial], remedies: Remedies |
         say(f"The last exact trial, {exact[-1].name}, {_failure(exact[-1])}")
     elif exact:
         say(f"The last exact trial, {exact[-1].name}, fails on {', '.join(exact[-1].broken)}.")
-    _lossy_answer([trial for trial in record.trials if NOT_EXACT in trial.broken])
+    if remedies and not exact and (other_head := remedies.exact()):
+        changes = " ".join(as_overrides(other_head.point))
+        say(f"fit leaves your own keys and the head alone, but this should fit: {changes}")
+    elif lossy := [trial for trial in record.trials if NOT_EXACT in trial.broken]:
+        _lossy_answer(lossy)
+    elif remedies and len(exact) < MOST_TRIALS:
+        say(f"Nor should a lossy one. {_WHAT_IS_LEFT}")
+    else:
+        say("No lossy setting was tried. lora=r16 and preset=minimal take far less memory.")
 
 
 def _lossy_answer(tried: list[Trial]) -> None:
     fitting = [trial for trial in tried if trial.status == "ok" and trial.broken == [NOT_EXACT]]
     if not fitting:
-        opening = "Nor does any lossy setting that was tried" if tried else "Nor should a lossy one"
-        say(
-            f"{opening}. What is left is a smaller model, or a lower rollout.max_new_tokens or "
-            "task.max_prompt_tokens."
-        )
+        say(f"Nor does any lossy setting that was tried. {_WHAT_IS_LEFT}")
         return
     say("These lossy settings do fit. Each changes the update, so the choice is yours:")
     for trial in fitting:

@@ -32,7 +32,7 @@ class Foresight:
             reasoning = strategy.by_prediction(self.remedies, self.remedies.levers_of({}))
         except CannotPredict as part:
             self._note(f"fit cannot model {part}. It tries your settings, and then the leanest.")
-            reasoning = strategy.without_prediction(plan.levers)
+            reasoning = strategy.without_prediction(plan.levers, plan.gpu_levers)
         try:
             return strategy.next_trial(reasoning, lambda point: settled.get(plan.key(point)))
         finally:

@@ -48,6 +48,7 @@ class Plan:
     constraints: list[Constraint]
     worst_case: list[str] = field(default_factory=list)  # overrides for the trials of a fit
     levers: Sequence[Lever] = ()  # those of a fit that work on any device
+    gpu_levers: Sequence[Lever] = ()
     grid: dict[str, Point] = field(default_factory=dict)  # the distinct points, by key
     skipped: list[str] = field(default_factory=list)  # why a search's grid leaves a point out
     data: dict[str, str] = field(default_factory=dict)
@@ -322,5 +323,6 @@ class Plan:
             constraints=[*self.constraints, *budget_limits(spec, self.settings.headroom)],
             worst_case=worst_case(spec, longest, self.settings.headroom),
             levers=on_a_cpu,
+            gpu_levers=anywhere,
             data=data,
         )

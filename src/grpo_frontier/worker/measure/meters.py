@@ -61,6 +61,7 @@ class Meters:
         try:
             yield
             self._seconds[name] += clock(self._device) - start
+            gpu_memory.check_cap()
         finally:
             self.read()
             self._current = None

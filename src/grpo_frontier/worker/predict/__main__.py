@@ -27,7 +27,9 @@ def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]
     for line in requests:
         try:
             spec = RunSpec.from_record(json.loads(line))
-            predictor = predictor or Predictor(spec, find_card(gpu) if gpu else card_here(spec))
+            predictor = predictor or Predictor(
+                spec, find_card(gpu) if gpu else card_here(spec), not gpu
+            )
             yield {"prediction": asdict(predictor.predict(spec))}
         except BadInput as error:
             yield {"bad_input": str(error)}
@@ -36,7 +38,7 @@ def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]
         except Exception as error:  # a model's own code may do anything with a tensor's values
             traceback.print_exc()
             cause = str(error).strip().partition("\n")[0][:200]
-            yield {"cannot": f"this model's code, which failed ({type(error).__name__}: {cause})"}
+            yield {"cannot": f"this run, whose trace failed ({type(error).__name__}: {cause})"}
 
 
 def main() -> None:

@@ -48,6 +48,7 @@ def as_gpu(patches: Patches, trace: Trace, card: Card) -> None:
     patches.set(Tensor, "is_cuda", property(lambda tensor: tensor.device == GPU))
     patches.set(Tensor, "is_cpu", property(lambda tensor: tensor.device == torch.device("cpu")))
     patches.set(Tensor, "pin_memory", Tensor.clone)
+    patches.set(Tensor, "__deepcopy__", lambda tensor, memo: tensor.detach().clone())
     patches.set(torch.cuda, "get_device_capability", lambda device=None: card.capability)
     patches.set(attention, "_takes_flash", attends_by_flash)
     patches.set(torch.nn.attention.bias, "causal_lower_right", _causal_bias)

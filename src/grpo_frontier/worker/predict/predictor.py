@@ -48,8 +48,10 @@ class Predictor:
     after a miniature run is taken as the run's own share of the host's memory.
     """
 
-    def __init__(self, spec: RunSpec, card: Card | None) -> None:
+    def __init__(self, spec: RunSpec, card: Card | None, is_here: bool = False) -> None:
+        """Unless the card `is_here`, this machine's memory says nothing of its host's."""
         self._card, self._subject = card, read_subject(spec)
+        self._is_here = is_here
         self._runtime_mib = _settled_mib()
         self._capabilities: dict[Any, Capabilities] = {}
 
@@ -57,8 +59,6 @@ class Predictor:
         card, subject = self._card, self._subject
         if spec.eval.only:
             raise CannotPredict("an evaluation without training (eval.only=true)")
-        if spec.sampler.name == "vllm":
-            raise CannotPredict("vLLM's memory. With sampler=native it predicts the trainer's")
         spec = with_dtype_at(card.capability if card else None, subject.adapt(spec))
         capabilities, limits = self._prepare(spec), self._limits(spec)
         runtime = self._runtime_mib
@@ -113,12 +113,12 @@ class Predictor:
         return self._capabilities[key]
 
     def _limits(self, spec: RunSpec) -> dict[str, float]:
-        """A GPU may be in another machine, whose host only a budget can describe."""
         budget = spec.budget
         gib = {PEAK: budget.device_gib, HOST_PEAK: budget.host_gib}
         if self._card:
             gib[PEAK] = min(budget.device_gib or self._card.gib, self._card.gib - CONTEXT_GIB)
-        elif not (budget.device_gib or budget.host_gib):
+        is_bounded = budget.host_gib or (not self._is_here if self._card else budget.device_gib)
+        if not is_bounded:
             gib[HOST_PEAK] = psutil.virtual_memory().total / 2**30 / spec.train.processes
         return {name: 1024 * most for name, most in gib.items() if most}
 

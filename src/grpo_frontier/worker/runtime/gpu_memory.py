@@ -37,3 +37,15 @@ def set_unmapped(reserved: int, allocated: int) -> None:
     _GAUGE.cap = _GAUGE.cap or torch.cuda.get_per_process_memory_fraction()
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, _GAUGE.cap + reserved / total))
+
+
+def check_cap() -> None:
+    """A cap that was raised to the whole card is none, so the allocator has not enforced it."""
+    if not _GAUGE.cap:
+        return
+    cap, reserved = _GAUGE.cap * torch.cuda.get_device_properties().total_memory, peaks()[0]
+    if reserved > cap:
+        raise torch.OutOfMemoryError(
+            f"CUDA out of memory: {reserved / 2**20:,.0f} MiB were reserved, over "
+            f"budget.device_gib={cap / 2**30:.4g}."
+        )

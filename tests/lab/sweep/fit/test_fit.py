@@ -69,6 +69,12 @@ def test_without_a_prediction_it_tries_the_given_settings_and_then_the_leanest(l
     assert (points(lab)[0], len(points(lab)), chosen(lab)["offload"]) == ({}, 2, "disk")
 
 
+def test_without_a_prediction_a_gpu_gets_its_own_levers_and_no_verdict_on_lossy_settings(lab):
+    done = lab.run(*FIT, "sampler=vllm", "budget.device_gib=0.2", SCRIPTED_GPU="A")
+    assert (points(lab)[1]["offload"], points(lab)[1]["offload.activations"]) == ("params", True)
+    assert "No lossy setting was tried." in done.out
+
+
 def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_chosen(lab):
     done = lab.run(*FIT, "budget.host_gib=0.85")
     named = done.out.partition("These lossy settings do fit.")[2]

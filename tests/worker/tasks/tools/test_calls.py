@@ -10,6 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints
 from grpo_frontier.worker.measure.advice import Advisor
 from grpo_frontier.worker.measure.step_metrics import reward_metrics
+from grpo_frontier.worker.tasks.tools import threads
 from tests.models import quick_spec
 from tests.tools import SUMS, call, chat_tokenizer, outputs, play, scripted_collector
 
@@ -47,6 +48,22 @@ async def hang_async() -> str:
         await asyncio.Event().wait()
     finally:
         cancelled.set()
+
+def spin() -> str:
+    "Never waits."
+    try:
+        while True:
+            pass
+    finally:
+        cancelled.set()
+
+async def block() -> str:
+    "Holds the event loop."
+    never.wait()
+
+def is_main() -> bool:
+    "Whether signal.alarm would work."
+    return threading.current_thread() is threading.main_thread()
 
 def leave() -> str:
     "Exits."
@@ -167,6 +184,27 @@ def test_a_call_that_hangs_times_out_and_holds_up_no_other(using):
     assert [outputs(completion) for completion in rollouts.completions] == [told, told]
     assert counts(rollouts) == {"calls": 2, "timeouts": 2}
     assert rollouts.scores.total == [1, 1]
+
+
+def test_python_code_that_times_out_is_broken_off(using):
+    changes = using("spin", rewards=["was_cancelled"], tool_timeout=0.2)
+    assert play([call("spin"), "ok"], ["no"], changes=changes).scores.total == [1, 1]
+
+
+def test_an_async_tool_that_blocks_for_good_is_named_as_the_cause(using, monkeypatch):
+    monkeypatch.setattr(threads, "_BLOCKED_S", 0.1)
+    with pytest.raises(BadInput, match="blocked the event loop"):
+        play([call("block"), "ok"], ["no"], changes=using("block", tool_timeout=0.5))
+
+
+def test_a_concurrency_of_zero_runs_calls_in_the_main_thread(using):
+    names = ("is_main", "leave", "leave_async")
+    script = ["".join(map(call, names)), "ok"]
+    with_threads, without = (
+        outputs(play(script, ["no"], changes=using(*names, tool_concurrency=n)).completions[0])
+        for n in (1, 0)
+    )
+    assert (with_threads[0], without[0], without[1:]) == ("False", "True", with_threads[1:])
 
 
 @pytest.mark.parametrize("name", ["meet", "meet_async"])

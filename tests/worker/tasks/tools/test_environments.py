@@ -225,3 +225,23 @@ def test_the_manuals_examples_run(write):
     rollouts, _ = scripted_collector(scripts, changes).next_batch(1)
     assert rollouts.scores.total == [1, 0]
     assert outputs(rollouts.completions[1]) == ["Nothing was found for it."]
+
+
+def test_an_environment_that_needs_the_main_thread_is_told_how_to_get_it(write):
+    code = """
+import signal
+
+class Timed:
+    def reset(self):
+        signal.signal(signal.SIGWINCH, signal.SIG_DFL)
+
+    def get_reward(self):
+        self.reset()
+        return 1
+"""
+    write(code, "timed.py")
+    changes = {"task.environment": "timed.py:Timed", "task.tools": [], "task.rewards": []}
+    with pytest.raises(BadInput, match=r"rollout\.tool_concurrency=0"):
+        scripted_collector([[["a"], ["b"]]], changes).next_batch(1)
+    collector = scripted_collector([[["a"], ["b"]]], changes | {"rollout.tool_concurrency": 0})
+    assert collector.next_batch(1)[0].scores.total == [1, 1]

@@ -52,8 +52,9 @@ def by_prediction(remedies: Remedies, levers: Sequence[Lever]) -> Reasoning:
         yield remedy.point
 
 
-def without_prediction(levers: Sequence[Lever]) -> Reasoning:
-    if not (yield {}).feasible:
+def without_prediction(on_cpu: Sequence[Lever], on_gpu: Sequence[Lever]) -> Reasoning:
+    if not (first := (yield {})).feasible:
+        levers = on_gpu if first.hardware.get("gpu") else on_cpu
         yield {lever.key: lever.leaner[-1] for lever in levers if lever.leaner}
 
 

@@ -86,7 +86,8 @@ class Environments:
         """What each adds to its prompt. Sync ones take turns, as they share the seeded streams."""
         resets = [instance.environment.reset for instance in instances]
         jobs = list(map(_seeded_reset, resets, map(self._row, prompts), seeds))
-        at_once = self._at_once if all(map(inspect.iscoroutinefunction, resets)) else 1
+        is_async = all(map(inspect.iscoroutinefunction, resets))
+        at_once = self._at_once if is_async else min(1, self._at_once)
         values = self._run("reset", [instance.lane for instance in instances], jobs, at_once)
         try:
             return ["" if value is None else as_text(value) for value in values]
@@ -111,7 +112,7 @@ class Environments:
 
     def _make(self, kind: Any) -> Instance:
         lane = Lane(self._loop, lasts=True)
-        (environment,) = self._run("constructor", [lane], [self._factories[kind]], 1)
+        (environment,) = self._run("constructor", [lane], [self._factories[kind]], self._at_once)
         if not callable(getattr(environment, "reset", None)):
             raise BadInput(
                 f"The environment {self._entry} has no method reset. Add one that takes the "
@@ -128,9 +129,11 @@ class Environments:
                 continue
             if is_out_of_memory(error):
                 raise error
+            fix = "Fix it; `grpo-frontier preview` calls it without loading a model."
+            if at_once and "thread" in str(error):
+                fix = "To run it in the main thread, set rollout.tool_concurrency=0."
             raise BadInput(
-                f"The {what} of the environment {self._entry} raised {describe(error)}. "
-                "Fix it; `grpo-frontier preview` calls it without loading a model."
+                f"The {what} of the environment {self._entry} raised {describe(error)}. {fix}"
             ) from error
         return [result.value for result in results]
 

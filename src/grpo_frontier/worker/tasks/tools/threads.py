@@ -5,6 +5,7 @@ cannot keep the process from ending.
 """
 
 import asyncio
+import ctypes
 import inspect
 import threading
 import time
@@ -16,7 +17,11 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+from grpo_frontier.errors import BadInput
+
 Job = Callable[[], Any]
+
+_BLOCKED_S = 60  # an event loop that does nothing for this long after a timeout is taken to hang
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,14 @@ class EventLoop:
     def start(self, awaitable: Awaitable[Any]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(_awaited(awaitable), self._loop)
 
+    def wait_until_free(self) -> None:
+        """A call that blocks it cannot be cancelled, and no other would start."""
+        if not wait([self.start(asyncio.sleep(0))], _BLOCKED_S).done:
+            raise BadInput(
+                f"An async tool has blocked the event loop for {_BLOCKED_S:g} s past its time "
+                "limit. Await whatever it waits for, or make it a plain function."
+            )
+
 
 class Lane:
     """A thread for one rollout. An SQLite connection, for one, works only where it was made."""
@@ -55,13 +68,32 @@ class Lane:
         if self._jobs is None:
             self._jobs = SimpleQueue()
             self._end = weakref.finalize(self, self._jobs.put, None)
-            threading.Thread(target=_serve, args=(self._jobs, self._loop), daemon=True).start()
+            self._thread = threading.Thread(
+                target=_serve, args=(self._jobs, self._loop), daemon=True
+            )
+            self._thread.start()
         future: Future[Result] = Future()
         self._jobs.put((job, future))
         return future
 
+    def run_here(self, job: Job) -> Result:
+        """In the caller's thread, where a stop must pass through."""
+        try:
+            value = job()
+            return self._loop.start(value).result() if inspect.isawaitable(value) else Result(value)
+        except (Exception, SystemExit) as error:
+            return Result(error=error)
+
+    def abandon(self) -> None:
+        """After a timeout. Python code is broken off, and C code only once it returns."""
+        thread, error = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+        self.end_thread()
+        self.was_abandoned = True
+        self._loop.wait_until_free()
+
     def end_thread(self) -> None:
-        """A thread cannot be stopped, so it is left to finish. The next job gets another."""
+        """It is left to finish. The next job gets another."""
         if self._jobs is not None:
             self._end()
             self._jobs = None
@@ -70,7 +102,12 @@ class Lane:
 def side_by_side(
     work: Sequence[tuple[Lane, Sequence[Job]]], at_once: int, seconds: float | None = None
 ) -> list[list[Result]]:
-    """Each lane's jobs, in their order. A job's time runs from its own start."""
+    """Each lane's jobs, in their order. A job's time runs from its own start.
+
+    With none `at_once`, they run in this thread, and without a time limit.
+    """
+    if not at_once:
+        return [[lane.run_here(job) for job in jobs] for lane, jobs in work]
     results: list[list[Result]] = [[] for _ in work]
     waiting = deque(index for index, (_, jobs) in enumerate(work) if jobs)
     running: dict[Future[Result], tuple[int, float]] = {}
@@ -83,8 +120,7 @@ def side_by_side(
         for future, (index, start) in list(running.items()):
             lane, jobs = work[index]
             if seconds and time.monotonic() - start >= seconds and future.cancel():
-                lane.end_thread()
-                lane.was_abandoned = True
+                lane.abandon()
             elif not future.done():
                 continue
             del running[future]

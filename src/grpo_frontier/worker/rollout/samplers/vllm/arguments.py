@@ -36,9 +36,11 @@ def truncates(rollout: RolloutSpec) -> bool:
     return bool(rollout.top_k) or rollout.top_p < 1
 
 
-def capture_sizes(spec: RunSpec) -> list[int]:
+def capture_sizes(spec: RunSpec) -> tuple[list[int], list[int]]:
+    """The requests of each decode graph, and the tokens of each prefill graph."""
     buckets = plan_buckets(spec.cuda_graph, sizing.slots(spec.train, spec.rollout))
-    return sorted({bucket.tokens for bucket in buckets})
+    decodes = [bucket.tokens for bucket in buckets if not bucket.prefills]
+    return decodes, sorted({bucket.tokens for bucket in buckets if bucket.prefills})
 
 
 def cache_bytes(spec: RunSpec, sizes: Sizes) -> int:
@@ -50,7 +52,9 @@ def cache_bytes(spec: RunSpec, sizes: Sizes) -> int:
     per_token = 2 * config.num_hidden_layers * heads * width * value_bytes
     longest = sizing.cache_length(spec.rollout, sizes.longest_prompt)
     if (share := spec.sampler.memory_share) is None:
-        tokens = sizing.cache_tokens(spec.train, spec.rollout, sizes.longest_prompt)
+        tokens = sizing.cache_tokens(
+            spec.train, spec.rollout, sizes.longest_prompt, spec.is_multi_turn
+        )
         tokens = tokens if spec.train.share_prefixes else slots * longest
         # Only a prompt's whole blocks are shared, and a sequence's last one is part empty.
         return per_token * (tokens + 2 * BLOCK_TOKENS * (slots + 1))
@@ -73,7 +77,8 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         raise cannot_honour("rollout.cache_dtype=bfloat16", "caches a float16 model in float16")
     if rollout.keep_cache is False and not sizes.on_cuda:
         raise cannot_honour("rollout.keep_cache=false", "can free its memory only on a GPU")
-    longest, graphs = sizing.cache_length(rollout, sizes.longest_prompt), capture_sizes(spec)
+    longest = sizing.cache_length(rollout, sizes.longest_prompt)
+    decodes, prefills = capture_sizes(spec)
     # The kept mass is a mean over rows of logits, so then each row must give a token. A part of a
     # prompt gives none, and nor does the step that vLLM schedules ahead of a sequence's end.
     exact_rows = truncates(rollout)
@@ -88,7 +93,7 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         "logprobs_mode": "raw_logprobs",
         "max_model_len": longest,
         "max_num_seqs": slots,
-        "max_num_batched_tokens": max(_STEP_TOKENS, slots, *graphs, longest if exact_rows else 0),
+        "max_num_batched_tokens": max(_STEP_TOKENS, slots, *prefills, longest if exact_rows else 0),
         "enable_prefix_caching": spec.train.share_prefixes,
         "block_size": BLOCK_TOKENS,
         "kv_cache_dtype": "fp8" if rollout.cache_dtype == "float8" else "auto",
@@ -96,15 +101,15 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         "kv_cache_memory_bytes": cache_bytes(spec, sizes),
         "gpu_memory_utilization": 0.01,  # with a size for the cache, it only checks this is free
         "enable_sleep_mode": sleeps(spec, sizes.on_cuda),
-        "enforce_eager": not (graphs and sizes.on_cuda),
+        "enforce_eager": not (decodes and sizes.on_cuda),
     }
     if exact_rows:
         arguments |= {"enable_chunked_prefill": False, "async_scheduling": False}
     if not arguments["enforce_eager"]:
-        mode = "FULL_AND_PIECEWISE" if spec.cuda_graph.mixed_prefill_count else "FULL_DECODE_ONLY"
         arguments["compilation_config"] = {
-            "cudagraph_capture_sizes": graphs,
-            "cudagraph_mode": mode,
+            "decode_cudagraph_capture_request_sizes": decodes,
+            "prefill_cudagraph_capture_token_sizes": prefills,
+            "cudagraph_mode": "FULL_AND_PIECEWISE" if prefills else "FULL_DECODE_ONLY",
         }
     return arguments
 

@@ -1,10 +1,13 @@
 """Starting vLLM in this process, and the calls that are made of it."""
 
+import hashlib
 import importlib.util
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +33,9 @@ def import_vllm(on_cuda: bool) -> Any:
         )
     os.environ.update(_SETTINGS)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("FLASHINFER_CUBINS_REPOSITORY", "none")  # or it asks NVIDIA for kernels
+    # Without this it leaves torch one thread, on which an offloaded optimizer would then step.
+    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
     if not dist.is_initialized():  # or the run has chosen its network already
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
@@ -53,9 +59,11 @@ class Engine:
         LinearBase._cpu_skip_gemm_dispatch = True
         # Inside a process group, this gives each rank an engine of its own, and opens no store.
         executor = "external_launcher" if dist.is_initialized() else "uni"
-        with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as folder:
-            config.save_pretrained(folder)
+        folder = _saved(config, Path(self._vllm.envs.VLLM_CACHE_ROOT, "grpo-frontier"))
+        self._stream = torch.cuda.Stream() if on_cuda else None  # type: ignore[no-untyped-call]
+        with self._on_its_stream():
             self._llm = self._vllm.LLM(folder, distributed_executor_backend=executor, **arguments)
+            self._stream = torch.cuda.current_stream() if on_cuda else None  # it may make another
         (self.model,) = self._llm.apply_model(lambda model: model)
         self.version = self._vllm.__version__
 
@@ -66,15 +74,17 @@ class Engine:
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The cache wakes last, so that the load's temporaries can have its memory."""
-        self._wake("weights")
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        self._wake("kv_cache")
+        with self._on_its_stream():
+            self._wake("weights")
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+            self._wake("kv_cache")
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept keys and values of the weights before this update.")
 
     def sleep(self) -> None:
         if self._sleeps:
-            self._llm.sleep(level=2)  # the weights are dropped, as the next load replaces them
+            with self._on_its_stream():
+                self._llm.sleep(level=2)  # the weights are dropped, as the next load replaces them
             gpu_memory.set_unmapped(*_unmapped())
 
     def run(
@@ -90,18 +100,41 @@ class Engine:
             engine.add_request(
                 str(number), {"type": "token", "prompt_token_ids": prompt}, parameters
             )
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                yield int(output.request_id), output.outputs[0]
+        with self._on_its_stream():
+            while engine.has_unfinished_requests():
+                for output in engine.step():
+                    yield int(output.request_id), output.outputs[0]
 
     def stop(self, number: int) -> None:
         self._llm.llm_engine.abort_request([str(number)])
+
+    @contextmanager
+    def _on_its_stream(self) -> Iterator[None]:
+        """vLLM cannot work on CUDA's default stream, and DeepSpeed counts on being there."""
+        if self._stream is None:
+            yield
+            return
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
 
     def _wake(self, tag: str) -> None:
         if self._sleeps and self._llm.llm_engine.is_sleeping():
             torch.cuda.empty_cache()
             self._llm.wake_up([tag])
             gpu_memory.set_unmapped(*_unmapped())
+
+
+def _saved(config: Any, parent: Path) -> str:
+    """vLLM finds its compiled code by the model's path, so equal configs get one folder."""
+    folder = parent / hashlib.sha256(config.to_json_string().encode()).hexdigest()[:16]
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+        config.save_pretrained(Path(scratch, "new"))
+        with suppress(OSError):  # another run or rank has put it there
+            Path(scratch, "new").rename(folder)
+    return str(folder)
 
 
 def _unmapped() -> tuple[int, int]:

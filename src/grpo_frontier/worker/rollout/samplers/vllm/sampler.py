@@ -36,8 +36,8 @@ def _as_refusal(spec: RunSpec) -> Iterator[None]:
     """Until it has sampled once, a failure of vLLM means that it cannot take this model."""
     try:
         yield
-    except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, BadInput):
             raise
         traceback.print_exc()  # for the run's log
         cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
@@ -75,14 +75,16 @@ class VllmSampler:
 
     @property
     def effective(self) -> dict[str, Any]:
-        given = self._arguments
+        given, (decodes, prefills) = self._arguments, arguments.capture_sizes(self._spec)
         return {
             "rollout.sampler": "vllm",
             "rollout.max_sequences": given["max_num_seqs"],
             "rollout.keep_cache": not given["enable_sleep_mode"],
             "sampler.version": self._engine.version,
             "sampler.cache_mib": round(given["kv_cache_memory_bytes"] / MIB, 1),
-            "cuda_graph.planned": " ".join(map(str, arguments.capture_sizes(self._spec))),
+            "cuda_graph.planned": " ".join(
+                [*(f"d{n}" for n in decodes), *(f"t{n}" for n in prefills)]
+            ),
         }
 
     def sync_weights(self) -> None:
@@ -93,18 +95,18 @@ class VllmSampler:
 
     @torch.no_grad()
     def _sync(self) -> None:
-        sent = []
+        sent: dict[str, Tensor] = {}
 
         def counted() -> Iterator[tuple[str, Tensor]]:
             for name, weight in weights.plain_weights(self._policy.model):
-                sent.append(weights.checksum(weight))
+                sent[name] = weights.checksum(weight)
                 yield name, weight
 
         stream = counted()
         self._engine.load(stream)
         for _ in stream:  # whatever it did not take must count too
             pass
-        if problem := self._checksum_problem(weights.total(sent)) or self._logp_problem():
+        if problem := self._checksum_problem(sent) or self._logp_problem():
             raise StaleWeights(f"After it was given the trainer's weights, vLLM {problem}.")
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -118,8 +120,12 @@ class VllmSampler:
 
     def take_metrics(self) -> dict[str, float]:
         seconds, self._sync_s = self._sync_s, 0.0
-        planned = len(arguments.capture_sizes(self._spec))
-        return {"rollout/sync_s": seconds, "cuda_graph/planned": planned}
+        planned = sum(map(len, arguments.capture_sizes(self._spec)))
+        captured = (
+            0 if self._arguments["enforce_eager"] else planned
+        )  # or it would not have started
+        graphs = {"cuda_graph/planned": planned, "cuda_graph/captured": captured}
+        return graphs | {"rollout/sync_s": seconds}
 
     def _sample(self, states: list[RequestState]) -> None:
         """Stop strings are looked for here, by the rule of every sampler, so vLLM sees no text."""
@@ -151,10 +157,13 @@ class VllmSampler:
             self._kept.append(choose(logits.float(), no_noise, self._spec.rollout)[:, 0, 2])
         return logits
 
-    def _checksum_problem(self, sent: int) -> str | None:
+    def _checksum_problem(self, sent: dict[str, Tensor]) -> str | None:
         dtype = getattr(torch, self._spec.model.dtype)  # vLLM widens a few, such as routers
-        held = (weights.checksum(w.to(dtype)) for w in self._engine.model.parameters())
-        return None if weights.total(held) == sent else "holds weights with another checksum"
+        held = [weights.checksum(w.to(dtype)) for w in self._engine.model.parameters()]
+        is_same = weights.agree(
+            list(sent.values()), held, sent[weights.head_name(self._policy.model)]
+        )
+        return None if is_same else "holds weights with another checksum"
 
     def _logp_problem(self) -> str | None:
         """The checksum cannot see a weight in the wrong place, or a stale copy made from one."""

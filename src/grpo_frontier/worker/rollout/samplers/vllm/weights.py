@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,12 @@ def checksum(weight: Tensor) -> Tensor:
     return torch.stack(sums).sum(dtype=torch.int32)
 
 
-def total(checksums: Iterable[Tensor]) -> int:
-    """Equal weights count once, since vLLM may or may not hold a tied head apart."""
-    return sum(set(torch.stack(list(checksums)).tolist())) % _MODULUS
+def agree(sent: Sequence[Tensor], held: Sequence[Tensor], head: Tensor) -> bool:
+    """Of two sets of checksums. vLLM may or may not hold a tied head apart."""
+    missing = int(torch.stack(list(sent)).sum()) - int(torch.stack(list(held)).sum())
+    return missing % _MODULUS in (0, int(head) % _MODULUS)
+
+
+def head_name(model: Any) -> str:
+    head = model.get_output_embeddings()
+    return next(f"{name}.weight" for name, module in model.named_modules() if module is head)
