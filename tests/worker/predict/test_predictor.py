@@ -61,8 +61,23 @@ def on_cpu(model):
     ids=["default", "reference", "fallback"],
 )
 def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes):
-    spec, cpu = quick_spec(SIZES | {"model.name": model} | changes), torch.device("cpu")
-    prediction = on_cpu.predict(spec)
+    assert_traced(on_cpu, quick_spec(SIZES | {"model.name": model} | changes), tmp_path)
+
+
+def test_a_tied_heads_gradient_is_copied_as_often_as_the_trainer_copies_it(tmp_path):
+    shape = {"hidden_size": 256, "vocab_size": 16384, "tie_word_embeddings": True}
+    small = {"model.name": save_tiny(tmp_path / "model", **shape), "rollout.max_new_tokens": 2}
+    spec = quick_spec(SIZES | small | {"optimizer.name": "sgd", "model.init": "random"})
+    predictor, narrow = (
+        Predictor(spec, None),
+        {"model.dtype": "bfloat16", "model.master_weights": False},
+    )
+    for number, changes in enumerate(({"head.name": "full"}, narrow)):
+        assert_traced(predictor, spec.with_values(changes), tmp_path / str(number))
+
+
+def assert_traced(predictor, spec, tmp_path):
+    prediction, cpu = predictor.predict(spec), torch.device("cpu")
     folder = RunFolder(tmp_path)
     folder.write_spec(spec)
     parts = (spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda _: None))

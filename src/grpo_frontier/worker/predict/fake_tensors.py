@@ -97,6 +97,9 @@ class FakeTensors(TorchDispatchMode):
             return torch.zeros((), dtype=args[0].dtype).item()
         if func is aten._sparse_coo_tensor_with_dims_and_tensors.default:
             return self._sparse(args[2], args[4])
+        if func is aten._to_copy.default and hasattr(args[0].untyped_storage(), "values"):
+            with self:
+                return self._sparse(args[0].shape, func(args[0].untyped_storage().values, **kwargs))
         if operators.is_opened(func, on_gpu):
             with self:
                 return func.redispatch(torch.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
@@ -117,7 +120,7 @@ class FakeTensors(TorchDispatchMode):
         ]
         for block in held:
             self.trace.free(block)
-        if func is aten.add.Tensor and _is_in_backward():
+        if func is aten.add.Tensor and _is_in_backward() and not args[0]._is_view():
             self._last_sum = _address(args[0]), _address(results)
         return results
 
@@ -162,7 +165,7 @@ class FakeTensors(TorchDispatchMode):
 
     def _freed(self, address: int) -> None:
         block, last_sum, self._last_sum = self._blocks.pop(address), self._last_sum, None
-        # Autograd sums a tensor's gradients in place, unless a dispatch mode such as this is on.
+        # Autograd sums gradients in place, except into a view or under a mode such as this.
         if last_sum and last_sum[0] == address:
             total = self._blocks.get(last_sum[1])
             is_last = total and self.trace.events[-1] == (Kind.ALLOCATE, total)
