@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_frontier.ops.entropy import Estimator, TokenStats, entropy_of
@@ -13,6 +12,7 @@ from grpo_frontier.ops.head import backend
 from grpo_frontier.ops.head.chunk import Recipe
 from grpo_frontier.ops.head.fused import Recomputed, TokenLoss, one_pass_loss, summed
 from grpo_frontier.ops.logit_transform import LogitTransform, wide
+from grpo_frontier.ops.widening import linear
 
 __all__ = ["HeadOptions", "TokenLoss", "head_loss", "logit_stats", "token_stats"]
 
@@ -113,7 +113,7 @@ class _Call:
         transform, estimator = self.recipe.transform, self.recipe.estimator
         pieces = zip(hidden.split(size), targets.split(size), strict=True)
         return TokenStats.cat(
-            [logit_stats(F.linear(h, weight, bias), t, transform, estimator) for h, t in pieces]
+            [logit_stats(linear(h, weight, bias), t, transform, estimator) for h, t in pieces]
         )
 
 

@@ -35,10 +35,10 @@ class ProductTypes(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-def test_without_instructions_for_bfloat16_no_product_is_taken_in_it(tmp_path, monkeypatch, lora):
+@pytest.mark.parametrize("changes", [{}, {"lora.rank": 2}, {"head.name": "full"}], ids=str)
+def test_without_instructions_for_bfloat16_no_product_takes_it(tmp_path, monkeypatch, changes):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
-    trainer = make_trainer(tmp_path, {"model.dtype": "bfloat16", "lora.rank": lora})
+    trainer = make_trainer(tmp_path, {"model.dtype": "bfloat16"} | changes)
     with ProductTypes() as products:
         trainer.collector.next_batch(1)
         accumulate(trainer, fixed_rollouts())

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from grpo_frontier.worker.model.widening import needs_widening
+from grpo_frontier.ops.widening import needs_widening
 
 IMPLEMENTATION = "grpo_frontier"
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.spec import ModelSpec, RunSpec, sizing
 from grpo_frontier.worker.model.adapter_files import AdapterFiles
-from grpo_frontier.worker.model.widening import needs_widening
 
 # Formats whose kernels have no backward pass, and which transformers can expand as it loads.
 _EXPANDED = ("fp8", "mxfp4")

@@ -15,13 +15,13 @@ import torch
 
 from grpo_frontier.ops import matmul
 from grpo_frontier.ops.logit_transform import LogitTransform
+from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import loading, shapes, weights
 from grpo_frontier.worker.model.shortcuts import Shortcuts
 from grpo_frontier.worker.model.source import ModelSource
-from grpo_frontier.worker.model.widening import needs_widening
 from grpo_frontier.worker.predict.patching import nothing
 from grpo_frontier.worker.predict.rehearsal import Rehearsal, worst_case
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from grpo_frontier.ops import matmul
+from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.worker.model.adapter_names import without_wrappers
 from grpo_frontier.worker.model.cpu_linear import CpuLinear
 from grpo_frontier.worker.model.lora import plain_loras, tuner_layers
-from grpo_frontier.worker.model.widening import needs_widening
 
 Forwards = dict[str, Callable[[Tensor], Tensor]]  # by the module's name
 

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.worker.model.attention import Call, Layout, attend, tree_mask
-from grpo_frontier.worker.model.widening import needs_widening
 from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache, in_dtype
 from grpo_frontier.worker.rollout.samplers.native.kernels import Reach, kernel_for
 
