@@ -1,11 +1,13 @@
 """A whole GRPO step beside TRL's GRPOTrainer: the same model, prompts, lengths and precision.
 
     python benchmarks/step.py default
+    python benchmarks/step.py default lora=r16
     python benchmarks/step.py gsm8k --gsm8k train.jsonl
     python benchmarks/step.py sampling
 
-Every run is a fresh process. Step time is the median without the first step. The peak is the
-process's resident peak on a CPU, and the allocator's reserved peak on CUDA.
+TRL gets its own version of the optimizer, precision, adapter and 4-bit base that the overrides
+select. Every run is a fresh process. Step time is the median without the first step. The peak is
+the process's resident peak on a CPU, and the allocator's reserved peak on CUDA.
 """
 
 import argparse
@@ -31,7 +33,6 @@ OURS = {
     "ours": [],
     "ours-disk": ["offload=disk"],
     "ours-lean": ["preset=lean"],
-    "ours-minimal": ["preset=minimal"],
 }
 TRL = {
     "trl-fastest": {"micro_batch": 32, "checkpointing": False},

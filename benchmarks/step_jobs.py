@@ -13,11 +13,12 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import report
-from benchmarks.trl_peer import trl_config
+from benchmarks.trl_peer import trl_adapter, trl_config, trl_model
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.measure.meters import clock
+from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
@@ -33,6 +34,7 @@ def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
     except ImportError as error:
         return report(problem=f"missing: {error.name}")
     device, tokenizer = join_world(spec).device, open_source(spec.model).tokenizer
+    spec = with_dtype_for(device, spec)
     task = load_task(spec, tokenizer)
     asked = task.prompts(0, spec.train.steps * spec.train.prompts)
     record: dict[str, list[float]] = {"seconds": [], "rewards": [], "lengths": []}
@@ -58,7 +60,7 @@ def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
     rows = [{"prompt": prompt.content, "index": i} for i, prompt in enumerate(asked)]
     with tempfile.TemporaryDirectory() as folder:
         GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(spec.model.name, dtype=torch.float32),
+            trl_model(spec),
             reward,
             trl_config(
                 spec, folder, job["micro_batch"], job["checkpointing"], device.type == "cpu"
@@ -66,6 +68,7 @@ def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
             Dataset.from_list(rows),
             processing_class=tokenizer,
             callbacks=[Stopwatch()],
+            peft_config=trl_adapter(spec),
         ).train()
     mib = torch.cuda.max_memory_reserved() / MIB if device.type == "cuda" else resident_peak_mib()
     return report(**record, mib=mib)

@@ -2,7 +2,43 @@
 
 from typing import Any
 
+import torch
+
 from grpo_frontier.spec import RunSpec
+
+OPTIMIZERS = {
+    "adamw": "adamw_torch_fused",
+    "adamw_8bit": "adamw_bnb_8bit",
+    "adafactor": "adafactor",
+    "sgd": "sgd",
+}
+
+
+def trl_model(spec: RunSpec) -> Any:
+    """Under autocast, float32 weights are TRL's master weights. A frozen base needs none."""
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    dtype = getattr(torch, spec.model.dtype)
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    return AutoModelForCausalLM.from_pretrained(
+        spec.model.name,
+        dtype=torch.float32 if spec.model.master_weights and not spec.lora.rank else dtype,
+        quantization_config=four_bits if spec.model.quantize == "nf4" else None,
+    )
+
+
+def trl_adapter(spec: RunSpec) -> Any:
+    from peft import LoraConfig
+
+    lora = spec.lora
+    targets = list(lora.targets) or "all-linear"
+    return (
+        LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        if lora.rank
+        else None
+    )
 
 
 def trl_config(spec: RunSpec, folder: str, micro_batch: int, checkpointing: bool, cpu: bool) -> Any:
@@ -13,6 +49,7 @@ def trl_config(spec: RunSpec, folder: str, micro_batch: int, checkpointing: bool
         output_dir=folder,
         use_cpu=cpu,
         bf16=spec.model.dtype == "bfloat16",
+        fp16=spec.model.dtype == "float16",
         seed=spec.seed,
         max_steps=train.steps * train.updates_per_batch,
         num_iterations=train.updates_per_batch,
@@ -25,7 +62,7 @@ def trl_config(spec: RunSpec, folder: str, micro_batch: int, checkpointing: bool
         learning_rate=train.lr,
         lr_scheduler_type="constant",
         max_grad_norm=train.max_grad_norm,
-        optim="adamw_torch_fused",
+        optim=OPTIMIZERS[spec.optimizer.name],
         loss_type={"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}[algo.normalize],
         importance_sampling_level=algo.ratio,
         epsilon=algo.clip_low,

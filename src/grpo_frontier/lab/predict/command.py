@@ -77,10 +77,10 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
             host = _mib(asked.summary[HOST_PEAK])
             say(f"At its longest, this run is predicted to take {host} on the host.")
         else:
-            peak, part = _mib(asked.summary[PEAK]), _mib(asked.parts[asked.largest_part])
+            peak, size = _mib(asked.summary[PEAK]), _mib(asked.parts[asked.largest_part])
             say(
                 f"At its longest, this run is predicted to take {peak}. The largest part is the "
-                f"{asked.largest_part}, at {part}."
+                f"{asked.largest_part}, at {size}."
             )
         if asked.fits:
             say("That should have fitted, so another program or a reward may hold the rest.")

@@ -60,7 +60,7 @@ class Engine:
         # Inside a process group, this gives each rank an engine of its own, and opens no store.
         executor = "external_launcher" if dist.is_initialized() else "uni"
         folder = _saved(config, Path(self._vllm.envs.VLLM_CACHE_ROOT, "grpo-frontier"))
-        self._stream = torch.cuda.Stream() if on_cuda else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream() if on_cuda else None
         with self._on_its_stream():
             self._llm = self._vllm.LLM(folder, distributed_executor_backend=executor, **arguments)
             self._stream = torch.cuda.current_stream() if on_cuda else None  # it may make another
