@@ -73,6 +73,16 @@ def test_a_users_config_becomes_overrides_that_stand_alone(tmp_path, composer):
     assert composer.spec(mine.on_base(["entropy=topk"])) == spec
 
 
+def test_an_option_that_a_users_config_chooses_is_named_in_place_of_its_keys(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("defaults: [config, {override task: file}, _self_]\ntask: {path: a.csv}")
+    assert Composer.open(str(file)).on_base(["seed=1"]) == [
+        "task=file",
+        "seed=1",
+        "task.path=a.csv",
+    ]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -163,8 +163,18 @@ class Composer:
             return all((shipped / f"{option}.yaml").is_file() for option in options)
 
         kept = [text for text in overrides if is_plain(text) or is_shipped(text)]
+        if self is not self._base:
+            # The keys that an option brings are not the user's, so a file's option is named whole.
+            usual = self._base._chosen(kept)
+            kept[:0] = [t for t in self._chosen(overrides) if t not in usual and is_shipped(t)]
         given = self._base.values(kept)
         return kept + [written(k, v) for k, v in wanted.items() if v != given.get(k)]
+
+    def _chosen(self, overrides: Sequence[str]) -> list[str]:
+        """The option that each top-level group has, as an override."""
+        hydra = self._compose(self._structure(overrides)).hydra
+        options = {group: hydra.get(f"runtime.choices.{group}") for group in self._groups("")}
+        return [f"{group}={option}" for group, option in sorted(options.items()) if option]
 
     @functools.cached_property
     def _base(self) -> "Composer":
