@@ -14,9 +14,10 @@ from tests.lab.harness import TINY, contents, finished
 pytestmark = pytest.mark.slow
 
 
-def test_memory_is_flat_over_ten_times_the_default_steps_and_lengths(real_lab):
+@pytest.mark.parametrize("preset", ["none", "minimal"])
+def test_memory_is_flat_over_ten_times_the_default_steps_and_lengths(real_lab, preset):
     long = ("train.steps=200", "rollout.max_new_tokens=160", "train.prompts=2", "algo.beta=0.1")
-    assert real_lab.run("model=tiny", "task=synthetic", *long).code == 0
+    assert real_lab.run("model=tiny", "task=synthetic", f"preset={preset}", *long).code == 0
     peaks = [step["memory/peak_mib"] for step in real_lab.folders()[0].curves().values()]
     early, late = statistics.median(peaks[10:30]), statistics.median(peaks[-20:])
     print(f"{len(peaks)} steps: {early:.0f} MiB early, {late:.0f} MiB late")
