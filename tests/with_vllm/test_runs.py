@@ -49,7 +49,8 @@ def test_sampler_and_trainer_agree_over_ten_updates(model, changes, request, tmp
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3_text", "qwen2"])
 def test_other_architectures_sync(kind, tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    name = save_tiny(tmp_path / "model", kind, **SHAPE | (experts if "moe" in kind else {}))
+    shape = SHAPE | {"hidden_size": 128}  # vLLM's Qwen2 takes a head's width from this
+    name = save_tiny(tmp_path / "model", kind, **shape | (experts if "moe" in kind else {}))
     assert gap(runs.run(tmp_path / "run", VLLM | {"model.name": name})) < 1e-3
 
 

@@ -74,6 +74,10 @@ class Engine:
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The cache wakes last, so that the load's temporaries can have its memory."""
+        if self._stream is None:  # a CPU packs experts' weights only while they have no kernel
+            for module in self.model.modules():
+                if hasattr(getattr(module, "quant_method", None), "moe_kernel"):
+                    module.quant_method.moe_kernel = None
         with self._on_its_stream():
             self._wake("weights")
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
