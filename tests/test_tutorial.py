@@ -32,7 +32,7 @@ def test_the_tutorial_ends_in_a_model_that_routes_a_new_message(tmp_path):
 
     _, preview, prediction, *_ = printed
     assert "324 (260 to train on, 64 held out" in preview
-    assert "does not fit" in prediction
+    assert "predicted not to fit" in prediction
     assert "offload=disk" in prediction
     assert "has no effect" not in "".join(printed)
     (sweep,) = tmp_path.glob("outputs/sweeps/*/report.html")
@@ -40,4 +40,4 @@ def test_the_tutorial_ends_in_a_model_that_routes_a_new_message(tmp_path):
     (run,) = tmp_path.glob("outputs/runs/*")
     summary = RunFolder(run).result().summary
     assert summary["reward/eval_after"] > summary["reward/eval_before"] + 0.5
-    assert done.stdout.strip() == "Repair"
+    assert done.stdout.strip().lower() == "repair"

@@ -75,12 +75,10 @@ def test_a_users_config_becomes_overrides_that_stand_alone(tmp_path, composer):
 
 def test_an_option_that_a_users_config_chooses_is_named_in_place_of_its_keys(tmp_path):
     file = tmp_path / "mine.yaml"
-    file.write_text("defaults: [config, {override task: file}, _self_]\ntask: {path: a.csv}")
-    assert Composer.open(str(file)).on_base(["seed=1"]) == [
-        "task=file",
-        "seed=1",
-        "task.path=a.csv",
-    ]
+    chosen = "{override task: file}, {override preset: lean}"
+    file.write_text(f"defaults: [config, {chosen}, _self_]\ntask: {{path: a.csv}}")
+    overrides = Composer.open(str(file)).on_base(["seed=1"])
+    assert overrides == ["task=file", "preset=lean", "seed=1", "task.path=a.csv"]
 
 
 @pytest.mark.parametrize(

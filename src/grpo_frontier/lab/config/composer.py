@@ -165,8 +165,10 @@ class Composer:
         kept = [text for text in overrides if is_plain(text) or is_shipped(text)]
         if self is not self._base:
             # The keys that an option brings are not the user's, so a file's option is named whole.
-            usual = self._base._chosen(kept)
-            kept[:0] = [t for t in self._chosen(overrides) if t not in usual and is_shipped(t)]
+            # A preset goes first, since it may bring others.
+            for text in sorted(self._chosen(overrides), key=lambda t: not t.startswith("preset=")):
+                if is_shipped(text) and text not in self._base._chosen(kept):
+                    kept.insert(0, text)
         given = self._base.values(kept)
         return kept + [written(k, v) for k, v in wanted.items() if v != given.get(k)]
 
