@@ -177,6 +177,11 @@ def test_the_comparison_sees_a_key_that_changes_only_a_metric(outcome):
     assert outcome(context | {"entropy.k": OTHER["entropy.k"]}) != outcome(context)
 
 
+def test_tools_that_run_one_at_a_time_have_no_timeout_but_keep_their_turns():
+    idle = quick_spec(SUMS | {"task.tools": ["calculator"], "rollout.tool_concurrency": 0}).inert()
+    assert idle & {"rollout.tool_timeout", "rollout.max_turns"} == {"rollout.tool_timeout"}
+
+
 def neighbours(spec):
     """Each valid spec that differs in one choice, one switch, or one number's being 0."""
     for group in (item for item in fields(spec) if is_dataclass(item.type)):

@@ -103,9 +103,9 @@ class RunSpec:
             idle |= {"eval.every", "eval.samples", "eval.temperature", "eval.keep_best"}
         if not self.task.has_tools:
             idle |= {"rollout.max_tool_tokens", "rollout.tool_timeout", "rollout.tool_concurrency"}
+            idle |= set() if self.task.name == "synthetic" else {"rollout.max_turns"}
         if not self.rollout.tool_concurrency:
             idle.add("rollout.tool_timeout")
-            idle |= set() if self.task.name == "synthetic" else {"rollout.max_turns"}
         if not self.model.rounds_updates:
             idle.add("optimizer.rounding")
         if not self.optimizer.is_adam:

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -45,8 +46,12 @@ def test_a_second_ctrl_c_kills_a_worker_that_ignores_the_first(lab):
     program = (sys.executable, "-c", patient)
     child = lab.spawn(program=program, SCRIPTED_HANG_AT="1", **faults("deaf"))
     wait_for(lab.steps_recorded, "a step")
+    folder = lab.folders()[0]
+    before = len(folder.read_events()[0])
     os.killpg(child.pid, signal.SIGINT)
-    os.killpg(child.pid, signal.SIGTERM)
+    wait_for(lambda: len(folder.read_events()[0]) > before, "the stop to be recorded")
+    time.sleep(0.2)  # two signals at once are one stop
+    os.killpg(child.pid, signal.SIGINT)
     assert finished(child).code == 130
     assert is_gone(lab.starts()[0]["pid"])
     result = RunResult.read(lab.folders()[0].path)
