@@ -15,7 +15,7 @@ Value = str | int | float | bool | None
 Knobs = dict[str, Value]  # without the keys that have no effect on the setting
 
 # These are chosen as group=name.
-_GROUPS = ("task", "algo", "head", "entropy", "offload", "cuda_graph", "optimizer")
+_GROUPS = ("task", "algo", "head", "entropy", "offload", "cuda_graph", "optimizer", "sampler")
 _NOT_IN_THE_HASH = ("algo.name", "offload.name", "task.path", "task.eval_path")
 _LONGEST_IN_A_LABEL = 24
 _NICKNAMES = {
