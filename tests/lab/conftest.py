@@ -11,6 +11,14 @@ import pytest
 
 from grpo_frontier.lab.tracking.store import sqlite_url
 from tests.lab.harness import ROOT, Lab, free_port, is_gone, wait_for
+from tests.lab.quick_hydra import spare_repeated_work
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_hydra():
+    with pytest.MonkeyPatch.context() as patch:
+        spare_repeated_work(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

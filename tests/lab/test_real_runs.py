@@ -157,6 +157,7 @@ def test_a_worker_whose_command_is_killed_ends_and_says_so(tmp_path):
     assert RunResult.read(folder.path).status == "interrupted"
 
 
+@pytest.mark.slow
 def test_the_gate_catches_a_real_memory_regression(make_lab):
     lab = make_lab(scripted=False, forked=True, mirrors=False, reports=False)
     lab.run("-m", *LONG, f"train.micro_batch_tokens={BIG},{SMALL}")

@@ -35,7 +35,9 @@ def statuses(lab):
     return [trial.status for trial in lab.sweep().trials]
 
 
-@pytest.mark.parametrize("sweep", [GRID, SEARCH], ids=["grid", "search"])
+@pytest.mark.parametrize(
+    "sweep", [pytest.param(GRID, marks=pytest.mark.slow), SEARCH], ids=["grid", "search"]
+)
 def test_a_sweep_killed_after_three_of_six_runs_only_what_is_missing(lab, sweep):
     child = lab.spawn(*sweep, SCRIPTED_HANG_AT="4")
     wait_for(lambda: lab.steps_recorded() == 7, "the fourth run")
@@ -148,6 +150,7 @@ def test_a_widened_space_is_named_and_runs_only_the_new_values(bare_lab):
     ]
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_study_without_repeating_a_run(lab):
     sweep = ("-m", "train.steps=2", "seed=range(0,8)")
     first = lab.spawn(*sweep, SCRIPTED_HANG_AT="1")
@@ -263,6 +266,7 @@ def test_closing_a_killed_sweep_leaves_alone_its_run_that_was_resumed_by_hand(ba
         assert folder.outcome().status == "running"
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_is_closed_by_the_next_one_and_a_living_one_is_not(lab):
     child = lab.spawn(*GRID, SCRIPTED_HANG_AT="1")
     wait_for(lab.steps_recorded, "the first run")

@@ -84,8 +84,13 @@ def test_the_rewards_that_are_compared_depend_on_the_weights(plain):
     assert (trained[0] == untrained[0], trained[-1] == untrained[-1]) == (True, False)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("head", ["fused", "full"])
+def _slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("head", "tied"), [("fused", True), ("full", False), _slow("fused", False), _slow("full", True)]
+)
 @pytest.mark.parametrize("name", PRESETS)
 def test_presets_give_the_plain_gradient_and_weights(name, head, tied, plain, tmp_path):
     settings, expected = plain({"head.name": head}, tied)
@@ -93,10 +98,6 @@ def test_presets_give_the_plain_gradient_and_weights(name, head, tied, plain, tm
     got = run(tmp_path, settings | preset(name))
     assert got.result().effective["engine"] == ("plain" if name == "disk" else "deepspeed")
     assert_same_run(got, expected)
-
-
-def _slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 QUICK_PRESETS = [_slow(name) if name == "optimizer_torch" else name for name in PRESETS]
@@ -121,7 +122,7 @@ def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, pla
     assert_same_run(run_two_ranks(tmp_path, settings | preset(name)), expected)
 
 
-@pytest.mark.parametrize("name", QUICK_PRESETS)
+@pytest.mark.parametrize("name", [name if name == "params" else _slow(name) for name in PRESETS])
 @pytest.mark.parametrize(
     "changes",
     [

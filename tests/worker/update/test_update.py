@@ -71,8 +71,17 @@ def test_the_default_update_is_the_textbook_policy_gradient(llama, tmp_path):
         )
 
 
-@pytest.mark.parametrize("algo", ALGOS)
-@pytest.mark.parametrize("entropy", ["exact", "topk", "topk_tail"])
+QUICK = {"dapo": "exact", "grpo": "topk", "dr_grpo": "topk_tail", "gspo": "exact"}
+
+
+@pytest.mark.parametrize(
+    ("algo", "entropy"),
+    [
+        pytest.param(algo, entropy, marks=() if QUICK[algo] == entropy else pytest.mark.slow)
+        for algo in ALGOS
+        for entropy in ("exact", "topk", "topk_tail")
+    ],
+)
 def test_no_memory_setting_changes_the_gradient(algo, entropy, tmp_path):
     rollouts = fixed_rollouts()
     changes = ALGOS[algo] | {
