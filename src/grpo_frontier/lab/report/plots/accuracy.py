@@ -63,7 +63,7 @@ def memory_and_reward(analysis: Analysis, width: float = WIDE) -> Sheet | None:
     axes.set(xlim=(max(0, low - room), high + room), ylim=(min(ends) - pad, max(ends) + pad))
     axes.set(xlabel=f"{capital(memory.title)} (MiB)", ylabel="Held-out reward")
     axes.xaxis.set(major_formatter=NUMBERS, major_locator=MaxNLocator(int(width), steps=[1, 2, 5]))
-    top = axes.secondary_xaxis("top", (lambda mib: np.divide(mib, 1024), _as_mib))
+    top = axes.secondary_xaxis("top", functions=(lambda mib: np.divide(mib, 1024), _as_mib))
     top.xaxis.set_major_formatter("{x:g} GiB")
     top.xaxis.set_major_locator(MaxNLocator(int(width), steps=[1, 2, 5]))
     axes.grid()
