@@ -41,17 +41,23 @@ def sgd_step(trainer, size, scale=None):
     return weights_of(trainer) - before, norm, update.loss
 
 
-def test_loss_scaling_keeps_gradients_that_float16_would_flush(tmp_path):
-    exact, norm, loss = sgd_step(make_trainer(tmp_path, PLAIN_SGD), 1e-5)
-    scaled = sgd_step(make_trainer(tmp_path, PLAIN_SGD | FP16), 1e-5)
-    unscaled = sgd_step(make_trainer(tmp_path, PLAIN_SGD | FP16), 1e-5, scale=1.0)
+@pytest.fixture(scope="module")
+def sgd(tmp_path_factory):
+    """On saved weights, since torch 2.11 draws other random ones in each type."""
+    return PLAIN_SGD | {"model.name": save_tiny(tmp_path_factory.mktemp("model"))}
+
+
+def test_loss_scaling_keeps_gradients_that_float16_would_flush(sgd, tmp_path):
+    exact, norm, loss = sgd_step(make_trainer(tmp_path, sgd), 1e-5)
+    scaled = sgd_step(make_trainer(tmp_path, sgd | FP16), 1e-5)
+    unscaled = sgd_step(make_trainer(tmp_path, sgd | FP16), 1e-5, scale=1.0)
     assert relative(scaled[0], exact) < 0.01 < 0.1 < relative(unscaled[0], exact)
     assert scaled[1:] == pytest.approx((norm, loss), rel=0.01)
 
 
-def test_after_an_overflow_the_update_is_taken_again_at_a_lower_scale(tmp_path):
-    exact, *_ = sgd_step(make_trainer(tmp_path, PLAIN_SGD), 1000)
-    trainer = make_trainer(tmp_path, PLAIN_SGD | FP16)
+def test_after_an_overflow_the_update_is_taken_again_at_a_lower_scale(sgd, tmp_path):
+    exact, *_ = sgd_step(make_trainer(tmp_path, sgd), 1000)
+    trainer = make_trainer(tmp_path, sgd | FP16)
     assert relative(sgd_step(trainer, 1000)[0], exact) < 0.01
     metrics = trainer.engine.take_metrics()
     assert metrics["update/overflows"] > 0

@@ -157,6 +157,10 @@ def test_a_kernel_that_is_missing_or_wrong_is_passed_over(monkeypatch, fresh_cho
     assert not tree_layout._varlen_works(cpu, torch.float32, (4, 2, 16, 16))
 
 
+@pytest.mark.skipif(
+    "enable_gqa" not in inspect.signature(varlen_attn).parameters,
+    reason="under this torch the sampler takes the memory-efficient kernel",
+)
 def test_variable_length_attention_gives_the_models_own_results(varlen_calls, windowed, tmp_path):
     assert_kernel_is_exact(kernels.flash, torch.float32, "cpu", 1e-5)
     changes = {"model.name": windowed, "train.activation_checkpointing": True}
