@@ -1,8 +1,16 @@
 """Attention by its definition, in float64."""
 
+import inspect
 import itertools
 
+import pytest
 import torch
+from torch.nn.attention.varlen import varlen_attn
+
+needs_grouped_varlen = pytest.mark.skipif(
+    "enable_gqa" not in inspect.signature(varlen_attn).parameters,
+    reason="this torch's varlen_attn takes no grouped heads, so runs pass it over",
+)
 
 
 def exact_attention(query, key, value, visible, scale):

@@ -8,7 +8,7 @@ import torch
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.model import tree_layout
 from grpo_frontier.worker.rollout.samplers.native import kernels
-from tests.attention import assert_kernel_is_exact
+from tests.attention import assert_kernel_is_exact, needs_grouped_varlen
 from tests.gpu.host import GPU, ON_DEVICE, needs_bfloat16, run
 from tests.models import (
     accumulate,
@@ -32,6 +32,7 @@ def test_the_masked_kernel_is_exact(dtype, within, window):
 
 
 @needs_bfloat16
+@needs_grouped_varlen
 def test_flash_attention_is_exact_and_is_chosen():
     assert_kernel_is_exact(kernels.flash, torch.bfloat16, CUDA, 3e-2)
     assert kernels.kernel_for(CUDA, torch.bfloat16, (8, 2, 128), 128, False) is kernels.flash

@@ -13,7 +13,7 @@ from grpo_frontier.worker.rollout.samplers.native import kernels
 from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache
 from grpo_frontier.worker.types import Prompt
 from grpo_frontier.worker.update.weights import sampler_mismatch
-from tests.attention import assert_kernel_is_exact, varlen_by_definition
+from tests.attention import assert_kernel_is_exact, needs_grouped_varlen, varlen_by_definition
 from tests.models import accumulate, make_trainer, plain_logps, plain_model, quick_spec, save_tiny
 from tests.sampling import ENDS, GRAPHS, UNEVEN
 from tests.worker.model.checks import assert_same_as_plain, notices_of
@@ -157,10 +157,7 @@ def test_a_kernel_that_is_missing_or_wrong_is_passed_over(monkeypatch, fresh_cho
     assert not tree_layout._varlen_works(cpu, torch.float32, (4, 2, 16, 16))
 
 
-@pytest.mark.skipif(
-    "enable_gqa" not in inspect.signature(varlen_attn).parameters,
-    reason="under this torch the sampler takes the memory-efficient kernel",
-)
+@needs_grouped_varlen
 def test_variable_length_attention_gives_the_models_own_results(varlen_calls, windowed, tmp_path):
     assert_kernel_is_exact(kernels.flash, torch.float32, "cpu", 1e-5)
     changes = {"model.name": windowed, "train.activation_checkpointing": True}
