@@ -89,6 +89,16 @@ def test_every_command_uses_keys_and_options_that_exist():
                 composer.check(word)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_command_that_needs_a_gpu_or_the_hub_says_so(page):
+    special = re.compile(r"preset=\S*gpu|task=gsm8k|qwen3|task\.dataset=", re.IGNORECASE)
+    for block in blocks(page, "bash"):
+        lines = block.replace("\\\n", "").splitlines()
+        real = [line for line in lines if not re.search(r" predict |model\.init=random", line)]
+        if any(map(special.search, real)):
+            assert re.search(r"#.*\bneeds?\b", block), block
+
+
 def test_the_example_for_another_trainer_gives_the_plain_gradient(tmp_path):
     example = {}
     exec(next(b for b in blocks(ROOT / "docs/heads.md", "python") if "def grpo_loss" in b), example)
