@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import signal
 import statistics
 import time
 from collections.abc import Iterable, Mapping
@@ -273,31 +272,6 @@ class RunFolder:
         result = self.result(status, message)
         write_json(self.result_file, asdict(result))
         return result
-
-
-def stop_signals() -> list[signal.Signals]:
-    """Those that interrupt a run. SIGHUP does not where it is ignored, as under nohup."""
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hangup]
-
-
-def stopped_by(number: int) -> str:
-    """The message of a run that this signal interrupted."""
-    names = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}
-    known = signal.Signals(number)
-    return f"Stopped by {names.get(known, known.name)}."
-
-
-def killed_by(number: int) -> str:
-    """The message of a run whose worker died of this signal."""
-    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    message = f"The worker was killed by {name}."
-    if number == signal.SIGKILL:
-        message += (
-            " The system does that when memory runs out; with budget.host_gib set, a run stops "
-            "first and names the phase."
-        )
-    return message
 
 
 def exported_step(model: Path) -> int | None:

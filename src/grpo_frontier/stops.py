@@ -6,7 +6,6 @@ import signal
 import time
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.records import stop_signals, stopped_by
 from grpo_frontier.spec import RunSpec
 
 GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
@@ -14,6 +13,31 @@ GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
 WITHOUT_CHECKPOINT = {GRACE_VARIABLE: "0"}
 _USUAL_GRACE_S = 300
 _ECHO_S = 0.05  # one stop may come twice, as when it is sent to a whole group and passed on too
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that interrupt a run. SIGHUP does not where it is ignored, as under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
+def stopped_by(number: int) -> str:
+    """The message of a run that this signal interrupted."""
+    names = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}
+    known = signal.Signals(number)
+    return f"Stopped by {names.get(known, known.name)}."
+
+
+def killed_by(number: int) -> str:
+    """The message of a run whose worker died of this signal."""
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    message = f"The worker was killed by {name}."
+    if number == signal.SIGKILL:
+        message += (
+            " The system does that when memory runs out; with budget.host_gib set, a run stops "
+            "first and names the phase."
+        )
+    return message
 
 
 def grace_seconds(spec: RunSpec, environment: dict[str, str] | None = None) -> float:

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.prediction import CannotPredict, Prediction
-from grpo_frontier.records import killed_by
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.stops import killed_by
 
 MODULE = "grpo_frontier.worker.predict"
 

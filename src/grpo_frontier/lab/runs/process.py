@@ -12,9 +12,9 @@ from contextlib import suppress
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.devices import WORKER_MODULE
-from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, killed_by
+from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
 from grpo_frontier.redact import redact
-from grpo_frontier.stops import grace_seconds
+from grpo_frontier.stops import grace_seconds, killed_by
 
 POLL_S = 0.05
 _GRACE_S = 20  # between asking a worker to stop and killing it, beside its time to save

@@ -13,9 +13,16 @@ import time
 from contextlib import suppress
 from typing import IO
 
-from grpo_frontier.records import RunFolder, Status, killed_by, stop_signals, stopped_by
+from grpo_frontier.records import RunFolder, Status
 from grpo_frontier.spec import BudgetSpec
-from grpo_frontier.stops import GRACE_VARIABLE, SignalLog, with_warnings
+from grpo_frontier.stops import (
+    GRACE_VARIABLE,
+    SignalLog,
+    killed_by,
+    stop_signals,
+    stopped_by,
+    with_warnings,
+)
 from grpo_frontier.worker.runtime.family import GRACE_S, Family, exit_with, fork_under_a_reaper
 from grpo_frontier.worker.runtime.ranks import Ranks
 from grpo_frontier.worker.runtime.stop_flags import StopFlags
