@@ -1,6 +1,7 @@
 import compileall
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import urllib.request
@@ -8,17 +9,18 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+import sqlalchemy
 
 from grpo_frontier.lab.tracking.store import sqlite_url
-from tests.lab.harness import ROOT, Lab, free_port, is_gone, wait_for
-from tests.lab.quick_hydra import spare_repeated_work
+from tests.lab.harness import ROOT, Lab, free_port, wait_for
+from tests.processes import is_gone
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _quick_hydra():
-    with pytest.MonkeyPatch.context() as patch:
-        spare_repeated_work(patch)
-        yield
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def _commit_without_waiting_for_the_disk(connection, _):
+    """In this process only. That wait guards against a power cut, and changes nothing else."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous=OFF")
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,8 @@ import pytest
 
 from grpo_frontier.records import RunResult
 from tests.lab.forked import under_a_command
-from tests.lab.harness import ROOT, TINY, finished, is_gone, printed_commands, wait_for
+from tests.lab.harness import ROOT, TINY, finished, printed_commands, wait_for
+from tests.processes import is_gone
 from tests.runs import start
 
 REWARDS = """

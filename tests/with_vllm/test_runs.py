@@ -13,8 +13,8 @@ import torch
 
 from grpo_frontier.records import RunFolder
 from tests import runs
-from tests.lab.harness import is_gone
 from tests.models import quick_spec, save_tiny
+from tests.processes import is_gone
 from tests.tools import save_caller
 from tests.with_vllm.conftest import SHAPE
 

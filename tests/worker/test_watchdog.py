@@ -14,7 +14,7 @@ import pytest
 from grpo_frontier.records import RunResult
 from grpo_frontier.worker.runtime import family, watchdog
 from tests.lab.forked import under_a_command
-from tests.lab.harness import is_gone
+from tests.processes import is_gone
 from tests.runs import finish, start, wait_for
 
 REWARDS = Path(__file__).with_name("process_rewards.py")

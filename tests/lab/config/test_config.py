@@ -1,5 +1,6 @@
 import pytest
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.types import RunMode
 
 from grpo_frontier import __version__
@@ -18,7 +19,8 @@ def composer():
 
 
 def by_hydra_alone(composer, overrides):
-    data = plain_data(composer.loader.load_configuration("config", overrides, RunMode.RUN), False)
+    loader = ConfigLoaderImpl(composer.loader.get_search_path())
+    data = plain_data(loader.load_configuration("config", overrides, RunMode.RUN), False)
     del data["hydra"]
     return RunSpec.from_dict(data)
 
@@ -49,6 +51,30 @@ def test_plain_keys_laid_over_a_composition_give_what_hydra_gives(composer):
         "budget.host_gib=2",
     ]
     assert composer.spec(overrides) == by_hydra_alone(composer, overrides)
+
+
+def test_a_composition_leaves_nothing_in_the_files_that_the_next_one_shares():
+    loader = Composer.open("state").loader
+    plain = ConfigLoaderImpl(loader.get_search_path())
+    elsewhere = "hydra.searchpath=[pkg://grpo_frontier]"
+    for words in (
+        ["preset=[gpu,minimal]", "train.lr=1", "hydra.sweeper.n_trials=3", elsewhere],
+        [],
+    ):
+        ours, hydras = (
+            plain_data(each.load_configuration("state", words, RunMode.RUN), resolve=False)
+            for each in (loader, plain)
+        )
+        assert ours == hydras
+
+
+def test_each_caller_gets_a_config_of_its_own_for_its_working_folder(
+    composer, tmp_path, monkeypatch
+):
+    composer.config([]).hydra.sweeper.n_trials = 7
+    monkeypatch.chdir(tmp_path)
+    hydra = composer.config([]).hydra
+    assert (hydra.sweeper.n_trials, hydra.runtime.cwd) == (None, str(tmp_path))
 
 
 def test_an_interpolation_sees_the_overridden_value(composer):

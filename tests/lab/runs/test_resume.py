@@ -9,7 +9,8 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.records import RunResult
-from tests.lab.harness import contents, faults, is_gone, wait_for
+from tests.lab.harness import contents, faults, wait_for
+from tests.processes import is_gone
 
 
 @pytest.fixture(scope="module")

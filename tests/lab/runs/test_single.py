@@ -13,7 +13,8 @@ import pytest
 
 from grpo_frontier import cli
 from grpo_frontier.records import RunResult
-from tests.lab.harness import ROOT, contents, faults, finished, is_gone, wait_for
+from tests.lab.harness import ROOT, contents, faults, finished, wait_for
+from tests.processes import is_gone
 
 
 @pytest.mark.parametrize(

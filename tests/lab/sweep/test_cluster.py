@@ -17,7 +17,8 @@ import pytest
 import sqlalchemy
 
 from grpo_frontier.records import RunResult
-from tests.lab.harness import TINY, contents, finished, free_port, is_gone, wait_for
+from tests.lab.harness import TINY, contents, finished, free_port, wait_for
+from tests.processes import is_gone
 
 SUBMITIT = ("-m", "hydra/launcher=submitit_local", "hydra.sweeper.parallel=2")
 PASSWORD = "correct-horse"

@@ -15,7 +15,8 @@ from grpo_frontier.lab.sweep.abandoned import close_abandoned
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.records import RunResult
-from tests.lab.harness import finished, is_gone, wait_for
+from tests.lab.harness import finished, wait_for
+from tests.processes import is_gone
 
 GRID = ("-m", "train.steps=2", "seed=range(0,6)")
 SEARCH = (

@@ -19,7 +19,8 @@ from grpo_frontier.lab.tracking.names import metric_name
 from grpo_frontier.lab.tracking.store import ExperimentDeleted, open_store
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec
-from tests.lab.harness import contents, finished, free_port, is_gone, wait_for
+from tests.lab.harness import contents, finished, free_port, wait_for
+from tests.processes import is_gone
 
 
 def bare_folder(path, steps, end="ok", **changes):

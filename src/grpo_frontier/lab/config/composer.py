@@ -1,8 +1,10 @@
 """From `conf/` and a command line's overrides to a `RunSpec`."""
 
+import copy
 import functools
 import glob
 import json
+import os
 import re
 import typing
 from collections.abc import Iterator, Sequence
@@ -13,7 +15,6 @@ from typing import Any, Self
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
@@ -28,6 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 import grpo_frontier
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hints, presets
+from grpo_frontier.lab.config.loader import Loader
 from grpo_frontier.lab.config.mappings import merged
 from grpo_frontier.lab.config.overrides import (
     KEYS,
@@ -52,6 +54,7 @@ def config_root() -> Path:
 
 @dataclass(frozen=True)
 class _Composition:
+    config: DictConfig
     values: dict[str, Any]
     hydra: dict[str, Any]
 
@@ -64,7 +67,7 @@ _SHIPPED: dict[str, dict[tuple[str, ...], _Composition]] = {}
 class Composer:
     """Composes one primary config under many sets of overrides.
 
-    Hydra takes about 0.2 s to compose, and a search looks at thousands of candidates. So Hydra
+    Hydra takes about 0.1 s to compose, and a search looks at thousands of candidates. So Hydra
     composes once per choice of groups, and plain `key=value` overrides are laid on top.
     """
 
@@ -102,13 +105,13 @@ class Composer:
         for folder in folders:
             provider = "sweeps" if folder is folders[-1] else "command-line"
             path.prepend(provider, f"file://{folder.resolve()}", SearchPathQuery(provider="schema"))
-        return cls(ConfigLoaderImpl(path), name)
+        return cls(Loader(path), name)
 
     def config(self, overrides: Sequence[str]) -> DictConfig:
         """Hydra's config under these overrides, leaving out sweeps and the run's plain keys."""
-        structure = [in_grammar(text) for text in self._structure(overrides)]
-        with explained():
-            return self.loader.load_configuration(self.name, structure, RunMode.RUN)
+        config = copy.deepcopy(self._compose(self._structure(overrides)).config)
+        config.hydra.runtime.cwd = os.getcwd()  # it may have been composed in another
+        return config
 
     def is_sweep(self, overrides: Sequence[str]) -> bool:
         """Whether the config turns multirun on by itself, as the files in `sweeps/` do."""
@@ -214,7 +217,9 @@ class Composer:
 
     def _compose(self, structure: tuple[str, ...]) -> _Composition:
         if structure not in self._composed:
-            config = self.config(structure)
+            words = [in_grammar(text) for text in self._structure(structure)]
+            with explained():
+                config = self.loader.load_configuration(self.name, words, RunMode.RUN)
             data = plain_data(config, resolve=False)
             hydra = flatten(data.pop("hydra"))
             values = flatten(data)
@@ -223,7 +228,7 @@ class Composer:
                     f"{self.name} gives {missing[0]} no value. Start your file with "
                     "`defaults: [config, _self_]`."
                 )
-            self._composed[structure] = _Composition(values, hydra)
+            self._composed[structure] = _Composition(config, values, hydra)
         return self._composed[structure]
 
 
