@@ -106,7 +106,8 @@ class References:
         if self._numbers_only and not all(map(gives_one_number, accepted(text))):
             raise BadRow(
                 f"{where}: the answer {shown(text)} is not one number, which the reward `number` "
-                "needs (task.rewards=[math] compares expressions, and [exact] text)"
+                "needs (task.rewards=[math] compares expressions, [choice] an option's letter, "
+                "and [exact] text)"
             )
         return text
 
