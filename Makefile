@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test test-slow test-vllm lint docs gpu-check
+.PHONY: setup run test test-extended test-slow test-vllm lint docs gpu-check
 
 setup: .venv/installed
 
@@ -16,6 +16,9 @@ run: setup
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-extended: setup
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "extended and not slow" $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

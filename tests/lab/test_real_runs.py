@@ -121,6 +121,7 @@ def test_each_way_of_failing_gets_its_true_status_and_the_last_trial_still_runs(
     assert "oom in load" in done.out
 
 
+@pytest.mark.extended
 def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(real_lab):
     child = real_lab.spawn(*TINY, "train.steps=100000", "train.checkpoint_every=1")
     wait_for(lambda: real_lab.steps_recorded() >= 3, "three steps")
@@ -158,7 +159,7 @@ def test_a_worker_whose_command_is_killed_ends_and_says_so(tmp_path):
     assert RunResult.read(folder.path).status == "interrupted"
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_gate_catches_a_real_memory_regression(make_lab):
     lab = make_lab(scripted=False, forked=True, mirrors=False, reports=False)
     lab.run("-m", *LONG, f"train.micro_batch_tokens={BIG},{SMALL}")

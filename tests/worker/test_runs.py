@@ -360,6 +360,7 @@ def test_the_worker_needs_none_of_the_labs_libraries_and_overwrites_no_run(tmp_p
 
 
 @pytest.mark.real_model
+@pytest.mark.extended
 def test_on_the_real_model_the_shortcuts_hold_and_the_tail_estimate_beats_top_k(tmp_path):
     real = {"model.name": "HuggingFaceTB/SmolLM2-135M-Instruct", "task.name": "arithmetic"}
     real["task.max_prompt_tokens"] = 64

@@ -24,6 +24,7 @@ SUBMITIT = ("-m", "hydra/launcher=submitit_local", "hydra.sweeper.parallel=2")
 PASSWORD = "correct-horse"
 
 
+@pytest.mark.extended
 def test_submitit_runs_a_sweep_and_reports_a_killed_worker(bare_lab):
     done = bare_lab.run(*SUBMITIT, "train.steps=2", "seed=0,1", SCRIPTED_FAULTS='{"1": "kill"}')
     assert done.code == 0
@@ -59,6 +60,7 @@ def test_jobs_end_when_their_sweep_is_killed(lab):
         (1, 0, "timeout", [1]),
     ],
 )
+@pytest.mark.extended
 def test_a_job_at_its_time_limit_is_taken_up_again_or_times_out(
     bare_lab, every, requeues, status, steps
 ):

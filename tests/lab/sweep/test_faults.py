@@ -36,9 +36,8 @@ def statuses(lab):
     return [trial.status for trial in lab.sweep().trials]
 
 
-@pytest.mark.parametrize(
-    "sweep", [pytest.param(GRID, marks=pytest.mark.slow), SEARCH], ids=["grid", "search"]
-)
+@pytest.mark.parametrize("sweep", [GRID, SEARCH], ids=["grid", "search"])
+@pytest.mark.extended
 def test_a_sweep_killed_after_three_of_six_runs_only_what_is_missing(lab, sweep):
     child = lab.spawn(*sweep, SCRIPTED_HANG_AT="4")
     wait_for(lambda: lab.steps_recorded() == 7, "the fourth run")
@@ -59,6 +58,7 @@ def test_a_sweep_killed_after_three_of_six_runs_only_what_is_missing(lab, sweep)
     assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 7, "KILLED": 1}
 
 
+@pytest.mark.extended
 def test_ctrl_c_stops_a_sweep_with_every_record_closed(lab):
     child = lab.spawn(*GRID, SCRIPTED_HANG_AT="2")
     wait_for(lambda: lab.steps_recorded() == 3, "the second run")
@@ -151,7 +151,7 @@ def test_a_widened_space_is_named_and_runs_only_the_new_values(bare_lab):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_two_processes_share_a_study_without_repeating_a_run(lab):
     sweep = ("-m", "train.steps=2", "seed=range(0,8)")
     first = lab.spawn(*sweep, SCRIPTED_HANG_AT="1")
@@ -267,7 +267,7 @@ def test_closing_a_killed_sweep_leaves_alone_its_run_that_was_resumed_by_hand(ba
         assert folder.outcome().status == "running"
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_killed_sweep_is_closed_by_the_next_one_and_a_living_one_is_not(lab):
     child = lab.spawn(*GRID, SCRIPTED_HANG_AT="1")
     wait_for(lab.steps_recorded, "the first run")

@@ -177,7 +177,7 @@ def test_the_accuracy_sweep_compares_nine_lossy_settings_with_an_exact_baseline(
     assert not plan.notices()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_killed_search_goes_on_tuning_and_reports_only_the_best_rate(make_lab):
     lab = make_lab(reports=False)
     (lab.path / "mine.yaml").write_text(NAMED)

@@ -160,7 +160,7 @@ def test_parents_that_two_machines_made_at_once_become_one(make_lab):
     assert parents == [None, parent.info.run_id, parent.info.run_id]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_three_runs_that_start_at_once_on_an_empty_store_are_all_recorded(make_lab):
     lab = make_lab(store=False)
     children = [lab.spawn("train.steps=2") for _ in range(3)]
@@ -179,7 +179,7 @@ def test_an_output_folder_with_odd_characters_holds_its_own_store(lab, empty_sto
     assert {path.name for path in lab.path.iterdir()} == {odd.name, "outputs", "starts.jsonl"}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_run_outlives_its_tracking_server_and_is_mirrored_live_until_then(lab, tracking_server):
     uri = tracking_server.uri
     child = lab.spawn("train.steps=3", SCRIPTED_HANG_AT="1", MLFLOW_TRACKING_URI=uri)

@@ -84,12 +84,17 @@ def test_the_rewards_that_are_compared_depend_on_the_weights(plain):
     assert (trained[0] == untrained[0], trained[-1] == untrained[-1]) == (True, False)
 
 
+def _extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
+
+
 def _slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    ("head", "tied"), [("fused", True), ("full", False), _slow("fused", False), _slow("full", True)]
+    ("head", "tied"),
+    [("fused", True), ("full", False), _extended("fused", False), _extended("full", True)],
 )
 @pytest.mark.parametrize("name", PRESETS)
 def test_presets_give_the_plain_gradient_and_weights(name, head, tied, plain, tmp_path):
@@ -122,7 +127,9 @@ def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, pla
     assert_same_run(run_two_ranks(tmp_path, settings | preset(name)), expected)
 
 
-@pytest.mark.parametrize("name", [name if name == "params" else _slow(name) for name in PRESETS])
+@pytest.mark.parametrize(
+    "name", [_extended(name) if name == "optimizer" else name for name in QUICK_PRESETS]
+)
 @pytest.mark.parametrize(
     "changes",
     [
@@ -262,6 +269,7 @@ def runs_the_module(process):
     return "grpo_frontier.worker" in process.cmdline()
 
 
+@pytest.mark.extended
 def test_ranks_listen_on_loopback_only_survive_a_reward_and_end_the_run_if_one_dies(tmp_path):
     reward = {"task.name": "arithmetic", "task.max_prompt_tokens": 256, "train.steps": 10**6}
     reward["task.rewards"] = ["tests.worker.process_rewards:kills_every_child"]

@@ -231,7 +231,7 @@ def traced(trainer):
     return tracer
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.extended)])
 def test_frozen_traces_give_eagers_tokens_before_and_after_an_update(dtype, trainer_for):
     changes = GRAPHS["linear"] | {"model.dtype": dtype, "cuda_graph.count": 2}
     eager, frozen = trainer_for(changes), trainer_for(changes)

@@ -77,7 +77,7 @@ QUICK = {"dapo": "exact", "grpo": "topk", "dr_grpo": "topk_tail", "gspo": "exact
 @pytest.mark.parametrize(
     ("algo", "entropy"),
     [
-        pytest.param(algo, entropy, marks=() if QUICK[algo] == entropy else pytest.mark.slow)
+        pytest.param(algo, entropy, marks=() if QUICK[algo] == entropy else pytest.mark.extended)
         for algo in ALGOS
         for entropy in ("exact", "topk", "topk_tail")
     ],
