@@ -1,6 +1,7 @@
 """The files of a report: which plots it draws, and that users' text stays text in all of them."""
 
 import base64
+import io
 import itertools
 import random
 import re
@@ -9,11 +10,12 @@ from collections import defaultdict
 
 import matplotlib as mpl
 import pytest
+from matplotlib.image import imread
 from matplotlib.text import Text
 
 from grpo_frontier.lab.report import plots
 from grpo_frontier.lab.report.plots import frontiers, graphs
-from grpo_frontier.lab.report.plots.sheet import Plot, Sheet, house_style
+from grpo_frontier.lab.report.plots.sheet import NUMBERS, Plot, Sheet, house_style
 from tests.lab.harness import Lab
 from tests.lab.report.test_answer import ERROR, OOM, REWARD, TOPK, analyse
 from tests.lab.report.test_folders import GPU, csv_rows, page_text, record
@@ -135,6 +137,18 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path
         ("Test GPU", "Leanest, fastest, on the frontier"),
     ]
     assert plots_in(out) == {"frontier-1", "phases-1", "frontier-2", "host-2", "phases-2", "mine"}
+
+
+def test_a_tick_label_is_not_cut_by_the_edge_of_the_plot(tmp_path):
+    record(tmp_path, {})
+    with house_style():
+        sheet = Sheet(analyse(tmp_path).section, "Title", "Caption")
+        (axes,) = sheet.panels(1)
+        axes.set(xlim=(0, 20_010), xticks=[10_000, 20_000])
+        axes.xaxis.set_major_formatter(NUMBERS)
+        pixels = imread(io.BytesIO(sheet.finish("edge").png))
+    assert (pixels[:, -10:] == 1).all()
+    assert "10,000" in [label.get_text() for label in axes.get_xticklabels()]
 
 
 def test_the_frontier_shows_the_budget_and_what_did_not_fit_and_no_label_covers_another(tmp_path):

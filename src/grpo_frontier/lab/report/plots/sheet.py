@@ -158,6 +158,10 @@ class Sheet:
             self.caption += f" It shows {shown} of {total:,} settings, the best first."
 
     def finish(self, name: str) -> Plot:
+        for axes in self.figure.axes:
+            for label in axes.get_xticklabels():
+                if label.get_window_extent().x1 > self.width * _DPI:  # the edge would cut it
+                    label.set_visible(False)
         png, box = io.BytesIO(), Bbox.from_extents(0, -self.foot, self.width, 0)
         self.figure.savefig(png, format="png", bbox_inches=box, pil_kwargs={"compress_level": 2})
         return Plot(name, self.title, self.caption, png.getvalue())
