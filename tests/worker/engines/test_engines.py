@@ -128,7 +128,7 @@ def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, pla
 
 
 @pytest.mark.parametrize(
-    "name", [_extended(name) if name == "optimizer" else name for name in QUICK_PRESETS]
+    "name", ["params", _extended("optimizer"), _extended("disk"), _slow("optimizer_torch")]
 )
 @pytest.mark.parametrize(
     "changes",
