@@ -92,6 +92,13 @@ def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(bare
         assert ("entropy.k" in trial.params) == (trial.params["entropy"] == "topk")
 
 
+@pytest.mark.parametrize(("space", "total"), [("1,2,3", 3), ("range(1,99)", 20)])
+def test_a_search_counts_on_no_more_trials_than_its_space_holds(tmp_path, space, total):
+    aims = SweepSettings(sampler="tpe", minimize=["time/step_s"])
+    plan = Plan.make(Composer.open(), aims, [f"train.prompts={space}"])
+    assert Search(plan, Study(tmp_path, "sqlite://", aims.objectives)).total == total
+
+
 def late_failures(folder, sampler, seed):
     """Of the last 20 of 40 trials. Larger is faster, and only the smallest fifth fits."""
     aims = SweepSettings(sampler=sampler, sampler_seed=seed, n_trials=40, minimize=["time/step_s"])

@@ -56,11 +56,13 @@ class Search:
 
     @property
     def total(self) -> int | None:
-        """How many settings will be measured, where that is known."""
+        """The most settings that will be measured, where that is known."""
         settings = self._plan.settings
         if settings.sampler == "grid":
             return min(len(self._plan.grid), settings.n_trials or limits.GRID)
-        return settings.n_trials or (None if settings.sampler == "fit" else _DEFAULT_TRIALS)
+        if settings.sampler == "fit":
+            return settings.n_trials
+        return int(min(settings.n_trials or _DEFAULT_TRIALS, self._plan.size))
 
     def settled(self, trials: list[Trial]) -> dict[str | None, Trial]:
         """The trials, by key, that are done or in hand and must not be run again."""
@@ -117,7 +119,8 @@ class Search:
 
     def _sampler(self, position: int) -> BaseSampler:
         """Seeded by the study's length, so that a restart or a second process draws afresh."""
-        settings, total = self._plan.settings, self.total or _DEFAULT_TRIALS
+        settings = self._plan.settings
+        total = settings.n_trials or _DEFAULT_TRIALS
         seed = int(short_hash([settings.sampler_seed, position])[:8], 16)
         if settings.sampler == "tpe":
             return TPESampler(seed=seed, n_startup_trials=min(10, max(3, total // 3)))
