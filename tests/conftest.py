@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -10,3 +11,5 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 # With torch and MLflow loaded, a full collection walks a million objects that never die.
 gc.set_threshold(50_000)
+# Building a trainer freezes them, and Triton reports as a leak whatever is left uncollected at exit.
+atexit.register(gc.unfreeze)
