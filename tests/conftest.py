@@ -11,5 +11,5 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 # With torch and MLflow loaded, a full collection walks a million objects that never die.
 gc.set_threshold(50_000)
-# Building a trainer freezes them, and Triton reports as a leak whatever is left uncollected at exit.
+# Building a trainer freezes them, and Triton reports what is left uncollected at exit as a leak.
 atexit.register(gc.unfreeze)

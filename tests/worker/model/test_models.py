@@ -76,6 +76,21 @@ def test_bfloat16_rounding_neither_hides_a_leak_nor_forbids_the_shortcut(family,
     )
 
 
+@pytest.mark.extended
+@pytest.mark.real_model
+def test_the_default_model_is_packed_in_bfloat16_although_it_is_unstable_at_some_tokens(tmp_path):
+    real = {"model.name": "HuggingFaceTB/SmolLM2-135M-Instruct", "model.dtype": "bfloat16"}
+    assert make_trainer(tmp_path, real | {"lora.rank": 2}).policy.packed
+
+
+def test_a_wrong_layout_is_refused_in_bfloat16_on_every_set_of_tokens(tmp_path, monkeypatch):
+    right = tree_layout.TreeLayout.__call__
+    monkeypatch.setattr(tree_layout.TreeLayout, "__call__", lambda *given: -right(*given))
+    name = save_tiny(tmp_path / "model")
+    assert not make_trainer(tmp_path, {"model.name": name, "model.dtype": "bfloat16"}).policy.packed
+    assert "logits differ" in "".join(RunFolder(tmp_path).result().notices)
+
+
 def test_a_head_with_more_layers_is_refused_by_name_and_works_with_full(tmp_path):
     name = save_tiny(tmp_path / "model", "bert", is_decoder=True)
     with pytest.raises(BadInput, match="head=full"):

@@ -20,6 +20,7 @@ from grpo_frontier.worker.model.shortcuts import Shortcuts, projections
 from grpo_frontier.worker.model.tree_layout import TreeLayout
 
 _CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_DIFFERS = "its logits differ on a packed row"
 
 
 @torch.no_grad()
@@ -88,7 +89,13 @@ def _fit_transform(model: Any, ids: Tensor) -> LogitTransform:
 
 def enable_packing(model: Any, longest: int) -> str | None:
     """Switch the model to packed rows. If that would change its answers, leave it and say why."""
-    ids = _some_ids(model, 14).tolist()
+    for ids in _attempts(model, 14):
+        if (reason := _try_packing(model, ids.tolist(), longest)) != _DIFFERS:
+            break
+    return reason
+
+
+def _try_packing(model: Any, ids: list[int], longest: int) -> str | None:
     sequences = [ids[:7], ids[:3] + ids[7:11], ids[11:]]
     with torch.no_grad():
         rows = (torch.tensor([sequence], device=model.device) for sequence in sequences)
@@ -135,7 +142,7 @@ def _check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) 
     # Rounding alone gives SmolLM2-135M an error of 4e-5 here, and 1e-4 after two steps of training.
     unpacked = logits.detach()[[node for path in tree.paths for node in path]]
     if not close(unpacked, expected, model.dtype, in_float32=1e-3):
-        raise CannotPack("its logits differ on a packed row")
+        raise CannotPack(_DIFFERS)
 
 
 def _check_rule(call: Call, tokens: int, longest: int) -> None:
@@ -153,11 +160,11 @@ def _check_rule(call: Call, tokens: int, longest: int) -> None:
 @torch.no_grad()
 def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
     """Those of the sampler's shortcuts under which the model gives its own answers."""
-    model, ids = policy.model, _some_ids(policy.model, 7)
-    tree = PrefixTree.of([ids.tolist()])
-    positions = torch.arange(len(ids), device=ids.device) * 3
+    model = policy.model
 
     def run() -> Tensor:
+        tree = PrefixTree.of([ids.tolist()])
+        positions = torch.arange(len(ids), device=ids.device) * 3
         return policy.run_row(ids, positions, TreeLayout(tree, policy.device))
 
     def hold(shortcuts: Shortcuts) -> bool:
@@ -170,8 +177,11 @@ def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
             return False
 
     with projections.adapters_disturbed(model):
-        found, expected = Shortcuts.suggested_by(model, run, with_copies)
-        return found if hold(found) else found.only(hold)
+        for ids in _attempts(model, 7):  # noqa: B007 (`run` reads them)
+            found, expected = Shortcuts.suggested_by(model, run, with_copies)
+            if hold(found):
+                return found
+        return found.only(hold)
 
 
 @contextmanager
@@ -186,10 +196,20 @@ def _embeddings_as_leaves(model: Any) -> Iterator[list[Tensor]]:
         yield leaves
 
 
-def _some_ids(model: Any, count: int) -> Tensor:
-    """Different ordinary tokens, from the middle of the vocabulary."""
+def _attempts(model: Any, count: int) -> list[Tensor]:
+    """Tokens on which to compare two routes, of which one set must agree.
+
+    A trained model can be unstable at a token: 16-bit rounding alone changes two of SmolLM2-135M's
+    logit rows beyond recognition on the first set. A wrong route differs on every set.
+    """
+    parts = (4,) if model.dtype == torch.float32 else (4, 16, 64)
+    return [_some_ids(model, count, part) for part in parts]
+
+
+def _some_ids(model: Any, count: int, part: int = 4) -> Tensor:
+    """Different ordinary tokens, which begin 1 / `part` of the way into the vocabulary."""
     vocab = model.get_input_embeddings().weight.shape[0]
-    return (torch.arange(count, device=model.device) * 3 + vocab // 4) % vocab
+    return (torch.arange(count, device=model.device) * 3 + vocab // part) % vocab
 
 
 def _error(got: Tensor, expected: Tensor) -> float:
