@@ -1,6 +1,7 @@
 """From a model's source to the transformers model that training starts from."""
 
 import copy
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,8 @@ class Origin:
 def load_weights(
     spec: RunSpec, source: ModelSource, device: torch.device, notice: Callable[[str], None]
 ) -> tuple[Any, Origin]:
+    # Or transformers would fetch kernels from the hub and run them, as it loads and later.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     config = copy.deepcopy(source.config)
     if spec.model.quantize == "nf4":
         quantized.check_nf4(spec.model, source.adapter)
@@ -96,7 +99,7 @@ def _load_checkpoint(
     place: dict[str, Any],
     notice: Callable[[str], None],
 ) -> Any:
-    options, classes = _options(spec), _classes(config)
+    options, classes = _options(spec, config), _classes(config)
     if has_random_weights(spec.model):
         return classes[-1].from_config(config, **options)
 
@@ -118,7 +121,7 @@ def _load_as_nf4(
     """Each weight is read or drawn, quantised and dropped before the next."""
 
     def maker(auto_class: Any) -> Callable[[], Any]:
-        return partial(auto_class.from_config, copy.deepcopy(config), **_options(spec))
+        return partial(auto_class.from_config, copy.deepcopy(config), **_options(spec, config))
 
     classes = _classes(config)
     if has_random_weights(spec.model):
@@ -135,8 +138,10 @@ def _load_as_nf4(
     return whole, nf4.find_originals(whole, weights)
 
 
-def _options(spec: RunSpec) -> dict[str, Any]:
+def _options(spec: RunSpec, config: Any) -> dict[str, Any]:
     return {
+        # A config.json may ask for an attention kernel from the hub, whatever USE_HUB_KERNELS says.
+        "attn_implementation": "eager" if config._attn_implementation == "eager" else None,
         "dtype": getattr(torch, spec.model.dtype),
         "trust_remote_code": spec.model.trust_remote_code,
     }
