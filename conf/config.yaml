@@ -1,4 +1,5 @@
 # One run. Override any key on the command line: python run.py train.steps=5 head=chunked
+# spec/defaults.py has the rule for each key that says auto here.
 defaults:
   - schema
   - _self_
@@ -16,6 +17,12 @@ defaults:
   - preset: none
   - launch
 
+task:
+  eval_size: auto                  # held-out prompts, scored before and after training; 0 skips that, and null is all; auto is all of eval_path or eval_split, else 64
+  max_prompt_tokens: auto          # longer prompts are left out, and counted; null keeps all that the model can take; auto is null for your own rows and GSM8K
+  main_reward: auto                # decides pass@k and dynamic sampling; auto is the correctness reward, or the heaviest
+  join_columns: auto               # add columns such as input, context and choices to the prompt; auto is true for task=file
+
 train:
   steps: 20                        # batches to sample and learn from
   prompts: 4                       # prompts per step, over all processes
@@ -23,7 +30,7 @@ train:
   updates_per_batch: 1             # passes over each batch; clipping acts from the second optimizer step
   mini_batches: 1                  # parts of a batch, each with an optimizer step of its own in every pass
   micro_batch_tokens: 384          # tokens per forward pass, or 0 to size it from free memory; a longer sequence goes alone
-  lr: 1.0e-5                       # the peak learning rate; each optimizer sets its own
+  lr: auto                         # the peak learning rate; auto suits the optimizer, LoRA and the model's width
   schedule: constant               # constant, linear or cosine, after the warm-up
   warmup_steps: 0                  # steps over which the learning rate rises to lr
   adam_beta1: 0.9                  # decay of Adam's first moment
@@ -33,12 +40,14 @@ train:
   activation_checkpointing: false  # recompute each layer in the backward pass
   share_prefixes: true             # compute shared tokens once; false takes the transformers fallback
   processes: 1                     # data-parallel processes on this machine, one per GPU
-  checkpoint_every: 0              # steps between checkpoints to resume from; 0 writes none
-  checkpoint_on_stop: true         # write a checkpoint of the last whole step when a run is stopped
+  checkpoint_minutes: 10.0         # the longest time between checkpoints to resume from; 0 is never
+  checkpoint_every: 0              # also write one after every so many steps; 0 does not
+  checkpoint_on_stop: true         # write one of the last whole step when a run is stopped or fails
+  keep_checkpoint: true            # a finished run keeps one of its last step, so that it can be extended
   save_model: true                 # save the trained model in the run folder
 
 rollout:
-  max_new_tokens: 16               # longest completion, with all of its turns and its tools' output
+  max_new_tokens: auto             # longest completion, with all of its turns and its tools' output; auto is 16 for sums, and for task=file 512 or a quarter of the context
   temperature: 1.0                 # for sampling and for scoring
   top_p: 1.0                       # sample from the likeliest tokens that hold this mass
   top_k: 0                         # sample from this many tokens; 0 is all, 1 is greedy
@@ -52,7 +61,7 @@ rollout:
   tool_concurrency: 64             # calls that a process runs at once; 0 runs them in the main thread, with no time limit
 
 rollout_is:                        # correcting for sampler and trainer disagreeing
-  level: none                      # none only logs; token, sequence or geometric weights the loss
+  level: auto                      # none only logs; token, sequence or geometric weights the loss; auto is token under sampler=vllm, else none
   mode: truncate                   # a weight over the threshold is cut to it (truncate) or to 0 (mask)
   threshold: 2.0                   # the largest weight
   veto: 1.0e-4                     # drop a sequence with any token ratio under this; 0 never does

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from grpo_frontier.lab.config.composer import Composer, config_root
-from grpo_frontier.spec import RunSpec, flatten
 
 PAGE = Path(__file__).with_name("configuration.md")
 HEADING = "## Every key\n"
@@ -41,7 +40,7 @@ def meanings() -> dict[str, str]:
 
 def page() -> str:
     known, lines = meanings(), ["| Key | Default | Meaning |", "|---|---|---|"]
-    for key, value in flatten(RunSpec().to_dict()).items():
+    for key, value in Composer.open().values([], resolve=False).items():
         default = value if isinstance(value, str) else json.dumps(value)
         meaning = known[key].replace("|", "\\|")
         lines.append(f"| `{key}` | `{default}` | {meaning} |")

@@ -12,7 +12,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.prediction import PEAK
 from grpo_frontier.spec import RunSpec, flatten
-from grpo_frontier.spec.run import without_defaults
+from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.predict.predictor import Predictor
 from tests import runs
 from tests.models import quick_spec
@@ -52,7 +52,7 @@ def values_of(option):
     """Each word is composed alone, so that only `refusal` finds out whether they go together."""
     values = {"model.quantize": "nf4"} if "nf4" in option else {}
     for word in set(option.split()) - {"tools", "model.quantize=nf4"}:
-        values |= without_defaults(flatten(Composer.open().spec([word]).to_dict()))
+        values |= distinguishing(flatten(Composer.open().spec([word]).to_dict()))
     return values
 
 

@@ -1,7 +1,3 @@
-# @package _global_
-optimizer:
-  name: adamw           # two float32 moments: 8 bytes a parameter
-  in_backward: false    # apply and free each gradient as soon as it is complete; lossy
-  rounding: stochastic  # how 16-bit weights without masters take an update: stochastic or nearest
-train:
-  lr: 1.0e-5            # works for full fine-tuning
+name: adamw           # two float32 moments: 8 bytes a parameter
+in_backward: false    # apply and free each gradient as soon as it is complete; lossy
+rounding: stochastic  # how 16-bit weights without masters take an update: stochastic or nearest

@@ -1,9 +1,7 @@
 name: arithmetic        # generated sums of two numbers up to 20
-eval_size: 64           # held-out prompts, scored before and after training; 0 skips evaluation
-max_prompt_tokens: 256  # longer prompts are left out, and counted
 rewards: [number]       # number, math, exact, choice, r1_format, length_penalty, module:function or file.py:function
 reward_weights: []      # one per reward; empty weighs each 1
-require_finished: true  # a completion cut off at max_new_tokens earns 0 from number, math, exact and choice
+require_finished: true  # from number, math, exact and choice, a cut-off completion earns 0; with null, only for a marked answer that it closed; with false, as any other
 free_tokens: 0          # length_penalty is 0 up to here, and falls to -1 at max_new_tokens
 prompt_template: null   # builds the prompt from columns, as in '{question}\n{choices}'; also Jinja, or a file
 system_prompt: null     # replaces or adds the first, system message

@@ -11,5 +11,4 @@ encoding: null           # of a text file, such as cp1251; null detects it
 delimiter: null          # between the cells of a table; null detects comma, semicolon, tab and |
 decimal_mark: auto       # of numeric answers: point, comma, or auto, which stops where it cannot tell
 skip_bad_rows: false     # leave out and count rows with no usable prompt or answer, instead of stopping
-max_prompt_tokens: 512   # longer prompts are left out, and counted
-require_finished: false  # true: a completion cut off at max_new_tokens earns 0 from number, math, exact and choice
+require_finished: null   # a cut-off completion earns only for a marked answer that it closed

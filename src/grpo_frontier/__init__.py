@@ -18,4 +18,4 @@ else:
 
 
 __all__ = ["errors", "run"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

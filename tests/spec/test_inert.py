@@ -73,6 +73,8 @@ OTHER = {
     "task.reward_weights": [1.0],
     "task.require_finished": False,
     "task.free_tokens": 2,
+    "task.main_reward": "number",
+    "task.join_columns": True,
     "task.distinct_prompts": True,
     "algo.max_sampling_rounds": 2,
     "rollout.max_turns": 2,

@@ -17,7 +17,7 @@ from grpo_frontier.spec.groups import (
     RolloutSpec,
     TrainSpec,
 )
-from grpo_frontier.spec.run import RunSpec, without_defaults
+from grpo_frontier.spec.run import RunSpec, distinguishing
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
@@ -39,6 +39,6 @@ __all__ = [
     "SamplerSpec",
     "TaskSpec",
     "TrainSpec",
+    "distinguishing",
     "flatten",
-    "without_defaults",
 ]

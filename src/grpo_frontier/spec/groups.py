@@ -1,4 +1,7 @@
-"""The groups of settings. `conf/` says what each key means.
+"""The groups of settings. `conf/` says what each key means, and holds today's defaults.
+
+The values here are frozen. Each says what a stored run did if it lacks that key, and runs and
+sweeps are named by how they differ from them.
 
 `check` refuses combinations that cannot work. `inert` names the keys that have no effect given the
 others, which keeps them out of a run's identity.
@@ -260,6 +263,8 @@ class TrainSpec(Group):
     save_model: bool = True
     checkpoint_on_stop: bool = True
     mini_batches: int = setting(1, at_least=1)
+    checkpoint_minutes: float = setting(0.0, at_least=0)
+    keep_checkpoint: bool = False
 
     def check(self) -> None:
         if self.group_size < 2:

@@ -14,6 +14,8 @@ from grpo_frontier.spec.task import TaskSpec
 
 # Where a run is kept, and where its data lies, do not change what it measures.
 _PATHS = {"output_dir", "resume", "task.path", "task.eval_path"}
+# These guard a run against losing work, and change none of its results.
+_SAFEGUARDS = {"train.checkpoint_minutes", "train.keep_checkpoint"}
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class RunSpec:
             idle |= {f"offload.{key}" for key in unused}
         if not sizing.zero_stage(self.offload, self.train):
             idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
-        if not self.task.eval_size:
+        if not self.task.evaluates:
             idle |= {"eval.every", "eval.samples", "eval.temperature", "eval.keep_best"}
         if not self.task.has_tools:
             idle |= {"rollout.max_tool_tokens", "rollout.tool_timeout", "rollout.tool_concurrency"}
@@ -135,7 +137,7 @@ class RunSpec:
 
     def active(self) -> dict[str, Any]:
         """The flat settings that shape the run: no paths, labels or keys without effect."""
-        left_out = self.inert() | _PATHS
+        left_out = self.inert() | _PATHS | _SAFEGUARDS
         flat = flatten(self.to_dict()) | {"entropy.name": self.entropy.estimator}
         if self.cuda_graph.name == "exponential" and self.cuda_graph.mixed_prefill_count:
             flat["cuda_graph.mixed_prefill_count"] = 1  # its grid only asks whether this is 0
@@ -143,7 +145,7 @@ class RunSpec:
 
     def hash(self) -> str:
         """Equal for two specs that would do the same work on the same data."""
-        chosen = json.dumps(without_defaults(self.active()), sort_keys=True)
+        chosen = json.dumps(distinguishing(self.active()), sort_keys=True)
         return hashlib.sha256(chosen.encode()).hexdigest()[:12]
 
     def _groups(self) -> dict[str, groups.Group]:
@@ -186,7 +188,7 @@ class RunSpec:
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
                 f"Make it less than rollout.max_new_tokens (now {most})."
             )
-        if self.eval.only and not self.task.eval_size:
+        if self.eval.only and not self.task.evaluates:
             raise BadInput(
                 "There is nothing to evaluate, because task.eval_size is 0. "
                 "Set it to the number of prompts to score, as in task.eval_size=64."
@@ -222,30 +224,36 @@ class RunSpec:
         train, task = self.train, self.task
         completions = train.prompts * train.group_size
         limits.check("train.prompts × train.group_size", completions, limits.COMPLETIONS)
+        held_out, longest = task.eval_size or 0, task.max_prompt_tokens or 0
         if task.environment:
             limits.check(
                 "The number of environments that a process needs at once",
-                max(sizing.sequences_per_process(train), -(-task.eval_size // train.processes)),
+                max(sizing.sequences_per_process(train), -(-held_out // train.processes)),
                 limits.ENVIRONMENTS,
                 "Lower train.prompts, train.group_size or task.eval_size.",
             )
         if task.name == "synthetic":  # for other tasks these keys only cap what the data holds
             limits.check(
-                "With task=synthetic, task.max_prompt_tokens",
-                task.max_prompt_tokens,
-                limits.SYNTHETIC_PROMPT,
+                "With task=synthetic, task.max_prompt_tokens", longest, limits.SYNTHETIC_PROMPT
             )
             limits.check(
                 "With task=synthetic, (train.prompts + task.eval_size) × task.max_prompt_tokens",
-                (train.prompts + task.eval_size) * task.max_prompt_tokens,
+                (train.prompts + held_out) * longest,
                 limits.SYNTHETIC_TOKENS,
             )
-            limits.check_held_out(task.eval_size, self.eval.draws)
+            limits.check_held_out(held_out, self.eval.draws)
 
 
-_DEFAULTS = flatten(RunSpec().to_dict())
+_WHEN_ABSENT = flatten(RunSpec().to_dict())
 
 
-def without_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """What names a run or a sweep, so that a key added in a later version renames none."""
-    return {key: value for key, value in flat.items() if value != _DEFAULTS.get(key, ...)}
+def distinguishing(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name a run or a sweep: those that say more than an absent key does.
+
+    A new key therefore renames nothing, and a new default renames only what it changes.
+    """
+    return {
+        key: value
+        for key, value in flat.items()
+        if value != _WHEN_ABSENT.get(key, ...) and key not in _SAFEGUARDS
+    }

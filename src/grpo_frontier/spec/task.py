@@ -22,6 +22,7 @@ _READING_KEYS = _SOURCE_KEYS | {
     "delimiter",
     "decimal_mark",
     "skip_bad_rows",
+    "join_columns",
 }
 # For each generated task: the prompts that are never trained on, however few are evaluated,
 RESERVED = {"arithmetic": 64, "digits": 624, "calculator": 1024, "environment": 8192}
@@ -52,8 +53,8 @@ class TaskSpec(Group):
     delimiter: str | None = None
     decimal_mark: str = setting("auto", choices=("auto", "point", "comma"))
     skip_bad_rows: bool = False
-    eval_size: int = setting(64, at_least=0)
-    max_prompt_tokens: int = setting(256, at_least=1)
+    eval_size: int | None = setting(64, at_least=0)
+    max_prompt_tokens: int | None = setting(256, at_least=1)
     prompt_template: str | None = None
     system_prompt: str | None = None
     chat_template: str | None = None
@@ -61,11 +62,22 @@ class TaskSpec(Group):
     prompt_format: str = setting("auto", choices=("auto", "chat", "text"))
     rewards: list[str] = setting(["number"])
     reward_weights: list[float] = setting([])
-    require_finished: bool = True
+    require_finished: bool | None = True
     free_tokens: int = setting(0, at_least=0)
     tools: list[str] = setting([])
     environment: str | None = None
     distinct_prompts: bool = False
+    main_reward: str | None = None
+    join_columns: bool = False
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_size != 0
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether its prompts come from a file or a dataset, and are not generated."""
+        return self.name in ("file", "gsm8k")
 
     @property
     def has_tools(self) -> bool:
@@ -78,14 +90,22 @@ class TaskSpec(Group):
     @property
     def reserves_held_out(self) -> bool:
         """Whether the held-out prompts would stay out of training with `eval_size=0` too."""
-        return self.name == "synthetic" or self.eval_size <= RESERVED.get(self.name, 0)
+        fits = self.eval_size is not None and self.eval_size <= RESERVED.get(self.name, 0)
+        return self.name == "synthetic" or fits
 
     def check(self) -> None:
         self._check_source()
         self._check_rewards()
         self._check_tools()
-        most, rows = _MOST_HELD_OUT.get(self.name, (self.eval_size, ""))
-        if self.eval_size > most:
+        if self.eval_size is None and not (self.eval_path or self.eval_split):
+            raise BadInput(
+                "task.eval_size=null scores all of task.eval_path or task.eval_split, and neither "
+                "is set. Give the number of prompts to hold out."
+            )
+        if self.max_prompt_tokens is None and not self.reads_rows:
+            raise BadInput(f"With task={self.name}, task.max_prompt_tokens must be a number.")
+        most, rows = _MOST_HELD_OUT.get(self.name, (0, ""))
+        if rows and (self.eval_size or 0) > most:
             raise BadInput(
                 f"task.eval_size={self.eval_size} leaves too few {rows} to train on. "
                 f"With task={self.name} it is at most {most}."
@@ -184,6 +204,12 @@ class TaskSpec(Group):
                 raise BadInput(
                     f"task.rewards names {name} twice. Name it once, and set task.reward_weights."
                 )
+        known = [*self.rewards, *([self.environment] if self.environment else [])]
+        if self.main_reward is not None and self.main_reward not in known:
+            raise BadInput(
+                f"task.main_reward={self.main_reward} is not one of task.rewards. "
+                + suggest(self.main_reward, known)
+            )
         if self.reward_weights and len(self.reward_weights) != len(self.rewards):
             raise BadInput(
                 f"task.reward_weights has {len(self.reward_weights)} values and task.rewards has "

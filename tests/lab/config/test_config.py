@@ -4,9 +4,9 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.types import RunMode
 
 from grpo_frontier import __version__
-from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
+from grpo_frontier.lab.config.composer import Composer, config_root, plain_data, resolved, spec_of
 from grpo_frontier.lab.config.overrides import KEYS, literal
-from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec import flatten
 from tests.lab.harness import finished
 
 CONF = config_root() / "conf"
@@ -22,11 +22,7 @@ def by_hydra_alone(composer, overrides):
     loader = ConfigLoaderImpl(composer.loader.get_search_path())
     data = plain_data(loader.load_configuration("config", overrides, RunMode.RUN), False)
     del data["hydra"]
-    return RunSpec.from_dict(data)
-
-
-def test_the_composed_default_is_the_dataclass_default(composer):
-    assert composer.spec([]) == RunSpec()
+    return spec_of(resolved(flatten(data)))
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -34,7 +30,7 @@ def test_every_shipped_option_composes_to_a_valid_spec(composer, option):
     spec = composer.spec([option, *(["task.path=rows.jsonl"] if option == "task=file" else [])])
     group, name = option.split("=")
     if group in ("model", "lora", "preset"):
-        assert (spec == RunSpec()) == (name in ("smollm2_135m", "none"))
+        assert (spec == composer.spec([])) == (name in ("smollm2_135m", "none"))
     else:
         assert getattr(spec, group).name == name
 

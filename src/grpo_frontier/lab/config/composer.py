@@ -9,7 +9,7 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +31,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hints, presets
 from grpo_frontier.lab.config.loader import Loader
 from grpo_frontier.lab.config.mappings import merged
+from grpo_frontier.lab.config.models import model_size
 from grpo_frontier.lab.config.overrides import (
     KEYS,
     in_grammar,
@@ -41,6 +42,7 @@ from grpo_frontier.lab.config.overrides import (
     written,
 )
 from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 from grpo_frontier.spec.fields import MAPPING_KEYS, build, suggest
 
 BASE_CONFIG = "config"
@@ -123,7 +125,7 @@ class Composer:
         return {f"hydra.{k}": v for k, v in asked.hydra.items() if v != usual.hydra.get(k, ...)}
 
     def values(self, overrides: Sequence[str], resolve: bool = True) -> dict[str, Any]:
-        """Every setting by its dotted key, not yet validated."""
+        """Every setting by its dotted key. Unresolved, one may still be `auto` or hold a ${…}."""
         for text in overrides:
             if parse(text).is_sweep_override() and parse(text).key_or_group == "preset":
                 raise BadInput(
@@ -143,13 +145,10 @@ class Composer:
             plain[key] = merged(plain.get(key, composed[key]), override) if in_mapping else value
         _refuse_bare_labels(plain, composed)
         values = composed | plain
-        if resolve and "${" in json.dumps(values):
-            with explained():
-                values = flatten(plain_data(OmegaConf.create(_nested(values))))
-        return {key: _as_declared(value, KEYS.get(key)) for key, value in values.items()}
+        return resolved(values) if resolve else _as_declared(values)
 
     def spec(self, overrides: Sequence[str]) -> RunSpec:
-        return RunSpec.from_dict(_nested(self.values(overrides)))
+        return spec_of(self.values(overrides))
 
     def draft(self, overrides: Sequence[str]) -> RunSpec:
         """A spec whose values are each valid, though they may contradict one another."""
@@ -172,8 +171,29 @@ class Composer:
             for text in sorted(self._chosen(overrides), key=lambda t: not t.startswith("preset=")):
                 if is_shipped(text) and text not in self._base._chosen(kept):
                     kept.insert(0, text)
-        given = self._base.values(kept)
-        return kept + [written(k, v) for k, v in wanted.items() if v != given.get(k)]
+        return self._base._spelled_out(kept, wanted)
+
+    def repeating(self, spec: RunSpec, typed: Sequence[str]) -> list[str]:
+        """A stored run's overrides, and each setting for which they would now give another value.
+
+        That happens where a default has changed since, or a resume has changed the setting.
+        """
+        shaping = {*spec.active(), "task.path", "task.eval_path"}
+        stored = {key: value for key, value in flatten(spec.to_dict()).items() if key in shaping}
+        try:
+            return self._spelled_out(typed, stored)
+        except BadInput:  # such as an option from the user's own folder of configs
+            return self._spelled_out([], stored)
+
+    def _spelled_out(self, overrides: Sequence[str], wanted: dict[str, Any]) -> list[str]:
+        """These overrides, and one for each wanted value that they do not give."""
+        words = list(overrides)
+        for automatic in (False, True):  # an `auto` follows the other keys
+            given = self.values(words)
+            keys = [k for k in wanted if (k in AUTOMATIC) == automatic and wanted[k] != given[k]]
+            words = [text for text in words if parse(text).key_or_group not in keys]
+            words += [written(key, wanted[key]) for key in keys]
+        return words
 
     def _chosen(self, overrides: Sequence[str]) -> list[str]:
         """The option that each top-level group has, as an override."""
@@ -237,6 +257,27 @@ def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:
         return typing.cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
 
 
+def spec_of(values: dict[str, Any]) -> RunSpec:
+    return RunSpec.from_dict(_nested(values))
+
+
+def resolved(values: dict[str, Any]) -> dict[str, Any]:
+    """With a value in place of each `auto` and each ${…}. Either kind may depend on the other."""
+    first = _interpolated(values)
+    automatic = [key for key in AUTOMATIC if first[key] == AUTO]
+    known = {key: value for key, value in first.items() if value != AUTO or key == "model.dtype"}
+    draft = build(RunSpec, _nested(known))
+    size = model_size(draft.model)
+    return _interpolated(values | {key: AUTOMATIC[key](draft, size) for key in automatic})
+
+
+def _interpolated(values: dict[str, Any]) -> dict[str, Any]:
+    if "${" in json.dumps(values):
+        with explained():
+            values = flatten(plain_data(OmegaConf.create(_nested(values))))
+    return _as_declared(values)
+
+
 def _reads_only_shipped(loader: ConfigLoader) -> bool:
     places = {item.path.removeprefix("file://") for item in loader.get_search_path().get_path()}
     folders = {str((config_root() / name).resolve()) for name in ("conf", "sweeps")}
@@ -245,10 +286,20 @@ def _reads_only_shipped(loader: ConfigLoader) -> bool:
 
 @functools.cache
 def _register_schema() -> None:
-    schema = OmegaConf.structured(RunSpec)
-    for node in (schema, *(group for group in schema.values() if OmegaConf.is_dict(group))):
-        OmegaConf.set_readonly(node, None)  # the dataclasses are frozen; overrides must get in
-    ConfigStore.instance().store(name="schema", node=schema)
+    ConfigStore.instance().store(name="schema", node=_schema(RunSpec))
+
+
+def _schema(cls: Any, prefix: str = "") -> Any:
+    """A copy of the dataclass that is not frozen, and takes `auto` where that has a rule."""
+    copies = []
+    for item in fields(cls):
+        key, kind = prefix + item.name, item.type
+        if is_dataclass(kind):
+            kind = _schema(kind, f"{key}.")
+            copies.append((item.name, kind, field(default_factory=kind)))
+        else:
+            copies.append((item.name, Any if key in AUTOMATIC else kind, copy.copy(item)))
+    return make_dataclass(cls.__name__, copies)
 
 
 def _refuse_shadowed(folder: Path, pattern: str) -> None:
@@ -273,10 +324,14 @@ def _is_section(key: str) -> bool:
     return any(name.startswith(f"{key}.") for name in KEYS)
 
 
-def _as_declared(value: Any, kind: Any) -> Any:
+def _as_declared(values: dict[str, Any]) -> dict[str, Any]:
     """Hydra reads `2024` as a number even where the key holds text, such as a column's name."""
+    return {key: _as_kind(value, KEYS.get(key)) for key, value in values.items()}
+
+
+def _as_kind(value: Any, kind: Any) -> Any:
     if isinstance(value, list) and kind == list[str]:
-        return [_as_declared(item, str) for item in value]
+        return [_as_kind(item, str) for item in value]
     return str(value) if kind in (str, str | None) and type(value) in (int, float) else value
 
 

@@ -134,7 +134,7 @@ def _idle_in_evaluation(spec: RunSpec) -> set[str]:
 def _reason(key: str, spec: RunSpec) -> str:
     if key in _idle_in_evaluation(spec):
         return ", because an evaluation does not train."
-    if key == "eval.samples" and spec.task.eval_size:
+    if key == "eval.samples" and spec.task.evaluates:
         return ", because eval.temperature=0 gives the same completion every time."
     if key.startswith("task.") and (spec.task.name == "synthetic" or key not in _NEEDS):
         return f" with task={spec.task.name}."

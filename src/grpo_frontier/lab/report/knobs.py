@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.results.labels import name_from
@@ -37,7 +38,7 @@ def values_of(spec: RunSpec) -> Knobs:
 
 @functools.cache
 def defaults() -> Knobs:
-    return {_as_typed(key): _plain(value) for key, value in flatten(RunSpec().to_dict()).items()}
+    return {_as_typed(key): _plain(value) for key, value in Composer.open().values([]).items()}
 
 
 def varying(settings: Sequence[Knobs], typed: set[str]) -> list[str]:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult, Status
-from grpo_frontier.spec import BudgetSpec, RunSpec, flatten
+from grpo_frontier.spec import BudgetSpec, RunSpec
 
 _RUN_FILES = ("spec.json", "result.json")
 _COPIES = ("mlartifacts", "mlruns")  # MLflow keeps a spec.json of each run there
@@ -163,12 +164,11 @@ def _run(path: Path) -> Run:
 
 
 def _overrides(folder: RunFolder, spec: RunSpec) -> list[str]:
-    """As the user wrote them; or, for a worker started by hand, each key that is not at default."""
-    if (folder.path / "run.json").exists():
-        with suppress(BadInput, *_WRONG_SHAPE):
-            return [*map(str, RunLabel.read(folder).overrides)]
-    usual = flatten(RunSpec().to_dict())
-    return [f"{k}={literal(v)}" for k, v in flatten(spec.to_dict()).items() if v != usual[k]]
+    """As the user wrote them, and then whatever else differs from today's defaults."""
+    typed = []
+    with suppress(BadInput, *_WRONG_SHAPE):
+        typed = [*map(str, RunLabel.read(folder).overrides)]
+    return Composer.open().repeating(spec, typed)
 
 
 def _numbers(metrics: dict[str, float]) -> dict[str, float]:

@@ -182,7 +182,7 @@ def _grown_phases(baseline: RunResult, run: RunResult, tolerance: float) -> str:
 
 
 def _settings(result: RunResult) -> dict[str, Any]:
-    """A baseline from before a key was added ran with that key's default."""
+    """A baseline from before a key was added ran with the value that its absence stands for."""
     settings = flatten(RunSpec().to_dict()) | flatten(result.spec)
     return {key: value for key, value in settings.items() if key not in ("output_dir", "resume")}
 

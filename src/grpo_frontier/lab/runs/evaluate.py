@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hydra_keys, unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import changed_files
+from grpo_frontier.lab.config.models import model_size
 from grpo_frontier.lab.config.overrides import is_plain, parse, written
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
@@ -16,7 +18,8 @@ from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.runs.launch import note_all, note_masked, without_hydras
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder, exported_step
-from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec import flatten
+from grpo_frontier.spec.defaults import AUTOMATIC
 
 # A saved model is a folder of weights, wherever the run's own start came from.
 _WHERE_FROM = ("model.name", "model.init", "model.revision")
@@ -70,7 +73,7 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
 
 def _completed(composer: Composer, given: list[str]) -> list[str]:
     """With the run's own settings before the user's, and the model's folder after them."""
-    asked, usual = composer.values(given), flatten(RunSpec().to_dict())
+    asked, usual = composer.values(given), composer.values([], resolve=False)
     brought: dict[str, object] = {}
     last: dict[str, object] = {"eval.only": True}
     if found := _run_and_model(asked["model.name"]):
@@ -78,9 +81,9 @@ def _completed(composer: Composer, given: list[str]) -> list[str]:
     # A group's option speaks for its whole group, and for whatever else it changes.
     options = [text for text in given if not is_plain(text)]
     groups = {parse(text).key_or_group for text in options} - {"model"}
-    chosen = composer.values(options)
+    chosen = composer.values(options, resolve=False)
     if "task" in groups and "task.name" in brought:  # such as the one-token answers of digits
-        of_its_task = composer.values([f"task={brought['task.name']}"])
+        of_its_task = composer.values([f"task={brought['task.name']}"], resolve=False)
         brought = {key: value for key, value in brought.items() if value != of_its_task[key]}
     brought = {
         key: value
@@ -133,6 +136,9 @@ def _no_model(run: RunFolder, path: Path) -> BadInput:
 def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
     stored, result = run.read_spec(), run.outcome()
     left_out = unused.for_training_only() - {"train.steps"}  # a reward may read that one
+    # What a rule chose stays `auto`, so that it follows the user's overrides.
+    size = model_size(stored.model)
+    left_out |= {k for k, rule in AUTOMATIC.items() if rule(stored, size) == attrgetter(k)(stored)}
     settings = {
         key: value
         for key, value in flatten(stored.to_dict()).items()

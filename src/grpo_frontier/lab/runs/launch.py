@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hydra_keys, unused
-from grpo_frontier.lab.config.composer import Composer, explained, plain_data
+from grpo_frontier.lab.config.composer import Composer, explained, plain_data, resolved, spec_of
 from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import for_hydra_alone, parse, value_of
 from grpo_frontier.lab.config.space import check_grid, split
@@ -25,7 +25,7 @@ from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import MASK, redact
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, flatten
 
 
 @seldom_collected()
@@ -126,8 +126,9 @@ def without_hydras(overrides: Sequence[str]) -> list[str]:
 
 def _run_job(config: DictConfig) -> int:
     """The task function, for sweepers other than ours: each job is a single run."""
-    data, overrides = plain_data(config), list(HydraConfig.get().overrides.task)
+    values = flatten(plain_data(config, resolve=False))
+    overrides = list(HydraConfig.get().overrides.task)
     for override in map(parse, overrides):
         if override.key_or_group == "rollout.stop":  # Hydra reads no escapes
-            data["rollout"]["stop"] = [str(item) for item in value_of(override)]
-    return _run_new(RunSpec.from_dict(data), overrides).code
+            values["rollout.stop"] = [str(item) for item in value_of(override)]
+    return _run_new(spec_of(resolved(values)), overrides).code

@@ -12,7 +12,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import RunLabel, slug
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
-from grpo_frontier.spec import RunSpec, without_defaults
+from grpo_frontier.spec import RunSpec, distinguishing
 
 _ORPHAN_EXIT_S = 60  # a worker ends within seconds of its parent, and a job's soon after
 
@@ -91,7 +91,7 @@ def _relatives(sweeps: Path, new: SweepRecord) -> Iterator[SweepRecord]:
     for file in sweeps.glob(f"{slug(new.title)}-*/{SWEEP_FILE}"):
         with suppress(BadInput):
             old = SweepRecord.read(file.parent)
-            same = without_defaults(old.settings) == without_defaults(new.settings)
+            same = distinguishing(old.settings) == distinguishing(new.settings)
             related = old.space.keys() <= new.space.keys() or old.space.keys() >= new.space.keys()
             if same and related and old.title == new.title and old.name != new.name:
                 yield old

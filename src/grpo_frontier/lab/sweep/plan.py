@@ -33,7 +33,8 @@ from grpo_frontier.lab.sweep.fit.trials import budget_limits, longest_prompt, wo
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import redact
-from grpo_frontier.spec import RunSpec, limits, without_defaults
+from grpo_frontier.spec import RunSpec, distinguishing, limits
+from grpo_frontier.spec.defaults import AUTOMATIC
 
 _PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
 
@@ -212,7 +213,7 @@ class Plan:
         space = {dimension.key: dimension.text for dimension in self.dimensions}
         objectives, constraints = self.settings.objectives, list(map(str, self.constraints))
         sampler, digests = self.settings.sampler, list(self.data.values())
-        chosen = without_defaults(settings)
+        chosen = distinguishing(settings)
         asked = [title, sampler, chosen, space, list(objectives.items()), constraints, self.seeds]
         how, options = [self.settings.sampler_seed, self.prunes], self._option_digests()
         tune = self.settings.tune
@@ -245,11 +246,18 @@ class Plan:
             )
 
     def _option_digests(self) -> dict[str, str]:
-        """What each swept option of a group sets: its file may be edited under the same name."""
-        groups = (item for item in self.dimensions if item.is_group)
-        chosen = {as_overrides({d.key: v})[0]: {d.key: v} for d in groups for v in d.landmarks()}
-        sets = {text: self._settings(self.overrides(point)) for text, point in chosen.items()}
-        return {text: short_hash(without_defaults(values)) for text, values in sets.items()}
+        """What a swept value sets beside its own key, which may change under the same name.
+
+        A group's option has a file that can be edited, and any key may move an `auto` default.
+        """
+        digests, usual = {}, self._settings(self.fixed)
+        for dimension in self.dimensions:
+            for point in ({dimension.key: value} for value in dimension.landmarks()):
+                values = self._settings(self.overrides(point))
+                moved = any(values[key] != usual[key] for key in AUTOMATIC if key not in point)
+                if dimension.is_group or moved:
+                    digests[as_overrides(point)[0]] = short_hash(distinguishing(values))
+        return digests
 
     def _split(self, point: Point) -> tuple[str | None, Point]:
         """The point's named setting, and the rest of it."""

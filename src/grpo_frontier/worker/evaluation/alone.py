@@ -93,7 +93,7 @@ def _among_training_rows(asked: TaskSpec, count: int, run: RunFolder) -> int:
     trained, source = run.read_spec().task, attrgetter("name", "path", "dataset", "subset", "split")
     if source(asked) != source(trained) or not _holds_out_of_its_rows(asked):
         return 0
-    kept_out = run.outcome().effective.get("task.eval_rows", trained.eval_size)
+    kept_out = run.outcome().effective.get("task.eval_rows", trained.eval_size or 0)
     kept_out = kept_out if _holds_out_of_its_rows(trained) else 0
     return int(max(0, count - max(kept_out, RESERVED.get(asked.name, 0))))
 

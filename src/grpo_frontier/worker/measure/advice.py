@@ -43,7 +43,7 @@ def _on_rate(spec: RunSpec) -> str | None:
         return None
     return (
         f"train.lr={train.lr:g} is far too {'low' if name == 'sgd' else 'high'} for {name}. "
-        f"optimizer={name} sets a rate that works, if nothing else sets train.lr."
+        "Without train.lr, a run takes a rate that suits its optimizer."
     )
 
 

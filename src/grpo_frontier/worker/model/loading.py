@@ -8,7 +8,7 @@ import torch
 from grpo_frontier.errors import BadInput
 from grpo_frontier.ops import matmul
 from grpo_frontier.spec import RunSpec, sizing
-from grpo_frontier.spec.run import without_defaults
+from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
 from grpo_frontier.worker.model.lora import add_lora
@@ -77,7 +77,7 @@ def _checked(
 
 
 def _name_unused_keys(spec: RunSpec, notice: Callable[[str], None]) -> None:
-    chosen = without_defaults(spec.active())
+    chosen = distinguishing(spec.active())
     native = (key for key in chosen if key.startswith(_NATIVE_KEYS))
     if unused := [f"{key}={chosen[key]}".lower().replace(" ", "") for key in native]:
         cause = "this model" if spec.train.share_prefixes else "train.share_prefixes=false"

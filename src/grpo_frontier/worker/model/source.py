@@ -30,9 +30,9 @@ class ModelSource:
 def open_source(spec: ModelSpec) -> ModelSource:
     if shapes.is_built_in(spec):
         config = shapes.built_in_config(spec.name)
-        return ModelSource(
-            spec.name, None, None, config, shapes.byte_tokenizer(), config.vocab_size
-        )
+        tokenizer = shapes.byte_tokenizer()
+        tokenizer.model_context = config.max_position_embeddings
+        return ModelSource(spec.name, None, None, config, tokenizer, config.vocab_size)
 
     name = _located(spec.name, f"model.name={spec.name}", "Give a model folder or a hub id.")
     if spec.revision and Path(name).is_dir():
@@ -60,6 +60,7 @@ def open_source(spec: ModelSpec) -> ModelSource:
             vocab_size = adapter.vocab_size() or least
     _check_tokenizer(tokenizer, vocab_size, spec.name)
     tokenizer.model_vocab_size = vocab_size  # like its model_max_length, for checking prompts
+    tokenizer.model_context = getattr(config.get_text_config(), "max_position_embeddings", None)
     return ModelSource(base, revision, adapter, config, tokenizer, vocab_size)
 
 

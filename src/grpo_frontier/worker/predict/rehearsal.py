@@ -29,7 +29,7 @@ from grpo_frontier.worker.train import Run
 def worst_case(spec: RunSpec, longest_prompt: int, steps: int) -> RunSpec:
     """One process's share of the run, with every prompt and completion as long as it can be."""
     share = sizing.prompts_per_process(spec.train)
-    spec = spec.as_synthetic(longest_prompt, int(bool(spec.task.eval_size and spec.eval.keep_best)))
+    spec = spec.as_synthetic(longest_prompt, int(bool(spec.task.evaluates and spec.eval.keep_best)))
     turns = spec.rollout.max_turns
     return replace(
         spec,

@@ -15,6 +15,8 @@ from grpo_frontier.worker.model import quantized, shapes
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
 from grpo_frontier.worker.tasks import load_task
 
+_USUAL_PROMPT_TOKENS = 512
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -31,7 +33,7 @@ class Subject:
 
 def read_subject(spec: RunSpec) -> Subject:
     source, lacking = _open(spec)
-    task, longest = None, spec.task.max_prompt_tokens
+    task, longest = None, spec.task.max_prompt_tokens or _USUAL_PROMPT_TOKENS
     if spec.task.name != "synthetic" and not lacking:
         try:
             task = load_task(spec, source.tokenizer)
@@ -43,7 +45,8 @@ def read_subject(spec: RunSpec) -> Subject:
     notices = []
     if lacking and spec.task.name != "synthetic":
         notices.append(
-            f"{lacking}, so prompts are taken to be task.max_prompt_tokens={longest} long."
+            f"{lacking}, so prompts are taken to be {longest} tokens long. "
+            "task.max_prompt_tokens sets that."
         )
 
     config = copy.deepcopy(source.config)
@@ -89,4 +92,5 @@ def _open(spec: RunSpec) -> tuple[ModelSource, str | None]:
 def _cached_tokenizer(name: str, config: Any) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(name, config=config, local_files_only=True)
     tokenizer.model_vocab_size = config.vocab_size
+    tokenizer.model_context = config.max_position_embeddings
     return tokenizer

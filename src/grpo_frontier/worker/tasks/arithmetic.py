@@ -16,7 +16,7 @@ def arithmetic_examples(spec: TaskSpec) -> Examples:
     """A held-out sum is never trained on in either order, and does not depend on the seed."""
     pairs = list(itertools.combinations_with_replacement(range(_LARGEST + 1), 2))
     random.Random(0).shuffle(pairs)
-    reserved = max(spec.eval_size, RESERVED["arithmetic"])
+    reserved = max(spec.eval_size or 0, RESERVED["arithmetic"])
     held_out = [(b, a) if i % 2 else (a, b) for i, (a, b) in enumerate(pairs[: spec.eval_size])]
     train = sorted({order for a, b in pairs[reserved:] for order in ((a, b), (b, a))})
     template = PromptTemplate(spec.prompt_template) if spec.prompt_template else None

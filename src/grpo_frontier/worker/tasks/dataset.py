@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import itertools
 import random
+import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ class DatasetTask:
 
         # The small held-out file goes first, so that a fault in it is found at once.
         given = None
-        if examples.held_out is not None and spec.task.eval_size:
+        if examples.held_out is not None and spec.task.evaluates:
             given = self._encode(examples.held_out, encoder, "held-out")
         self._store = self._encode(examples.train, encoder, "training")
         self._stores = [self._store] if given is None else [self._store, given]
@@ -57,8 +58,8 @@ class DatasetTask:
         self._epoch: tuple[int, Sequence[int]] = (-1, ())
 
         # An environment's `reset` may fill a prompt up to the limit.
-        is_open = spec.task.environment
-        self.longest_prompt = spec.task.max_prompt_tokens if is_open else max(self.lengths())
+        room = spec.task.max_prompt_tokens or 512
+        self.longest_prompt = max(*self.lengths(), room if spec.task.environment else 0)
         digest = hashlib.sha256(b"".join(store.digest() for store in self._stores))
         self.facts: Mapping[str, Any] = {
             "task.rows": sum(map(len, self._stores)) + self._too_long,
@@ -109,7 +110,7 @@ class DatasetTask:
     def _encode(
         self, examples: Iterable[Example], encoder: PromptEncoder, kind: str
     ) -> PromptStore:
-        store, limit = PromptStore(), self._spec.max_prompt_tokens
+        store, limit = PromptStore(), self._spec.max_prompt_tokens or sys.maxsize
         count, longest, first = 0, 0, ""
         bad = BadRows(self._spec.skip_bad_rows)
         for chunk in _chunks(examples):
@@ -139,7 +140,7 @@ class DatasetTask:
 
     def _carve(self) -> list[int]:
         """The rows with the smallest keys: the same for any seed and any order of the file."""
-        wanted, keys = self._spec.eval_size, self._store.keys
+        wanted, keys = self._spec.eval_size or 0, self._store.keys
         ascending: list[int] = []
         block = max(2 * wanted, 1 << 14)  # one set of all the keys would be the largest thing held
         for start in range(0, len(keys), block):
@@ -159,7 +160,7 @@ class DatasetTask:
     def _first_distinct(self, store: PromptStore) -> list[int]:
         first: dict[int, int] = {}
         for index, key in enumerate(store.keys):
-            if len(first) < self._spec.eval_size:
+            if len(first) < (self._spec.eval_size or len(store)):
                 first.setdefault(key, index)
         if len(first) < len(store):
             self.notices.append(

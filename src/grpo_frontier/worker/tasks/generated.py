@@ -12,7 +12,7 @@ def empty_examples(spec: TaskSpec) -> Examples:
     def empty(name: str) -> Example:
         return Example(as_chat(""), {}, name, words=name)
 
-    held_out = [empty(f"held-out episode {n + 1}") for n in range(spec.eval_size)]
+    held_out = [empty(f"held-out episode {n + 1}") for n in range(spec.eval_size or 0)]
     return Examples([empty("a training episode")], held_out)
 
 

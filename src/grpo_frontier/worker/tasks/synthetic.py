@@ -45,6 +45,8 @@ class SyntheticTask:
             spec.task.distinct_prompts,
         )
         self._per_step, self._group_size = spec.train.prompts, spec.train.group_size
+        assert spec.task.max_prompt_tokens is not None
+        assert spec.task.eval_size is not None
         self.longest_prompt = spec.task.max_prompt_tokens
         self.held_out = [self._prompt("held out", index) for index in range(spec.task.eval_size)]
         self.facts: Mapping[str, Any] = {

@@ -48,7 +48,8 @@ def with_headroom(spec: RunSpec, headroom: float) -> dict[str, float]:
 
 def worst_case(spec: RunSpec, longest: int, headroom: float) -> list[str]:
     """Overrides for a short run in which every prompt and completion is as long as it can be."""
-    held_out = min(spec.task.eval_size, spec.train.prompts * spec.train.group_size)
+    batch = spec.train.prompts * spec.train.group_size
+    held_out = batch if spec.task.eval_size is None else min(spec.task.eval_size, batch)
     changes = flatten(spec.as_synthetic(longest, held_out).to_dict()) | {
         "train.steps": _TRIAL_STEPS,
         "train.checkpoint_every": _TRIAL_STEPS if spec.train.checkpoint_every else 0,
@@ -95,7 +96,7 @@ def with_fastest(trials: Sequence[Trial], sweep: Path) -> list[Trial]:
 
 def longest_prompt(spec: RunSpec) -> int:
     """In tokens. Only the worker's side can tokenize, and it also checks the data on the way."""
-    if spec.task.name == "synthetic":
+    if spec.task.name == "synthetic" and spec.task.max_prompt_tokens:
         return spec.task.max_prompt_tokens
     with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
         folder = RunFolder(Path(scratch))

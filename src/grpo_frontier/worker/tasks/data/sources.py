@@ -50,7 +50,7 @@ def source_examples(given: TaskSpec) -> Examples:
 
     def then_note_ignored_keys(rows: Iterator[Example]) -> Iterator[Example]:
         yield from rows
-        unread = set() if spec.eval_size else {"eval_split"}  # which has a notice of its own
+        unread = set() if spec.evaluates else {"eval_split"}  # which has a notice of its own
         for key in sorted(_ONLY_FOR.keys() - reading.keys_used - unread):
             if (value := getattr(given, key)) != getattr(TaskSpec(), key):
                 reading.notices.append(

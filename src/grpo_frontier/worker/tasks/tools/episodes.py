@@ -81,7 +81,7 @@ class ToolUse:
                 f"The reset of the environment {self.spec.task.environment} returned no text, and "
                 "there is no other prompt. Return one, or give rows that have one with task=file."
             )
-        limit = tokens = self.spec.task.max_prompt_tokens
+        limit = tokens = self.spec.task.max_prompt_tokens or 512
         while observation and tokens > 0:
             text = self.shortened(observation, tokens)
             opened = self._encoder.extended(prompt, text, "What the environment's reset returned")

@@ -1,0 +1,54 @@
+"""A model's size, read from its config without importing transformers."""
+
+import functools
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from grpo_frontier.spec import ModelSpec
+from grpo_frontier.spec.defaults import ModelSize
+from grpo_frontier.spec.shapes import SHAPES
+
+# The other models in conf/, so that composing any shipped option needs no network.
+_SHIPPED = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ModelSize(576, 8192),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ModelSize(960, 8192),
+}
+_WIDTH = ("hidden_size", "n_embd", "d_model", "n_embed")
+_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+
+def model_size(model: ModelSpec) -> ModelSize:
+    """Empty for a model that cannot be found. The worker says what is wrong with that one."""
+    if model.name in _SHIPPED:
+        return _SHIPPED[model.name]
+    config = SHAPES.get(model.name) or _read(model.name, model.revision, "config.json")
+    if not config and (adapter := _read(model.name, model.revision, "adapter_config.json")):
+        base = str(adapter.get("base_model_name_or_path"))
+        config = _read(base, adapter.get("revision"), "config.json")
+    config = config | (config.get("text_config") or {})
+    sizes = {key: value for key, value in config.items() if type(value) is int and value > 3}
+    width, context = (next(filter(None, map(sizes.get, keys)), None) for keys in (_WIDTH, _CONTEXT))
+    return ModelSize(width, context)
+
+
+def _read(name: str, revision: str | None, file: str) -> dict[str, Any]:
+    folder = os.path.expanduser(name)
+    path = os.path.join(folder, file) if os.path.isdir(folder) else _from_hub(name, revision, file)
+    with suppress(OSError, ValueError):
+        if path and isinstance(config := json.loads(Path(path).read_bytes()), dict):
+            return config
+    return {}
+
+
+@functools.cache
+def _from_hub(name: str, revision: str | None, file: str) -> str | None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
+
+    with suppress(OSError, ValueError):
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        return cached if isinstance(cached, str) else hf_hub_download(name, file, revision=revision)
+    return None
