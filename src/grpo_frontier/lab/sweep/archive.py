@@ -81,7 +81,7 @@ def _measured(sweep: Path, spec: RunSpec, label: RunLabel) -> RunFolder | None:
             result = RunResult.read(file)
             measured = result.status in MEASURED and result.message != JOB_TIMEOUT
             # It may have been resumed by hand since, to more steps.
-            if measured and RunSpec.from_record(result.spec).train == spec.train:
+            if measured and RunSpec.from_record(result.spec).hash() == spec.hash():
                 return RunFolder(file.parent)
     return None
 
