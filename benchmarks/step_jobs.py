@@ -16,13 +16,13 @@ from benchmarks.harness import report
 from benchmarks.trl_peer import trl_adapter, trl_config, trl_model
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.measure.meters import clock
-from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
-from grpo_frontier.worker.runtime.world import join_world
+from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.types import Completion
 
@@ -34,7 +34,7 @@ def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
     except ImportError as error:
         return report(problem=f"missing: {error.name}")
     device, tokenizer = join_world(spec).device, open_source(spec.model).tokenizer
-    spec = with_dtype_for(device, spec)
+    spec = resolve(spec, World(device).card)
     task = load_task(spec, tokenizer)
     asked = task.prompts(0, spec.train.steps * spec.train.prompts)
     record: dict[str, list[float]] = {"seconds": [], "rewards": [], "lengths": []}

@@ -40,7 +40,7 @@ train:
   activation_checkpointing: false  # recompute each layer in the backward pass
   share_prefixes: true             # compute shared tokens once; false takes the transformers fallback
   processes: 1                     # data-parallel processes on this machine, one per GPU
-  checkpoint_minutes: 10.0         # the longest time between checkpoints to resume from; 0 is never
+  checkpoint_minutes: auto         # the longest time between checkpoints to resume from; 0 is never; auto is 10, and more for a large model without LoRA
   checkpoint_every: 0              # also write one after every so many steps; 0 does not
   checkpoint_on_stop: true         # write one of the last whole step when a run is stopped or fails
   keep_checkpoint: true            # a finished run keeps one of its last step, so that it can be extended

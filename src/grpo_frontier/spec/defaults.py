@@ -1,13 +1,16 @@
-"""The defaults that follow from other settings and from the model's size.
+"""The value of each `auto`.
 
-`conf/` gives each of these keys as `auto`. They get their values before a run is stored, so a
-stored run keeps them whatever a later release would choose.
+The keys in `AUTOMATIC` follow from the other settings and the model's size. They get their values
+before a run is stored, so a stored run keeps them whatever a later release would choose. `resolve`
+settles what depends on the device, for the worker and the predictor alike.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_frontier.errors import BadInput
+from grpo_frontier.spec.cards import Card
 from grpo_frontier.spec.main_reward import main_reward
 from grpo_frontier.spec.run import RunSpec
 
@@ -37,6 +40,11 @@ def learning_rate(spec: RunSpec, size: ModelSize) -> float:
     return adapter if spec.lora.rank else full
 
 
+def _checkpoint_minutes(spec: RunSpec, size: ModelSize) -> float:
+    """Long enough that writing at 0.5 GB/s takes under 5% of the time. Size goes as width²."""
+    return 10.0 if spec.lora.rank else max(10.0, 5.0 * round(((size.width or 0) / 1024) ** 2))
+
+
 def _max_new_tokens(spec: RunSpec, size: ModelSize) -> int:
     return min(512, (size.context or 2048) // 4) if spec.task.reads_rows else 16
 
@@ -47,6 +55,7 @@ def _eval_size(spec: RunSpec, size: ModelSize) -> int | None:
 
 AUTOMATIC: dict[str, Callable[[RunSpec, ModelSize], Any]] = {
     "train.lr": learning_rate,
+    "train.checkpoint_minutes": _checkpoint_minutes,
     "rollout.max_new_tokens": _max_new_tokens,
     "rollout_is.level": lambda spec, _: "token" if spec.sampler.name == "vllm" else "none",
     "task.eval_size": _eval_size,
@@ -54,3 +63,19 @@ AUTOMATIC: dict[str, Callable[[RunSpec, ModelSize], Any]] = {
     "task.main_reward": lambda spec, _: main_reward(spec.task),
     "task.join_columns": lambda spec, _: spec.task.name == "file",
 }
+
+
+def resolve(spec: RunSpec, card: Card | None) -> RunSpec:
+    """The spec as it runs on that GPU, or with None on a CPU. Nothing changes it afterwards."""
+    if spec.model.dtype == "bfloat16" and card and not card.has_bfloat16:
+        raise BadInput(
+            "model.dtype=bfloat16 needs a GPU of compute capability 8.0 or more, and this one has "
+            f"{card.capability[0]}.{card.capability[1]}. Use model.dtype=float16, or auto."
+        )
+    if spec.model.dtype != AUTO:
+        return spec
+    if card:
+        dtype = "bfloat16" if card.has_bfloat16 else "float16"
+    else:
+        dtype = "float32" if spec.model.master_weights else "bfloat16"
+    return spec.with_values({"model.dtype": dtype})

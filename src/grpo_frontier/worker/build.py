@@ -8,6 +8,7 @@ from typing import Any
 from grpo_frontier.errors import BadInput
 from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.engines import Engine, checkpoint, make_engine
 from grpo_frontier.worker.engines.checkpoint import Progress
 from grpo_frontier.worker.engines.types import trained_parameters
@@ -17,7 +18,6 @@ from grpo_frontier.worker.measure.update_probe import UpdateProbe
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.reference import Reference, make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source
 from grpo_frontier.worker.optim import make_optimizer
@@ -29,13 +29,13 @@ from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
 from grpo_frontier.worker.update.activations import checkpoint_activations
-from grpo_frontier.worker.update.footprint import Footprint, with_micro_batches
+from grpo_frontier.worker.update.footprint import Footprint, size_micro_batches
 from grpo_frontier.worker.update.passes import Updater
 
 
 @dataclass(frozen=True)
 class Trainer:
-    spec: RunSpec  # with the dtype and the micro-batches that this device takes
+    spec: RunSpec  # as resolved for this device
     source: ModelSource
     task: Task
     policy: Policy
@@ -57,7 +57,7 @@ class Trainer:
 def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
-    spec = with_dtype_for(world.device, spec)
+    spec = resolve(spec, world.card)
     saved = checkpoint.latest(journal.folder.checkpoints_dir, spec.train) if spec.resume else None
     check_sampler(spec, world.device.type == "cuda")
     source = open_source(spec.model)
@@ -87,11 +87,12 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         release_memory(world.device)  # or the checkpoint would lie on top of the checks' leftovers
         checkpoint.restore(saved, engine, policy.origin.frozen)
         update_probe.restore(saved.probe_state())
-    if footprint and not spec.train.micro_batch_tokens:
+    tokens = spec.train.micro_batch_tokens
+    if footprint and not tokens:
         release_memory(world.device)
-        spec = with_micro_batches(spec, footprint, task.longest_prompt, policy, world, journal)
-    effective["train.micro_batch_tokens"] = spec.train.micro_batch_tokens
-    room = footprint.room_for_copies(spec) if footprint else 0
+        tokens = size_micro_batches(spec, footprint, task.longest_prompt, policy, world, journal)
+    effective["train.micro_batch_tokens"] = tokens
+    room = footprint.room_for_copies(spec, tokens) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice, room)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
@@ -107,7 +108,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         reference,
         engine,
         Collector(spec, sampler, task, world, progress.cursor),
-        Updater(spec, policy, engine, world),
+        Updater(spec, policy, engine, world, tokens),
         Findings(**progress.findings),
         update_probe,
         progress.step,

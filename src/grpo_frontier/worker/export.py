@@ -10,6 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.files import is_disk_full
 from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import redact
+from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries
 
 
@@ -21,7 +22,6 @@ def export(run: RunFolder, checkpoint_dir: Path, to: Path | None = None) -> Path
     from grpo_frontier.worker.engines.types import trained_parameters
     from grpo_frontier.worker.model.lora import add_lora
     from grpo_frontier.worker.model.policy import Policy
-    from grpo_frontier.worker.model.precision import with_dtype_for
     from grpo_frontier.worker.model.saving import save_model
     from grpo_frontier.worker.model.source import open_source
     from grpo_frontier.worker.model.weights import load_weights
@@ -29,7 +29,7 @@ def export(run: RunFolder, checkpoint_dir: Path, to: Path | None = None) -> Path
     spec, cpu = run.read_spec(), torch.device("cpu")
     saved = checkpoint.open_checked(checkpoint_dir, spec.train)
     dtype = run.outcome().effective.get("model.dtype", spec.model.dtype)  # what auto meant there
-    spec = with_dtype_for(cpu, spec.with_values({"model.dtype": dtype, "resume": str(run.path)}))
+    spec = resolve(spec.with_values({"model.dtype": dtype, "resume": str(run.path)}), None)
     source = open_source(spec.model)
     torch.manual_seed(spec.seed)  # a random base must be the one that was trained on
     model, origin = load_weights(spec, source, cpu, lambda message: None)

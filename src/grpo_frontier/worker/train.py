@@ -14,7 +14,7 @@ from grpo_frontier.worker.engines.types import WEIGHT
 from grpo_frontier.worker.evaluation.alone import evaluate_alone
 from grpo_frontier.worker.evaluation.schedule import Evaluations
 from grpo_frontier.worker.measure.advice import Advisor
-from grpo_frontier.worker.measure.gpu_advice import advice_for, card_of
+from grpo_frontier.worker.measure.gpu_advice import advice_for
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.measure.probe import probe
 from grpo_frontier.worker.measure.quantization import probe_quantization
@@ -33,7 +33,7 @@ from grpo_frontier.worker.update.batching import Batch, mini_batches
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
     world = join_world(spec, guard.interrupter)
     journal = Journal(folder, writes=world.rank == 0)
-    for message in advice_for(spec, card_of(world.device)):
+    for message in advice_for(spec, world.card):
         journal.notice(message)
 
     def enter(phase: str) -> None:

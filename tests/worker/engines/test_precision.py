@@ -7,10 +7,12 @@ import torch
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import ModelSpec
+from grpo_frontier.spec import ModelSpec, RunSpec
+from grpo_frontier.spec.cards import Card
+from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model.precision import choose_dtype, highest_precision
+from grpo_frontier.worker.model.precision import highest_precision
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
@@ -120,12 +122,13 @@ def test_the_scale_doubles_after_fifty_quiet_updates(tmp_path):
     ],
 )
 def test_auto_goes_by_the_devices_capability(capability, masters, dtype):
-    assert choose_dtype(ModelSpec(dtype="auto", master_weights=masters), capability) == dtype
+    spec = RunSpec(ModelSpec(dtype="auto", master_weights=masters))
+    assert resolve(spec, capability and Card(16, capability)).model.dtype == dtype
 
 
 def test_bfloat16_on_a_t4_is_refused_naming_float16():
     with pytest.raises(BadInput, match=r"has 7\.5\. Use model\.dtype=float16"):
-        choose_dtype(ModelSpec(dtype="bfloat16"), (7, 5))
+        resolve(RunSpec(ModelSpec(dtype="bfloat16")), Card(16, (7, 5)))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import torch
 
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import OFFERED_GIB, Card
-from grpo_frontier.worker.measure.gpu_advice import advice_for, card_of
+from grpo_frontier.worker.measure.gpu_advice import advice_for
+from grpo_frontier.worker.runtime.world import World
 
 T4, H200 = Card(14.56, (7, 5)), Card(139.8)
 SUITED = {"model.dtype": "auto", "train.micro_batch_tokens": 0, "cuda_graph.name": "linear"}
@@ -21,7 +22,7 @@ def offered_budget(notice):
 
 
 def test_a_cpu_run_and_a_suited_gpu_run_get_no_advice():
-    assert advice({"budget.device_gib": 16}, card_of(torch.device("cpu"))) == []
+    assert advice({"budget.device_gib": 16}, World(torch.device("cpu")).card) == []
     assert advice(SUITED | {"budget.device_gib": 13}, T4) == []
 
 

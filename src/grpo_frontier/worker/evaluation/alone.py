@@ -9,12 +9,12 @@ from torch import Tensor
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
+from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.spec.task import RESERVED
 from grpo_frontier.worker.build import describe_policy
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.model.loading import load_policy
-from grpo_frontier.worker.model.precision import with_dtype_for
 from grpo_frontier.worker.model.saved_adapter import read_as_trained, set_adapter_tensors
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
 from grpo_frontier.worker.rollout.collect import Collector
@@ -46,7 +46,7 @@ def evaluate_alone(spec: RunSpec, world: World, journal: Journal, meters: Meters
 def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journal) -> Collector:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
-    spec = with_dtype_for(world.device, spec)
+    spec = resolve(spec, world.card)
     check_sampler(spec, world.device.type == "cuda")
     loading, source, adapter = _what_to_load(spec, run, journal)
     task = load_task(spec, source.tokenizer, run or journal.folder)  # with the run's own date

@@ -1,16 +1,7 @@
 """Telling the user, before a model loads, which settings do not suit the GPU at hand."""
 
-import torch
-
 from grpo_frontier.spec import RunSpec, TrainSpec, sizing
 from grpo_frontier.spec.cards import CONTEXT_GIB, OFFERED_GIB, Card, budget_for
-
-
-def card_of(device: torch.device) -> Card | None:
-    if device.type != "cuda":
-        return None
-    gpu = torch.cuda.get_device_properties(device)
-    return Card(gpu.total_memory / 2**30, (gpu.major, gpu.minor), gpu.name)
 
 
 def advice_for(spec: RunSpec, card: Card | None) -> list[str]:

@@ -51,7 +51,7 @@ def abridge(patches: Patches, trace: Trace, lengths_vary: bool, steps: int) -> N
         return _longest(requests)
 
     def micro_batches(split: Any, updater: Updater, *given: Any) -> list[MicroBatch]:
-        batches, budget = split(updater, *given), updater.spec.train.micro_batch_tokens
+        batches, budget = split(updater, *given), updater.micro_batch_tokens
         return _few(batches, budget if lengths_vary else 0) if is_last else batches[:1]
 
     patches.around(Run, "step", step)

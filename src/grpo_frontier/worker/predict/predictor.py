@@ -11,14 +11,14 @@ from grpo_frontier.metrics import PHASES
 from grpo_frontier.prediction import HOST_PEAK, PARTS, PEAK, RUNTIME, CannotPredict, Prediction
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.cards import CONTEXT_GIB, Card
-from grpo_frontier.worker.measure.gpu_advice import card_of
-from grpo_frontier.worker.model.precision import with_dtype_at
+from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
 from grpo_frontier.worker.predict.dry_run import Setting, dry_run
 from grpo_frontier.worker.predict.miniature import Capabilities, run_miniature
 from grpo_frontier.worker.predict.replay import Heap, Peak, replay
 from grpo_frontier.worker.predict.subject import read_subject
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib, trim_heap
+from grpo_frontier.worker.runtime.world import World
 
 _EFFECTIVE = (
     "model.dtype",
@@ -32,7 +32,7 @@ _EFFECTIVE = (
 def card_here(spec: RunSpec) -> Card | None:
     """The GPU that a run would take on this machine."""
     if spec.device != "cpu" and torch.cuda.is_available():
-        return card_of(torch.device("cuda", 0))
+        return World(torch.device("cuda", 0)).card
     if spec.device == "cuda":
         raise BadInput(
             "device=cuda, but torch finds no GPU here. To predict for one, name it to "
@@ -59,7 +59,7 @@ class Predictor:
         card, subject = self._card, self._subject
         if spec.eval.only:
             raise CannotPredict("an evaluation without training (eval.only=true)")
-        spec = with_dtype_at(card.capability if card else None, subject.adapt(spec))
+        spec = resolve(subject.adapt(spec), card)
         capabilities, limits = self._prepare(spec), self._limits(spec)
         runtime = self._runtime_mib
         room = MIB * (limits[PEAK] if card else min(limits.values()) - runtime)

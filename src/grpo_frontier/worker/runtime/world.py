@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec.cards import Card
 from grpo_frontier.worker.runtime import torch_settings
 from grpo_frontier.worker.runtime.interrupter import Interrupter, Stopped
 from grpo_frontier.worker.runtime.ranks import STORE_VARIABLE
@@ -30,6 +31,13 @@ class World:
     size: int = 1
     objects: dist.ProcessGroup | None = None  # over gloo: NCCL would copy them through the GPU
     interrupter: Interrupter = field(default_factory=Interrupter)
+
+    @property
+    def card(self) -> Card | None:
+        if self.device.type != "cuda":
+            return None
+        gpu = torch.cuda.get_device_properties(self.device)
+        return Card(gpu.total_memory / 2**30, (gpu.major, gpu.minor), gpu.name)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part, which may be empty. The parts join up again in rank order."""

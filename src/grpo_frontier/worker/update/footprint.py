@@ -90,7 +90,7 @@ class Footprint:
         per_token = self.activations + self.keys_and_values * longest_prompt / BLOCK_TOKENS
         return max(0, int(_USED_SHARE * left / per_token))
 
-    def room_for_copies(self, spec: RunSpec) -> int:
+    def room_for_copies(self, spec: RunSpec, micro_batch_tokens: int) -> int:
         """What sampling can hold, and still stay under the update's peak."""
         keeps = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
         if sizing.zero_stage(spec.offload, spec.train):  # its gradients are shards, or stay put
@@ -98,20 +98,20 @@ class Footprint:
         if keeps and spec.cuda_graph.name != "none":  # a graph would need them to stay too
             return 0
         most = sizing.sequences_per_process(spec.train) * spec.rollout.max_new_tokens
-        tokens = min(spec.train.micro_batch_tokens, most) // 2  # short completions may fill no more
+        tokens = min(micro_batch_tokens, most) // 2  # short completions may fill no more
         update = self.gradients + tokens * self.activations
         return max(0, update - self.sampling - (0 if keeps else self.cache))
 
 
-def with_micro_batches(
+def size_micro_batches(
     spec: RunSpec,
     footprint: Footprint,
     longest_prompt: int,
     policy: Policy,
     world: World,
     journal: Journal,
-) -> RunSpec:
-    """The spec with `train.micro_batch_tokens=0` replaced by the size that has room now."""
+) -> int:
+    """For `train.micro_batch_tokens=0`: the size that has room now."""
     key = "train.micro_batch_tokens"
     fitting = footprint.tokens_in(free_bytes(world.device, spec), spec, longest_prompt)
     earlier = journal.folder.outcome().effective.get(key) if spec.resume else None
@@ -123,7 +123,7 @@ def with_micro_batches(
             "With optimizer.in_backward each micro-batch is an update, so the free memory now "
             f"changes what is learned. To repeat this run, set {key}={tokens}."
         )
-    return spec.with_values({key: tokens})
+    return tokens
 
 
 def free_bytes(device: torch.device, spec: RunSpec) -> int:

@@ -39,6 +39,7 @@ class Updater:
     policy: Policy
     engine: Engine
     world: World
+    micro_batch_tokens: int
 
     def reference_logp(self, reference: Policy, rollouts: Rollouts) -> Tensor:
         return self._score(reference, rollouts, range(len(rollouts.lengths)), entropy=False).logp
@@ -110,8 +111,8 @@ class Updater:
         return self._assemble(rollouts, _on_cpu([], parts)[1])
 
     def _my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
-        budget = self.spec.train.micro_batch_tokens
-        return micro_batches(rollouts, self.world.share(sequences), budget, self.policy.packed)
+        mine = self.world.share(sequences)
+        return micro_batches(rollouts, mine, self.micro_batch_tokens, self.policy.packed)
 
     def _assemble(self, rollouts: Rollouts, parts: list[_Part]) -> TokenStats:
         """Every process's parts as per-token tensors, with NaN where there is none."""
