@@ -22,7 +22,7 @@ from grpo_frontier.prediction import (
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec.cards import find_card
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.model import shapes, varlen
 from grpo_frontier.worker.predict.predictor import Predictor
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
@@ -101,6 +101,18 @@ def test_a_gpus_parts_are_those_that_arithmetic_gives(model):
     assert parts[CACHE] == pytest.approx(cache, rel=0.15)
     assert sum(prediction.parts.values()) == pytest.approx(prediction.summary[PEAK])
     assert prediction.summary[PEAK] > prediction.summary["memory/allocated_peak_mib"]
+
+
+def test_attention_of_variable_length_is_traced_only_if_torch_has_its_arguments(model, monkeypatch):
+    spec = quick_spec(SIZES | {"model.name": model, "model.dtype": "auto", "device": "auto"})
+
+    def as_in_torch_2_11(*tensors, return_aux=None, scale=None, window_size=(-1, -1)):
+        raise AssertionError("a real run would not call it")
+
+    monkeypatch.setattr(varlen, "kernel", lambda: as_in_torch_2_11)
+    prediction = Predictor(spec, find_card("L4")).predict(spec)
+    assert prediction.effective["model.dtype"] == "bfloat16"
+    assert prediction.summary[PEAK] > 0
 
 
 def test_a_reference_is_on_the_gpu_or_on_the_host_and_only_a_local_host_is_a_limit(model):

@@ -1,5 +1,6 @@
 """Having the trainer take its routes for a given GPU, on the fake tensors that stand for one."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,7 @@ from grpo_frontier.ops.head import backend
 from grpo_frontier.ops.head.rows import RowStats
 from grpo_frontier.spec.cards import Card
 from grpo_frontier.worker.engines.types import bytes_on
-from grpo_frontier.worker.model import attention, tree_layout
+from grpo_frontier.worker.model import attention, tree_layout, varlen
 from grpo_frontier.worker.predict.fake_tensors import GPU
 from grpo_frontier.worker.predict.patching import Patches, nothing
 from grpo_frontier.worker.predict.trace import CAPTURE_STREAM, GRAPH_POOL, Trace
@@ -36,13 +37,18 @@ def as_gpu(patches: Patches, trace: Trace, card: Card) -> None:
             card.has_bfloat16 and dtype.itemsize == 2 and value_size == size <= _LARGEST_FLASH_HEAD
         )
 
+    def takes_varlen(dtype: torch.dtype, size: int, value_size: int) -> bool:
+        """Under torch 2.11 the call lacks these arguments, and a real run passes it over."""
+        has = {"enable_gqa", "seqused_k"} <= set(inspect.signature(varlen.kernel()).parameters)
+        return has and takes_flash(dtype, size, value_size)
+
     def attends_by_flash(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
         return type(mask) is not Tensor and takes_flash(query.dtype, key.shape[3], value.shape[3])
 
     def decode_kernel(
         _: Any, dtype: torch.dtype, heads: tuple[int, ...], value_size: int, windowed: bool
     ) -> kernels.Kernel:
-        is_flash = not windowed and takes_flash(dtype, heads[2], value_size)
+        is_flash = not windowed and takes_varlen(dtype, heads[2], value_size)
         return kernels.flash if is_flash else kernels.memory_efficient
 
     patches.set(Tensor, "is_cuda", property(lambda tensor: tensor.device == GPU))
@@ -53,7 +59,7 @@ def as_gpu(patches: Patches, trace: Trace, card: Card) -> None:
     patches.set(attention, "_takes_flash", attends_by_flash)
     patches.set(torch.nn.attention.bias, "causal_lower_right", _causal_bias)
     patches.set(tree_layout, "VARLEN_DEVICES", {GPU.type})
-    patches.set(tree_layout, "_varlen_works", lambda _, dtype, n: takes_flash(dtype, *n[2:]))
+    patches.set(tree_layout, "_varlen_works", lambda _, dtype, n: takes_varlen(dtype, *n[2:]))
     patches.everywhere(kernels.kernel_for, decode_kernel)
     patches.everywhere(bytes_on, lambda _, held: bytes_on(GPU, (t for t in held if t.is_cuda)))
     patches.set(backend, "checked_triton", lambda *_: _TRITON_PASSES)
