@@ -3,11 +3,15 @@
 import importlib.util
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+from transformers import PreTrainedConfig
 
+from grpo_frontier.spec import RolloutSpec
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.rollout.collect import Collector
+from grpo_frontier.worker.rollout.samplers import Stopping
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.types import Completion
@@ -63,6 +67,8 @@ class Scripted:
 
     def __init__(self, tokenizer, scripts):
         self.tokenizer, self.scripts, self.requests = tokenizer, scripts, []
+        model = SimpleNamespace(generation_config=None, config=PreTrainedConfig())
+        self._stopping = Stopping(RolloutSpec(), tokenizer, model, fixed_length=False)
 
     def generate(self, requests):
         self.requests.append(list(requests))
@@ -75,7 +81,7 @@ class Scripted:
         if isinstance(written, str):
             ids = [*self.tokenizer.encode(written), self.tokenizer.eos_token_id]
         kept = ids[: request.max_new_tokens]
-        text = self.tokenizer.decode([i for i in kept if i != self.tokenizer.eos_token_id])
+        text = self._stopping.text(kept)
         return Completion(kept, [-1.0] * len(kept), text, truncated=kept != ids)
 
     def sync_weights(self):

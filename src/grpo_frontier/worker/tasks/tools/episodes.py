@@ -10,7 +10,7 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.tasks.data.content import asks_something
 from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
-from grpo_frontier.worker.tasks.tools.chat import Output, ToolChat
+from grpo_frontier.worker.tasks.tools.chat import ToolChat
 from grpo_frontier.worker.tasks.tools.environments import Instance
 from grpo_frontier.worker.tasks.tools.functions import Malformed, Tools, as_text, job_of
 from grpo_frontier.worker.tasks.tools.threads import Job, Lane, Result, side_by_side
@@ -22,11 +22,7 @@ _NO_NAME = "unknown"  # of a call that names no tool
 _CUT = " [cut]"
 _LONGEST_TOKEN = 128  # characters; text beyond so many for each token is not even tokenized
 
-
-@dataclass(frozen=True)
-class _Call:
-    name: str
-    job: Job | Malformed
+_Call = tuple[str, Job | Malformed]  # the tool's name, and its job or why there is none
 
 
 @dataclass
@@ -51,7 +47,7 @@ class ToolUse:
     @property
     def facts(self) -> dict[str, Any]:
         names = {"task.tool_names": " ".join(self.toolbox.names)}
-        return names | ({"task.call_format": self.chat.format.name} if self.chat else {})
+        return names | ({"task.call_format": self.chat.parser.name} if self.chat else {})
 
     def begin(self, prompts: Sequence[Prompt], seeds: Sequence[str]) -> "ToolEpisodes":
         instances: Sequence[Instance | None] = [None] * len(prompts)
@@ -127,15 +123,17 @@ class ToolEpisodes:
         if episode.tools and self._use.chat:
             try:
                 message = self._use.chat.parse(
-                    turn.context, text, episode.prompt.template_arguments
+                    turn.context, turn.completion, episode.prompt.template_arguments
                 )
                 calls = [_call(one["function"], episode) for one in message.get("tool_calls", [])]
             except Malformed as fault:
-                calls = [_Call(_NO_NAME, fault)]
+                message["content"], calls = "", [(_NO_NAME, fault)]
         episode.conversation.messages.append(message)
         episode.conversation.turns.append({"role": "assistant", "content": text})
-        # The numbers in a call are no answer.
-        episode.answer = (message["content"] if "tool_calls" in message else "") if calls else None
+        # Neither a call nor a thought is an answer, and rewards know only `<think>` for a thought.
+        thinks = any(message[field] for field in set(message) - {"role", "content"})
+        is_mixed = calls or (thinks and "</think>" not in text)
+        episode.answer = message["content"] if is_mixed else None
         if turn.completion.truncated:
             return []
         episode.conversation.out_of_turns = is_last and bool(calls)
@@ -145,31 +143,38 @@ class ToolEpisodes:
         work = []
         for turn, made in zip(turns, calls, strict=True):
             instance = self._episodes[turn.episode].instance
-            jobs = [call.job for call in made if not isinstance(call.job, Malformed)]
+            jobs = [job for _, job in made if not isinstance(job, Malformed)]
             work.append((instance.lane if instance else Lane(self._use.toolbox.loop), jobs))
         return side_by_side(work, self._spec.tool_concurrency, self._spec.tool_timeout)
 
-    def _answer(
-        self, turn: Turn, calls: list[_Call], results: Iterator[Result]
-    ) -> list[int] | None:
-        episode = self._episodes[turn.episode]
-        conversation = episode.conversation
-        whole = [Output(call.name, self._text(call, results, conversation)) for call in calls]
-        outputs, ids = self._fitted(whole, turn, episode)
+    def _answer(self, turn: Turn, calls: list[_Call], ran: Iterator[Result]) -> list[int] | None:
+        """Outputs are cut to half their length until the model has a token left to go on with."""
+        assert self._use.chat
+        episode, last = self._episodes[turn.episode], turn.completion.ids[-1]
+        conversation, shortened = episode.conversation, self._use.shortened
+        whole = [(name, self._text(job, ran, conversation)) for name, job in calls]
         conversation.calls += len(calls)
-        conversation.cut += sum(output not in outputs for output in whole)
-        for output in outputs:
-            conversation.messages.append({"role": "tool", **vars(output)})
-            conversation.turns.append({"role": "tool", **vars(output)})
-        episode.out_of_room = ids is None
-        return ids
+        tokens = min(turn.room, self._spec.max_tool_tokens or turn.room)
+        while tokens:
+            kept = [(name, shortened(text, tokens)) for name, text in whole]
+            outputs = [{"role": "tool", "name": name, "content": text} for name, text in kept]
+            ids = self._use.chat.reply(outputs, last, episode.prompt.template_arguments)
+            if len(ids) < turn.room:
+                conversation.cut += sum(output not in kept for output in whole)
+                conversation.messages += outputs
+                conversation.turns += copy.deepcopy(outputs)  # a reward may change the messages
+                return ids
+            tokens //= 2
+        conversation.cut += len(calls)
+        episode.out_of_room = True
+        return None
 
-    def _text(self, call: _Call, results: Iterator[Result], conversation: Conversation) -> str:
+    def _text(self, job: Job | Malformed, ran: Iterator[Result], conversation: Conversation) -> str:
         """A failure is written as TRL writes it, which rewards made for TRL may look for."""
-        if isinstance(call.job, Malformed):
+        if isinstance(job, Malformed):
             conversation.malformed += 1
-            error = str(call.job)
-        elif (result := next(results)).timed_out:
+            error = str(job)
+        elif (result := next(ran)).timed_out:
             conversation.timed_out += 1
             error = f"The call timed out after {self._spec.tool_timeout:g} s."
         elif result.error:
@@ -179,25 +184,10 @@ class ToolEpisodes:
             return str(result.value)
         return as_text({"error": error})
 
-    def _fitted(
-        self, whole: list[Output], turn: Turn, episode: _Episode
-    ) -> tuple[list[Output], list[int] | None]:
-        """Outputs are cut to half their length until the model has a token left to go on with."""
-        assert self._use.chat
-        last, arguments = turn.completion.ids[-1], episode.prompt.template_arguments
-        tokens = min(turn.room, self._spec.max_tool_tokens or turn.room)
-        while tokens:
-            outputs = [replace(o, content=self._use.shortened(o.content, tokens)) for o in whole]
-            ids = self._use.chat.reply(outputs, last, arguments)
-            if len(ids) < turn.room:
-                return outputs, ids
-            tokens //= 2
-        return [], None
-
 
 def _call(function: dict[str, Any], episode: _Episode) -> _Call:
     name, arguments = function["name"], copy.deepcopy(function["arguments"])
     try:
-        return _Call(name, job_of(name, arguments, episode.tools))
+        return name, job_of(name, arguments, episode.tools)
     except Malformed as fault:
-        return _Call(name if name in episode.tools else _NO_NAME, fault)
+        return name if name in episode.tools else _NO_NAME, fault

@@ -44,15 +44,12 @@ class Toolbox:
 
     def listed_in(self, examples: Examples) -> Examples:
         """The same rows, each with the schemas of its tools for the chat template."""
-        replaced: list[str] = []
+        replacing = "The run's own tools replace those in the column tools."
 
         def listing(rows: Iterable[Example]) -> Iterator[Example]:
             for row in rows:
-                if "tools" in row.template_arguments and not replaced:
-                    replaced.append(row.where)
-                    examples.notices.append(
-                        f"The run's own tools replace those in the column tools, from {row.where}."
-                    )
+                if "tools" in row.template_arguments and replacing not in examples.notices:
+                    examples.notices.append(replacing)
                 kind = self.environments and self.environments.kind_of(row.columns, row.where)
                 # An empty list would still make Llama's template speak of tools.
                 tools = {"tools": self._schemas[kind] or None}
