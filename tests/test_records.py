@@ -123,7 +123,7 @@ def test_a_failed_write_names_its_file(folder):
     folder.events_file.symlink_to("/dev/full")
     with pytest.raises(OSError, match=r"No space left.*events\.jsonl") as failure:
         folder.emit("start")
-    assert f"resume={folder.path}" in folder.cannot_write(failure.value)
+    assert folder.cannot_write(failure.value).startswith("The disk is full")
 
 
 def test_the_last_checkpoint_is_the_one_on_disk_though_a_kill_kept_it_from_the_record(tmp_path):

@@ -2,11 +2,13 @@
 
 import errno
 import fcntl
+import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -29,6 +31,27 @@ def append_to_file(path: Path, lines: bytes) -> None:
             file.seek(-1, os.SEEK_END)
             lines = lines if file.read(1) == b"\n" else b"\n" + lines
         file.write(lines)
+
+
+def whole_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
+    """Each line of JSON with its value, less those that a kill or a full disk cut short."""
+    with path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                value = json.loads(line)
+                yield line.rstrip() + b"\n", value
+
+
+def blank_torn_lines(path: Path) -> None:
+    """Torn lines become spaces before the next line, so that readers keep their offsets."""
+    with path.open("r+b") as file:
+        offset = 0
+        for line in file.readlines()[:-1]:  # another process may be writing the last
+            try:
+                json.loads(line)
+            except ValueError:
+                os.pwrite(file.fileno(), b" " * len(line), offset)
+            offset += len(line)
 
 
 def lock(descriptor: int, shared: bool = False, wait_s: float = 0.0) -> bool:

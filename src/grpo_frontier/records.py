@@ -30,7 +30,7 @@ _WARM_MEDIANS = [name for name, metric in METRICS.items() if metric.summary is S
 Status = Literal["ok", "oom", "diverged", "timeout", "crashed", "interrupted", "running"]
 EventKind = Literal[
     "start", "resume", "setup", "phase", "peaks", "step", "eval", "summary", "notice",
-    "checkpoint", "stop", "end",
+    "checkpoint", "model", "stop", "end",
 ]  # fmt: skip
 
 
@@ -48,7 +48,8 @@ class Event:
     summary     metrics: whole-run metrics
     notice      info: message, for the user
     checkpoint  step: a checkpoint is complete
-    stop        the run is to save and end; any end but ok then has its info: status, message, phase
+    model       step: the model of that step is saved
+    stop        the run is to save and end; any end but ok then has this event's info
     end         info: status, and on failure phase, message, bad_input
     """
 
@@ -131,9 +132,18 @@ class RunFolder:
         names = (path.name.removeprefix("step-") for path in self.checkpoints_dir.glob("step-*"))
         return max((int(name) for name in names if name.isdecimal()), default=None)
 
+    def checkpoint_dir(self, step: int) -> Path:
+        return self.checkpoints_dir / f"step-{step}"
+
+    def model_step(self) -> int | None:
+        """The step of the model in `model/`, where the run has recorded it."""
+        steps = [event.step for event in self.read_events()[0] if event.kind == "model"]
+        return steps[-1] if steps else None
+
     def write_spec(self, spec: RunSpec) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        write_json(self.spec_file, {"format": FORMAT, **spec.to_dict()})
+        data = {"format": FORMAT, **spec.to_dict()}  # not masked, which would change the run
+        replace_file(self.spec_file, (json.dumps(data, indent=2) + "\n").encode())
 
     def read_spec(self) -> RunSpec:
         data = _read_versioned(self.spec_file)
@@ -233,19 +243,16 @@ class RunFolder:
     def cannot_write(self, error: BaseException) -> str:
         """The message for a write that failed."""
         text = str(error).strip().partition("\n")[0]
-        if not is_disk_full(error):
-            return f"Cannot write to {self.path} ({text})."
-        return (
-            f"The disk is full ({text}). Free some space; any earlier checkpoint is whole, "
-            f"and resume={self.path} goes on from it."
-        )
+        if is_disk_full(error):
+            return f"The disk is full ({text}). Free some space."
+        return f"Cannot write to {self.path} ({text})."
 
-    def record_stop(self, status: Status, message: str) -> None:
+    def record_stop(self, status: Status, message: str, bad_input: bool = False) -> None:
         """Name the cause of an end that is still to come, unless it has been named."""
         events, _ = self.read_events()
         if not (_has_ended(events) or _pending_stop(events)):
             phase = _fold({}, events, {"status": status}).phase
-            self.emit("stop", status=status, message=message, phase=phase)
+            self.emit("stop", status=status, message=message, phase=phase, bad_input=bad_input)
 
     def record_end(
         self,
@@ -263,7 +270,7 @@ class RunFolder:
         if status != "ok" and (stop := _pending_stop(events)):
             if status in ("oom", "diverged", "crashed"):
                 self.emit("notice", message=f"The run failed while it was stopping. {message}")
-            self.emit("end", **stop, bad_input=False)
+            self.emit("end", **stop)
         else:
             self.emit("end", status=status, **({} if status == "ok" else how))
 

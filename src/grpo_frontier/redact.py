@@ -1,39 +1,77 @@
-"""Keeps tokens and passwords out of logs, run folders and MLflow."""
+"""Keeps tokens and passwords out of logs, run folders and trackers.
+
+A setting holds a value from the environment as its reference, `${oc.env:NAME}`, and only the
+process that needs the value expands it. Whatever is shown or recorded passes through `redact`.
+"""
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
-MASK = "***"
+from grpo_frontier.errors import BadInput
 
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|(API|ACCESS)_KEY)$|^PGPASSWORD$")
-_SHORTEST_SECRET = 8  # masking "1" or "true" wherever it occurs would only garble the text
+MASK = "***"
+REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY)$|^PGPASSWORD$")
 _PATTERNS = (
     re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)"),  # scheme://user:password@host
-    re.compile(r"(?i)([?&][\w-]*(?:token|password|secret|signature|key)=)[^&\s\"']+"),
+    re.compile(r"(?i)([?&][\w-]*(?:token|password|secret|signature|key)=)(?!\$\{)[^&\s\"']+"),
     re.compile(r"(Bearer )[\w.~+/=-]{16,}"),
     re.compile(r"()\bhf_[A-Za-z0-9]{30,}"),
 )
+_expanded: set[str] = set()  # the variables that this process's settings refer to
 
 
 def redact(value: Any) -> Any:
     """Mask credentials in a string, or in every string of a JSON-like value."""
-    secrets = [
-        secret
-        for name, secret in os.environ.items()
-        if _SECRET_VARIABLE.search(name) and len(secret) >= _SHORTEST_SECRET
-    ]
-    return _mask(value, sorted(secrets, key=len, reverse=True))
+    secrets = _secrets()
 
-
-def _mask(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _mask(item, secrets) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_mask(item, secrets) for item in value]
-    if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, MASK)
+    def mask(text: str) -> str:
+        for _, secret in secrets:
+            text = text.replace(secret, MASK)
         for pattern in _PATTERNS:
-            value = pattern.sub(rf"\g<1>{MASK}", value)
+            text = pattern.sub(rf"\g<1>{MASK}", text)
+        return text
+
+    return _in_texts(value, mask)
+
+
+def with_references(value: Any) -> Any:
+    """With the reference in place of each secret of the environment, as a shell expands one."""
+    for name, secret in _secrets():
+        value = _in_texts(value, lambda text: text.replace(secret, reference(name)))  # noqa: B023
     return value
+
+
+def expanded(value: Any) -> Any:
+    """With each reference's value in its place. From then on, `redact` masks those values."""
+
+    def look_up(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise BadInput(f"A setting refers to {match[0]}, and that variable is not set. Set it.")
+        _expanded.add(match[1])
+        return os.environ[match[1]]
+
+    return _in_texts(value, lambda text: REFERENCE.sub(look_up, text))
+
+
+def reference(name: str) -> str:
+    return f"${{oc.env:{name}}}"
+
+
+def _secrets() -> list[tuple[str, str]]:
+    """Longest first. A short value or a word, such as "postgres", also occurs in ordinary text."""
+    named = (name for name in os.environ if name in _expanded or _SECRET_VARIABLE.search(name))
+    values = ((name, os.environ[name]) for name in named)
+    found = [(name, text) for name, text in values if len(text) >= (16 if text.isalpha() else 8)]
+    return sorted(found, key=lambda item: -len(item[1]))
+
+
+def _in_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _in_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

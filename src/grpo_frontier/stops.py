@@ -1,8 +1,10 @@
 """What stops a run, and how long it then has to save. The command and the worker both read it."""
 
+import ctypes
 import math
 import os
 import signal
+import sys
 import time
 
 from grpo_frontier.errors import BadInput
@@ -12,6 +14,7 @@ GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
 # For a sweep's trials. It is no setting, since a run is known by its settings.
 WITHOUT_CHECKPOINT = {GRACE_VARIABLE: "0"}
 _USUAL_GRACE_S = 300
+_PR_SET_PDEATHSIG = 1
 _ECHO_S = 0.05  # one stop may come twice, as when it is sent to a whole group and passed on too
 
 
@@ -50,6 +53,12 @@ def grace_seconds(spec: RunSpec, environment: dict[str, str] | None = None) -> f
     if not seconds >= 0:
         raise BadInput(f"{GRACE_VARIABLE}={text} must be a number of seconds, 0 or more.")
     return seconds if spec.train.checkpoint_on_stop and not spec.eval.only else 0
+
+
+def die_with_parent() -> None:
+    """Only Linux offers it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def with_warnings() -> list[signal.Signals]:

@@ -63,6 +63,15 @@ def flatten(
     return flat
 
 
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`, for a run's settings."""
+    groups: dict[str, Any] = {}
+    for key, value in flat.items():
+        group, _, name = key.partition(".")
+        (groups.setdefault(group, {}) if name else groups)[name or group] = value
+    return groups
+
+
 def _checked(key: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
     if isinstance(kind, types.UnionType):  # X | None
         return None if value is None else _checked(key, value, typing.get_args(kind)[0], rules)

@@ -266,6 +266,11 @@ class TrainSpec(Group):
     checkpoint_minutes: float = setting(0.0, at_least=0)
     keep_checkpoint: bool = False
 
+    @property
+    def writes_checkpoints(self) -> bool:
+        """Whether it may write one though nothing stops it."""
+        return bool(self.checkpoint_every or self.checkpoint_minutes or self.keep_checkpoint)
+
     def check(self) -> None:
         if self.group_size < 2:
             raise BadInput(

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.redact import expanded
 from grpo_frontier.spec import groups, limits, sizing
 from grpo_frontier.spec.fields import build, flatten, setting
 from grpo_frontier.spec.sampler import SamplerSpec
@@ -71,6 +72,10 @@ class RunSpec:
         if spec.resume is None:  # a run that has begun keeps its sizes
             spec.check_limits()
         return spec
+
+    def with_environment(self) -> Self:
+        """A copy with the value of each `${oc.env:NAME}`. It must not be stored or shown."""
+        return self.from_record(expanded(self.to_dict()))
 
     @property
     def is_multi_turn(self) -> bool:

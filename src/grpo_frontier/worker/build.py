@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_frontier.errors import BadInput
+import grpo_frontier
 from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.defaults import resolve
+from grpo_frontier.worker import resume
 from grpo_frontier.worker.engines import Engine, checkpoint, make_engine
 from grpo_frontier.worker.engines.checkpoint import Progress
 from grpo_frontier.worker.engines.types import trained_parameters
@@ -21,6 +22,7 @@ from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.reference import Reference, make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source
 from grpo_frontier.worker.optim import make_optimizer
+from grpo_frontier.worker.optim.schedule import share_of_peak
 from grpo_frontier.worker.rollout.collect import Collector
 from grpo_frontier.worker.rollout.samplers import Stopping, check_sampler, kept_bytes, make_sampler
 from grpo_frontier.worker.runtime import machine
@@ -46,25 +48,35 @@ class Trainer:
     findings: Findings  # of the probes so far
     update_probe: UpdateProbe
     steps_done: int  # before this process started
+    lr_scale: float  # below 1 where a decaying run was extended
+
+    def lr_share(self, step: int) -> float:
+        return self.lr_scale * share_of_peak(self.spec.train, step)
 
     def progress(self, step: int) -> Progress:
         """For a checkpoint after that step."""
-        updates, data_hash = self.engine.optimizer.updates, self.task.facts.get("task.data_hash")
-        findings, scalars = asdict(self.findings), self.engine.get_scalars()
-        return Progress(step, updates, self.collector.cursor, data_hash, findings, scalars)
+        return Progress(
+            step,
+            self.engine.optimizer.updates,
+            self.collector.cursor,
+            self.task.facts.get("task.data_hash"),
+            asdict(self.findings),
+            self.engine.get_scalars(),
+            self.lr_share(step),
+            grpo_frontier.__version__,
+        )
 
 
 def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
     spec = resolve(spec, world.card)
-    saved = checkpoint.latest(journal.folder.checkpoints_dir, spec.train) if spec.resume else None
+    saved = checkpoint.latest(journal.folder, spec.train) if spec.resume else None
     check_sampler(spec, world.device.type == "cuda")
     source = open_source(spec.model)
     task = load_task(spec, source.tokenizer, journal.folder)
-    data_hash = task.facts.get("task.data_hash")
-    progress = saved.progress if saved else Progress(0, 0, 0, data_hash, {})
-    _check_resumable(spec, data_hash, progress)
+    progress = saved.progress if saved else Progress(0, 0, 0, task.facts.get("task.data_hash"), {})
+    resume.check(spec, task.facts, progress, journal)
     for message in task.notices:
         journal.notice(message)
 
@@ -112,6 +124,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         Findings(**progress.findings),
         update_probe,
         progress.step,
+        resume.lr_scale(spec.train, progress, journal.folder),
     )
 
 
@@ -124,16 +137,6 @@ def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
         return footprint
     fixed = footprint.fixed + kept_bytes(policy, spec, task.longest_prompt)
     return replace(footprint, fixed=fixed, cache=0, sampling=0)
-
-
-def _check_resumable(spec: RunSpec, data_hash: str | None, saved: Progress) -> None:
-    if saved.data_hash != data_hash:
-        raise BadInput(
-            f"The data of this run ({spec.task.path or spec.task.name}) has changed since its "
-            "checkpoint, so it would not see the same prompts. Restore it, or start a new run."
-        )
-    if saved.step > spec.train.steps:
-        raise BadInput(f"The checkpoint is at step {saved.step}. Set train.steps to that or more.")
 
 
 def describe_policy(spec: RunSpec, policy: Policy, world: World) -> dict[str, Any]:

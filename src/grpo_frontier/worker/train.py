@@ -9,6 +9,7 @@ from grpo_frontier.errors import Diverged, is_out_of_memory
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import assemble
+from grpo_frontier.worker.checkpoints import CheckpointSchedule
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.types import WEIGHT
 from grpo_frontier.worker.evaluation.alone import evaluate_alone
@@ -20,7 +21,6 @@ from grpo_frontier.worker.measure.probe import probe
 from grpo_frontier.worker.measure.quantization import probe_quantization
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
 from grpo_frontier.worker.model.saving import master_rounding, save_model
-from grpo_frontier.worker.optim.schedule import learning_rate
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.safe_stop import SafeStop
@@ -48,8 +48,10 @@ def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
     if spec.eval.only:
         evaluate_alone(spec, world, journal, meters)
     else:
-        Run(spec, world, journal, meters).run()
-    guard.check_memory()
+        run = Run(spec, world, journal, meters)
+        guard.safe_stop = run.stop
+        run.run()
+    guard.finish()
 
 
 class Run:
@@ -58,41 +60,51 @@ class Run:
         with meters.phase("load"):
             self.trainer = assemble(spec, world, journal)
         self.spec = self.trainer.spec
-        self.stop = SafeStop(world, self.trainer.steps_done)
-        self.cursor = self.trainer.collector.cursor  # after the last whole step; sampling moves on
+        self.stop = SafeStop(
+            world,
+            self.trainer.steps_done,
+            lambda: not self.trainer.engine.has_changed,
+            self.save_checkpoint,
+        )
+        self.mark_whole(self.trainer.steps_done)
 
     def run(self) -> None:
-        with self.stop.saving(self.save_checkpoint):
-            self.loop()
-
-    def loop(self) -> None:
         train, done = self.spec.train, self.trainer.steps_done
         advisor = Advisor(self.spec, self.journal.notice)
-        if done:
-            self.journal.emit("resume", done)
+        if self.spec.resume:
+            self.journal.go_back_to(done, train.steps)
         evaluations = Evaluations(self.trainer, self.journal, self.meters, self.stop)
         evaluations.before_training()
+        checkpoints = CheckpointSchedule(self.trainer, self.journal)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
             metrics = self.step(step) | self.measure()
             self.journal.emit("step", step, metrics=metrics)
-            self.stop.whole_step, self.cursor = step, self.trainer.collector.cursor
+            self.mark_whole(step)
             advisor.watch(metrics)
-            if train.checkpoint_every and (
-                step % train.checkpoint_every == 0 or step == train.steps
-            ):
-                self.save_checkpoint(step)
+            if checkpoints.is_due(step):
+                self.stop.save()
             evaluations.after_step(step)
         self.journal.sum_up()
         self.journal.emit("setup", effective=self.trainer.collector.sampler.effective)
-        evaluations.after_training()
         if train.save_model:
             self.save_model()
+        if self.stop.has_unsaved and checkpoints.is_due_at_the_end():
+            self.stop.save()
+        evaluations.after_training()
         self.measure()
+        checkpoints.clear_unless_kept()
+
+    def mark_whole(self, step: int) -> None:
+        """The next step moves the cursor and the loss scale before it changes any weight."""
+        self.cursor, self.scalars = self.trainer.collector.cursor, self.trainer.engine.get_scalars()
+        self.stop.whole_step = step
+        self.trainer.engine.has_changed = False
 
     def step(self, step: int) -> dict[str, float]:
         engine, updater, phase = self.trainer.engine, self.trainer.updater, self.meters.phase
-        lr = learning_rate(self.spec.train, step)
+        lr_share = self.trainer.lr_share(step)
+        lr = self.spec.train.lr * lr_share
 
         with phase("rollout"), engine.whole_weights(), self.stop.droppable():
             rollouts, metrics = self.trainer.collector.next_batch(step)
@@ -110,7 +122,7 @@ class Run:
             with phase("optimizer"):
                 norms.append(engine.step(lr))
             _require_finite(norms[-1], step, self.spec)
-            self.trainer.update_probe.follow(step, norms[-1])
+            self.trainer.update_probe.follow(lr_share, norms[-1])
 
         metrics |= self.probe_update(step) | engine.take_metrics()
         metrics |= reward_metrics(rollouts) | policy_metrics(self.spec, batch)
@@ -159,14 +171,13 @@ class Run:
     def measure(self) -> dict[str, float]:
         return record_peaks(self.meters, self.world, self.journal)
 
-    def save_checkpoint(self, step: int) -> None:
-        folder = self.journal.folder.checkpoints_dir
-        progress = replace(self.trainer.progress(step), cursor=self.cursor)
+    def save_checkpoint(self) -> None:
+        folder, step = self.journal.folder.checkpoints_dir, self.stop.whole_step
+        progress = replace(self.trainer.progress(step), cursor=self.cursor, scalars=self.scalars)
         with self.meters.phase("save"):
             probe_state = self.trainer.update_probe.state()
             checkpoint.save(folder, progress, self.trainer.engine, self.journal.writes, probe_state)
         self.journal.emit("checkpoint", step)
-        self.stop.saved_step = step
 
     def save_model(self) -> None:
         policy, engine, journal = self.trainer.policy, self.trainer.engine, self.journal
@@ -177,6 +188,7 @@ class Run:
                 if journal.writes:
                     folder = journal.folder.model_dir
                     save_model(policy, self.trainer.source, self.spec, folder, journal.notice)
+        journal.emit("model", self.stop.whole_step)
 
 
 def _require_finite(norm: float, step: int, spec: RunSpec) -> None:

@@ -54,15 +54,15 @@ def test_damage_to_any_file_is_refused_before_it_is_used(saved, damage):
         whole = file.read_bytes()
         file.write_bytes(damage(whole)) if damage else file.unlink()
         with pytest.raises(BadInput, match=f"Cannot read the checkpoint {re.escape(str(saved))}"):
-            checkpoint.latest(saved.parent, TrainSpec())
+            checkpoint.open_checked(saved, TrainSpec())
         file.write_bytes(whole)
-    assert checkpoint.latest(saved.parent, TrainSpec()).progress.step == 1
+    assert checkpoint.open_checked(saved, TrainSpec()).progress.step == 1
 
 
 def test_a_newer_format_is_refused_rather_than_guessed(saved):
     (saved / "state.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(BadInput, match=r"has format 3.*Upgrade grpo-frontier\.$"):
-        checkpoint.latest(saved.parent, TrainSpec())
+        checkpoint.open_checked(saved, TrainSpec())
 
 
 def test_a_resumed_run_draws_its_prompts_from_the_stored_cursor(saved, tmp_path):
@@ -108,6 +108,8 @@ def test_saving_and_loading_take_less_memory_than_the_gradient_that_is_absent(di
 
     folder, engine = tmp_path / "checkpoints", trainer.engine
     saving = growth_mib(lambda: checkpoint.save(folder, trainer.progress(1), engine, True))
-    loading = growth_mib(lambda: checkpoint.restore(checkpoint.latest(folder, TrainSpec()), engine))
+    loading = growth_mib(
+        lambda: checkpoint.restore(checkpoint.open_checked(folder / "step-1", TrainSpec()), engine)
+    )
     assert saving < (gradient_mib if disk else 0.1 * gradient_mib)
     assert loading < gradient_mib

@@ -14,13 +14,13 @@ def beside_adamw(trainer, lr, reference_lr):
     start = weights_of(trainer)
     reference = torch.nn.Parameter(start.clone())
     optimizer = torch.optim.AdamW([reference], lr=reference_lr, weight_decay=0.0)
-    for step, rewards in enumerate((range(12), [1, 0, 0] * 4, [0, 0, 0, 5] * 3), 1):
+    for rewards in (range(12), [1, 0, 0] * 4, [0, 0, 0, 5] * 3):
         accumulate(trainer, fixed_rollouts(rewards))
         gradients = [p.grad.flatten().float() for p in trainer.policy.parameters()]
         reference.grad = torch.cat(gradients)
         torch.nn.utils.clip_grad_norm_([reference], trainer.spec.train.max_grad_norm)
         optimizer.step()
-        trainer.update_probe.follow(step, trainer.engine.step(lr))
+        trainer.update_probe.follow(1.0, trainer.engine.step(lr))
     made, meant = (weights_of(trainer) - start).double(), (reference.detach() - start).double()
     expected = {
         "update/error": float((made - meant).norm() / meant.norm()),

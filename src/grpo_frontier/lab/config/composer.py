@@ -3,7 +3,6 @@
 import copy
 import functools
 import glob
-import json
 import os
 import re
 import typing
@@ -29,6 +28,7 @@ from omegaconf.errors import OmegaConfBaseException
 import grpo_frontier
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hints, presets
+from grpo_frontier.lab.config.interpolation import interpolated
 from grpo_frontier.lab.config.loader import Loader
 from grpo_frontier.lab.config.mappings import merged
 from grpo_frontier.lab.config.models import model_size
@@ -43,7 +43,7 @@ from grpo_frontier.lab.config.overrides import (
 )
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
-from grpo_frontier.spec.fields import MAPPING_KEYS, build, suggest
+from grpo_frontier.spec.fields import MAPPING_KEYS, build, nested, suggest
 
 BASE_CONFIG = "config"
 
@@ -152,7 +152,7 @@ class Composer:
 
     def draft(self, overrides: Sequence[str]) -> RunSpec:
         """A spec whose values are each valid, though they may contradict one another."""
-        return build(RunSpec, _nested(self.values(overrides)))
+        return build(RunSpec, nested(self.values(overrides)))
 
     def on_base(self, overrides: Sequence[str]) -> list[str]:
         """Overrides that give the same settings with no -cn or -cd: a command to pass on."""
@@ -258,7 +258,7 @@ def plain_data(config: Any, resolve: bool = True) -> dict[str, Any]:
 
 
 def spec_of(values: dict[str, Any]) -> RunSpec:
-    return RunSpec.from_dict(_nested(values))
+    return RunSpec.from_dict(nested(values))
 
 
 def resolved(values: dict[str, Any]) -> dict[str, Any]:
@@ -266,16 +266,14 @@ def resolved(values: dict[str, Any]) -> dict[str, Any]:
     first = _interpolated(values)
     automatic = [key for key in AUTOMATIC if first[key] == AUTO]
     known = {key: value for key, value in first.items() if value != AUTO or key == "model.dtype"}
-    draft = build(RunSpec, _nested(known))
+    draft = build(RunSpec, nested(known))
     size = model_size(draft.model)
     return _interpolated(values | {key: AUTOMATIC[key](draft, size) for key in automatic})
 
 
 def _interpolated(values: dict[str, Any]) -> dict[str, Any]:
-    if "${" in json.dumps(values):
-        with explained():
-            values = flatten(plain_data(OmegaConf.create(_nested(values))))
-    return _as_declared(values)
+    with explained():
+        return _as_declared(interpolated(values))
 
 
 def _reads_only_shipped(loader: ConfigLoader) -> bool:
@@ -333,14 +331,6 @@ def _as_kind(value: Any, kind: Any) -> Any:
     if isinstance(value, list) and kind == list[str]:
         return [_as_kind(item, str) for item in value]
     return str(value) if kind in (str, str | None) and type(value) in (int, float) else value
-
-
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        group, _, name = key.partition(".")
-        (nested.setdefault(group, {}) if name else nested)[name or group] = value
-    return nested
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def fingerprints(spec: RunSpec) -> dict[str, str]:
     """A digest of each input file, by its path. Raises `BadInput` if one is missing."""
     spec.task.check_has_rows()
     digests = {}
-    for key, name in _named_files(spec):
+    for key, name in _named_files(spec.with_environment()):
         try:
             digests[name] = _fingerprint(name)
         except FileNotFoundError:
@@ -37,7 +37,7 @@ def changed_files(digests: Mapping[str, str]) -> list[str]:
 
 def identity(spec: RunSpec) -> str:
     """Equal for two runs that would do the same work on the same files."""
-    return short_hash([spec.hash(), *fingerprints(spec).values()])
+    return short_hash([spec.with_environment().hash(), *fingerprints(spec).values()])
 
 
 def short_hash(data: object) -> str:

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Tran
 from hydra.errors import HydraException
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.redact import REFERENCE
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.fields import MAPPING_KEYS
 
@@ -129,12 +130,18 @@ def as_typed(element: Any) -> str:
 
 
 def uninterpolated(value: Any) -> Any:
-    """What OmegaConf resolves to `value`, even if its text holds a ${."""
+    """What OmegaConf resolves to `value`, even if its text holds a ${. A reference stays one."""
     if isinstance(value, dict):
         return {name: uninterpolated(item) for name, item in value.items()}
     if isinstance(value, list):
         return [uninterpolated(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return re.sub(
+        r"(\\*)(\$\{)",
+        lambda m: 2 * m[1] + ("" if REFERENCE.match(value, m.start(2)) else "\\") + m[2],
+        value,
+    )
 
 
 def _parsed(text: str) -> Override | None:

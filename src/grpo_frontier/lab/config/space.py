@@ -15,7 +15,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import KEYS, as_typed, in_grammar, parse, setting_of, slot
-from grpo_frontier.redact import redact
+from grpo_frontier.redact import redact, with_references
 from grpo_frontier.spec import limits
 
 Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all
@@ -64,7 +64,13 @@ def split(overrides: Sequence[str], loader: ConfigLoader) -> tuple[list[str], li
     """The fixed overrides and the swept ones. Of two for the same key, the later holds."""
     last = {slot(text): text for text in overrides}
     fixed = [text for text in last.values() if not parse(text).is_sweep_override()]
-    swept = [in_grammar(redact(text)) for text in last.values() if text not in fixed]
+    swept = [in_grammar(with_references(text)) for text in last.values() if text not in fixed]
+    for text in swept:
+        if redact(text) != text:  # Optuna stores every swept value as it is
+            raise BadInput(
+                f"{text} sweeps what looks like a token or a password. Put that in an environment "
+                "variable, and write ${oc.env:NAME} in its place."
+            )
     parsed = OverridesParser.create(config_loader=loader).parse_overrides(swept)
     return fixed, [_dimension(override) for override in parsed]
 

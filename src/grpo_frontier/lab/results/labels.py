@@ -1,6 +1,7 @@
 """`run.json`: what the lab knows about a run that the worker does not."""
 
 import json
+import os
 import re
 import uuid
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ class RunLabel:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # ties the folder to its MLflow run
     format: int = FORMAT
     tuning: bool = False  # made only to choose a value for its trial, and not to be reported
+    working_dir: str | None = None  # where its relative paths start
 
     @classmethod
     def of(
@@ -39,7 +41,21 @@ class RunLabel:
         sweep: str | None = None,
         trial: int | None = None,
     ) -> Self:
-        return cls(name, list(overrides), identity(spec), sweep, trial, fingerprints(spec))
+        given = name, list(overrides), identity(spec), sweep, trial, fingerprints(spec)
+        return cls(*given, working_dir=os.getcwd())
+
+    def home(self, folder: RunFolder) -> Path:
+        """Where the run's relative paths start. A project may be moved or copied with its runs."""
+        output_dir, path = Path(folder.read_spec().output_dir), folder.path.resolve()
+        around = [place for place in path.parents if place / output_dir in path.parents[1:3]]
+        places = [] if output_dir.is_absolute() else around
+        places += [Path(self.working_dir)] if self.working_dir else []
+        holding = (
+            place
+            for place in places
+            if place.is_dir() and all((place / os.path.expanduser(n)).exists() for n in self.inputs)
+        )
+        return next(holding, Path.cwd())
 
     def write(self, folder: RunFolder) -> None:
         write_json(folder.path / "run.json", asdict(self))

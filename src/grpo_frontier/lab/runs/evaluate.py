@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import chdir
 from operator import attrgetter
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
-from grpo_frontier.lab.runs.launch import note_all, note_masked, without_hydras
+from grpo_frontier.lab.runs.launch import note_all, without_hydras
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import flatten
@@ -67,7 +68,6 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
     if "eval.only=false" in map(str.lower, settings):
         raise BadInput(f"eval never trains. Remove eval.only, or use {terminal.command('run')}.")
     note_all(notices + unused.unread_line_breaks(settings))
-    note_masked(composer, settings)
     return composer.on_base(settings)
 
 
@@ -153,12 +153,30 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
     terminal.say(f"Taking the task, seed and sampling settings of {run.path}{score}.")
     if stored.eval.only:
         settings |= {"model.init": stored.model.init, "model.revision": stored.model.revision}
-    elif result.status != "ok" and not (is_best or step):
+    elif result.status != "ok" and not (is_best or step or run.model_step() == result.steps):
         terminal.note("That run has not finished, so this model is from before its last resume.")
-    for name in changed_files(RunLabel.read(run).inputs):
+    label = RunLabel.read(run)
+    with chdir(home := label.home(run)):
+        changed = changed_files(label.inputs)
+    if home != Path.cwd():
+        settings = {key: _from(home, value, key, label) for key, value in settings.items()}
+    for name in changed:
         if name != stored.model.name or stored.eval.only:
             terminal.note(f"{name} has changed since that run began, or is not found from here.")
         elif stored.lora.rank:
             terminal.note(f"Its base, {name}, has changed or moved, so the score may differ.")
             settings = {k: v for k, v in settings.items() if not k.startswith("lora.")}
     return settings
+
+
+def _from(home: Path, value: object, key: str, label: RunLabel) -> object:
+    """A setting with each of the run's own files named from the folder where the run began."""
+    if isinstance(value, list):
+        return [_from(home, item, key, label) for item in value]
+    if not (isinstance(value, str) and key.startswith("task.")):
+        return value
+    source, colon, name = value.rpartition(":")
+    for file, rest in ((value, ""), (source, colon + name), (f"{source}.py", colon + name)):
+        if file in label.inputs:
+            return f"{home / os.path.expanduser(file)}{rest}"
+    return value

@@ -1,7 +1,5 @@
 """What `run` and `preview` do with their overrides."""
 
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,10 +19,11 @@ from grpo_frontier.lab.config.space import check_grid, split
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.runs.outcome import Outcome
+from grpo_frontier.lab.runs.process import run_module
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import MASK, redact
+from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec, flatten
 
 
@@ -37,7 +36,6 @@ def run(
     settings = without_hydras(overrides)
     notices = hydra_keys.unused(composer, overrides, is_sweep) + unused.overridden(overrides)
     note_all(notices + unused.unread_line_breaks(settings))
-    note_masked(composer, settings)
     if is_sweep:
         return _sweep(composer, hydra_keys.sweep_config(composer, overrides), settings, as_json)
     if resume := composer.values(settings)["resume"]:
@@ -68,9 +66,7 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
         folder = RunFolder(Path(scratch))
         folder.write_spec(spec)
-        module = "grpo_frontier.worker.preview"
-        code = subprocess.run([sys.executable, "-m", module, str(folder.spec_file)]).returncode
-    return code if code >= 0 else 128 - code
+        return run_module("grpo_frontier.worker.preview", folder.spec_file)
 
 
 def _sweep(
@@ -108,16 +104,6 @@ def _run_new(spec: RunSpec, overrides: Sequence[str]) -> Outcome:
 def note_all(notices: Iterable[str]) -> None:
     for notice in notices:
         terminal.note(notice)
-
-
-def note_masked(composer: Composer, overrides: Sequence[str]) -> None:
-    values = composer.values([text for text in overrides if not parse(text).is_sweep_override()])
-    for key, masked in redact(values).items():
-        if isinstance(masked, str | list | dict) and masked != values[key]:
-            terminal.note(
-                f"{key} holds what looks like a token or a password. Those are never stored, so "
-                f"the run gets {MASK} in its place."
-            )
 
 
 def without_hydras(overrides: Sequence[str]) -> list[str]:

@@ -8,30 +8,63 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import IO
 
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.devices import WORKER_MODULE
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
 from grpo_frontier.redact import redact
-from grpo_frontier.stops import grace_seconds, killed_by
+from grpo_frontier.stops import die_with_parent, grace_seconds, killed_by
 
 POLL_S = 0.05
 _GRACE_S = 20  # between asking a worker to stop and killing it, beside its time to save
+_CLEARING_UP_S = 3
 _SHARING_CHECK_S = 2
 _REFUSED = 2  # the worker's exit code for bad input
+
+
+def run_module(module: str, *arguments: object, output: IO[bytes] | None = None) -> int:
+    """Run one of the worker's other programs, which ends with this command whatever ends that.
+
+    Returns its exit code as a shell would.
+    """
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    with Interrupt() as signals:
+        child = subprocess.Popen(
+            command,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+        try:
+            while child.poll() is None and not signals.count:
+                time.sleep(POLL_S)
+            child.send_signal(signal.SIGINT)  # so that it can remove what it has half written
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_CLEARING_UP_S)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+    if signals.count:
+        raise KeyboardInterrupt
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
 class Worker:
     def __init__(self, folder: RunFolder, variables: Mapping[str, str] | None = None) -> None:
         self.folder = folder
+        spec = folder.read_spec().with_environment()  # so that its log is masked of those values
         _, self._first_event = folder.read_events()
         self._environment = os.environ | {
             **(variables or {}),
             "GRPO_FRONTIER_PARENT": str(os.getpid()),
             "PYTHONUNBUFFERED": "1",
         }
-        self.grace_s = grace_seconds(folder.read_spec(), self._environment)
+        self.grace_s = grace_seconds(spec, self._environment)
         # In its own session, the terminal's Ctrl-C misses it and one signal reaches all its ranks.
         self._process = subprocess.Popen(
             [sys.executable, "-m", WORKER_MODULE, str(folder.spec_file.absolute())],

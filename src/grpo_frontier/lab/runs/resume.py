@@ -1,24 +1,35 @@
-"""`resume=<run folder>`: the stored settings, and the few that may change."""
+"""`resume=<run folder>`: the stored settings, and those that may change."""
 
+import json
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import grpo_frontier
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import lock
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.inputs import fingerprints
+from grpo_frontier.lab.config.inputs import changed_files, fingerprints
+from grpo_frontier.lab.config.models import model_size
 from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting_of
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 
 _MAY_CHANGE = (
-    *("train.steps", "train.checkpoint_every", "train.checkpoint_on_stop", "train.save_model"),
-    "budget.",
+    # how long it runs, how fast it learns, and what it saves and measures on the way
+    *("train.steps", "train.lr", "train.checkpoint_", "train.keep_checkpoint", "train.save_model"),
+    *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout"),
+    # where and in what pieces it computes the same update
+    *("train.micro_batch_tokens", "train.activation_checkpointing", "train.share_prefixes"),
+    *("train.processes", "rollout.max_sequences", "rollout.keep_cache", "rollout.tool_concurrency"),
+    *("head.name", "head.chunk_tokens", "offload.", "cuda_graph.", "sampler.memory_share"),
+    *("device", "deterministic"),
 )
 
 
@@ -30,7 +41,7 @@ def has_checkpoint(folder: RunFolder) -> bool:
 class Resumption:
     folder: RunFolder
     spec: RunSpec
-    claim: ExitStack  # keeps other resumes out, until it is closed
+    claim: ExitStack  # keeps other resumes out, and holds the run's working folder, until closed
     _contents: dict[Path, bytes | None]  # of the files that a worker replaces
     _sizes: dict[Path, int | None]  # of those that it appends to
 
@@ -51,18 +62,25 @@ class Resumption:
                     f"{path} holds an evaluation, which has no training to resume. "
                     f"Repeat it: {terminal.command('eval', str(path))}"
                 )
-            changes = _changes(stored, composer, overrides)
-            if not has_checkpoint(folder) and folder.curves():
+            if not has_checkpoint(folder) and folder.outcome().status == "ok":
                 raise BadInput(
-                    f"{path} holds no checkpoint to resume from. A run writes one when it is "
-                    "stopped, and others when it is started with train.checkpoint_every=<steps>."
+                    f"{path} has finished, and kept no checkpoint to go on from. To train its "
+                    f"model further, start a new run with model.name={folder.model_dir}."
                 )
-            # One that has made no step begins again, in the same folder.
-            origin = str(path) if has_checkpoint(folder) else None
-            spec = stored.with_values(changes | {"resume": origin})
+            label = RunLabel.read(folder)
+            changes = _changes(stored, label.overrides, composer, overrides)
+            if (home := label.home(folder)) != Path.cwd():
+                if disk_dir := changes.get("offload.disk_dir"):
+                    changes["offload.disk_dir"] = os.path.abspath(os.path.expanduser(disk_dir))
+                folder = RunFolder(path.absolute())
+                claim.enter_context(chdir(home))
+            spec = stored.with_values(changes | {"resume": str(folder.path)})
+            if spec.lossy() != stored.lossy():
+                raise BadInput("A resumed run keeps its head, since the sparse one is lossy.")
             fingerprints(spec)
+            _check_data(folder, spec, label)
             replaced = (folder.spec_file, folder.result_file)
-            appended = (folder.events_file, folder.samples_file, folder.log_file)
+            appended = (folder.events_file, folder.log_file)
             contents = {file: file.read_bytes() if file.exists() else None for file in replaced}
             sizes = {file: file.stat().st_size if file.exists() else None for file in appended}
             return cls(folder, spec, claim.pop_all(), contents, sizes)
@@ -86,24 +104,48 @@ class Resumption:
                 os.truncate(file, before)
 
 
-def _changes(stored: RunSpec, composer: Composer, overrides: Sequence[str]) -> dict[str, object]:
-    """What the overrides ask for that differs from the stored run."""
+def _check_data(folder: RunFolder, spec: RunSpec, label: RunLabel) -> None:
+    """The worker compares the rows as it reads them, which it can only for this release's own."""
+    step = folder.last_checkpoint()
+    changed = {spec.task.path, spec.task.eval_path}.intersection(changed_files(label.inputs))
+    if step is None or not changed:
+        return
+    with suppress(OSError, ValueError):  # the worker says what is wrong with a damaged one
+        state = json.loads((folder.checkpoint_dir(step) / "state.json").read_bytes())
+        if state.get("release") == grpo_frontier.__version__:
+            return
+    raise BadInput(
+        f"The data of this run ({changed.pop()}) has changed since its checkpoint, so it would not "
+        "see the same prompts. Restore it, or start a new run."
+    )
+
+
+def _changes(
+    stored: RunSpec, first: Sequence[str], composer: Composer, overrides: Sequence[str]
+) -> dict[str, Any]:
+    """What the overrides ask for that differs from the stored run, which began with `first`."""
+    # An option that the run began with asks for nothing new, though its file may have changed.
+    overrides = [text for text in overrides if is_plain(text) or text not in first]
     was, asked = flatten(stored.to_dict()), composer.values(overrides)
-    default = composer.values([])
-    grouped = composer.values([text for text in overrides if not is_plain(text)])
+    default = composer.values([], resolve=False)
+    grouped = composer.values([text for text in overrides if not is_plain(text)], resolve=False)
     keys = {setting_of(parse(text).key_or_group) for text in overrides}
     # A group's option speaks for the keys it changes, and for the name of the option itself.
     keys |= {key for key in default if grouped[key] != default[key]}
     keys |= {f"{key}.name" for key in keys} | ({"lora.rank"} if "lora" in keys else set())
+    if "offload.name" in keys:  # it also undoes what the run's own option set
+        typed = {text.partition("=")[0] for text in first}
+        keys |= {key for key in was if key.startswith("offload.") and key not in typed}
+    unresolved, size = composer.values(overrides, resolve=False), model_size(stored.model)
+    asked |= {k: rule(stored, size) for k, rule in AUTOMATIC.items() if unresolved[k] == AUTO}
     changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}
     changes.pop("resume", None)
 
-    refused = [key for key in changes if not key.startswith(_MAY_CHANGE)]
-    if refused:
+    if refused := [key for key in changes if not key.startswith(_MAY_CHANGE)]:
         listed = ", ".join(f"{key} (it was {literal(was[key])})" for key in refused)
         raise BadInput(
-            f"A resumed run keeps its settings, and this would change {listed}. Only train.steps, "
-            "train.checkpoint_every, train.checkpoint_on_stop, train.save_model and budget.* can "
-            "change."
+            f"A resumed run keeps what it learns from and how, and this would change {listed}. "
+            "It can take other steps, budgets, checkpoints and exact memory settings, and another "
+            "train.lr or eval.every."
         )
     return changes

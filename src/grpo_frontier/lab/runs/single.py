@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from rich.filesize import decimal
+
+from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import changed_files
-from grpo_frontier.lab.config.overrides import literal, written
+from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.console.terminal import format_metric, say
@@ -28,6 +31,8 @@ _ENDINGS = {
     "crashed": "crashed",
     "interrupted": "was interrupted",
 }
+_ACCEPTED = {"resume", "step"}  # events that a worker records only for a run that it takes on
+_ASKED_FOR = ("interrupted", "timeout")
 _STOPPING = "Stopping. The run has {:g} s to save its last whole step; a second Ctrl-C kills it."
 
 
@@ -89,9 +94,10 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
             accepted = resumption is None  # until then, a refusal must leave no trace
             try:
                 while (result := worker.poll()) is None:
-                    kinds = {event.kind for event in progress.advance()}
-                    accepted |= "step" in kinds
-                    if "stop" in kinds:
+                    events = progress.advance()
+                    kinds = {event.kind for event in events}
+                    accepted |= bool(kinds & _ACCEPTED)
+                    if any(e.kind == "stop" and e.info["status"] in _ASKED_FOR for e in events):
                         board.note_once(_STOPPING.format(worker.grace_s))
                     if accepted:
                         tracker.follow(folder.path)
@@ -102,7 +108,7 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
                     time.sleep(POLL_S)
             finally:
                 worker.close()
-            accepted |= any(event.kind == "step" for event in progress.advance())
+            accepted |= any(event.kind in _ACCEPTED for event in progress.advance())
         if resumption and result.bad_input and not accepted:
             resumption.undo()
         else:
@@ -110,6 +116,8 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
 
     if result.bad_input:
         terminal.complain(result.message or "The worker refused the run.")
+        if accepted and result.steps:
+            _say_what_is_saved(folder, result)
         return Outcome(2, result.to_dict())
     _summarise(folder, spec, result)
     if folder.samples_file.exists():
@@ -132,9 +140,9 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
 
     say()
     if result.status != "ok" and not spec.eval.only:
-        _offer_to_continue(folder, result)
+        _say_what_is_saved(folder, result)
     if result.status == "oom" and not spec.eval.only:
-        overrides = _with_budgets(RunLabel.read(folder).overrides, spec)
+        overrides = Composer.open().repeating(spec, RunLabel.read(folder).overrides)
         explain_out_of_memory(overrides)
         if spec.sampler.name == "vllm":
             say("Lower sampler.memory_share or rollout.max_sequences, or use sampler=native.")
@@ -142,18 +150,19 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
         say(f"Find the fastest settings that fit:  {fit}")
 
 
-def _offer_to_continue(folder: RunFolder, result: RunResult) -> None:
-    saved = folder.last_checkpoint()
-    if saved or (not result.steps and result.status in ("interrupted", "timeout")):
-        say(f"Continue it:  {terminal.command('run', f'resume={literal(str(folder.path))}')}")
+def _say_what_is_saved(folder: RunFolder, result: RunResult) -> None:
+    """The end of every failure."""
+    saved, resume = folder.last_checkpoint(), f"resume={literal(str(folder.path))}"
+    if result.steps and folder.model_step() == result.steps:
+        say(f"The trained model is saved in {folder.model_dir}.")
     if saved:
+        later = "" if saved >= result.steps else " A resume makes the later steps again."
+        say(f"The checkpoint of step {saved} is saved.{later}")
+        say(f"Continue it:  {terminal.command('run', resume)}")
         say(f"Export its model:  {terminal.command('export', str(folder.path))}")
-
-
-def _with_budgets(overrides: Sequence[str], spec: RunSpec) -> list[str]:
-    """As they are now, since a resume may have changed them."""
-    budgets = [written(f"budget.{k}", most) for k, most in vars(spec.budget).items() if most]
-    return [text for text in overrides if not text.startswith("budget.")] + budgets
+    elif result.steps or result.status in ("interrupted", "timeout"):
+        say("No checkpoint is saved, so a resume begins again at the first step.")
+        say(f"Continue it:  {terminal.command('run', resume)}")
 
 
 def _scores(folder: RunFolder, spec: RunSpec, result: RunResult) -> dict[str, str]:
@@ -190,10 +199,10 @@ def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
         facts["entropy error"] = f"{shown['entropy/error_mean']} nats (mean)"
     if result.status == "ok" and folder.model_dir.exists():
         facts["model"] = str(folder.model_dir)
-    if result.status != "ok" and result.steps:
-        saved = folder.last_checkpoint()
-        again = "" if saved == result.steps else "; a resume makes the later steps again"
-        facts["checkpoint"] = f"step {saved}{again}" if saved else "none"
+    if result.status == "ok" and (step := folder.last_checkpoint()):
+        path = folder.checkpoint_dir(step)
+        size = decimal(sum(file.stat().st_size for file in path.iterdir()))
+        facts["checkpoint"] = f"{path} ({size}; delete it unless you may train further)"
     if result.status == "crashed" and folder.log_file.exists():
         facts["log"] = str(folder.log_file)
     return facts | {"record": str(folder.path)}

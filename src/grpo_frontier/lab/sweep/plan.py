@@ -32,7 +32,7 @@ from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.fit.trials import budget_limits, longest_prompt, worst_case
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
 from grpo_frontier.metrics import REWARD, describe
-from grpo_frontier.redact import redact
+from grpo_frontier.redact import expanded
 from grpo_frontier.spec import RunSpec, distinguishing, limits
 from grpo_frontier.spec.defaults import AUTOMATIC
 
@@ -213,7 +213,7 @@ class Plan:
         space = {dimension.key: dimension.text for dimension in self.dimensions}
         objectives, constraints = self.settings.objectives, list(map(str, self.constraints))
         sampler, digests = self.settings.sampler, list(self.data.values())
-        chosen = distinguishing(settings)
+        chosen = distinguishing(expanded(settings))
         asked = [title, sampler, chosen, space, list(objectives.items()), constraints, self.seeds]
         how, options = [self.settings.sampler_seed, self.prunes], self._option_digests()
         tune = self.settings.tune
@@ -256,7 +256,7 @@ class Plan:
                 values = self._settings(self.overrides(point))
                 moved = any(values[key] != usual[key] for key in AUTOMATIC if key not in point)
                 if dimension.is_group or moved:
-                    digests[as_overrides(point)[0]] = short_hash(distinguishing(values))
+                    digests[as_overrides(point)[0]] = short_hash(distinguishing(expanded(values)))
         return digests
 
     def _split(self, point: Point) -> tuple[str | None, Point]:
@@ -266,7 +266,7 @@ class Plan:
         return None if name is None else str(name), rest
 
     def _settings(self, overrides: Sequence[str]) -> dict[str, object]:
-        values = redact(self.composer.values(overrides))
+        values = self.composer.values(overrides)
         return {key: value for key, value in values.items() if key not in _PLACES}
 
     def _draft(self, point: Point) -> RunSpec:

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.engines import checkpoint_format_1 as format_1
 from grpo_frontier.worker.engines.types import WEIGHT, Engine
@@ -38,6 +39,9 @@ class Progress:
     data_hash: str | None
     findings: dict[str, list[float]]  # of the probes
     scalars: dict[str, float] = field(default_factory=dict)  # the engine's
+    # The checkpoints of release 0.1 have neither of these.
+    lr_share: float | None = None  # of train.lr, at that step
+    release: str | None = None  # that wrote it
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,10 @@ class Checkpoint:
         )
 
 
-def latest(folder: Path, train: TrainSpec) -> Checkpoint:
-    """The last checkpoint in `folder`, once each of its files is known to be whole."""
-    found = sorted(folder.glob("step-*"), key=lambda path: (len(path.name), path.name))
-    if not found:
-        raise BadInput(
-            f"{folder.parent} has no checkpoint to resume from. "
-            "Start the run again, with train.checkpoint_every set."
-        )
-    return open_checked(found[-1], train)
+def latest(run: RunFolder, train: TrainSpec) -> Checkpoint | None:
+    """The run's last checkpoint, once each of its files is known to be whole."""
+    step = run.last_checkpoint()
+    return None if step is None else open_checked(run.checkpoint_dir(step), train)
 
 
 def open_checked(path: Path, train: TrainSpec) -> Checkpoint:

@@ -79,6 +79,7 @@ class InBackwardEngine(PlainEngine):
 
     @torch.no_grad()
     def _apply(self, name: str, _: Tensor | None = None) -> None:
+        self.has_changed = True
         del self._waiting[name]
         gradient, scale = self._take_gradient(name), self._scale.value
         held = [gradient, None if self._head is None else self._head.grad]

@@ -28,7 +28,7 @@ class PlainEngine:
     The optimizer updates the master, and its `grad` is the gradient's sum.
     """
 
-    lockstep = False
+    lockstep = has_changed = False
 
     def __init__(
         self,
@@ -87,6 +87,7 @@ class PlainEngine:
         gradients = {name: self._take_gradient(name) for name in self._trained}
         self._gradient_bytes = sum(gradient.nbytes for gradient in gradients.values())
         if math.isfinite(norm):
+            self.has_changed = True
             for name, gradient in gradients.items():
                 self.sample.add_gradient(name, gradient, 1 / scale)
             divisor = scale * clipping_divisor(norm, self._max_norm)

@@ -26,6 +26,7 @@ class Engine(Protocol):
     """
 
     lockstep: bool  # each process must `accumulate` equally often, and at least once, per `step`
+    has_changed: bool  # set just before it changes a weight or any state; the caller clears it
     effective: dict[str, Any]
     optimizer: Optimizer
     layout: Layout  # all that `get_state` gives: each trained parameter's weight and state

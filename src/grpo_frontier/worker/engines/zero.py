@@ -31,7 +31,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 class ZeroEngine:
-    lockstep = True
+    lockstep, has_changed = True, False
 
     def __init__(
         self,
@@ -91,10 +91,12 @@ class ZeroEngine:
             group["lr"] = lr
         # The sums exist only before a step, and the state only after the first.
         before = 0 if self._state_bytes else self._bytes_but_state()
+        had_changed, self.has_changed = self.has_changed, True
         self._engine.step()
         state = _tensors_in(self._sharded.state)
         self._state_bytes = self._state_bytes or before + bytes_on(self._world.device, state)
         if not self._engine.was_step_applied():
+            self.has_changed = had_changed
             return math.inf
         self.optimizer.updates += 1
         return float(self._engine.get_global_grad_norm())

@@ -14,7 +14,6 @@ from grpo_frontier.spec import RunSpec, TrainSpec
 from grpo_frontier.worker.engines.plain import clipping_divisor
 from grpo_frontier.worker.engines.sample import WeightSample
 from grpo_frontier.worker.optim.adamw import AdamW
-from grpo_frontier.worker.optim.schedule import learning_rate
 from grpo_frontier.worker.optim.storage import MemoryStorage
 from grpo_frontier.worker.optim.types import Gradients
 from grpo_frontier.worker.runtime.world import World
@@ -37,13 +36,12 @@ class UpdateProbe:
         self._adamw.attach({_NAME: self._reference}, lambda state: MemoryStorage(state, cpu))
         self._is_on = bool(spec.probe.every)
 
-    def follow(self, step: int, norm: float) -> None:
+    def follow(self, lr_share: float, norm: float) -> None:
         """Take the optimizer step that the run has just taken, whose gradient had that norm."""
         if self._is_on:
             gradient = torch.stack(self._world.gather([self.sample.take_gradient()])).sum(0)
             divisor = clipping_divisor(norm, self._train.max_grad_norm)
-            lr = learning_rate(self._train, step)
-            self._adamw.step(Gradients({_NAME: gradient}, divisor), lr)
+            self._adamw.step(Gradients({_NAME: gradient}, divisor), self._train.lr * lr_share)
 
     def compare(self, weight_of: Callable[[str], Tensor]) -> dict[str, float]:
         """Nothing is measured until the reference has moved."""

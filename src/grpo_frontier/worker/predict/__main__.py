@@ -17,6 +17,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import find_card
+from grpo_frontier.stops import die_with_parent
 from grpo_frontier.worker.runtime.machine import prepare_libraries
 
 
@@ -26,7 +27,7 @@ def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]
     predictor = None
     for line in requests:
         try:
-            spec = RunSpec.from_record(json.loads(line))
+            spec = RunSpec.from_record(json.loads(line)).with_environment()
             predictor = predictor or Predictor(
                 spec, find_card(gpu) if gpu else card_here(spec), not gpu
             )
@@ -42,6 +43,7 @@ def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]
 
 
 def main() -> None:
+    die_with_parent()
     prepare_libraries()
     warnings.simplefilter("ignore")
     gc.set_threshold(700, 10, 10**6)  # a full collection would walk every block of a trace

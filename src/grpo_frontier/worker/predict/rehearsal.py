@@ -40,7 +40,7 @@ def worst_case(spec: RunSpec, longest_prompt: int, steps: int) -> RunSpec:
             steps=steps,
             prompts=share * spec.train.processes,
             updates_per_batch=min(2, spec.train.updates_per_batch),
-            checkpoint_every=steps if spec.train.checkpoint_every else 0,
+            checkpoint_every=steps if spec.train.writes_checkpoints else 0,
         ),
         # Its state is that of torch's AdamW, which needs no compiler.
         offload=replace(spec.offload, cpu_adam=False, force_ds_cpu_optimizer=False, disk_dir=None),

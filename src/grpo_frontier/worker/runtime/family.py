@@ -12,10 +12,12 @@ from typing import NoReturn
 
 import psutil
 
+from grpo_frontier.stops import die_with_parent
+
 GRACE_S = 1.0  # between asking a process to end and killing it
 _POLL_S = 0.02
 _KILL_ROUNDS = 10  # a process may start others while it is being killed
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Family:
@@ -23,7 +25,8 @@ class Family:
 
     def __init__(self) -> None:
         """Returns in both processes, and `child` is 0 in the new one."""
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even in a new session
+        if sys.platform == "linux":  # orphans become our children, even in a new session
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no exit code is kept
         self.child = os.fork()
         self.code = 0  # the child's exit code, or minus its signal
@@ -65,7 +68,7 @@ def fork_under_a_reaper(parent: int) -> None:
     """Returns in a child. This process stays, to end the family if `parent` is killed."""
     family = Family()
     if not family.child:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         return
     os.setpgid(0, 0)  # so that it survives a SIGKILL to the whole group
     for _ in family.while_running():
@@ -88,8 +91,3 @@ def exit_with(code: int) -> NoReturn:
 
 def _descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

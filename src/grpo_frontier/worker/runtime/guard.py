@@ -1,4 +1,7 @@
-"""Ends a run with a true status: on success, an error, a memory budget, or a lost process."""
+"""The one way in which a run ends: on success, an error, a memory budget, or a lost process.
+
+It saves the last whole step if it can, and records a true status.
+"""
 
 import os
 import signal
@@ -8,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from grpo_frontier.errors import BadInput, Diverged, is_out_of_memory
 from grpo_frontier.files import is_disk_full
@@ -19,6 +22,9 @@ from grpo_frontier.stops import stopped_by
 from grpo_frontier.worker.runtime.interrupter import Interrupter, Stopped
 from grpo_frontier.worker.runtime.machine import resident_peak_mib
 from grpo_frontier.worker.runtime.ranks import Ranks
+
+if TYPE_CHECKING:  # it imports torch
+    from grpo_frontier.worker.runtime.safe_stop import SafeStop
 
 _POLL_SECONDS = 0.05
 _NEWS_SECONDS = 1.0  # for the watchdog to notice a process that has gone, and name it
@@ -38,6 +44,9 @@ class Guard:
         self.phase = "load"
         self.on_cpu = False  # then the device's memory is the host's
         self.last_peaks: Callable[[], dict[str, float]] = dict
+        self.safe_stop: SafeStop | None = None  # while the run trains
+        self._over_budget: str | None = None  # the message, while the run saves
+        self._is_leaving = False
 
     def watch(self, must_stop: Callable[[], bool]) -> None:
         threading.Thread(target=self._poll, args=(must_stop,), daemon=True).start()
@@ -49,34 +58,79 @@ class Guard:
         if self.on_cpu:
             limits["device_gib"] = self._budget.device_gib
         for key, gib in limits.items():
-            if gib and self.phase != "probe":
+            if gib and self.phase != "probe" and not self._over_budget:
                 peak = resident_peak_mib()
                 if peak > gib * 1024 and self.phase != "probe":  # it may have begun meanwhile
-                    message = f"Resident memory reached {peak:,.0f} MiB, over budget.{key}={gib:g}."
-                    self.end("oom", message)
+                    self._stop(
+                        f"Resident memory reached {peak:,.0f} MiB, over budget.{key}={gib:g}."
+                    )
+
+    def finish(self) -> None:
+        """After the run's last work, too late for a stop that the budget has asked for."""
+        self.safe_stop = None
+        self.check_memory()
+        if self._over_budget:
+            raise Stopped
 
     def fail(self, error: BaseException) -> NoReturn:
         self._leave_if_forked(error)
+        with self._ending:
+            stop, self.safe_stop, self._is_leaving = self.safe_stop, None, True
+        status, message = self._cause(error)
+        bad_input = isinstance(error, BadInput)
+        # An earlier checkpoint of a run that diverged is worth more than its last step.
+        has_better = isinstance(error, Diverged) and self._folder.last_checkpoint()
+        saves = stop and stop.has_unsaved and self.interrupter.is_listening and not has_better
+        if stop and (saves or isinstance(error, Stopped)) and stop.can_leave():
+            for cause in _causes(error):
+                traceback.clear_frames(cause.__traceback__)  # they hold the failed step's tensors
+            try:
+                if not isinstance(error, Stopped):
+                    _log(message)
+                    self._folder.record_stop(status, message, bad_input)
+                stop.leave()
+            except Exception as second:
+                self.end(*self._cause(second))
+            self.end("interrupted", message if isinstance(error, Stopped) else None)
+        self.end(status, message, bad_input)
+
+    def _stop(self, message: str) -> None:
+        """End the run as out of memory: at once, or as soon as it has saved its steps."""
+        with self._ending:
+            if self._is_leaving:
+                return
+            stop = self.safe_stop
+            if not (stop and stop.has_unsaved and self.interrupter.is_listening):
+                self.end("oom", message)
+            self._over_budget = message
+            with suppress(OSError):
+                self._folder.record_stop("oom", message)
+            if self._ranks.count == 1:  # several finish their update together
+                self.interrupter.is_also_allowed = lambda: bool(self.safe_stop) and stop.can_leave()
+            self.interrupter.flags.signal = signal.SIGTERM  # the watchdog now keeps the time
+
+    def _cause(self, error: BaseException) -> tuple[Status, str]:
         if isinstance(error, Stopped):
             number = self.interrupter.flags.signal  # a recorded `stop` comes before either
-            self.end("interrupted", stopped_by(number) if number else _ANOTHER_RANK)
+            asked = stopped_by(number) if number else _ANOTHER_RANK
+            return "interrupted", self._over_budget or asked
         if isinstance(error, KeyboardInterrupt):
-            self.end("interrupted", stopped_by(signal.SIGINT))
+            return "interrupted", stopped_by(signal.SIGINT)
         if any(isinstance(cause, BrokenPipeError) for cause in _causes(error)):
             time.sleep(_NEWS_SECONDS)  # our output's reader may have been killed
         if isinstance(error, BadInput):
-            self.end("crashed", str(error), bad_input=True)
+            return "crashed", str(error)
         if isinstance(error, Diverged):
-            self.end("diverged", str(error))
+            return "diverged", str(error)
         _log("".join(traceback.format_exception(error)))
         text = (str(error).strip().splitlines() or [""])[0]
         if is_out_of_memory(error):
-            self.end("oom", text or "Out of memory.")
+            return "oom", text or "Out of memory."
         if is_disk_full(error):
-            self.end("crashed", self._folder.cannot_write(error))
+            return "crashed", self._folder.cannot_write(error)
         if self._ranks.count > 1:
             time.sleep(_NEWS_SECONDS)  # a lost peer shows here first, as a broken connection
-        self.end("crashed", f"{type(error).__name__}: {text}")
+        return "crashed", f"{type(error).__name__}: {text}"
 
     def end(self, status: Status, message: str | None = None, bad_input: bool = False) -> NoReturn:
         self._leave_if_forked()

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from grpo_frontier.stops import with_warnings
@@ -14,6 +14,10 @@ from grpo_frontier.worker.runtime.stop_flags import StopFlags
 _NUDGE = signal.SIGURG
 _POLL_S = 0.02
 _AGAIN_S = 1.0  # a reward may swallow the exception, or its clean-up may block
+
+
+def _never() -> bool:
+    return False
 
 
 class Stopped(KeyboardInterrupt):
@@ -26,6 +30,8 @@ class Interrupter:
     def __init__(self, flags: StopFlags | None = None) -> None:
         self.flags = flags or StopFlags()
         self.is_allowed = False
+        self.is_also_allowed: Callable[[], bool] = _never  # for one stop that cannot wait
+        self.is_listening = False
         self.all_know = False  # that the run stops: a gather has told each process
 
     def listen(self) -> None:
@@ -33,6 +39,7 @@ class Interrupter:
         handlers = dict.fromkeys(with_warnings(), self._pass_on) | {_NUDGE: self._break_off}
         usual = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         _restore_in_forks(usual)
+        self.is_listening = True
         threading.Thread(target=self._nudge, daemon=True).start()
 
     @property
@@ -54,15 +61,16 @@ class Interrupter:
         self.flags.signal = self.flags.signal or number
 
     def _break_off(self, number: int, frame: object) -> None:
-        if self.is_allowed:
-            self.check()
+        if self.is_asked and (self.is_allowed or self.is_also_allowed()):
+            self.is_also_allowed = _never
+            raise Stopped
 
     def _nudge(self) -> None:
         main = threading.main_thread().ident
         assert main is not None
         while True:
             time.sleep(_POLL_S)
-            if self.is_allowed and self.is_asked:
+            if self.is_asked and (self.is_allowed or self.is_also_allowed()):
                 signal.pthread_kill(main, _NUDGE)
                 time.sleep(_AGAIN_S)
 

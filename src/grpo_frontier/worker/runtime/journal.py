@@ -1,9 +1,11 @@
 """What a run writes to its folder. With several processes, only the first one writes."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
+from grpo_frontier.files import blank_torn_lines, replace_file, whole_lines
 from grpo_frontier.metrics import METRICS, OVER_THE_RUN
 from grpo_frontier.records import EventKind, RunFolder, append_lines
 from grpo_frontier.worker.types import Rollouts
@@ -52,6 +54,24 @@ class Journal:
                 row[f"extra/{column}" if column in row else column] = values[i]
         if self.writes:
             append_lines(self.folder.samples_file, rows)
+
+    def go_back_to(self, step: int, last_step: int) -> None:
+        """For a resume after that step: clear away what it will write again, and what was torn."""
+        if not self.writes:
+            return
+        folder = self.folder
+        blank_torn_lines(folder.events_file)
+        shutil.rmtree(folder.checkpoints_dir / ".partial", ignore_errors=True)
+        folder.emit("resume", step)
+        # The first and the last evaluation are always made again.
+        evaluated = {n for n in folder.evaluations() if n != step or 0 < step < last_step}
+        if folder.samples_file.exists():
+            kept = [
+                line
+                for line, row in whole_lines(folder.samples_file)
+                if (row["step"] <= step if row["split"] == "train" else row["step"] in evaluated)
+            ]
+            replace_file(folder.samples_file, b"".join(kept))
 
     def sum_up(self) -> None:
         points = [*self.folder.curves().values(), *self.folder.evaluations().values()]

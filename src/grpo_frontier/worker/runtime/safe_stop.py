@@ -1,7 +1,8 @@
-"""Where a run may stop: only while it samples, when the weights are those of a whole step.
+"""Where a run may stop, and saving its last whole step when it stops or fails.
 
-Every step and every evaluation begins by sampling, so a stop that is asked for in an update takes
-effect just after it. All processes leave at the same place, whichever of them was asked.
+A run stops only while it samples. Every step and every evaluation begins by sampling, so a stop
+that is asked for in an update takes effect just after it. All processes leave at the same place,
+whichever of them was asked.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,28 +13,46 @@ from grpo_frontier.worker.runtime.world import World
 
 
 class SafeStop:
-    def __init__(self, world: World, steps_done: int) -> None:
+    def __init__(
+        self, world: World, steps_done: int, is_whole: Callable[[], bool], write: Callable[[], None]
+    ) -> None:
+        """`is_whole` says that the weights are those of `whole_step`, and `write` saves them."""
         self._world, self._interrupter = world, world.interrupter
+        self._is_whole, self._write = is_whole, write
         self.whole_step = self.saved_step = steps_done
+        self._is_sampling = self._is_saving = False
 
-    @contextmanager
-    def saving(self, save: Callable[[int], None]) -> Iterator[None]:
-        """Around the run. If it is stopped, every process calls `save` with the last whole step."""
-        try:
-            yield
-        except Stopped:
-            self._world.announce_stop()
-            if self.whole_step > self.saved_step:
-                save(self.whole_step)
-            self._world.gather([])  # a process that ends takes the others with it
-            raise
+    @property
+    def has_unsaved(self) -> bool:
+        return self.whole_step > self.saved_step
+
+    def can_leave(self) -> bool:
+        """Whether the run could end here and still save its last whole step.
+
+        Outside sampling, other processes may wait in a collective that this one would never join.
+        """
+        is_alone = self._world.size == 1
+        return (is_alone or self._is_sampling) and self._is_whole() and not self._is_saving
+
+    def save(self) -> None:
+        """Every process calls it."""
+        if self.has_unsaved:
+            self._is_saving = True
+            self._write()
+            self.saved_step, self._is_saving = self.whole_step, False
+
+    def leave(self) -> None:
+        """Tell the other processes that the run ends, and save together."""
+        self._world.announce_stop()
+        self.save()
+        self._world.gather([])  # a process that ends takes the others with it
 
     @contextmanager
     def droppable(self) -> Iterator[None]:
         """Around work that changes no weight, and whose only collective is `World.gather`."""
-        interrupter = self._interrupter
+        interrupter, self._is_sampling = self._interrupter, True
         self._meet()  # after which the first process is known to have written its checkpoint
-        interrupter.flags.has_unsaved = self.whole_step > self.saved_step
+        interrupter.flags.has_unsaved = self.has_unsaved
         try:
             interrupter.is_allowed = True
             yield
@@ -46,6 +65,7 @@ class SafeStop:
         # The watchdog sets `asked` and then reads this, so one of us sees what the other wrote.
         interrupter.flags.has_unsaved = True
         self._meet()
+        self._is_sampling = False
 
     def _meet(self) -> None:
         self._interrupter.check()
