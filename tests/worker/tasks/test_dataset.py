@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.worker.model.shapes import byte_tokenizer
 
 
 def rows(numbers):
@@ -64,6 +65,38 @@ def test_over_long_prompts_are_counted_and_the_fix_keeps_them_all(load):
     for part in ("2 of 4", "data.jsonl, line 3", "task.max_prompt_tokens=9"):
         assert part in task.notices[0]
     assert not load(data, max_prompt_tokens=9).notices
+
+
+def with_context(positions):
+    tokenizer = byte_tokenizer()
+    tokenizer.model_context = positions
+    return {"tokenizer": tokenizer, "run": {"rollout": {"max_new_tokens": 100}}}
+
+
+@pytest.mark.parametrize(("context", "kept"), [(None, 4), (2100, 3), (2099, 2)])
+def test_with_no_limit_every_prompt_that_the_model_can_take_is_kept(load, context, kept):
+    data = [{"prompt": "x" * length, "answer": 1} for length in (5, 600, 2000, 5000)]
+    task = load(data, max_prompt_tokens=None, **with_context(context))
+    assert task.facts["task.train_rows"] == kept
+    assert task.longest_prompt == len(data[kept - 1]["prompt"])
+    assert [f"context of {context}" in notice for notice in task.notices] == [True] * (kept < 4)
+
+
+@pytest.mark.parametrize(("context", "added", "is_cut"), [(None, 900, False), (1000, 900, True)])
+def test_with_no_limit_a_reset_has_room_beyond_the_longest_prompt(
+    load, write, context, added, is_cut
+):
+    write(f"class Env:\n    def reset(self, **row):\n        return 'y' * {added}\n", "env.py")
+    keys = {"environment": "env.py:Env", "max_prompt_tokens": None, **with_context(context)}
+    task = load([{"question": "x" * 700, "answer": 1}], **keys)
+    (prompt,) = task.begin(task.prompts(0, 1), ["seed"]).prompts
+    assert (prompt.content[-1]["content"].count("y") < added) == is_cut
+    assert len(prompt.ids) <= task.longest_prompt <= (context or 2000) - 100
+
+
+def test_with_no_size_every_held_out_row_is_scored(load, write):
+    task = load(rows([1]), eval_path=write(rows(range(2, 502)), "test.jsonl"), eval_size=None)
+    assert (texts(task.held_out), task.notices) == ([f"q{n}" for n in range(2, 502)], [])
 
 
 def test_the_data_hash_follows_the_rows_and_not_the_file(load, write):

@@ -49,7 +49,7 @@ def preview(spec: RunSpec, tokenizer: Any) -> Iterator[str]:
         f"Rows: {facts['task.rows']:,} ({facts['task.train_rows']:,} to train on, "
         f"{facts['task.eval_rows']:,} held out, {facts['task.too_long_rows']:,} too long)"
     )
-    limit = f" (limit {spec.task.max_prompt_tokens:,})" if spec.task.max_prompt_tokens else ""
+    limit = f" (limit {task.limit:,})" if task.limit else ""
     yield f"Prompt tokens: {_percentiles(task.lengths())}{limit}"
     if (in_bytes := byte_lengths_note(spec.model, tokenizer)) and not facts["task.too_long_rows"]:
         yield f"Note: {in_bytes}"  # else the notice of those rows says it

@@ -11,7 +11,8 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec, limits
-from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, Examples, text_of
+from grpo_frontier.worker.tasks.data.conflicts import refuse_conflicts
+from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, Examples, all_text
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
@@ -20,6 +21,7 @@ from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _CHUNK_CHARACTERS = 1 << 16  # encoded at once
 _CHUNK_ROWS, _CHUNK_SIZE = 256, 1 << 22  # the latter counts the other columns too
+_RESET_TOKENS = 1024  # for what an environment adds to the longest prompt, where no limit is set
 
 
 class DatasetTask:
@@ -33,12 +35,17 @@ class DatasetTask:
         scorer: Scorer,
         in_bytes: str,
         tools: ToolUse | None,
+        context: int | None,
     ) -> None:
+        """`context`: how many positions the model has, if that is known."""
         self._spec = spec.task
         self._seed, self._trains = spec.seed, not spec.eval.only
         self._scorer, self._per_step = scorer, spec.train.prompts
         self._in_bytes, self._tools = in_bytes, tools
         self._too_long = 0
+        self._context, self._new_tokens = context, spec.rollout.max_new_tokens
+        # The most tokens that a prompt may have, or None for any number.
+        self.limit = spec.task.max_prompt_tokens or (context and max(context - self._new_tokens, 1))
         self.notices = examples.notices
 
         # The small held-out file goes first, so that a fault in it is found at once.
@@ -48,18 +55,22 @@ class DatasetTask:
         self._store = self._encode(examples.train, encoder, "training")
         self._stores = [self._store] if given is None else [self._store, given]
         self.notices += encoder.notices
+        if spec.task.join_columns and spec.task.reads_rows:
+            refuse_conflicts(self._stores, spec.task)
         scorer.expect(set().union(*(store.column_names for store in self._stores)))
 
         source = self._stores[-1]
-        chosen = self._carve() if given is None else self._first_distinct(given)
+        chosen = self._carve() if given is None else self._to_score(given)
         limits.check_held_out(len(chosen), spec.eval.draws)
         self.held_out = [source[index] for index in chosen]
         self._rows = self._without({source.keys[index] for index in chosen}, given is None)
         self._epoch: tuple[int, Sequence[int]] = (-1, ())
 
-        # An environment's `reset` may fill a prompt up to the limit.
-        room = spec.task.max_prompt_tokens or 512
-        self.longest_prompt = max(*self.lengths(), room if spec.task.environment else 0)
+        self.longest_prompt = max(self.lengths())
+        if tools and spec.task.environment:  # whose `reset` may fill a prompt up to the limit
+            room = min(self.longest_prompt + _RESET_TOKENS, self.limit or sys.maxsize)
+            self.longest_prompt = spec.task.max_prompt_tokens or room
+            tools.spec = spec.with_values({"task.max_prompt_tokens": self.longest_prompt})
         digest = hashlib.sha256(b"".join(store.digest() for store in self._stores))
         self.facts: Mapping[str, Any] = {
             "task.rows": sum(map(len, self._stores)) + self._too_long,
@@ -110,7 +121,7 @@ class DatasetTask:
     def _encode(
         self, examples: Iterable[Example], encoder: PromptEncoder, kind: str
     ) -> PromptStore:
-        store, limit = PromptStore(), self._spec.max_prompt_tokens or sys.maxsize
+        store, limit = PromptStore(), self.limit or sys.maxsize
         count, longest, first = 0, 0, ""
         bad = BadRows(self._spec.skip_bad_rows)
         for chunk in _chunks(examples):
@@ -124,17 +135,24 @@ class DatasetTask:
                     count, longest = count + 1, max(longest, len(prompt.ids))
                     first = first or example.where
             store.extend(fitting)
-        fix = f"Set task.max_prompt_tokens={longest} to keep them all. {self._in_bytes}".strip()
+        over, fix = f"task.max_prompt_tokens={limit}", f"Set task.max_prompt_tokens={longest}"
+        if self._spec.max_prompt_tokens is None:
+            over = (
+                f"the {limit:,} tokens that rollout.max_new_tokens={self._new_tokens} leaves of "
+                f"the model's context of {self._context}"
+            )
+            fix = f"A context of {longest + self._new_tokens} is needed"
+        fix = f"{fix} to keep them all. {self._in_bytes}".strip()
         if not store and not count:
             raise bad.none_left(f"The {kind} data")
         self.notices += bad.notices(len(store) + count)
         if not store:
-            raise BadInput(f"Every {kind} prompt is over task.max_prompt_tokens={limit}. {fix}")
+            raise BadInput(f"Every {kind} prompt is over {over}. {fix}")
         if count:
             self._too_long += count
             self.notices.append(
                 f"Left out {count:,} of {count + len(store):,} {kind} rows: their prompts are over "
-                f"task.max_prompt_tokens={limit} (the first: {first}). {fix}"
+                f"{over} (the first: {first}). {fix}"
             )
         return store
 
@@ -157,10 +175,12 @@ class DatasetTask:
                 first.setdefault(key, index)
         return [first[key] for key in ascending[:count]]
 
-    def _first_distinct(self, store: PromptStore) -> list[int]:
+    def _to_score(self, store: PromptStore) -> list[int]:
+        if self._spec.eval_size is None:
+            return list(range(len(store)))
         first: dict[int, int] = {}
         for index, key in enumerate(store.keys):
-            if len(first) < (self._spec.eval_size or len(store)):
+            if len(first) < self._spec.eval_size:
                 first.setdefault(key, index)
         if len(first) < len(store):
             self.notices.append(
@@ -190,10 +210,7 @@ def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     while True:
         chunk, size, whole = [], 0, 0
         for example in itertools.islice(rest, _CHUNK_ROWS):
-            content = example.content
-            size += (
-                len(content) if isinstance(content, str) else len("".join(map(text_of, content)))
-            )
+            size += len(all_text(example.content))
             chunk.append(example)
             whole += example.size
             if size > _CHUNK_CHARACTERS or whole > _CHUNK_SIZE:

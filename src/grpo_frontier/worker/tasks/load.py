@@ -50,7 +50,8 @@ def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) ->
                 "With rollout.max_turns=1 the model can write a call, but no tool is ever run."
             )
     in_bytes = byte_lengths_note(spec.model, tokenizer)
-    return DatasetTask(spec, examples, encoder, scorer, in_bytes, tools)
+    context = getattr(tokenizer, "model_context", None)
+    return DatasetTask(spec, examples, encoder, scorer, in_bytes, tools, context)
 
 
 def _date_of_run(folder: RunFolder | None) -> datetime:

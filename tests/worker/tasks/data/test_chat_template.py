@@ -6,10 +6,13 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 
+import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder, append_lines
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.shapes import byte_tokenizer
@@ -118,6 +121,58 @@ def test_each_rows_tools_reach_the_template(seen, model, write, form):
         name = write(rows)
     assert seen(None, qwen, path=name) == [by_transformers(qwen, tools=some) for some in tools]
     assert seen.notices == []
+
+
+def called(name, arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [*ASKED, reply, {"role": "tool", "content": "6"}]
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think"])
+@pytest.mark.parametrize("form", ["text", "padded.parquet", "padded.csv", "typed.parquet"])
+def test_an_earlier_call_is_shown_as_it_was_made(seen, model, write, template, form):
+    calls = [("add", {"port": "Oban"}), ("search", {"shelf": "3", "near": {"row": "B"}})]
+    if form in ("text", "typed.parquet"):  # which can tell a null argument from padding
+        calls.append(("add", {"port": None}))
+    rows = [{"prompt": called(*call), "answer": 6} for call in calls]
+    if form == "text":
+        write([{"prompt": called(name, json.dumps(a)), "answer": 6} for name, a in calls], form)
+    elif form == "typed.parquet":
+        features = {"prompt": datasets.List(datasets.Json()), "answer": datasets.Value("int64")}
+        datasets.Dataset.from_list(rows, datasets.Features(features)).to_parquet(form)
+    elif form == "padded.csv":
+        pa.Table.from_pylist(rows).to_pandas().to_csv(form)
+    else:
+        pd.DataFrame(rows).to_parquet(form)
+    qwen = model(template)
+    expected = qwen.apply_chat_template(
+        [row["prompt"] for row in rows], tokenize=False, add_generation_prompt=True
+    )
+    assert "Oban" in expected[0]
+    assert seen(None, qwen, path=form) == expected
+
+
+def test_arguments_that_are_not_json_are_refused(load):
+    with pytest.raises(BadInput, match=r"line 1: .*not valid JSON"):
+        load([{"prompt": called("add", '{"port": '), "answer": 6}])
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+def test_bfcls_nested_chat_and_functions_are_read(seen, model, write, form):
+    rows = [{"question": [ASKED], "function": [tool["function"]], "answer": 1} for tool in TOOLS]
+    write(rows, "a.jsonl")
+    pd.DataFrame(rows).to_csv("a.csv")
+    pd.DataFrame(rows).to_parquet("a.parquet")
+    qwen = model("qwen3")
+    expected = [by_transformers(qwen, tools=[tool]) for tool in TOOLS]
+    assert (seen(None, qwen, path=f"a.{form}", join_columns=True), seen.notices) == (expected, [])
+
+
+def test_a_chat_of_several_rounds_is_refused(load):
+    with pytest.raises(BadInput, match="line 1: the chat has 2 rounds"):
+        load([{"question": [ASKED, ASKED], "answer": 1}])
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_a_bad_row_stops_the_run_or_is_left_out_and_counted(read, write, row, ca
         (["1,234", "1.234"], ";", "point", ["1234", "1.234"]),
         (["1,234"], ";", "auto", "line 2: .*'1,234' could hold.*task.decimal_mark"),
         (["1,234", "7,5"], ",", "auto", "line 2: .*'1,234' could hold.*line 3"),
-        (["0.5", "7,5"], ",", "auto", "line 3: .*decimal comma.*line 2: .*decimal point"),
+        (["0.5", "7,5"], ",", "auto", "line 2: .*decimal point.*line 3: .*decimal comma"),
         (["7,5"], ",", "point", "line 2: .*not one number"),
         (["7.5"], ",", "comma", "line 2: .*does not fit"),
     ],
@@ -236,3 +236,46 @@ def test_held_out_rows_come_from_the_test_or_validation_split_of_eval_path(load,
 def test_a_hub_that_cannot_be_reached_points_to_a_local_file(load):
     with pytest.raises(BadInput, match=r"openai/gsm8k.*task\.path"):
         load(name="gsm8k")
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("train.csv", "question,answer\na,002\nb,NA\nc,1.50\n"),
+        ("train.csv", "Week 3\nquestion;answer\r\nСколько будет два?;002\r\n".encode("cp1251")),
+        ("train.tsv", "question\tanswer\na\t002\n"),
+        ("train.jsonl", [{"question": "a", "answer": one} for one in ("2020-01-02", "2021-03-04")]),
+        ("train.jsonl", [{"question": "a", "answer": one} for one in (10**20, "x", [1, 2])]),
+    ],
+)
+def test_a_folder_gives_what_its_one_file_gives(read, write, name, data):
+    single = read(write(data, f"d/{name}"), rewards=["exact"])
+    assert read("d", rewards=["exact"]) == single
+
+
+@pytest.mark.usefixtures("offline")
+def test_the_cells_of_a_datasets_csv_files_stay_text(read, write):
+    write("question,answer\na,002\nb,NA\n", "org/name/train-1.csv")
+    write("question,answer\nc,1.50\n", "org/name/train-2.csv")
+    rows = [("a", "002"), ("b", "NA"), ("c", "1.50")]
+    assert read("org/name", rewards=["exact"]) == rows
+    assert read("org/name", rewards=["exact"], split="train[1:]") == rows[1:]
+    assert read(None, dataset="org/name", rewards=["exact"]) == rows
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize("form", ["torch", "numpy", "pandas"])
+def test_a_dataset_saved_in_a_tensor_format_gives_plain_values(load, form):
+    rows = [{"question": f"q{n}", "answer": n, "nums": [n + 0.5, 0.1]} for n in range(3)]
+    datasets.Dataset.from_list(rows).with_format(form).save_to_disk("d")
+    assert load(path="d").facts["task.data_hash"] == load(rows).facts["task.data_hash"]
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_a_list_of_right_choices_stays_a_list_of_letters(read, suffix):
+    options = ["(A)4", "(B)7", "(C)9", "(D)10"]
+    labels = [["A", "D"], ["B", "C", "D"]]
+    rows = [{"question": "Which?", "options": options, "label": label} for label in labels]
+    WRITERS[suffix](rows, f"a.{suffix}")
+    assert [a for _, a in read(f"a.{suffix}", rewards=["choice"], answer_column="label")] == labels

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.readers import arrow, json_rows, record, table
+from grpo_frontier.worker.tasks.data.readers import json_rows, record, table
 from grpo_frontier.worker.tasks.data.readers.record import MAX_DEPTH, MAX_PROMPT_CHARACTERS
 
 FRAMES = {
@@ -20,12 +20,10 @@ LAST = '{"prompt": "c", "answer": 3}\n'
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    for module in (record, json_rows, table, arrow):
-        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 10_000)
     for module in (record, table):
-        monkeypatch.setattr(module, "MAX_ROW_VALUES", 500)
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 10_000)
+    monkeypatch.setattr(record, "MAX_ROW_VALUES", 500)
     monkeypatch.setattr(json_rows, "_WINDOW", 100)
-    monkeypatch.setattr(record, "_BLOCK", 7)
 
 
 @pytest.mark.parametrize("name", FRAMES)
@@ -52,6 +50,7 @@ def test_a_row_at_the_size_limit_is_read_and_one_past_it_is_refused(read, write,
         (json.dumps([[]] * 501), "500 values"),
         (json.dumps([[]] * 9_000), "500 values"),
         ("[" * MAX_DEPTH + "0" + "]" * MAX_DEPTH, "200 levels"),
+        ("[" * 100_000 + "0" + "]" * 100_000, "200 levels"),
     ],
     ids=len,
 )
@@ -67,7 +66,7 @@ def test_a_line_past_a_limit_is_refused_or_left_out(read, write, cell, limit):
 def test_a_table_is_refused_at_the_line_where_a_row_outgrows_a_limit(read, write):
     with pytest.raises(BadInput, match=r"line 2: .*10,000 characters. Close a quote"):
         read(write('prompt,answer\n"open,1\n' + f"{'x' * 99},2\n" * 200, "a.csv"))
-    with pytest.raises(BadInput, match=r"line 2: .*500 values"):
+    with pytest.raises(BadInput, match=r"line 2: .*more cells"):
         read(write("prompt,answer\na,1" + ',"a"' * 600, "a.csv"))
 
 
@@ -99,9 +98,9 @@ def test_a_parquet_row_past_the_limit_is_left_out(read):
 
 
 @pytest.mark.usefixtures("small_limits")
-def test_commas_inside_text_are_not_counted_as_values(read, write):
+def test_commas_inside_text_are_not_counted_as_values(read, write, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT_VALUES", 1_500)
     assert len(read(write(FRAMES["a.jsonl"] % json.dumps('\\",,,"\\\\,,\\' * 500)))) == 2
-    assert len(read(write(FRAMES["a.csv"] % f'"a\n{"," * 2000}"', "a.csv"))) == 2
 
 
 def test_nesting_up_to_the_limit_is_stored_and_far_past_it_is_no_crash(load, write):

@@ -118,14 +118,9 @@ def test_a_column_that_looks_like_part_of_the_prompt_is_named(read, write, colum
     assert [column in notice for notice in read.notices] == [True]
 
 
-def test_a_messages_image_and_an_unknown_role_are_named(read, write):
-    chat = [
-        {"role": "Human", "content": "a", "images": ["a.png"]},
-        {"role": "usr", "content": "b"},
-    ]
-    read(write([{"prompt": chat, "answer": 1}]))
+def test_a_messages_image_is_named(read, write):
+    read(write([{"prompt": [{"role": "user", "content": "a", "images": ["a.png"]}], "answer": 1}]))
     assert "does not see 'images'" in read.notices[0]
-    assert "the role 'usr' is none of" in read.notices[1]
 
 
 def test_the_template_that_a_notice_offers_ends_the_notice(read, write):
@@ -145,6 +140,7 @@ def test_an_instruction_beside_the_rows_is_named_and_is_no_row(read, write):
     document = {"instruction": "Add.", "examples": [{"question": "1, 2", "answer": 3}]}
     assert read(write(json.dumps(document), "a.json")) == [("1, 2", "3")]
     assert "'instruction'" in read.notices[0]
+    assert read("a.json", join_columns=True) == [("Add.\n\n1, 2", "3")]
 
 
 @pytest.mark.parametrize(

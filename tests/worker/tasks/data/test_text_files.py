@@ -3,7 +3,6 @@ import gzip
 import io
 import json
 import random
-import re
 
 import pandas as pd
 import pytest
@@ -14,6 +13,7 @@ from grpo_frontier.worker.tasks.data.readers import json_rows
 WORDS = [*"a,;|\t\n'\"\\{]", "café ", "Zoë’s ", " 5 € ", "NA", "null", "question", '""', "1,5"]
 WIDE_WORDS = [*WORDS, "Привет", "算", "😀", "\u2028", "\x85", "\x0c"]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+NAMED = {"cp1252": "cp1252"}  # random words are no language that it could be told by
 PAIRS = [("one?", "1"), ("two?", "2")]
 
 
@@ -49,7 +49,7 @@ def test_a_table_gives_the_same_rows_however_it_was_saved(read, write):
             lineterminator="\n",
         ).writerows([*title, header, *rows])
         name = write(saved(rng, text.getvalue(), encoding), rng.choice(["a.csv", "a.TSV", "a.txt"]))
-        assert read(name, rewards=["exact"]) == pairs, text.getvalue()
+        assert read(name, rewards=["exact"], encoding=NAMED.get(encoding)) == pairs, text.getvalue()
         assert any("above it" in notice for notice in read.notices) == bool(title)
 
 
@@ -73,7 +73,8 @@ def test_json_gives_the_same_rows_however_it_was_saved(read, write, monkeypatch)
                 ("a.json", pd.DataFrame(rows).to_json()),
             ]
         )
-        assert read(write(saved(rng, text, encoding), name), rewards=["exact"]) == pairs, text
+        write(saved(rng, text, encoding), name)
+        assert read(name, rewards=["exact"], encoding=NAMED.get(encoding)) == pairs, text
 
 
 def test_a_fence_and_comments_around_json_rows_are_not_data(read, write):
@@ -156,41 +157,57 @@ def test_a_fault_is_named_with_its_file_and_line(read, write, name, data, messag
         read(write(data, name))
 
 
-@pytest.mark.parametrize(
-    ("encoding", "question"),
-    [
-        ("cp1251", "Сколько будет два плюс два?"),
-        ("gbk", "篮子里还剩几个苹果?"),
-        ("cp932", "りんごは何個残っていますか?"),
-        ("cp949", "사과는 몇 개 남았습니까?"),
-    ],
-)
-def test_a_common_code_page_is_recognised_and_shown(read, write, encoding, question):
-    name = write(f"question,answer\nplain,1\n{question},4\n".encode(encoding), "a.csv")
-    assert read(name)[1] == (question, "4")
-    assert f"line 3 has '{question[:9]}" in read.notices[0]
+ENGLISH = "A farmer has twelve apples and gives three of them to his neighbour in the morning"
+SENTENCES = [
+    ("cp1250", "Żółta łódź ma 5 żagli, a zielona pięć. Ile łącznie?"),
+    ("cp1250", "Hány körte maradt a kosárban, ha az első gyerek kettőt elvett?"),
+    ("cp1251", "Сколько будет два плюс два?"),
+    ("cp1252", "L’élève a acheté trois crêpes à 2 € pièce. Combien a-t-il payé ?"),
+    ("cp1253", "Πόσα μήλα έμειναν στο καλάθι"),
+    ("cp1254", "Ayşe'nin üç kitabı var. İkisini arkadaşına verdi. Kaç kitabı kaldı?"),
+    ("cp1255", "כמה תפוחים נשארו בסל?"),
+    ("cp1256", "كم تفاحة بقيت في السلة؟"),
+    ("cp874", "ในตะกร้าเหลือแอปเปิ้ลกี่ผล"),
+    ("big5", "小明有三個蘋果，吃了一個，還剩下幾個？"),
+    ("gbk", "小明有三个苹果，吃了一个，还剩下几个？"),
+    ("cp932", "りんごは何個残っていますか?"),
+    ("cp949", "사과는 몇 개 남았습니까?"),
+]
+
+
+@pytest.mark.parametrize("english_rows", [0, 300])
+@pytest.mark.parametrize(("encoding", "question"), SENTENCES, ids=[e for e, _ in SENTENCES])
+def test_a_windows_code_page_is_read_and_shown(read, write, encoding, question, english_rows):
+    text = "question;answer\n" + f"{ENGLISH};9\n" * english_rows + f"{question};4\n" * 3
+    assert read(write(text.encode(encoding), "a.csv"))[-1] == (question, "4")
+    assert question[:8] in read.notices[0]
 
 
 @pytest.mark.parametrize(
-    ("encoding", "question"),
-    [
-        ("cp1250", "Ile jabłek zostało w koszyku?"),
-        ("cp1250", "Kolik zbývá jablek v košíku? Čtyři?"),
-        ("cp1254", "Sepette kaç elma kaldı?"),
-    ],
+    ("encoding", "question"), [("cp1252", "Perché è così?"), ("big5", "籃子裡還剩幾個蘋果?")]
 )
-def test_another_code_page_is_never_misread_in_silence(read, write, encoding, question):
-    name = write(f"question,answer\nplain,1\n{question},4\n".encode(encoding), "a.csv")
-    misread = read(name)[1][0]
-    assert re.search(r"line 3 has '(.*)'.*task\.encoding", read.notices[0])[1] in f"{misread},4"
-    assert (read(name, encoding=encoding)[1], read.notices) == ((question, "4"), [])
+def test_too_little_text_to_tell_the_encoding_is_refused(read, write, encoding, question):
+    name = write(f"question,answer\n{question},4\n".encode(encoding), "a.csv")
+    with pytest.raises(BadInput, match=r"a\.csv, line 2: .*in doubt.*task\.encoding"):
+        read(name)
+    assert (read(name, encoding=encoding), read.notices) == ([(question, "4")], [])
+
+
+@pytest.mark.parametrize(
+    "question", ['<meta charset="iso-8859-1"> café', "1+AGE-2 ~{<:Ky~}", "\x1b[1mbold\x1b[0m é"]
+)
+def test_utf8_that_looks_like_another_encoding_is_utf8(read, write, question):
+    assert read(write(f"question\tanswer\n{question}\t4", "a.tsv")) == [(question, "4")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_come_after_a_megabyte_of_ascii(read, write, encoding):
-    text = "question,answer\n" + f"{'x' * 999},1\n" * 1100 + "How much is a café crème?,4\n"
-    assert read(write(text.encode(encoding), "a.csv"))[-1] == ("How much is a café crème?", "4")
-    assert ["line 1102 has" in notice for notice in read.notices] == [True] * (encoding != "utf-8")
+    text = "question,answer\n" + f"{'x' * 999},1\n" * 1100 + "Zoë’s café has how many cakes?,4\n"
+    assert read(write(text.encode(encoding), "a.csv"))[-1] == (
+        "Zoë’s café has how many cakes?",
+        "4",
+    )
+    assert ["Zoë’s" in notice for notice in read.notices] == [True] * (encoding != "utf-8")
 
 
 def test_a_byte_order_mark_outranks_task_encoding(read, write):
@@ -205,13 +222,13 @@ def test_a_byte_order_mark_outranks_task_encoding(read, write):
         "¿Cuántos años tiene?",
         "L’élève a créé « 3 » œufs…",
         "Ação nº 2",
-        "Perché è così?",
+        "Herr Müller has 3 apples",
         "The cell is 5 µm wide",
     ],
 )
 def test_windows_1252_is_read_and_reported(read, write, question):
     assert read(write(f"question;answer\n{question};4".encode("cp1252"), "a.csv"))[0][0] == question
-    assert "read as Windows-1252" in read.notices[0]
+    assert question in read.notices[0]
 
 
 @pytest.mark.parametrize("prompt", ["a", [{"role": "user", "content": "a"}]])

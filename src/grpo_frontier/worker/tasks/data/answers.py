@@ -20,10 +20,6 @@ _SPACES = " \u00a0\u2009\u202f'’"
 _NUMERAL = re.compile(
     rf"([-−+]?[$€£¥₹]?\s?)(\d[\d.,{_SPACES}]{{0,40}}(?<=\d))([eE][-+]?\d+|\s?[%$€£¥₹]|)"
 )
-_VALID = {
-    mark: re.compile(rf"(?:[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d+)(?:[{sign}]\d+)?")
-    for mark, sign, group in (("point", ".", ","), ("comma", ",", "."))
-}
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#{4,})")
 _FIX = "Set task.decimal_mark=point or task.decimal_mark=comma."
 
@@ -64,10 +60,8 @@ class References:
         return float_spellings(value + 0.0) if is_whole else [text]
 
     def _letter(self, value: Any, text: str, record: Record) -> str:
-        found, answer = (
-            letters_meant(value, _choices(record)),
-            f"{record.where}: the answer {shown(value)}",
-        )
+        found = letters_meant(value, _choices(record))
+        answer = f"{record.where}: the answer {shown(value)}"
         if not found and self._judges > 1 and not _choices(record):
             return text  # a row for another reward
         if not found:
@@ -121,9 +115,9 @@ class References:
             return text
         before, digits, after = numeral.groups()
         readings = {
-            mark: re.sub(r"[^\d.]", "", digits if mark == "point" else _swap_marks(digits))
-            for mark, pattern in _VALID.items()
-            if pattern.fullmatch(digits)
+            mark: re.sub(rf"[^\d{sign}]", "", digits).replace(sign, ".")
+            for mark, sign, group in (("point", ".", ","), ("comma", ",", "."))
+            if re.fullmatch(rf"([1-9]\d?\d?([{group}{_SPACES}]\d{{3}})+|\d+)([{sign}]\d+)?", digits)
         }
         mark = self._spec.decimal_mark
         if mark == "auto" and readings:
@@ -142,15 +136,10 @@ class References:
             return "point"
         (mark,) = readings
         self._shown.setdefault(mark, answer)
-        if "comma" in self._shown and "point" in self._shown:
+        if "comma" in self._shown and (other := self._shown.get("point", self._assumed)):
+            holds = "has a decimal point" if "point" in self._shown else "could hold thousands"
             raise BadInput(
-                f"{self._shown['comma']} has a decimal comma, but {self._shown['point']} has a "
-                f"decimal point. Write all answers one way. {_FIX}"
-            )
-        if "comma" in self._shown and self._assumed:
-            raise BadInput(
-                f"{self._assumed} could hold decimals or thousands, since {answer} has a decimal "
-                f"comma. {_FIX}"
+                f"{other} {holds}, but {self._shown['comma']} has a decimal comma. {_FIX}"
             )
         return mark
 
@@ -162,7 +151,3 @@ def _choices(record: Record) -> Any:
     if isinstance(choices, str) and choices.startswith(("{", "[{")):
         return unpacked(choices, record.where)
     return choices
-
-
-def _swap_marks(digits: str) -> str:
-    return digits.translate(str.maketrans(",.", ".,"))

@@ -10,8 +10,9 @@ from typing import Any
 from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import fold
 from grpo_frontier.worker.tasks.data.readers.record import (
+    MAX_ROW_VALUES,
     check_limits,
-    check_values,
+    has_more_values,
     shown,
 )
 
@@ -31,7 +32,8 @@ _TOKEN = re.compile(
 
 def unpacked(text: str, where: str) -> Any:
     """A cell as JSON, or in the notation of Python or NumPy, which pandas and `datasets` write."""
-    check_values(text, where)
+    if has_more_values(text, MAX_ROW_VALUES):
+        raise BadRow(f"{where}: a cell is over the limit of {MAX_ROW_VALUES:,} values")
     for parse in (json.loads, functools.partial(_from_python, where=where)):
         try:
             value = parse(text.strip())
@@ -53,6 +55,19 @@ def structured(value: Any, where: str) -> Any:
             return value
         return found if isinstance(found, list | dict) else value
     return value
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return not value if isinstance(value, list | dict | None) else bool(value != value)
+
+
+def without_nulls(value: Any, kept: str | None = None) -> Any:
+    """Arrow gives each mapping the keys of all the others, as nulls. A null under `kept` stays."""
+    if isinstance(value, dict):
+        return {k: without_nulls(v, kept) for k, v in value.items() if v is not None or k == kept}
+    return [without_nulls(item, kept) for item in value] if isinstance(value, list) else value
 
 
 def lookup(values: Mapping[str, Any], column: str, where: str) -> Any:

@@ -2,7 +2,6 @@
 
 import re
 import string
-from collections.abc import Iterable
 from typing import Any
 
 from grpo_frontier.rewards.letters import letters_for
@@ -12,47 +11,49 @@ CHOICE_COLUMNS = re.compile(
 )
 
 
-class _List(list[Any]):
+class _Lettered:
     def __str__(self) -> str:
-        letters = string.ascii_uppercase
-        if len(self) > len(letters):
-            return _lines(enumerate(self, 1))
-        pairs = list(zip(letters, map(str, self), strict=False))
-        if all(re.match(rf"\(?{letter}\s?[.):]", text, re.IGNORECASE) for letter, text in pairs):
-            return "\n".join(text for _, text in pairs)  # lettered already, as in AQuA
-        return _lines(pairs)
+        labels, texts = _labels_and_texts(self)
+        if len(texts) > len(string.ascii_uppercase):
+            labels = labels or range(1, len(texts) + 1)
+        else:  # the letters that the reward `choice` expects, even where the data numbers them
+            letters = letters_for(labels, len(texts))
+            pairs = zip(letters, map(str, texts), strict=True)
+            if not labels and all(re.match(rf"\(?{a}\s?[.):]", b, re.IGNORECASE) for a, b in pairs):
+                return "\n".join(texts)  # lettered already, as in AQuA
+            labels = letters
+        return "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False))
 
 
-class _Labelled(list[Any]):
-    def __str__(self) -> str:
-        return _lines((item["label"], item["text"]) for item in self)
+class _List(_Lettered, list[Any]):
+    pass
 
 
-class _Mapping(dict[str, Any]):
-    def __str__(self) -> str:
-        if isinstance(self.get("choices"), list):  # TruthfulQA, whose `labels` give the answer away
-            return str(_List(self["choices"]))
-        if isinstance(texts := self.get("text"), list):  # ARC
-            labels = self.get("label")
-            return _lines(zip(labels, texts, strict=False)) if labels else str(_List(texts))
-        return _lines((label, text) for label, text in self.items() if text is not None)
+class _Mapping(_Lettered, dict[str, Any]):
+    pass
 
 
 def lettered(choices: Any) -> Any:
     """The same value to loop over or index, but one that prints as `A. trout`, `B. heron`."""
     if isinstance(choices, dict):
         return _Mapping(choices)
-    if not isinstance(choices, list):
-        return choices
-    if all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in choices):
-        return _Labelled(choices)
-    return _List(choices)
+    return _List(choices) if isinstance(choices, list) else choices
 
 
-def _lines(pairs: Iterable[tuple[Any, Any]]) -> str:
-    """With the letters that the reward `choice` expects, even where the data numbers them."""
-    options = list(pairs)
-    if len(options) <= len(string.ascii_uppercase):
-        letters = letters_for([label for label, _ in options], len(options))
-        options = list(zip(letters, (text for _, text in options), strict=True))
-    return "\n".join(f"{label}. {text}" for label, text in options)
+def option_texts(choices: Any) -> list[str]:
+    """There are none if an option is itself a structure, which may say whether it is right."""
+    texts = _labels_and_texts(choices)[1] if isinstance(choices, list | dict) else [choices]
+    return [] if any(isinstance(t, list | dict) for t in texts) else [str(t).strip() for t in texts]
+
+
+def _labels_and_texts(choices: Any) -> tuple[Any, list[Any]]:
+    if isinstance(choices, list):
+        if all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in choices):
+            return [item["label"] for item in choices], [item["text"] for item in choices]
+        return [], choices
+    if isinstance(choices.get("choices"), list):  # TruthfulQA, whose `labels` give the answer away
+        return [], choices["choices"]
+    if isinstance(choices.get("text"), list):  # ARC
+        return choices.get("label") or [], choices["text"]
+    given = {label: text for label, text in choices.items() if text is not None}
+    return list(given), list(given.values())

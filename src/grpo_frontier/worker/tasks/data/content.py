@@ -4,12 +4,11 @@ import re
 import unicodedata
 from typing import Any
 
-from grpo_frontier.worker.tasks.data.cells import structured, unpacked
+from grpo_frontier.worker.tasks.data.cells import structured, unpacked, without_nulls
 from grpo_frontier.worker.tasks.data.examples import BadRow, Content, as_chat, text_of
 from grpo_frontier.worker.tasks.data.readers.record import MAX_PROMPT_CHARACTERS, shown
 
 _LIKE_A_CHAT = re.compile(r"""\s*[\[{].*?["'](role|from)["']\s*:""", re.DOTALL)
-ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {  # ShareGPT's names for them
     "human": "user",
     "gpt": "assistant",
@@ -63,19 +62,31 @@ def to_messages(value: Any, where: str) -> list[dict[str, Any]] | None:
     if isinstance(value, str) and value.lstrip().startswith(("[{", "[\n")) and "role" in value:
         value = unpacked(value, where)  # even a broken one is no question
     elif isinstance(value, str) and _LIKE_A_CHAT.match(value):
-        found = _as_turns(structured(value, where))
+        found = _as_turns(structured(value, where), where)
         first = found[0] if isinstance(found, list) and found else None
         keys = set(first) if isinstance(first, dict) else set()
         value = found if keys >= {"role", "content"} or keys >= {"from", "value"} else value
-    value = _as_turns(value)
-    return [_message(item, where) for item in value] if isinstance(value, list) and value else None
+    if not (isinstance(turns := _as_turns(value, where), list) and turns):
+        return None
+    # A null `tool_calls` in the first message is Arrow's padding, which the calls then have too.
+    if isinstance(turns[0], dict) and turns[0].get("tool_calls", ()) is None:
+        turns = without_nulls(turns)
+    return [_message(item, where) for item in turns]
 
 
-def _as_turns(value: Any) -> Any:
-    """`datasets` stores a Sequence of mappings as a mapping of lists."""
+def _as_turns(value: Any, where: str) -> Any:
+    """`datasets` stores a Sequence of mappings as a mapping of lists, and BFCL nests each round."""
+    if isinstance(value, list) and value and _is_round(value[0]):
+        if len(value) > 1:
+            raise BadRow(f"{where}: the chat has {len(value)} rounds, and a prompt can hold one")
+        return value[0]
     if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
         return [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
     return value
+
+
+def _is_round(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value)
 
 
 def check_prompt_size(size: int, where: str) -> None:
@@ -98,7 +109,20 @@ def _message(item: Any, where: str) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise BadRow(f"{where}: a message's content must be text, not {shown(content)}")
+    if isinstance(calls := structured(message.get("tool_calls"), where), list):
+        message["tool_calls"] = [_call(call, where) for call in calls]
     return message | {"role": _ROLES.get(role, role), "content": _clean(content, where)}
+
+
+def _call(call: Any, where: str) -> Any:
+    """OpenAI's API gives a call's arguments as JSON text, which a template would encode again."""
+    if not isinstance(call, dict):
+        raise BadRow(f"{where}: a tool call must be a mapping, not {shown(call)}")
+    if "function" in call:
+        return call | {"function": _call(call["function"], where)}
+    if isinstance(text := call.get("arguments"), str):
+        return call | {"arguments": unpacked(text.strip() or "{}", where)}
+    return call
 
 
 def _is_text_part(part: Any) -> bool:

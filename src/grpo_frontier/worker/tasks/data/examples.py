@@ -69,3 +69,7 @@ class BadRows:
 
 def text_of(message: Mapping[str, Any]) -> str:
     return str(message["content"])
+
+
+def all_text(content: Content) -> str:
+    return content if isinstance(content, str) else " ".join(map(text_of, content))

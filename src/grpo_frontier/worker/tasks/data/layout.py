@@ -8,11 +8,17 @@ from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
 from grpo_frontier.worker.tasks.data.content import to_content
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, BadRows, Example
-from grpo_frontier.worker.tasks.data.other_columns import FOR_THE_TEMPLATE, OtherColumns
+from grpo_frontier.worker.tasks.data.joining import joined
+from grpo_frontier.worker.tasks.data.other_columns import (
+    FOR_THE_TEMPLATE,
+    template_arguments,
+    unseen,
+)
 from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
 from grpo_frontier.worker.tasks.data.readers.columns import (
     answer_names,
     fold,
+    listed,
     no_such_column,
     prompt_names,
 )
@@ -74,20 +80,20 @@ class _Layout:
         ):
             raise no_such_column(f"{where},", "answer", spec, values)
 
+        self._joins = spec.join_columns and not (template or self._is_open)
+        self._joined: dict[str, None] = {}  # columns, in the order in which they were met
+        self._unseen: dict[str, None] = {}
+        self._by_letter, self._needs_answers = "choice" in spec.rewards, spec.needs_answers
+        if self._joins and "instruction" in prompts[1:]:
+            prompts.remove("instruction")
+
         self._note_choice("prompt", [] if template else prompts)
         self._note_choice("answer", answers if spec.needs_answers else [])
         if template and self._answer in template.paths:
             self._notices.append(f"task.prompt_template puts {self._answer} into the prompt.")
-        shows_choices = template and any(map(CHOICE_COLUMNS.fullmatch, template.paths))
-        if shows_choices and spec.needs_answers and "choice" not in spec.rewards:
-            self._notices.append(
-                "task.prompt_template shows the choices. If the model is to answer with a "
-                "letter, set task.rewards=[choice]."
-            )
-        used = {*(template.columns if template else prompts), *answers}
+        self._used = {*(template.columns if template else prompts), *answers}
         if self._is_open:
-            used |= {fold(column) for column in values} - set(FOR_THE_TEMPLATE)
-        self._others = OtherColumns(used, self._prompt)
+            self._used |= {fold(column) for column in values} - set(FOR_THE_TEMPLATE)
 
     def example(self, record: Record, size: int, references: References | None) -> Example:
         values, where = record.values, record.where
@@ -99,6 +105,10 @@ class _Layout:
         else:
             value = None if value is ABSENT else value
             content, solution = to_content(value, self._prompt, where, self._is_open)
+        added: list[str] = []
+        if self._joins:
+            content, added = joined(content, values, self._used, self._by_letter, where)
+            self._joined |= dict.fromkeys(added)
         if self._is_open:  # rows with one prompt are then different problems
             words = repr(sorted(values.items()))
         columns = {
@@ -119,13 +129,35 @@ class _Layout:
                 f"{where}: the last assistant turn of {self._prompt} is taken for {use} and left "
                 "out of the prompt, in every such row. Only under `prompt` is it continued."
             )
-        arguments = self._others.template_arguments(record)
-        self._others.watch(record, content)
+        arguments, passed = template_arguments(record, self._used, self._joins)
+        used = self._used.union(map(fold, added + passed))
+        self._unseen |= dict.fromkeys(unseen(record, content, used, self._joins))
         return Example(content, columns, where, arguments, words, size)
 
     def notices(self) -> list[str]:
-        solved = [self._first_solved] if self._first_solved else []
-        return [*self._notices, *self._others.notices(self._name), *solved]
+        notices = list(self._notices)
+        if self._joined:
+            notices.append(
+                f"{self._name}: joined {listed(self._joined)} into the prompt. "
+                "task.prompt_template arranges it otherwise, and task.join_columns=false stops it."
+            )
+        shown = self._template.paths if self._template else map(fold, self._joined)
+        if (
+            any(map(CHOICE_COLUMNS.fullmatch, shown))
+            and self._needs_answers
+            and not self._by_letter
+        ):
+            notices.append(
+                "The prompt shows the choices. If the model is to answer with a letter, "
+                "set task.rewards=[choice]."
+            )
+        if self._unseen:
+            fields = "\\n\\n".join(f"{{{name}}}" for name in [self._prompt, *self._unseen][:9])
+            notices.append(
+                f"{self._name}: the model does not see {listed(self._unseen)}. If that is text of "
+                f"the prompt, join it in, as with \"task.prompt_template='{fields}'\"."
+            )
+        return [*notices, self._first_solved] if self._first_solved else notices
 
     def _solution(self, record: Record) -> str | None:
         try:

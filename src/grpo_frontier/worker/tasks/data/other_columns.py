@@ -1,21 +1,22 @@
-"""A row's other columns: those for the chat template, and those that a prompt seems to lack."""
+"""A row's other columns: those for the chat template, and those that the model does not see."""
 
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from grpo_frontier.worker.tasks.data.cells import structured
+from grpo_frontier.worker.tasks.data.cells import is_empty, structured, without_nulls
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
-from grpo_frontier.worker.tasks.data.content import ROLES, check_prompt_size
-from grpo_frontier.worker.tasks.data.examples import Content, text_of
+from grpo_frontier.worker.tasks.data.content import check_prompt_size
+from grpo_frontier.worker.tasks.data.examples import BadRow, Content, all_text
 from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, fold, listed
 from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
 
 FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
+_FUNCTIONS = ("function", "functions")  # tools as bare schemas, as BFCL lists them
 _MEDIA = re.compile(r"(.*_)?(image|img|picture|video|audio)s?(_?(\d+|urls?|paths?|files?|bytes))?")
 _PROMPT_PARTS = re.compile(
-    rf"""{CHOICE_COLUMNS.pattern} | {"|".join(PROMPTS)}
+    rf"""{CHOICE_COLUMNS.pattern} | {"|".join((*PROMPTS, *FOR_THE_TEMPLATE))}
       | [a-e] | op[a-e] | (choice|option|answer|ending|sentence|distractor|sol)_?([a-j]|\d+)
       | (.*_)?(context|passage|document|paragraph|article|instruction)s? | ctx(_[ab])?
       | inputs? | system(_(prompt|message))? | history | story | body | text | table | background
@@ -24,73 +25,56 @@ _PROMPT_PARTS = re.compile(
 )
 
 
-class OtherColumns:
-    def __init__(self, used: Collection[str], prompt: str) -> None:
-        """`used`: folded names that the prompt or answer is read from. `prompt`: for an example."""
-        self._used, self._prompt = used, prompt
-        self._text: list[str] = []
-        self._media: list[str] = []
-        self._roles: set[str] = set()
-        self._malformed: dict[str, str] = {}  # column -> the first row where it is
+def template_arguments(
+    record: Record, used: Collection[str], joins: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The row's arguments for the chat template, and the columns that they come from."""
+    arguments: dict[str, Any] = {}
+    columns, names = [], FOR_THE_TEMPLATE + _FUNCTIONS * joins
+    for column, cell in record.values.items():
+        if (name := fold(column)) not in names or name in used:
+            continue
+        # A schema's own null is a `default`, which Arrow's padding cannot be told from.
+        kept = None if record.padded and not isinstance(cell, str) else "default"
+        value = without_nulls(structured(cell, record.where), kept)
+        items = value if isinstance(value, list) else [value]
+        tools = [structured(item, record.where) for item in items if item]
+        if not tools or not all(type(tool) is dict for tool in tools):
+            continue
+        if name == "tools":
+            arguments["tools"] = tools
+        elif name in _FUNCTIONS and all("name" in tool for tool in tools):
+            arguments.setdefault("tools", [{"type": "function", "function": t} for t in tools])
+        elif name not in _FUNCTIONS and isinstance(value, dict):
+            arguments |= {str(key): item for key, item in value.items()}
+        else:
+            continue
+        columns.append(column)
+    if arguments:
+        check_prompt_size(check_limits(arguments, record.where), record.where)
+    return arguments, columns
 
-    def template_arguments(self, record: Record) -> dict[str, Any]:
-        """From the columns `chat_template_kwargs` and `tools`."""
-        arguments: dict[str, Any] = {}
-        for column, cell in record.values.items():
-            if (name := fold(column)) not in FOR_THE_TEMPLATE or name in self._used:
-                continue
-            padded = record.padded and not isinstance(cell, str)
-            value = _without_nulls(structured(cell, record.where), padded)
-            if name == "tools" and isinstance(value, list | dict):
-                tools = value if isinstance(value, list) else [value]
-                value = [structured(tool, record.where) for tool in tools if tool]
-            if _is_empty(value) or value == "null":
-                continue
-            if name == "tools" and isinstance(value, list) and all(type(t) is dict for t in value):
-                arguments["tools"] = value
-            elif name != "tools" and isinstance(value, dict):
-                arguments |= {str(key): item for key, item in value.items()}
-            else:
-                self._malformed.setdefault(column, record.where)
-        if arguments:
-            check_prompt_size(check_limits(arguments, record.where), record.where)
-        return arguments
 
-    def watch(self, record: Record, content: Content) -> None:
-        for message in () if isinstance(content, str) else content:
-            if message["role"] not in ROLES:
-                self._roles.add(message["role"])
-            self._media += [k for k in message if _kind(str(k)) == "media" and k not in self._media]
-        for column, value in record.values.items():
-            is_media = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
-            kind = "media" if is_media else _kind(column)
-            if not kind or fold(column) in self._used or column in (*self._text, *self._media):
-                continue
-            if _is_empty(value := structured(value, record.where)):
-                continue
-            prompt = content if isinstance(content, str) else "\n".join(map(text_of, content))
-            if kind == "media":
-                self._media.append(column)
-            elif not all(text in prompt for text in _texts(value)):
-                self._text.append(column)
-
-    def notices(self, name: str) -> Iterator[str]:
-        if self._text:
-            fields = "\\n\\n".join(f"{{{column}}}" for column in (self._prompt, *self._text[:8]))
-            yield (
-                f"{name}: the model does not see {listed(self._text)}. If that is part of the "
-                f"prompt, join it in, as with \"task.prompt_template='{fields}'\"."
-            )
-        if self._media:
-            yield f"{name}: the model does not see {listed(self._media)}. Prompts are text only."
-        if self._roles:
-            yield (
-                f"{name}: the role {listed(sorted(self._roles))} is none of {', '.join(ROLES)}. "
-                "Check that the model knows it."
-            )
-        for column, where in self._malformed.items():
-            wanted = "a list of JSON schemas" if fold(column) == "tools" else "a mapping"
-            yield f"{where}: {column} is not {wanted}, and is not passed to the chat template."
+def unseen(record: Record, content: Content, used: Collection[str], joins: bool) -> list[str]:
+    """Columns that look like part of the prompt and are not in it. `used` is of folded names."""
+    messages = () if isinstance(content, str) else content
+    media = [k for m in messages for k, v in m.items() if _kind(str(k)) == "media" and v]
+    text = []
+    for column, cell in record.values.items():
+        is_media = isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell)
+        kind = "media" if is_media else _kind(column)
+        if not kind or fold(column) in used or is_empty(value := structured(cell, record.where)):
+            continue
+        if kind == "media":
+            media.append(column)
+        elif value != "null" and not all(map(all_text(content).__contains__, _texts(value))):
+            text.append(column)
+    if media and joins:
+        raise BadRow(
+            f"{record.where}: the model cannot see {listed(media)}, since prompts are text only "
+            "(if the text is the whole question, set task.join_columns=false)"
+        )
+    return text + media
 
 
 @functools.lru_cache(maxsize=4096)
@@ -99,25 +83,9 @@ def _kind(column: str) -> str | None:
     return "media" if _MEDIA.fullmatch(name) else "text" if _PROMPT_PARTS.fullmatch(name) else None
 
 
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return not value if isinstance(value, list | dict | None) else value != value
-
-
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
     elif value is not None:
         yield str(value).strip()
-
-
-def _without_nulls(value: Any, padded: bool) -> Any:
-    """Whatever has been through Arrow has null keys. A schema's own null is a `default`."""
-    if isinstance(value, dict):
-        kept = (
-            k for k, item in value.items() if item is not None or (k == "default" and not padded)
-        )
-        return {key: _without_nulls(value[key], padded) for key in kept}
-    return [_without_nulls(item, padded) for item in value] if isinstance(value, list) else value

@@ -9,7 +9,7 @@ from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.examples import Example, Examples
 from grpo_frontier.worker.tasks.data.layout import examples_from
 from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
-from grpo_frontier.worker.tasks.data.readers.arrow import read_dataset
+from grpo_frontier.worker.tasks.data.readers.arrow import open_dataset
 from grpo_frontier.worker.tasks.data.readers.columns import fold, prompt_names
 from grpo_frontier.worker.tasks.data.readers.files import read_file
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
@@ -19,8 +19,8 @@ _ONLY_FOR = {
     "subset": "a hub dataset or a folder laid out like one",
     "split": "a source with splits",
     "eval_split": "a source with splits",
-    "encoding": "a text file that is named by itself",
-    "delimiter": "a CSV or TSV file that is named by itself",
+    "encoding": "a local text file",
+    "delimiter": "a local CSV or TSV file",
 }
 
 
@@ -74,7 +74,10 @@ def source_examples(given: TaskSpec) -> Examples:
 def _records(key: str, name: str, subset: str | None, reading: Reading) -> Iterator[Record]:
     path = os.path.expanduser(name)
     if key == "dataset" or os.path.isdir(path):
-        return read_dataset(name if key == "dataset" else path, subset, reading)
+        is_folder = key != "dataset"
+        for part in open_dataset(path if is_folder else name, subset, reading, is_folder):
+            yield from read_file(part, reading) if isinstance(part, str) else [part]
+        return
     if not os.path.exists(path):
         raise BadInput(
             f"task.{key}={name} does not exist (looked from {os.getcwd()}). "
@@ -82,4 +85,4 @@ def _records(key: str, name: str, subset: str | None, reading: Reading) -> Itera
         )
     if not os.path.isfile(path):
         raise BadInput(f"task.{key}={name} is a pipe or a device. Save the rows to a file.")
-    return read_file(name, reading)
+    yield from read_file(name, reading)

@@ -10,7 +10,7 @@ import weakref
 from array import array
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.examples import Content, Example, text_of
+from grpo_frontier.worker.tasks.data.examples import Content, Example, all_text
 from grpo_frontier.worker.types import Prompt
 
 _IN_MEMORY_BYTES = 1 << 20
@@ -69,6 +69,5 @@ class PromptStore:
 
 
 def _key(content: Content) -> int:
-    text = content if isinstance(content, str) else " ".join(map(text_of, content))
-    words = " ".join(text.split()).encode()
+    words = " ".join(all_text(content).split()).encode()
     return int.from_bytes(hashlib.blake2b(words, digest_size=8).digest(), "big")

@@ -45,7 +45,7 @@ def read_file(name: str, reading: Reading) -> Iterator[Record]:
             text.seek(0)
             looks_json = first.startswith(("{", "[")) and suffix not in (".csv", ".tsv")
             if looks_json or suffix in (".json", ".jsonl", ".ndjson"):
-                yield from read_json(text, name, reading, suffix == ".json")
+                yield from read_json(text, name, reading)
             else:
                 yield from read_table(text, name, reading, suffix)
     except (OSError, EOFError, zlib.error) as error:

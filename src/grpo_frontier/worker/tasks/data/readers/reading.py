@@ -21,18 +21,27 @@ class Reading:
     def split(self) -> str | None:
         return self.spec.eval_split if self.held_out else self.spec.split
 
-    def choose_split(self, name: str, splits: Sequence[str]) -> str:
-        """The split that was asked for. Held-out rows come from a test or validation split."""
-        self.keys_used.add("eval_split" if self.held_out else "split")
-        if self.split or len(splits) == 1:
-            return self.split or splits[0]
-        found = [split for usual in _HELD_OUT for split in splits if split.lower() == usual]
+    @property
+    def split_key(self) -> str:
+        return "eval_split" if self.held_out else "split"
+
+    def choose_split(self, name: str, splits: Sequence[str], any_name: bool = False) -> str:
+        """The split that was asked for. Held-out rows come from a test or validation split.
+
+        `any_name`: an only split is taken whatever its name, as `data` in {"data": [...]} is.
+        """
+        if len(splits) == 1 and splits[0] != self.split and (any_name or not self.split):
+            return splits[0]
+        self.keys_used.add(self.split_key)
+        wanted = [self.split] if self.split else _HELD_OUT
+        found = [split for usual in wanted for split in splits if usual in (split, split.lower())]
         if not found:
             raise BadInput(
-                f"{name} has no test or validation split. Its splits: {', '.join(splits)}. "
-                "Name the held-out one with task.eval_split."
+                f"{name} has no {self.split or 'test or validation'} split. Its splits: "
+                f"{', '.join(splits)}. Name one with task.{self.split_key}."
             )
-        self.notices.append(
-            f"{name}: evaluating on its {found[0]} split. task.eval_split chooses another."
-        )
+        if not self.split:
+            self.notices.append(
+                f"{name}: evaluating on its {found[0]} split. task.eval_split chooses another."
+            )
         return found[0]

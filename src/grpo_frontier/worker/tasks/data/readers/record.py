@@ -1,5 +1,6 @@
 """A row as a reader gives it, and the limits that every row obeys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,11 @@ MAX_ROW_CHARACTERS = 100_000_000
 MAX_ROW_VALUES = 5_000_000
 MAX_DEPTH = 200
 MAX_PROMPT_CHARACTERS = 1_000_000  # a tokenizer takes far more memory than the text does
-# A JSON file that is one object is parsed whole.
+# One JSON object is parsed whole, and it may hold all the rows of a file.
 MAX_DOCUMENT_CHARACTERS = 250_000_000
 MAX_DOCUMENT_VALUES = 15_000_000
 
-_BLOCK = 1 << 20
+_JSON_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +31,6 @@ class Record:
 
 def too_large(where: str) -> BadRow:
     return BadRow(f"{where}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters")
-
-
-def too_many_values(where: str) -> BadRow:
-    return BadRow(f"{where}: the row is over the limit of {MAX_ROW_VALUES:,} values")
 
 
 def too_deep(where: str) -> BadRow:
@@ -54,33 +51,15 @@ def check_limits(value: Any, where: str) -> int:
         if size > MAX_ROW_CHARACTERS:
             raise too_large(where)
         if (count := count + len(below)) > MAX_ROW_VALUES:
-            raise too_many_values(where)
+            raise BadRow(f"{where}: the row is over the limit of {MAX_ROW_VALUES:,} values")
         if not (level := below):
             return size
     raise too_deep(where)
 
 
-def check_values(text: str, where: str, marks: str = ",[{", escapes: bool = True) -> None:
-    if has_more_values(text, MAX_ROW_VALUES, marks, escapes):
-        raise too_many_values(where)
-
-
-def has_more_values(text: str, most: int, marks: str = ",[{", escapes: bool = True) -> bool:
-    """Counts `marks` outside double quotes. Parsed, the values would take twenty times the memory.
-
-    `escapes`: whether a backslash may stand before a quote, as in JSON.
-    """
-    count, start, quoted = 0, 0, 0
-    while len(text) > most >= count and start < len(text):
-        block = text[start : start + _BLOCK]
-        start += _BLOCK
-        if escapes:
-            block = block.replace("\\\\", "").replace('\\"', "")
-            start += block.endswith("\\")  # past the character that it escapes
-        parts = block.split('"')
-        count += sum(map("".join(parts[quoted::2]).count, marks))
-        quoted = (quoted + len(parts) - 1) % 2
-    return count > most
+def has_more_values(text: str, most: int) -> bool:
+    """Counted in the JSON text, since parsing the values would take twenty times the memory."""
+    return len(text) > most and sum(map(_JSON_STRING.sub("", text).count, ",[{")) > most
 
 
 def shown(value: Any) -> str:

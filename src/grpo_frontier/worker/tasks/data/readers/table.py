@@ -3,7 +3,8 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import TextIO
 
 from grpo_frontier.errors import BadInput
@@ -17,9 +18,7 @@ from grpo_frontier.worker.tasks.data.readers.columns import (
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
 from grpo_frontier.worker.tasks.data.readers.record import (
     MAX_ROW_CHARACTERS,
-    MAX_ROW_VALUES,
     Record,
-    check_values,
     shown,
     too_large,
 )
@@ -34,8 +33,7 @@ def read_table(text: TextIO, name: str, reading: Reading, suffix: str) -> Iterat
     spec, notices = reading.spec, reading.notices
     reading.keys_used.add("delimiter")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
-    lines = _lines(text, name)
-    top = _top(lines)
+    top = text.read(_HEADER_CHARACTERS).replace("\ufeff", "").split("\n")[:_HEADER_WITHIN]
     if not any(line.strip() for line in top):
         return
     delimiter, above = _find_header(top, name, reading, suffix)
@@ -45,7 +43,8 @@ def read_table(text: TextIO, name: str, reading: Reading, suffix: str) -> Iterat
             f"above it, from {shown(titles[0].strip())}."
         )
     header = [cell.strip() for cell in _cells(top[above], delimiter)]
-    _refuse_repeated_names(header, f"{name}, line {above + 1}")
+    if twice := [c for c, count in Counter(map(fold, header)).items() if c and count > 1]:
+        raise BadInput(f"{name}, line {above + 1}: two columns are named {shown(twice[0])}.")
     width = max(i for i, column in enumerate(header) if column) + 1
     prompts = [i for name in reading.prompts for i, c in enumerate(header) if fold(c) == name]
     asked = prompts if spec.prompt_template else prompts[:1]
@@ -57,8 +56,7 @@ def read_table(text: TextIO, name: str, reading: Reading, suffix: str) -> Iterat
     plain_text = next((i for i in asked if is_tight and fold(header[i]) == "prompt"), None)
 
     repeats = 0
-    body = itertools.chain(top[above + 1 :], lines)
-    for where, cells in _rows(body, delimiter, name, above + 2, plain_text):
+    for where, cells in _rows(text, delimiter, name, above + 1, plain_text):
         trimmed = [cell.strip() for cell in cells]
         if "".join(trimmed) in ("", "```"):  # blank, or the end of a Markdown fence
             continue
@@ -96,31 +94,8 @@ def _label_of_totals(cells: list[str], asked: list[int]) -> str | None:
     return label if all(map(_FIGURE.fullmatch, others)) else None
 
 
-def _top(lines: Iterator[str]) -> list[str]:
-    top, size = [], 0
-    for line in itertools.islice(lines, _HEADER_WITHIN):
-        top.append(line)
-        if (size := size + len(line)) > _HEADER_CHARACTERS:
-            break
-    return top
-
-
-def _refusal(fault: BadRow) -> BadInput:
-    """Where such a row ends is not known, so it cannot be left out."""
-    return BadInput(f"{fault}. Close a quote that was left open, or shorten or remove the row.")
-
-
-def _lines(text: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS + 1:
-            raise _refusal(too_large(f"{name}, line {number}"))
-        yield line.removeprefix("\ufeff")
-
-
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(
-        csv.reader([line[:_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True), []
-    )
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _find_header(top: list[str], name: str, reading: Reading, suffix: str) -> tuple[str, int]:
@@ -130,66 +105,48 @@ def _find_header(top: list[str], name: str, reading: Reading, suffix: str) -> tu
     if spec.delimiter:
         delimiters = spec.delimiter if len(spec.delimiter) == 1 else "\t"
     splits = [(d, i, _cells(line, d)) for i, line in enumerate(top) for d in delimiters]
-    named = [(d, i, {fold(cell) for cell in cells}) for d, i, cells in splits]
-    headers = [item for item in named if not item[2].isdisjoint(reading.prompts)]
+    headers = [split for split in splits if set(map(fold, split[2])) & set(reading.prompts)]
     if not headers:
-        _, index, cells = max(splits, key=lambda split: sum(map(bool, split[2])))
-        first = next(i for i, line in enumerate(top) if line.strip())
-        likely = max((c for _, i, c in splits if i == first), key=len)
-        index, cells = (first, likely) if len(likely) > 1 else (index, cells)
+        # The likeliest header is the first line that has several cells.
+        _, index, cells = min(splits, key=lambda s: (sum(map(bool, s[2])) < 2, s[1], -len(s[2])))
         error = no_such_column(f"{name}, line {index + 1},", "prompt", spec, cells)
         raise BadInput(f"{error} A table needs a header row; task.delimiter sets its separator.")
     # A title may be the word "Question", so a line that also names the answers wins.
-    complete = (item for item in headers if not item[2].isdisjoint(answer_names(spec)))
-    delimiter, index, _ = next(complete, headers[0])
-    return delimiter, index
-
-
-def _refuse_repeated_names(header: list[str], where: str) -> None:
-    seen = set()
-    for column in filter(None, header):
-        if fold(column) in seen:
-            raise BadInput(f"{where}: two columns are named {shown(column)}. Rename one.")
-        seen.add(fold(column))
+    complete = (split for split in headers if set(map(fold, split[2])) & set(answer_names(spec)))
+    return next(complete, headers[0])[:2]
 
 
 def _rows(
-    lines: Iterable[str], delimiter: str, name: str, first: int, plain_text: int | None
+    text: TextIO, delimiter: str, name: str, above: int, plain_text: int | None
 ) -> Iterator[tuple[str, list[str]]]:
     """Spaces after a delimiter are dropped, except those that indent the cell at `plain_text`."""
     row: list[str] = []  # its lines so far
 
-    def within_limits() -> Iterator[str]:
-        size = 0
-        for line in lines:
-            size = len(line) + (size if row else 0)
-            if size > MAX_ROW_CHARACTERS + 1:
-                raise too_large(where)
-            if len(line) > MAX_ROW_VALUES:
-                # A row goes on to another line only inside quotes.
-                check_values(f'"{line}' if row else line, where, delimiter, escapes=False)
-            row.append(line)
-            yield line
+    def lines() -> Iterator[str]:
+        text.seek(0)
+        size, every = 0, iter(lambda: text.readline(MAX_ROW_CHARACTERS + 2), "")
+        for line in itertools.islice(every, above, None):
+            if (size := len(line) + (size if row else 0)) > MAX_ROW_CHARACTERS + 1:
+                raise BadInput(  # where the row ends is not known, so it cannot be left out
+                    f"{too_large(where)}. Close a quote that was left open, or remove the row."
+                )
+            row.append(line.removeprefix("\ufeff"))
+            yield row[-1]
 
-    reader = csv.reader(within_limits(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{name}, line {first + reader.line_num}"
-        row.clear()
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except BadRow as fault:
-            raise _refusal(fault) from None
-        except csv.Error:
-            raise BadInput(
-                f"{where}: a cell opens with a double quote and does not end with one. "
-                "Close a quote that was left open, or quote the whole cell and write each quote "
-                'inside it as "".'
-            ) from None
-        if plain_text is not None and plain_text < len(cells):
-            cells = _with_indent(cells, plain_text, row, delimiter)
-        yield where, cells
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    where = f"{name}, line {above + 1}"
+    try:
+        for cells in reader:
+            if plain_text is not None and plain_text < len(cells):
+                cells = _with_indent(cells, plain_text, row, delimiter)
+            yield where, cells
+            where = f"{name}, line {above + 1 + reader.line_num}"
+            row.clear()
+    except csv.Error:
+        raise BadInput(
+            f"{where}: a cell opens with a double quote and does not end with one. Close a quote "
+            'that was left open, or quote the whole cell and write each quote inside it as "".'
+        ) from None
 
 
 def _with_indent(cells: list[str], index: int, lines: list[str], delimiter: str) -> list[str]:
