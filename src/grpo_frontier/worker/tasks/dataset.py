@@ -1,13 +1,14 @@
 """A task over a fixed set of rows: what is left out, what is held out, and in which order."""
 
 import hashlib
-import heapq
 import itertools
 import random
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec, limits
@@ -158,22 +159,15 @@ class DatasetTask:
 
     def _carve(self) -> list[int]:
         """The rows with the smallest keys: the same for any seed and any order of the file."""
-        wanted, keys = self._spec.eval_size or 0, self._store.keys
-        ascending: list[int] = []
-        block = max(2 * wanted, 1 << 14)  # one set of all the keys would be the largest thing held
-        for start in range(0, len(keys), block):
-            ascending = heapq.nsmallest(2 * wanted, {*ascending, *keys[start : start + block]})
-        count = min(wanted, len(ascending) // 2)
+        wanted = self._spec.eval_size or 0
+        _, firsts = np.unique(np.asarray(self._store.keys), return_index=True)
+        count = min(wanted, len(firsts) // 2)
         if count < wanted:
             self.notices.append(
                 f"Held out {count} prompts, not task.eval_size={wanted}: at most half of the "
                 "distinct prompts are. Give task.eval_path, or lower task.eval_size."
             )
-        chosen, first = set(ascending[:count]), dict[int, int]()
-        for index, key in enumerate(keys):
-            if key in chosen:
-                first.setdefault(key, index)
-        return [first[key] for key in ascending[:count]]
+        return list(map(int, firsts[:count]))
 
     def _to_score(self, store: PromptStore) -> list[int]:
         if self._spec.eval_size is None:

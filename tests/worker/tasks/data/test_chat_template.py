@@ -154,6 +154,12 @@ def test_an_earlier_call_is_shown_as_it_was_made(seen, model, write, template, f
     assert seen(None, qwen, path=form) == expected
 
 
+@pytest.mark.parametrize("arguments", [{"port": "Oban"}, '{"port": "Oban"}'])
+def test_a_template_that_takes_arguments_only_as_text_gets_them_so(seen, model, arguments):
+    (text,) = seen([{"prompt": called("add", arguments), "answer": 6}], model("deepseekv3"))
+    assert '\n{"port": "Oban"}\n' in text
+
+
 def test_arguments_that_are_not_json_are_refused(load):
     with pytest.raises(BadInput, match=r"line 1: .*not valid JSON"):
         load([{"prompt": called("add", '{"port": '), "answer": 6}])

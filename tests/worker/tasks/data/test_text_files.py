@@ -194,7 +194,8 @@ def test_too_little_text_to_tell_the_encoding_is_refused(read, write, encoding, 
 
 
 @pytest.mark.parametrize(
-    "question", ['<meta charset="iso-8859-1"> café', "1+AGE-2 ~{<:Ky~}", "\x1b[1mbold\x1b[0m é"]
+    "question",
+    ['<meta charset="iso-8859-1"> café', "1+AGE-2 ~{<:Ky~}", "\x1b[1mbold\x1b[0m é", "a\0b"],
 )
 def test_utf8_that_looks_like_another_encoding_is_utf8(read, write, question):
     assert read(write(f"question\tanswer\n{question}\t4", "a.tsv")) == [(question, "4")]
@@ -208,6 +209,12 @@ def test_the_first_accent_may_come_after_a_megabyte_of_ascii(read, write, encodi
         "4",
     )
     assert ["Zoë’s" in notice for notice in read.notices] == [True] * (encoding != "utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_is_enough_under_a_title_with_no_ascii(read, write, encoding):
+    text = f"{'算😀' * 30}\nquestion,answer\n{'plain ' * 20}é,1"
+    assert read(write(text.encode(encoding), "a.csv")) == [(f"{'plain ' * 20}é", "1")]
 
 
 def test_a_byte_order_mark_outranks_task_encoding(read, write):

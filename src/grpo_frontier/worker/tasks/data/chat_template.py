@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -58,12 +59,20 @@ class ChatTemplate:
     ) -> list[str]:
         """Either every chat ends in an assistant turn, to be continued, or none does."""
         arguments = self._usable(row_arguments)
-        if not self._is_checked:
-            self._find_how_it_takes_text(arguments, places[0], chats[0])
-        if chats[0][-1]["role"] != "assistant":
-            texts: list[str] = self._apply(chats, places, arguments)
-        else:
-            texts = [self._continued(*row, arguments) for row in zip(chats, places, strict=True)]
+
+        def rendered(chats: Sequence[Chat]) -> list[str]:
+            if not self._is_checked:
+                self._find_how_it_takes_text(arguments, places[0], chats[0])
+            if chats[0][-1]["role"] != "assistant":
+                return self._apply(chats, places, arguments)
+            return [self._continued(*row, arguments) for row in zip(chats, places, strict=True)]
+
+        try:
+            texts = rendered(chats)
+        except BadInput:  # DeepSeek-V3's template takes a call's arguments only as JSON text
+            if (as_text := _arguments_as_text(list(chats))) == list(chats):
+                raise
+            texts = rendered(as_text)
         for chat, text, where in zip(chats, texts, places, strict=True):
             for message in chat:  # many templates pass over a role they do not know, in silence
                 if message["role"] not in _USUAL_ROLES and text_of(message).strip() not in text:
@@ -207,6 +216,13 @@ class ChatTemplate:
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": [{"type": "text", "text": text_of(message)}]}
+
+
+def _arguments_as_text(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return list(map(_arguments_as_text, value)) if isinstance(value, list) else value
+    as_json = functools.partial(json.dumps, ensure_ascii=False, default=str)
+    return {k: as_json(v) if k == "arguments" else _arguments_as_text(v) for k, v in value.items()}
 
 
 @functools.cache

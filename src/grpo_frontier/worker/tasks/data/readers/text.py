@@ -37,13 +37,12 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
     codec = found["encoding"] or "utf-8"
     if encoding and codec.lower() not in _WITH_MARK:
         codec = encoding
+    elif codec.lower() not in _UNICODE and _is_mostly_utf8(sample):
+        codec = "utf-8"
     elif codec.lower() not in _UNICODE:
         reads = sample.decode(codec, "replace")
         # Western text has too few accents to score well, even where the guess reads it rightly.
-        is_sure = found["confidence"] >= _LEAST_CONFIDENCE or reads == sample.decode(
-            "cp1252", "replace"
-        )
-        if not is_sure or _is_mostly_utf8(sample):
+        if found["confidence"] < _LEAST_CONFIDENCE and reads != sample.decode("cp1252", "replace"):
             raise BadInput(
                 f"{name}, line {_undecodable_line(path, 'utf-8')}: the text is not valid utf-8, "
                 f"and its encoding is in doubt. As {codec} it would read {shown(reads)}. {_FIX}"
@@ -62,7 +61,8 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
 def _sample(path: Path) -> bytes:
     """The text around the first bytes beyond ASCII. With more English, chardet says Western."""
     with open_bytes(path) as file:
-        if b"\0" in (start := file.read(64)):  # ASCII column names, in wide characters
+        start = file.read(64)
+        if start.startswith((b"\xff\xfe", b"\xfe\xff")) or start.count(0) > 8:  # wide characters
             return start
         file.seek(0)
         sample = b""
@@ -72,7 +72,7 @@ def _sample(path: Path) -> bytes:
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
-    """A code page would garble all of such a file for the sake of a few stray bytes."""
+    """Its stray bytes are to be refused, since a code page would garble all the rest."""
     beyond_ascii = [c for c in sample.decode("utf-8", "replace") if not c.isascii()]
     return 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii)
 
