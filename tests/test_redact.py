@@ -15,3 +15,9 @@ def test_credentials_are_masked_and_ordinary_text_is_not(monkeypatch):
     }
     plain = "harmless-value http://127.0.0.1:5000/a@b max_tokens=5"
     assert redact(plain) == plain
+
+
+def test_a_password_that_is_a_word_is_masked_only_where_it_is_a_password(monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    text = "Ask postgres at postgresql://postgres:postgres@db"
+    assert redact(text) == "Ask postgres at postgresql://postgres:***@db"

@@ -3,6 +3,9 @@
 format-1         a LoRA run with its checkpoint, and a finished grid
 format-1-run     a run with a checkpoint of all weights, its model, and a baseline for `gate`
 format-1-search  a user's sweep file, and its search and MLflow store, killed in the third trial
+format-1-chat    a run on rows with the roles human and model, and answers such as 6.022e23
+format-2-file    a cosine run on a file, with the defaults that task=file and lora=r16 had then
+format-2-grid    a grid that Ctrl-C stopped in its third run
 format-2         a LoRA run with a checkpoint in safetensors
 format-2-8bit    the same with 8-bit moments, a loss scale and the update probe's reference
 """
@@ -20,10 +23,12 @@ import torch
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
 from tests.models import accumulate, fixed_rollouts, make_trainer, weights_of
-from tests.runs import run, stored
+from tests.runs import curve, run, stored
 from tests.tensors import relative
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -42,13 +47,60 @@ def unpack(version, lab):
 
 def test_stored_events_and_overrides_give_the_stored_result_and_settings():
     files, composer = list(STORED.rglob("result.json")), Composer.open()
-    assert len(files) == 9
+    assert len(files) == 14
     for file in files:
         folder, was = RunFolder(file.parent), json.loads(file.read_text())
         assert folder.result().summary == RunResult.read(file).summary == was["summary"]
-        # A run's identity leaves out default values, so a default must never change.
-        again = composer.spec(RunLabel.read(folder).overrides)
-        assert flatten(was["spec"]).items() <= flatten(again.to_dict()).items()
+        spec, typed = folder.read_spec(), RunLabel.read(folder).overrides
+        assert flatten(was["spec"]).items() <= flatten(spec.to_dict()).items()
+        assert composer.spec(composer.repeating(spec, typed)).hash() == spec.hash()
+
+
+def test_the_command_that_repeats_a_stored_run_spells_out_the_defaults_that_have_changed():
+    folder = RunFolder(STORED / "format-2-file/outputs/runs/lora")
+    typed = RunLabel.read(folder).overrides
+    assert set(Composer.open().repeating(folder.read_spec(), typed)) - set(typed) == {
+        *("train.lr=1e-05", "rollout.max_new_tokens=16", "task.max_prompt_tokens=512"),
+        *("task.require_finished=false", "task.join_columns=false", "task.main_reward=null"),
+    }
+
+
+def test_a_stopped_grid_goes_on_and_is_found_unless_a_default_changes_its_results(bare_lab):
+    unpack("format-2-grid", bare_lab)
+    was, words = bare_lab.sweep(), ("-m", "head=fused,full,chunked")
+    assert bare_lab.run(*words, *was.overrides).code == 0
+    now = bare_lab.sweep()
+    assert (now.name, len(bare_lab.starts())) == (was.name, 1)
+    assert (now.trials[:2], now.trials[2].status) == (was.trials[:2], "ok")
+    for more in ("lora=r16", "lora.rank=0,4", "sampler=vllm"):
+        old = ["train.lr=1e-5", "rollout_is.level=none"]
+        plans = (
+            Plan.make(Composer.open(), SweepSettings(), [*was.overrides, more, *given])
+            for given in ([], old)
+        )
+        assert len({plan.record().name for plan in plans}) == 2
+
+
+@pytest.mark.parametrize("version", ["format-1-chat", "format-2-file"])
+def test_a_stored_run_on_a_file_goes_on_with_its_own_settings_unless_the_file_changed(
+    version, make_lab
+):
+    lab = make_lab(scripted=False, forked=True, mirrors=False)
+    unpack(version, lab)
+    (folder,), rows = lab.folders(), lab.path / "rows.jsonl"
+    was, text = folder.outcome(), rows.read_text()
+    words = (*RunLabel.read(folder).overrides, f"resume={folder.path}", "train.steps=4")
+    rows.write_text(text.replace("1", "9"))
+    assert "has changed since its checkpoint" in lab.run(*words).err
+    rows.write_text(text)
+    assert lab.run(*words).code == 0
+
+    now, rates = folder.outcome(), curve(folder, "lr")
+    changed = {key for key, value in flatten(was.spec).items() if flatten(now.spec)[key] != value}
+    assert (now.steps, rates) == (4, sorted(rates, reverse=True))
+    assert changed == {"train.steps", "resume"}
+    same_rows = now.effective["task.data_hash"] == was.effective["task.data_hash"]
+    assert same_rows == (version == "format-2-file")
 
 
 def test_stored_runs_are_mirrored_reported_and_gated(lab):

@@ -27,7 +27,7 @@ def composer():
 )
 def test_each_way_of_typing_it_gives_one_run(composer, plus, text):
     spec = composer.spec([f"{plus}{KEY}{text}"])
-    assert spec == RunSpec().with_values({KEY: OFF})
+    assert spec == composer.spec([]).with_values({KEY: OFF})
     assert spec.hash() != RunSpec().hash()
 
 
@@ -40,7 +40,7 @@ def test_overrides_add_to_a_yaml_file_and_a_printed_command_carries_both(compose
     spec = mine.spec(overrides)
     assert spec.task.chat_template_kwargs == OFF | {"n": 0, "a": {"b": "c"}}
     assert composer.spec(mine.on_base(overrides)) == spec
-    assert mine.spec([f"{KEY}={{}}"]) == RunSpec()
+    assert mine.spec([f"{KEY}={{}}"]) == composer.spec([])
 
 
 @pytest.mark.parametrize(

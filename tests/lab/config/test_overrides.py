@@ -12,7 +12,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import written
 from grpo_frontier.lab.config.space import as_overrides, split
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec import flatten
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ SETTINGS = st.fixed_dictionaries(
 @example({"rollout.stop": ["\\", "a"], "task.system_prompt": "\\${seed}"})
 @example({"rollout.stop": ["\\\n", "\\n"], "task.system_prompt": "a\tb \nc\r\n"})
 def test_a_printed_command_composes_to_the_spec_that_it_came_from(composer, changes):
-    spec = RunSpec().with_values(changes)
+    spec = composer.spec([]).with_values(changes)
     overrides = composer.on_base([written(key, value) for key, value in changes.items()])
     with terminal.console.capture() as screen:
         terminal.say(terminal.command("run", *overrides))

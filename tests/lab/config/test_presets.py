@@ -10,7 +10,6 @@ from grpo_frontier.lab.predict.levers import exact_levers
 from grpo_frontier.lab.report.commands import _exact_presets
 from grpo_frontier.lab.runs.resume import _changes
 from grpo_frontier.lab.sweep.fit.trials import as_tried
-from grpo_frontier.spec import RunSpec
 
 BOTH = "preset=[gpu,minimal]"
 FOR_A_GPU = {"model.dtype": "auto", "cuda_graph.name": "linear"}
@@ -23,7 +22,7 @@ def composer():
 
 def test_fit_can_shrink_an_automatic_micro_batch_and_fixes_the_one_that_it_tried(composer):
     spec = composer.spec(["preset=gpu"])
-    assert spec == RunSpec().with_values(FOR_A_GPU | {"train.micro_batch_tokens": 0})
+    assert spec == composer.spec([]).with_values(FOR_A_GPU | {"train.micro_batch_tokens": 0})
     key = "train.micro_batch_tokens"
     (lever,) = (lever for lever in exact_levers(spec, 100, on_gpu=True) if lever.key == key)
     one_sequence = 100 + spec.rollout.max_new_tokens - 1  # its last token is never fed back

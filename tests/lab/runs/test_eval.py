@@ -95,7 +95,7 @@ def test_another_task_does_not_inherit_the_answer_length_of_the_runs_own(release
     spec = composer.spec(
         evaluate._completed(composer, [f"model.name={released.path}", "task=file"])
     )
-    assert (spec.rollout.max_new_tokens, spec.rollout.top_k) == (16, 5)
+    assert (spec.rollout.max_new_tokens, spec.rollout.top_k) == (512, 5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,10 @@
+import json
 import os
+import re
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,9 +12,11 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources
 from grpo_frontier.lab.runs.resume import Resumption
-from grpo_frontier.records import RunResult
-from tests.lab.harness import contents, faults, wait_for
+from grpo_frontier.records import RunFolder, RunResult
+from tests.lab.harness import contents, faults, printed_commands, wait_for
 from tests.processes import is_gone
+from tests.runs import curve, stored
+from tests.worker.test_failures import REWARD, WORDS
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +29,10 @@ def stopped(make_lab):
 @pytest.mark.parametrize(
     ("override", "named"),
     [
-        ("train.lr=0.1", "train.lr (it was 1e-05)"),
-        ("head=fused", "head.name (it was sparse)"),
-        ("preset=lean", "offload.moments_to_disk"),
+        ("train.group_size=4", "train.group_size (it was 8)"),
+        ("head=fused", "keeps its head"),
+        ("preset=minimal", "optimizer.name (it was adamw)"),
+        ("lora=r16", "lora.rank (it was 0)"),
         ("seed=1", "seed (it was 0)"),
         ("train.steps=0", "train.steps=0"),
     ],
@@ -56,9 +63,60 @@ def test_a_resume_from_another_folder_continues_the_same_mlflow_run(lab, make_la
     assert not elsewhere.outputs.exists()
 
 
-def test_a_run_without_checkpoints_says_how_to_get_them(bare_lab):
-    bare_lab.run("train.steps=1")
-    assert "train.checkpoint_every" in bare_lab.run(f"resume={bare_lab.folders()[0].path}").err
+def test_a_finished_run_that_kept_no_checkpoint_is_not_begun_again(bare_lab):
+    bare_lab.run("train.steps=1", "train.keep_checkpoint=false")
+    done = bare_lab.run(f"resume={bare_lab.folders()[0].path}", "train.steps=2")
+    assert (done.code, "start a new run with model.name=" in done.err) == (2, True)
+
+
+def test_a_changed_base_is_refused_since_the_adapter_would_not_fit_it(bare_lab):
+    (base := bare_lab.path / "base").mkdir()
+    (base / "model.safetensors").write_text("before")
+    bare_lab.run("model.name=./base", "lora=r16", "train.steps=1", "train.checkpoint_every=1")
+    (base / "model.safetensors").write_text("after")
+    done = bare_lab.run(f"resume={bare_lab.folders()[0].path}", "train.steps=2")
+    assert (done.code, "./base has changed" in done.err) == (2, True)
+
+
+def test_a_failed_run_says_what_it_saved_and_goes_on_from_anywhere_in_less_memory(make_lab):
+    lab, elsewhere = (make_lab(scripted=False, forked=True, mirrors=False) for _ in range(2))
+    (lab.path / "judge.py").write_text(REWARD)
+    (lab.path / "fault").write_text("reward 2 0")
+    words = [*WORDS, "task.rewards=[judge.py:reward]", "train.steps=3", "offload=disk"]
+    done, (folder,) = lab.run(*words), lab.folders()
+    assert (done.code, "the judge is down" in done.err) == (2, True)
+    assert "The checkpoint of step 2 is saved." in done.out
+    assert printed_commands(done.out)[0][-1] == f"resume={folder.path.relative_to(lab.path)}"
+
+    (lab.path / "fault").unlink()
+    leaner = ["train.micro_batch_tokens=16", "train.activation_checkpointing=true", "offload=none"]
+    leaner += ["rollout.max_sequences=4", "eval.every=2", "head=chunked"]
+    done = elsewhere.run(f"resume={folder.path}", *leaner)
+    assert (done.code, folder.read_spec().offload.moments_to_disk) == (0, False)
+    assert re.search(r"checkpoint .*step-3 \(4\d\d\.\d kB", done.out)
+    assert lab.run(*words, "output_dir=whole").code == 0
+    (whole,) = map(RunFolder, lab.path.glob("whole/runs/*"))
+    assert stored(folder, "exp_avg") == pytest.approx(stored(whole, "exp_avg"), abs=1e-5)
+
+    assert elsewhere.run(f"resume={folder.path}", "train.steps=4", "train.lr=2e-4").code == 0
+    assert curve(folder, "lr") == [1e-3, 1e-3, 1e-3, 2e-4]
+    scored = json.loads(elsewhere.call("eval", folder.path, "--json").out)
+    assert scored["summary"]["eval/reward"] == folder.outcome().summary["reward/eval_after"]
+
+
+@pytest.mark.parametrize("output_dir", ["outputs", "{other}"])
+def test_a_resume_finds_the_runs_files_where_it_began_or_in_a_copy_of_the_project(
+    bare_lab, tmp_path, output_dir
+):
+    (bare_lab.path / "mine.py").touch()
+    words = ["train.steps=1", "train.checkpoint_every=1", "task.rewards=[mine.py:score]"]
+    done = bare_lab.run(*words, f"output_dir={output_dir.format(other=tmp_path / 'out')}", "--json")
+    folder, home = Path(json.loads(done.out)["folder"]), bare_lab.path
+    if output_dir == "outputs":
+        home = shutil.copytree(bare_lab.path, tmp_path / "copy")
+        folder = home / folder.relative_to(bare_lab.path)
+    with Resumption.check(folder, Composer.open(), []).claim:
+        assert Path.cwd() == home
 
 
 def test_a_run_that_is_still_going_is_refused(lab):

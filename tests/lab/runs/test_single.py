@@ -9,12 +9,20 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from grpo_frontier import cli
 from grpo_frontier.records import RunResult
-from tests.lab.harness import ROOT, contents, faults, finished, wait_for
+from tests.lab.harness import ROOT, TINY, contents, faults, finished, wait_for
 from tests.processes import is_gone
+
+COMMAND = (
+    sys.executable,
+    "-c",
+    "import sys, grpo_frontier.cli as c; sys.exit(c.main(sys.argv[1:]))",
+)
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 @pytest.mark.parametrize(
@@ -93,9 +101,42 @@ def test_a_token_reaches_no_file_and_no_output(lab):
     done = lab.run("train.steps=1", f"task.system_prompt={token}", HF_TOKEN=token)
     assert "started with ***" in lab.folders()[0].log_file.read_text()
     assert token not in done.out + done.err
-    assert "task.system_prompt holds what looks like a token" in done.out
+    assert lab.folders()[0].read_spec().task.system_prompt == "${oc.env:HF_TOKEN}"
     assert [file for file, data in contents(lab.outputs).items() if token.encode() in data] == []
     assert token[:6] not in lab.folders()[0].path.name  # which shortens what it holds
+
+
+def test_a_value_from_the_environment_reaches_the_model_and_no_file(forked_lab):
+    secret, lab = "sk-proj-4f9a8b7c6d5e", forked_lab
+    reward = "def sees(prompts, **_):\n    print(prompts[0])\n"
+    reward += f"    return [float({secret + ' postgres'!r} in str(p)) for p in prompts]\n"
+    (lab.path / "mine.py").write_text(reward)
+    words = [*TINY, "task.rewards=[mine.py:sees]", "task.system_prompt='${oc.env:JUDGE} postgres'"]
+    done = lab.run(*words, JUDGE=secret, POSTGRES_PASSWORD="postgres")
+    (folder,) = lab.folders()
+    assert (done.code, folder.outcome().summary["reward/eval_after"]) == (0, 1)
+    assert folder.read_spec().task.system_prompt == "${oc.env:JUDGE} postgres"
+    assert "*** postgres" in folder.samples_file.read_text()
+    assert [file for file, data in contents(lab.outputs).items() if secret.encode() in data] == []
+    done = lab.run(f"resume={folder.path}", "train.steps=3")
+    assert (done.code, "${oc.env:JUDGE}, and that variable is not set" in done.err) == (2, True)
+
+
+def test_a_sweep_is_run_again_when_a_value_from_the_environment_changes(bare_lab):
+    words = ["-m", "train.steps=1", "seed=0", "task.system_prompt=${oc.env:BRIEF}"]
+    for value, starts in (("Be brief, 1.", 1), ("Be brief, 1.", 1), ("Be brief, 2.", 2)):
+        assert (bare_lab.run(*words, BRIEF=value).code, len(bare_lab.starts())) == (0, starts)
+    assert not any(b"Be brief" in data for data in contents(bare_lab.outputs).values())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=LINUX)])
+def test_a_signal_to_preview_leaves_no_process_behind(real_lab, number):
+    command = real_lab.spawn("preview", "model=tiny", program=COMMAND)
+    (worker,) = wait_for(psutil.Process(command.pid).children, "the worker")
+    worker.suspend()  # so that it cannot end by itself
+    command.send_signal(number)
+    command.wait()
+    wait_for(lambda: is_gone(worker.pid), "the worker to end")
 
 
 def test_a_terminal_gets_a_bar_and_markup_stays_text(lab):

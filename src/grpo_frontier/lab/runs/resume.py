@@ -78,7 +78,7 @@ class Resumption:
             if spec.lossy() != stored.lossy():
                 raise BadInput("A resumed run keeps its head, since the sparse one is lossy.")
             fingerprints(spec)
-            _check_data(folder, spec, label)
+            _check_inputs(folder, spec, label)
             replaced = (folder.spec_file, folder.result_file)
             appended = (folder.events_file, folder.log_file)
             contents = {file: file.read_bytes() if file.exists() else None for file in replaced}
@@ -104,20 +104,29 @@ class Resumption:
                 os.truncate(file, before)
 
 
-def _check_data(folder: RunFolder, spec: RunSpec, label: RunLabel) -> None:
-    """The worker compares the rows as it reads them, which it can only for this release's own."""
-    step = folder.last_checkpoint()
-    changed = {spec.task.path, spec.task.eval_path}.intersection(changed_files(label.inputs))
+def _check_inputs(folder: RunFolder, spec: RunSpec, label: RunLabel) -> None:
+    """Refuse an edit with which the checkpoint would mean something else."""
+    step, changed = folder.last_checkpoint(), changed_files(label.inputs)
     if step is None or not changed:
         return
-    with suppress(OSError, ValueError):  # the worker says what is wrong with a damaged one
-        state = json.loads((folder.checkpoint_dir(step) / "state.json").read_bytes())
-        if state.get("release") == grpo_frontier.__version__:
-            return
-    raise BadInput(
-        f"The data of this run ({changed.pop()}) has changed since its checkpoint, so it would not "
-        "see the same prompts. Restore it, or start a new run."
-    )
+    if spec.model.name in changed and (spec.lora.rank or spec.algo.beta):
+        raise BadInput(
+            f"{spec.model.name} has changed since this run began, and the run still needs it as "
+            f"its {'base' if spec.lora.rank else 'reference'}. Restore it, or start a new run."
+        )
+    # The worker compares the rows as it reads them, but only with this release's checkpoints.
+    data = [name for name in changed if name in (spec.task.path, spec.task.eval_path)]
+    if data and _release_of(folder.checkpoint_dir(step)) != grpo_frontier.__version__:
+        raise BadInput(
+            f"The data of this run ({data[0]}) has changed since its checkpoint, so it would not "
+            "see the same prompts. Restore it, or start a new run."
+        )
+
+
+def _release_of(checkpoint: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        return str(json.loads((checkpoint / "state.json").read_bytes()).get("release"))
+    return None
 
 
 def _changes(

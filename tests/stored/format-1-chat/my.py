@@ -1,0 +1,2 @@
+def score(completion_ids, **_):
+    return [sum(ids) / 1000 for ids in completion_ids]
