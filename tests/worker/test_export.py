@@ -1,25 +1,39 @@
-"""The model of a checkpoint is the one that the run would have saved at that step."""
+"""`export` writes the model that the run would have saved at that step, or one plain model."""
 
 import shutil
 
 import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.export import export
-from tests.models import quick_spec, save_tiny
+from tests.models import plain_model, quick_spec, save_tiny
 from tests.runs import run
+from tests.tensors import relative
+from tests.worker.model.checks import assert_scores, plain_scores
+from tests.worker.model.test_nf4 import rounded
+from tests.worker.model.test_saving import IN_16, adapter_on
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 SAVING = {"train.checkpoint_every": 2, "train.save_model": True}
+BF16, LORA = {"model.dtype": "bfloat16"}, {"lora.rank": 2}
 KINDS = {
-    "bfloat16": {"model.dtype": "bfloat16"},
+    "bfloat16": BF16,
     "no_masters": {"model.dtype": "auto", "model.master_weights": False},
-    "lora_on_random_weights": {"lora.rank": 2, "seed": 3},
-    "lora": {"lora.rank": 2, "model.init": "pretrained"},
-    "qlora": {"lora.rank": 2, "model.quantize": "nf4", "model.init": "pretrained"},
+    "lora_on_random_weights": LORA | {"seed": 3},
+    "lora": LORA | {"model.init": "pretrained"},
+    "lora_in_bfloat16": LORA | BF16 | {"model.init": "pretrained"},
+    "qlora": LORA | {"model.quantize": "nf4", "model.init": "pretrained"},
     "zero_3": {"offload.zero_stage": 3},
+    "lora_under_zero_3": LORA | {"offload.zero_stage": 3},
     "eight_bits_on_disk": {"optimizer.name": "adamw_8bit", "offload.moments_to_disk": True},
 }
+TEMPLATE = "Q: {{ messages[-1].content }}"
 
 
 def weights(folder):
@@ -28,24 +42,76 @@ def weights(folder):
     return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
+def masters(folder):
+    shards = (folder.checkpoints_dir / "step-2").glob("0*.safetensors")
+    tensors = {key: value for shard in shards for key, value in load_file(shard).items()}
+    return {k.removeprefix("weight/model."): v for k, v in tensors.items() if "weight/" in k}
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("trained"), SAVING)
+    task = {"task.name": "digits", "task.chat_template": TEMPLATE, "task.max_prompt_tokens": 200}
+    return run(
+        tmp_path_factory.mktemp("trained"), SAVING | BF16 | task | {"train.weight_decay": 0.1}
+    )
 
 
-def test_an_exported_model_has_the_files_of_a_saved_one(trained):
-    model = export(trained, trained.checkpoints_dir / "step-2")
-    assert (model.name, RunFolder.of_model(str(model)).path) == ("model-step-2", trained.path)
+@pytest.mark.parametrize("stored", ["checkpoints/step-2", "model"])
+def test_an_exported_model_has_the_files_of_a_saved_one(stored, trained, tmp_path):
+    export(trained, trained.path / stored, model := tmp_path / "model")
     assert weights(model) == weights(trained.model_dir)
     assert {p.name for p in model.iterdir()} == {p.name for p in trained.model_dir.iterdir()}
+    assert AutoTokenizer.from_pretrained(model).chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_dtype_is_taken_from_the_masters(dtype, trained, tmp_path):
+    export(trained, trained.checkpoints_dir / "step-2", tmp_path / "model", dtype)
+    got, saved = plain_model(tmp_path / "model"), plain_model(trained.model_dir)
+    expected = {name: weight.to(getattr(torch, dtype)) for name, weight in masters(trained).items()}
+    torch.testing.assert_close(dict(got.named_parameters()), expected, rtol=0, atol=0)
+    assert not masters(trained)["lm_head.weight"].equal(saved.lm_head.weight.float())
+
+
+def test_merging_in_float32_keeps_both_adapters_with_or_without_a_checkpoint(tmp_path):
+    start = adapter_on(IN_16, target_modules=["lm_head", "q_proj"])(tmp_path)
+    folder = run(tmp_path / "run", SAVING | LORA | BF16 | {"model.name": start, "train.lr": 1e-5})
+    base = plain_model(tmp_path / "base").float()
+    before = {name: w.clone() for name, w in base.state_dict().items()}
+    base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.clone())
+    after = PeftModel.from_pretrained(base, folder.model_dir / "adapter").merge_and_unload()
+
+    def change(model):
+        return torch.cat([(w - before[name]).flatten() for name, w in model.state_dict().items()])
+
+    for stored in ("checkpoints/step-2", "model"):
+        export(folder, folder.path / stored, tmp_path / "merged", "float32")
+        assert not list((tmp_path / "merged").glob("a*"))
+        # The adapter in model/ is the masters' rounded, by a part in 256 of the change at most.
+        assert relative(change(plain_model(tmp_path / "merged")), change(after)) < 1 / 256
+    export(folder, folder.model_dir, tmp_path / "rounded", "bfloat16")
+    assert plain_model(tmp_path / "rounded").dtype == torch.bfloat16
+
+
+def test_a_4_bit_base_is_expanded_to_be_merged_into(tmp_path):
+    name = save_tiny(tmp_path / "base", num_hidden_layers=1)
+    folder = run(tmp_path / "run", SAVING | LORA | {"model.name": name, "model.quantize": "nf4"})
+    export(folder, folder.checkpoints_dir / "step-2", tmp_path / "merged", "float32")
+    expected = PeftModel.from_pretrained(rounded(plain_model(name)), folder.model_dir / "adapter")
+    assert_scores(plain_model(tmp_path / "merged"), plain_scores(expected))
+
+    name = save_tiny(tmp_path / "gpt2", "gpt2", num_hidden_layers=1)
+    other = run(tmp_path / "other", SAVING | LORA | {"model.name": name, "model.quantize": "nf4"})
+    with pytest.raises(BadInput, match="without --merge"):
+        export(other, other.model_dir, tmp_path / "refused", "float32")
 
 
 def test_a_damaged_checkpoint_or_another_runs_is_refused(trained, tmp_path):
     copy = shutil.copytree(trained.checkpoints_dir / "step-2", tmp_path / "copy")
     other = RunFolder(tmp_path / "other")
-    other.write_spec(quick_spec({"lora.rank": 2}))
+    other.write_spec(quick_spec(LORA))
     with pytest.raises(BadInput, match="a model with other parameters"):
-        export(other, copy)
+        export(other, copy, tmp_path / "model")
     min(copy.glob("*.safetensors")).write_bytes(b"")
     with pytest.raises(BadInput, match="does not match its checksum"):
         export(trained, copy, tmp_path / "model")
@@ -59,5 +125,5 @@ def test_every_kind_of_run_exports_the_bits_that_it_saves(kind, tmp_path):
     if changes.get("model.init") == "pretrained":
         changes["model.name"] = save_tiny(tmp_path / "base")
     folder = run(tmp_path / "run", changes)
-    model = export(folder, folder.checkpoints_dir / "step-2", tmp_path / "exported")
-    assert weights(model) == weights(folder.model_dir)
+    export(folder, folder.checkpoints_dir / "step-2", tmp_path / "exported")
+    assert weights(tmp_path / "exported") == weights(folder.model_dir)

@@ -85,11 +85,18 @@ def export(words: list[str]) -> int:
         "export", "Save the model of a run's checkpoint, without training further."
     )
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder, or a checkpoint in one")
+    add("run", type=Path, metavar="RUN", help="a run folder, or a checkpoint or model in one")
     add("--checkpoint", type=Path, metavar="DIR", help="a copy of one (default: the run's latest)")
     add("--to", type=Path, metavar="DIR", help="a new folder (default: RUN/model-step-N)")
+    add("--merge", action="store_true", help="one plain model, in float32 unless --dtype is given")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="one plain model in this type; float32 has the master weights, and the others round",
+    )
     given = parser.parse_args(words)
-    return export(given.run, given.checkpoint, given.to)
+    dtype = given.dtype or ("float32" if given.merge else None)
+    return export(given.run, given.checkpoint, given.to, dtype)
 
 
 def evaluate(words: list[str]) -> int:

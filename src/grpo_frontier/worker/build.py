@@ -20,7 +20,7 @@ from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.reference import Reference, make_reference
-from grpo_frontier.worker.model.source import ModelSource, open_source
+from grpo_frontier.worker.model.source import ModelSource, open_source, recorded_commits
 from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.optim.schedule import share_of_peak
 from grpo_frontier.worker.rollout.collect import Collector
@@ -73,7 +73,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     spec = resolve(spec, world.card)
     saved = checkpoint.latest(journal.folder, spec.train) if spec.resume else None
     check_sampler(spec, world.device.type == "cuda")
-    source = open_source(spec.model)
+    source = open_source(spec.model, **(recorded_commits(journal.folder) if spec.resume else {}))
     task = load_task(spec, source.tokenizer, journal.folder)
     progress = saved.progress if saved else Progress(0, 0, 0, task.facts.get("task.data_hash"), {})
     resume.check(spec, task.facts, progress, journal)
@@ -82,7 +82,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
 
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
     policy = load_policy(spec, source, world.device, longest, journal.notice)
-    effective = _effective(spec, policy, world, journal) | dict(task.facts)
+    effective = _effective(spec, policy, world, journal) | source.commits | dict(task.facts)
     footprint = _footprint(spec, policy, task)
     scratch = Path(spec.offload.disk_dir or journal.folder.path).expanduser()
     reference, place = make_reference(policy, spec, scratch, lambda: engine.whole_weights())

@@ -1,53 +1,84 @@
-"""`python -m grpo_frontier.worker.export RUN CHECKPOINT [TO]`: save a checkpoint's model.
+"""`python -m grpo_frontier.worker.export RUN STORED TO [DTYPE]`: save a model of a run again.
 
-It works on the CPU and makes no optimizer, so it needs neither the run's GPUs nor its data.
+STORED is a checkpoint or a saved model. This works on the CPU and makes no optimizer, so it needs
+neither the run's GPUs nor its data.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import is_disk_full
 from grpo_frontier.records import RunFolder
 from grpo_frontier.redact import redact
+from grpo_frontier.spec import LoraSpec
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries
 
 
-def export(run: RunFolder, checkpoint_dir: Path, to: Path | None = None) -> Path:
-    """Writes what the run would have saved, had it ended at that step. Returns the folder."""
+def export(run: RunFolder, stored: Path, to: Path, dtype: str | None = None) -> None:
+    """Writes what the run would have saved at that step, or with `dtype` one plain model."""
     import torch
 
     from grpo_frontier.worker.engines import checkpoint
     from grpo_frontier.worker.engines.types import trained_parameters
-    from grpo_frontier.worker.model.lora import add_lora
+    from grpo_frontier.worker.model import lora, quantized
     from grpo_frontier.worker.model.policy import Policy
+    from grpo_frontier.worker.model.saved_adapter import read_as_trained, set_adapter_tensors
     from grpo_frontier.worker.model.saving import save_model
-    from grpo_frontier.worker.model.source import open_source
+    from grpo_frontier.worker.model.source import explaining_failure, open_source, recorded_commits
     from grpo_frontier.worker.model.weights import load_weights
 
     spec, cpu = run.read_spec(), torch.device("cpu")
-    saved = checkpoint.open_checked(checkpoint_dir, spec.train)
-    dtype = run.outcome().effective.get("model.dtype", spec.model.dtype)  # what auto meant there
-    spec = resolve(spec.with_values({"model.dtype": dtype, "resume": str(run.path)}), None)
-    source = open_source(spec.model)
+    own = run.outcome().effective.get("model.dtype", spec.model.dtype)  # what auto meant there
+    spec = resolve(spec.with_values({"model.dtype": own, "resume": str(run.path)}), None)
+    saved = adapter = None
+    if not RunFolder.of_model(str(stored)):
+        saved = checkpoint.open_checked(stored, spec.train)
+        source = open_source(spec.model, **recorded_commits(run))
+    elif found := read_as_trained(run, stored):
+        source, adapter = found
+    else:
+        plain = replace(spec.model, name=str(stored), revision=None, init="pretrained")
+        spec = replace(spec, model=replace(plain, quantize="none"), lora=LoraSpec())
+        source = open_source(spec.model)
     torch.manual_seed(spec.seed)  # a random base must be the one that was trained on
     model, origin = load_weights(spec, source, cpu, lambda message: None)
     if spec.lora.rank:
-        add_lora(model, spec.lora, lambda message: None)
+        lora.add_lora(model, spec.lora, lambda message: None)
     policy = Policy(model.eval(), spec, None, False, origin)
-    checkpoint.restore_weights(saved, trained_parameters(policy), origin.frozen)
-    folder = to or run.exported_model_dir(saved.progress.step)
-    save_model(policy, source, spec, folder, lambda message: print(f"Note: {redact(message)}"))
-    print(f"Saved the model of step {saved.progress.step} in {folder}")
-    return folder
+    trained = trained_parameters(policy)
+    parts = [model, origin.whole, *origin.towers.values()]
+
+    def cast(old: torch.dtype, new: torch.dtype) -> None:
+        """A weight that the model keeps in float32 beside narrower ones stays so."""
+        for weight in (weight for part in parts for weight in part.parameters()):
+            weight.data = weight.to(new) if weight.dtype == old else weight.data
+
+    if dtype:  # Nothing is rounded until the masters are in and the adapters are merged.
+        wide = torch.promote_types(model.dtype, getattr(torch, dtype))
+        quantized.expand(origin.whole)
+        cast(model.dtype, wide)
+    if saved:
+        checkpoint.restore_weights(saved, trained, origin.frozen)
+    elif adapter:
+        with explaining_failure(spec.model):
+            set_adapter_tensors(model, adapter)
+    if dtype:
+        if spec.lora.rank:
+            lora.merge_adapters(parts, lambda module: True)
+        cast(wide, getattr(torch, dtype))
+        spec = replace(spec, model=replace(spec.model, quantize="none"), lora=LoraSpec())
+    save_model(policy, source, spec, to)
+    print(f"Saved the model of {stored} in {to}")
 
 
 def main(arguments: list[str]) -> int:
     prepare_libraries()
     keep_out("deepspeed")
     try:
-        export(RunFolder(arguments[0]), *map(Path, arguments[1:]))
+        export(RunFolder(arguments[0]), Path(arguments[1]), Path(arguments[2]), *arguments[3:])
     except BadInput as error:
         print(f"Error: {redact(str(error))}", file=sys.stderr)
         return 2

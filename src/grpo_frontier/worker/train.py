@@ -20,7 +20,7 @@ from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.measure.probe import probe
 from grpo_frontier.worker.measure.quantization import probe_quantization
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
-from grpo_frontier.worker.model.saving import master_rounding, save_model
+from grpo_frontier.worker.model.saving import save_model
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.safe_stop import SafeStop
@@ -181,13 +181,10 @@ class Run:
 
     def save_model(self) -> None:
         policy, engine, journal = self.trainer.policy, self.trainer.engine, self.journal
-        with self.meters.phase("save"):
-            if loss := master_rounding(policy, self.spec, lambda p: engine.get_state(p, WEIGHT)):
-                journal.notice(loss)
-            with engine.whole_weights():
-                if journal.writes:
-                    folder = journal.folder.model_dir
-                    save_model(policy, self.trainer.source, self.spec, folder, journal.notice)
+        with self.meters.phase("save"), engine.whole_weights():
+            if journal.writes:
+                folder = journal.folder.model_dir
+                save_model(policy, self.trainer.source, self.spec, folder, journal.notice)
         journal.emit("model", self.stop.whole_step)
 
 

@@ -1,6 +1,7 @@
 """Comparing a trainer with a model that transformers or PEFT loaded."""
 
 import torch
+from peft import get_peft_model
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.model.saving import save_model
@@ -48,6 +49,18 @@ def save(trainer, folder):
     notices = []
     save_model(trainer.policy, trainer.source, trainer.updater.spec, folder, notices.append)
     return "\n".join(notices)
+
+
+def save_adapter(folder, model, config, noise=0.1):
+    """As after training: every weight that it trains has moved. Returns what it then computes."""
+    torch.manual_seed(1)
+    adapted = get_peft_model(model, config).eval()
+    with torch.no_grad():
+        for weight in adapted.parameters():
+            if weight.requires_grad:
+                weight += noise * torch.randn_like(weight)
+        adapted.save_pretrained(folder)
+        return plain_scores(adapted)
 
 
 def notices_of(folder):

@@ -22,27 +22,14 @@ from tests.models import make_trainer, plain_model, save_tiny
 from tests.tensors import relative
 from tests.worker.model.checks import (
     assert_scores,
-    notices_of,
-    plain_scores,
     save,
+    save_adapter,
     scores,
     train_once,
 )
 from tests.worker.model.composite import save_composite, whole_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern")
-
-
-def save_adapter(folder, model, config):
-    """As after training: every weight that it trains has moved. Returns what it then computes."""
-    torch.manual_seed(1)
-    adapted = get_peft_model(model, config).eval()
-    with torch.no_grad():
-        for weight in adapted.parameters():
-            if weight.requires_grad:
-                weight += 0.1 * torch.randn_like(weight)
-        adapted.save_pretrained(folder)
-        return plain_scores(adapted)
 
 
 def lora(**options):
@@ -198,14 +185,6 @@ def test_an_adapter_whose_config_does_not_fit_is_refused(changes, message, plain
     edit_config(folder, **changes)
     with pytest.raises(BadInput, match=message):
         make_trainer(tmp_path, {"model.name": str(folder)})
-
-
-@pytest.mark.parametrize("scale", [1, 1e-3])
-def test_a_notice_says_when_merging_into_bfloat16_rounds_an_adapter_away(scale, tmp_path):
-    base = save_tiny(tmp_path / "base", num_hidden_layers=1)
-    save_adapter(tmp_path / "adapter", plain_model(base), lora(lora_alpha=8 * scale))
-    make_trainer(tmp_path, {"model.name": str(tmp_path / "adapter"), "model.dtype": "bfloat16"})
-    assert ("rounds part of it away" in notices_of(tmp_path)) == (scale < 1)
 
 
 def test_an_adapter_that_changes_no_weights_is_refused(tmp_path):

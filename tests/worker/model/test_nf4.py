@@ -97,7 +97,7 @@ def test_it_trains_as_the_rounded_model_and_what_is_saved_loads_on_either_base(t
     assert held == size + 4 * (effective["model.parameters"] - count)
 
     trained = scores(trainer)
-    assert "Load it with model.quantize=nf4" in save(trainer, tmp_path / "saved")
+    save(trainer, tmp_path / "saved")
     base = rounded(plain_model(name))
     adapted = PeftModel.from_pretrained(base, tmp_path / "saved", is_trainable=True)
     assert_same_as_plain(trainer, adapted.base_model.model)
@@ -107,9 +107,8 @@ def test_it_trains_as_the_rounded_model_and_what_is_saved_loads_on_either_base(t
     )
     assert_scores(theirs.train(), trained)  # in training mode it computes in float32 on every CPU
 
-    again = make_trainer(
-        tmp_path, changes | {"model.name": str(tmp_path / "saved"), "algo.beta": 0.1}
-    )
+    adapter = str(tmp_path / "saved" / "adapter")
+    again = make_trainer(tmp_path, changes | {"model.name": adapter, "algo.beta": 0.1})
     assert relative(scores(again), trained) < 1e-6
     train_once(again)
     with again.reference() as reference:

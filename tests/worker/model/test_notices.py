@@ -7,9 +7,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.model.saving import master_rounding
 from grpo_frontier.worker.model.shapes import byte_tokenizer
-from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model, save_tiny
+from tests.models import make_trainer, plain_model, save_tiny
 from tests.worker.model.checks import assert_scores, notices_of, save, scores, train_once
 
 
@@ -52,40 +51,6 @@ def test_frozen_experts_are_named_with_targets_that_adapt_them(tmp_path):
     assert_scores(merged, trained)
     before, after = (m.model.layers[0].mlp.experts.down_proj for m in (plain_model(name), merged))
     assert not torch.equal(before, after)
-
-
-@pytest.mark.parametrize("lr", [1e-6, 0.1])
-def test_what_saving_in_bfloat16_rounds_away_is_measured(lr, tmp_path):
-    name = save_tiny(tmp_path / "model")
-    trainer = make_trainer(tmp_path, {"model.name": name, "model.dtype": "bfloat16"})
-    accumulate(trainer, fixed_rollouts())
-    trainer.engine.step(lr)
-
-    def master(parameter):
-        return trainer.engine.get_state(parameter, "weight")
-
-    notice = master_rounding(trainer.policy, trainer.updater.spec, master)
-    if lr == 0.1:
-        assert notice is None
-        return
-    save(trainer, tmp_path / "saved")
-    start, saved = (plain_model(n, dtype=torch.bfloat16) for n in (name, tmp_path / "saved"))
-    moved = lost = 0
-    for key, weight in start.named_parameters():
-        changed = master(f"model.{key}") != weight
-        moved += changed.sum()
-        lost += (changed & (saved.get_parameter(key) == weight)).sum()
-    assert int(re.search(r"(\d+)% of the weights", notice)[1]) == pytest.approx(
-        100 * float(lost / moved), abs=1
-    )
-
-
-def test_a_merge_that_rounds_the_adapter_away_points_to_the_adapter(tmp_path):
-    changes = {"model.name": save_tiny(tmp_path / "model"), "model.dtype": "bfloat16"}
-    trainer = make_trainer(tmp_path, changes | {"lora.rank": 2})
-    accumulate(trainer, fixed_rollouts())
-    trainer.engine.step(1e-6)
-    assert re.search(r"(9\d|100)% of the weights.*model/adapter", save(trainer, tmp_path / "saved"))
 
 
 @pytest.mark.parametrize("cause", ["train.share_prefixes=false", "this model", None])

@@ -84,7 +84,7 @@ def test_a_qlora_adapter_is_kept_exactly_and_what_is_saved_loads(tmp_path):
             with trainer.reference() as reference:
                 assert relative(scores(trainer, reference), plain_scores(adapted)) < 1e-5
         trained = scores(trainer)
-        assert "only the adapter is saved" in save(trainer, tmp_path / "saved")
+        save(trainer, tmp_path / "saved")
         # In training mode, which changes nothing else here, bitsandbytes computes in float32.
         assert_scores(AutoModelForCausalLM.from_pretrained(tmp_path / "saved").train(), trained)
 

@@ -48,7 +48,7 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journ
     journal.emit("setup", hardware=hardware, versions=versions)
     spec = resolve(spec, world.card)
     check_sampler(spec, world.device.type == "cuda")
-    loading, source, adapter = _what_to_load(spec, run, journal)
+    loading, source, adapter = _what_to_load(spec, run)
     task = load_task(spec, source.tokenizer, run or journal.folder)  # with the run's own date
     for message in task.notices:
         journal.notice(message)
@@ -69,22 +69,21 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journ
             set_adapter_tensors(policy.model, adapter)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     effective = describe_policy(spec, policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
-    journal.emit("setup", effective=effective | dict(task.facts))
+    journal.emit("setup", effective=effective | source.commits | dict(task.facts))
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
     return Collector(spec, sampler, task, world)
 
 
 def _what_to_load(
-    spec: RunSpec, run: RunFolder | None, journal: Journal
+    spec: RunSpec, run: RunFolder | None
 ) -> tuple[RunSpec, ModelSource, dict[str, Tensor] | None]:
-    """Merging rounds, so a LoRA run is scored as it trained: its start, and its adapter beside."""
-    if run and spec.lora.rank and (trained := run.read_spec()).lora.rank:
+    """A LoRA run is scored as it trained, with its start and its adapter, to repeat its draws."""
+    folder = Path(spec.model.name).expanduser()
+    if run and spec.lora.rank and (found := read_as_trained(run, folder)):
+        trained = run.read_spec()
         start = trained.model
         model = replace(spec.model, name=start.name, init=start.init, revision=start.revision)
-        source = open_source(model)
-        if adapter := read_as_trained(Path(spec.model.name).expanduser(), not source.adapter):
-            return replace(spec, model=model, lora=trained.lora, seed=trained.seed), source, adapter
-        journal.notice("This run kept its adapter only merged, which may change a few draws.")
+        return replace(spec, model=model, lora=trained.lora, seed=trained.seed), *found
     return replace(spec, lora=LoraSpec()), open_source(spec.model), None
 
 

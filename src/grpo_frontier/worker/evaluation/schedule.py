@@ -1,12 +1,13 @@
 """When a training run evaluates, and keeping the model that scored best."""
 
 import math
+from pathlib import Path
 
 from grpo_frontier.records import write_json
 from grpo_frontier.worker.build import Trainer
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model.saving import recover, replacing, save_snapshot
+from grpo_frontier.worker.model.saving import recover, save_model
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.safe_stop import SafeStop
 
@@ -68,6 +69,9 @@ class Evaluations:
     def _save(self, step: int, reward: float) -> None:
         """The score goes in the model's own folder, so that no kill can part them."""
         run, trainer = self._journal.folder, self._trainer
-        with replacing(run.best_model_dir) as folder:
-            save_snapshot(trainer.policy, trainer.source, self._spec, folder, run.best_model_dir)
+
+        def add_score(folder: Path) -> None:
             write_json(folder / run.best_score_file.name, {"step": step, "reward": reward})
+
+        policy, source, folder = trainer.policy, trainer.source, run.best_model_dir
+        save_model(policy, source, self._spec, folder, may_merge=False, add_files=add_score)

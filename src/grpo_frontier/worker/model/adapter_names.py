@@ -31,6 +31,10 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in parts if part not in _WRAPPERS | _PEFT_WRAPPERS)
 
 
+def is_within(module: str, others: set[str]) -> bool:
+    return any(f"{module}.".startswith(f"{other}.") for other in others)
+
+
 def module_names(model: nn.Module) -> dict[str, str]:
     """The model's name for each module, by its name without wrappers."""
     names = (name for name, _ in model.named_modules())

@@ -1,17 +1,25 @@
-"""Adding and merging the run's LoRA adapter. PEFT is imported only by runs that use one."""
+"""Adding and merging LoRA adapters. PEFT is imported only by runs that use one."""
 
+import copy
 import re
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import LoraSpec
 from grpo_frontier.worker.model import multimodal
-from grpo_frontier.worker.model.adapter_names import without_wrappers
-from grpo_frontier.worker.model.rounding import Rounding
+from grpo_frontier.worker.model.adapter_names import is_within, module_names, without_wrappers
+
+# PEFT's names for the adapter that trains, and for the frozen one that the run may start from.
+TRAINED, START = "default", "start"
 
 
 class Factors(NamedTuple):
@@ -21,8 +29,12 @@ class Factors(NamedTuple):
     up: Tensor  # [experts, out, rank]
 
 
+Target = tuple[str, str | None]  # a module, and the parameter if PEFT targets that instead
+LowRank = dict[Target, Factors]
+
+
 def add_lora(model: Any, spec: LoraSpec, notice: Callable[[str], None]) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import LoraConfig
 
     # Such a router returns its choice of experts too, to which PEFT cannot add.
     routers = [
@@ -57,15 +69,75 @@ def add_lora(model: Any, spec: LoraSpec, notice: Callable[[str], None]) -> None:
         exclude_modules=excluded,
     )
     try:
-        inject_adapter_in_model(config, model)
+        _inject(config, model, TRAINED)
     except ValueError as error:
         cause = str(error).splitlines()[0]
         raise BadInput(f"LoRA cannot adapt these modules ({cause}). Set lora.targets.") from error
-    for weight in model.parameters():
-        if weight.requires_grad:  # beside a quantised weight, PEFT makes them float32
-            weight.data = weight.data.to(model.get_input_embeddings().weight.dtype)
+    use_adapters(model, START, TRAINED)
     if experts:
         notice(_about_experts(model, _last_parts(experts, 2)))
+
+
+@torch.no_grad()
+def add_factors(model: Any, parts: Sequence[LowRank], adapter: str, whole: set[str]) -> Any:
+    """Give a model without adapters one that is the sum of `parts`. Returns its config.
+
+    Low-rank changes add up exactly, side by side in one adapter of their summed rank. The modules
+    in `whole` get no factors: the adapter holds a copy of them instead.
+    """
+    from peft import LoraConfig
+
+    names = module_names(model)
+    pieces: dict[Target, list[Factors]] = {}
+    for target, factors in (item for part in parts for item in part.items()):
+        if not is_within(target[0], whole):
+            pieces.setdefault(target, []).append(factors)
+    # PEFT wants a LoRA layer even if every module is stored whole: one that adds nothing.
+    spare = (
+        key
+        for key, name in names.items()
+        if isinstance(model.get_submodule(name), nn.Linear | nn.Embedding)
+        and not is_within(key, whole)
+    )
+    targets = list(pieces) or [(next(spare), None)]
+    rank = max((sum(f.down.shape[1] for f in both) for both in pieces.values()), default=1)
+    outermost = [name for name in whole if not is_within(name.rpartition(".")[0], whole)]
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=rank,
+        target_modules=[names[module] for module, parameter in targets if not parameter],
+        target_parameters=[f"{names[m]}.{parameter}" for m, parameter in targets if parameter]
+        or None,
+        modules_to_save=sorted(names[module] for module in outermost) or None,
+    )
+    # PEFT warns of tied weights, which the factors already allow for, and draws new ones.
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        _inject(copy.deepcopy(config), model, adapter)
+    for target, (down, up, scaling) in plain_loras(model, adapter).items():
+        down.zero_()
+        up.zero_()
+        used = 0
+        for factors in pieces.get(target, ()):
+            place = slice(used, used := used + factors.down.shape[1])
+            down[:, place], up[:, :, place] = factors.down, factors.up / scaling
+    return config
+
+
+def use_adapters(model: Any, *adapters: str) -> None:
+    """Only these take part in the forward pass, and only TRAINED ever has a gradient."""
+    for layer in tuner_layers(model).values():
+        layer.set_adapter([adapter for adapter in adapters if adapter in layer.r])
+        layer.set_requires_grad(START, False)
+
+
+def _inject(config: Any, model: Any, adapter: str) -> None:
+    from peft import inject_adapter_in_model
+
+    vars(model).pop("peft_config", None)  # it would describe START, which the layers hold anyway
+    inject_adapter_in_model(config, model, adapter)
+    for name, weight in model.named_parameters():
+        if ".lora_" in name:  # beside a quantised weight, PEFT makes them float32
+            weight.data = weight.data.to(model.get_input_embeddings().weight.dtype)
 
 
 def adapted_names(model: Any) -> list[str]:
@@ -75,6 +147,7 @@ def adapted_names(model: Any) -> list[str]:
         if hasattr(layer, "parameter_name")
         else name.rpartition(".")[2]
         for name, layer in tuner_layers(model).items()
+        if TRAINED in layer.r
     )
     return sorted(set(weights))
 
@@ -88,45 +161,48 @@ def tuner_layers(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
-    layers = tuner_layers(model).values()
-    for layer in layers:
-        layer.enable_adapters(False)
+    use_adapters(model, START)
     try:
         yield
     finally:
-        for layer in layers:
-            layer.enable_adapters(True)
+        use_adapters(model, START, TRAINED)
 
 
-def low_rank_factors(model: nn.Module) -> dict[tuple[str, str | None], Factors]:
-    """Each plain LoRA's, on the host, by its module and the parameter that it targets, if any."""
+def low_rank_factors(model: nn.Module, adapter: str = TRAINED) -> LowRank:
+    """Each plain LoRA's, on the host."""
     factors = {}
-    for key, (down, up, scaling) in plain_loras(model).items():
+    for key, (down, up, scaling) in plain_loras(model, adapter).items():
         factors[key] = Factors(down.detach().float().cpu(), up.detach().float().cpu() * scaling)
     return factors
 
 
-def plain_loras(model: nn.Module) -> dict[tuple[str, str | None], tuple[Tensor, Tensor, float]]:
+def plain_loras(
+    model: nn.Module, adapter: str = TRAINED
+) -> dict[Target, tuple[Tensor, Tensor, float]]:
     """Views of their weights, in the shapes of `Factors`, and their scaling."""
     from peft.tuners.adalora import AdaLoraLayer
     from peft.tuners.lora import LoraLayer
 
     found = {}
     for name, layer in tuner_layers(model).items():
-        if not isinstance(layer, LoraLayer) or isinstance(layer, AdaLoraLayer):
+        if (
+            not isinstance(layer, LoraLayer)
+            or isinstance(layer, AdaLoraLayer)
+            or adapter not in layer.r
+        ):
             continue
-        if "default" in layer.lora_A:
-            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        if adapter in layer.lora_A:
+            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
         else:
-            down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
-        if layer.lora_variant or layer.lora_bias["default"] or down.ndim != 2:
+            down, up = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
+        if layer.lora_variant or layer.lora_bias[adapter] or down.ndim != 2:
             continue
         experts = getattr(layer, "num_experts", 1)
         key = without_wrappers(name), getattr(layer, "parameter_name", None)
         found[key] = (
             down.view(experts, -1, down.shape[1]),
             up.view(len(up), -1, experts).permute(2, 0, 1),
-            layer.scaling["default"],
+            layer.scaling[adapter],
         )
     return found
 
@@ -136,23 +212,51 @@ def adapted_weight(layer: Any) -> Tensor:
     return weight
 
 
-def merge_adapter(model: Any) -> Rounding:
-    """Returns what the weights' precision lost of it."""
-    untie_adapted_ends(model)
-    rounding = Rounding()
-    for name, layer in reversed(tuner_layers(model).items()):
-        rounding.add_change(adapted_weight(layer), layer.get_delta_weight("default"))
-        layer.merge()
-        model.set_submodule(name, layer.base_layer)
-    del model.peft_config
-    return rounding
+@torch.no_grad()
+def merge_adapters(
+    models: Sequence[Any], merges: Callable[[str], bool], in_place: bool = True
+) -> None:
+    """Take every adapter out, and add it to its weight in the modules that `merges` picks.
+
+    The first of `models` is the text model. The others may share layers with it.
+    """
+    untie_adapted_ends(models[0], merges)
+    done = set()
+    for model in models:
+        for name, layer in reversed(tuner_layers(model).items()):
+            if merges(without_wrappers(name)) and layer not in done:
+                weight = adapted_weight(layer)
+                weight.data = weight.data if in_place else weight.clone()
+                weight += sum(layer.get_delta_weight(adapter) for adapter in layer.r)
+                done.add(layer)
+            model.set_submodule(name, layer.base_layer)
+        vars(model).pop("peft_config", None)
 
 
-def untie_adapted_ends(model: Any) -> None:
+@contextmanager
+def weights_restored(model: nn.Module, scratch: Path) -> Iterator[None]:
+    """The adapted weights wait in files meanwhile: subtracting would not give their bits back."""
+    weights = [adapted_weight(layer).detach() for layer in tuner_layers(model).values()]
+    with TemporaryDirectory(dir=scratch) as folder:
+        for number, weight in enumerate(weights):
+            save_file({"weight": weight.contiguous()}, f"{folder}/{number}")
+        try:
+            yield
+        finally:
+            for number, weight in enumerate(weights):
+                stored = torch.empty(weight.shape, dtype=weight.dtype)
+                with open(f"{folder}/{number}", "rb") as file:
+                    file.seek(8 + int.from_bytes(file.read(8), "little"))  # past the header
+                    file.readinto(stored.view(torch.uint8).numpy())
+                weight.copy_(stored)
+
+
+def untie_adapted_ends(model: Any, merges: Callable[[str], bool] = lambda module: True) -> None:
     """Merging an adapter into a tied head would change the embeddings too."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embeddings, head = (getattr(end, "base_layer", end) for end in ends)
-    if (embeddings, head) != ends and head.weight is embeddings.weight:
+    adapted = (name for name, layer in tuner_layers(model).items() if layer in ends)
+    if any(merges(without_wrappers(name)) for name in adapted) and head.weight is embeddings.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
 
 

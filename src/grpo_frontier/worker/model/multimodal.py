@@ -72,7 +72,7 @@ def other_parts(model: Any) -> dict[str, Any]:
 
 
 def set_towers_aside(model: Any) -> dict[str, nn.Module]:
-    """Freeze the other parts, and take the large ones out, to wait on the host for `put_back`."""
+    """Freeze the other parts, and take the large ones out, to wait on the host until saving."""
     towers: dict[str, nn.Module] = {}
     for name, part in other_parts(model).items():
         part.requires_grad_(False)
@@ -80,8 +80,3 @@ def set_towers_aside(model: Any) -> dict[str, nn.Module]:
             towers[name] = nn.Module.to(part, "cpu")
             model.set_submodule(name, nn.Identity())
     return towers
-
-
-def put_back(model: Any, towers: dict[str, nn.Module]) -> None:
-    for name, tower in towers.items():
-        model.set_submodule(name, tower)

@@ -113,6 +113,21 @@ def prepare_layers(model: Any, name: str) -> None:
             module.forward = _int8_forward.__get__(module)
 
 
+def expand(model: Any) -> None:
+    """Turn bitsandbytes' layers into plain ones, with the values that they stand for."""
+    if not (quantizer := getattr(model, "hf_quantizer", None)):
+        return
+    is_linear = all(
+        issubclass(getattr(m, "source_cls", nn.Linear), nn.Linear) for m in model.modules()
+    )
+    if quantizer.quantization_config.quant_method != "bitsandbytes" or not is_linear:
+        raise BadInput(
+            "Only linear layers that bitsandbytes quantised can be expanded to merge an adapter "
+            "into. Export this model without --merge and --dtype."
+        )
+    model.dequantize(model.dtype)
+
+
 def holds_quantized(layer: nn.Module) -> bool:
     own = layer.parameters(recurse=False)
     return hasattr(layer, "qweight") or any(type(weight) is not nn.Parameter for weight in own)

@@ -1,36 +1,26 @@
-"""From a trained policy to a folder that loads wherever its source did."""
+"""From a policy to a folder in which `from_pretrained` finds that same policy."""
 
+import copy
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model import multimodal
-from grpo_frontier.worker.model.lora import add_lora, low_rank_factors, merge_adapter, tuner_layers
+from grpo_frontier.worker.model import lora, multimodal
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.rounding import Rounding, sample_of
-from grpo_frontier.worker.model.saved_adapter import (
-    adapter_tensors,
-    save_adapter,
-    save_as_trained,
-    save_joined_adapter,
-    set_adapter_tensors,
-)
-from grpo_frontier.worker.model.source import ModelSource, optional_file
-from grpo_frontier.worker.model.weights import Origin, has_random_weights, load_weights
+from grpo_frontier.worker.model.saved_adapter import save_adapter, save_as_trained, save_joined
+from grpo_frontier.worker.model.source import BASE, ModelSource, is_found_by_name, optional_file
 
 # What a text-and-vision checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
-    "chat_template.json",
 )
 
 
@@ -40,61 +30,57 @@ def save_model(
     spec: RunSpec,
     folder: Path,
     notice: Callable[[str], None] = lambda message: None,
+    may_merge: bool = True,
+    add_files: Callable[[Path], None] = lambda folder: None,
 ) -> None:
-    """Replaces `folder` in one step. With an adapter, `policy` is of no further use."""
-    with replacing(folder) as partial_folder:
-        if policy.origin.is_quantized and has_random_weights(spec.model):
-            _save_with_base(policy.model, policy.origin, source, partial_folder, folder)
-        elif spec.lora.rank:
-            _save_adapted(policy.model, policy.origin, source, spec, partial_folder, notice)
+    """Replaces `folder` in one step, and leaves `policy` as it was, bit for bit.
+
+    An adapter is merged only into float32 weights, since any others would round it away.
+    """
+    origin, tokenizer = policy.origin, copy.copy(source.tokenizer)
+    tokenizer.chat_template = origin.chat_template or tokenizer.chat_template
+    source = replace(source, tokenizer=tokenizer)
+    merges = may_merge and spec.model.dtype == "float32" and not origin.is_quantized
+    with replacing(folder) as partial:
+        if spec.lora.rank and spec.model.init == "pretrained":
+            _save_for_original_base(policy, source, partial / "adapter")
+        if spec.lora.rank and (origin.adapter or spec.model.init != "pretrained"):
+            save_as_trained(policy.model, partial)
+        if not spec.lora.rank or merges:
+            _save_whole(policy, source, partial, merges=bool(spec.lora.rank))
         else:
-            _save_whole(policy.origin, source, partial_folder)
-        source.tokenizer.save_pretrained(partial_folder)
-
-
-def save_snapshot(
-    policy: Policy, source: ModelSource, spec: RunSpec, folder: Path, final: Path
-) -> None:
-    """Write the model to `folder`, which will be renamed `final`, and leave it fit to train on."""
-    origin = policy.origin
-    if not spec.lora.rank:
-        _save_whole(origin, source, folder)
-        multimodal.set_towers_aside(origin.whole)
-    elif _has_plain_base(origin, spec):
-        save_adapter(policy.model, source, folder)
-    else:  # the adapter alone would load on no stored model, so a second copy takes it
-        with torch.random.fork_rng([policy.device] if policy.device.type == "cuda" else []):
-            torch.manual_seed(spec.seed)
-            model, origin = load_weights(spec, source, policy.device, lambda message: None)
-            add_lora(model, spec.lora, lambda message: None)
-            set_adapter_tensors(model, adapter_tensors(policy.model))
-            if origin.is_quantized and has_random_weights(spec.model):
-                _save_with_base(model, origin, source, folder, final)
-            else:
-                _save_adapted(model, origin, source, spec, folder, lambda message: None)
-    source.tokenizer.save_pretrained(folder)
+            _save_unmerged(policy, source, partial, folder)
+            notice(
+                "The model is saved as an adapter, which transformers loads with its base. For a "
+                "program that needs plain weights, run grpo-frontier export with --merge."
+            )
+        add_files(partial)
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Gives a folder to write, which takes the place of `folder` once it is whole."""
     recover(folder)
-    partial_folder, previous = _beside(folder)
+    partial, previous = _beside(folder)
     try:
-        yield partial_folder
+        partial.mkdir(parents=True)
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            # safetensors makes its files private, whatever the umask. A new folder follows it.
+            file.chmod(partial.stat().st_mode & 0o666)
         if folder.exists():
             folder.rename(previous)
-        partial_folder.rename(folder)
+        partial.rename(folder)
     finally:
         recover(folder)
 
 
 def recover(folder: Path) -> None:
     """Clear up after `replacing`, wherever it was stopped."""
-    partial_folder, previous = _beside(folder)
+    partial, previous = _beside(folder)
     if previous.exists() and not folder.exists():
         previous.rename(folder)
-    for leftover in (partial_folder, previous):
+    for leftover in (partial, previous):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -102,79 +88,95 @@ def _beside(folder: Path) -> tuple[Path, Path]:
     return folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.previous")
 
 
-def _has_plain_base(origin: Origin, spec: RunSpec) -> bool:
-    """Whether the trained adapter is all that sets the model apart from a stored one."""
-    return spec.model.init == "pretrained" and spec.model.name != "tiny" and not origin.adapter
+def _save_for_original_base(policy: Policy, source: ModelSource, folder: Path) -> None:
+    if not (start := policy.origin.adapter):
+        save_adapter(policy.model, source, folder)
+        return
+    model, whole = _copies(policy, to_host=False)
+    trained = lora.low_rank_factors(model)
+    lora.merge_adapters([model, whole], start.rewrites, in_place=False)
+    # It loads on the class that the starting adapter was made on.
+    host = whole if start.has_our_names else model
+    save_joined(host, [start.factors, trained], start.rewritten, source, folder)
 
 
-def master_rounding(policy: Policy, spec: RunSpec, master: Callable[[str], Tensor]) -> str | None:
-    """A notice of what the saved weights lack of the float32 ones. Every process calls it."""
-    rounding = Rounding()
-    for name, start in policy.origin.samples.items():
-        trained = master(f"model.{name}")
-        rounding.add(start, sample_of(trained), trained.numel())
-    loss = rounding.describe(spec.model.dtype)
-    return loss and f"{loss} To keep it, set model.dtype=float32, or train an adapter: lora=r16."
-
-
-def _save_adapted(
-    model: Any,
-    origin: Origin,
-    source: ModelSource,
-    spec: RunSpec,
-    folder: Path,
-    notice: Callable[[str], None],
-) -> None:
-    has_base, start = spec.model.init == "pretrained", origin.adapter
-    if has_base and not start:
-        save_adapter(model, source, folder / "adapter")
-    if not _has_plain_base(origin, spec):
-        save_as_trained(model, folder)
-    trained = low_rank_factors(model) if start else {}
-    if origin.is_quantized:
-        message = (
-            "The base is quantised, so only the adapter is saved. Merging would round it away."
-        )
-        if spec.model.quantize != "none":
-            message += f" Load it with model.quantize={spec.model.quantize} for the same policy."
-        notice(message)
+def _save_unmerged(policy: Policy, source: ModelSource, folder: Path, final: Path) -> None:
+    """The adapter, and its base too unless `from_pretrained` would load that very base."""
+    origin = policy.origin
+    same_ends = _end_ids(origin.whole, source) == _ids(origin.whole.generation_config)
+    if not (origin.is_as_stored and same_ends and is_found_by_name(source)):
+        _save_whole(policy, source, folder / BASE, merges=False)
+        source = replace(source, base=str(final.absolute() / BASE), revision=None)
+    if origin.adapter:
+        model, _ = _copies(policy, to_host=False)
+        parts = [lora.low_rank_factors(model, name) for name in (lora.START, lora.TRAINED)]
+        lora.merge_adapters([model], lambda module: False)
+        save_joined(model, parts, set(), source, folder)
     else:
-        loss = merge_adapter(model).describe(spec.model.dtype)
-        _save_whole(origin, source, folder)
-        if loss:
-            notice(f"{loss} The adapter in model/adapter keeps all of it." if has_base else loss)
-    if has_base and start:
-        multimodal.put_back(origin.whole, origin.towers)
-        # It loads on the class that the starting adapter was made on.
-        host = origin.whole if start.has_our_names else model
-        save_joined_adapter(host, start, trained, source, folder / "adapter")
-    if origin.is_quantized:  # where `from_pretrained` finds it, and the base through it
-        shutil.copytree(folder / "adapter", folder, dirs_exist_ok=True)
+        save_adapter(policy.model, source, folder)
 
 
-def _save_with_base(
-    model: Any, origin: Origin, source: ModelSource, folder: Path, final: Path
-) -> None:
-    """A random base exists nowhere else, and cannot be merged into: it is saved in its 4 bits."""
-    save_adapter(model, replace(source, base=str(final.absolute() / "base"), revision=None), folder)
-    for name, layer in reversed(tuner_layers(model).items()):
-        model.set_submodule(name, layer.base_layer)
-    multimodal.put_back(origin.whole, origin.towers)
-    for weight in origin.whole.parameters():
-        if state := getattr(weight, "quant_state", None):
-            state.code = state.code.clone()  # safetensors refuses a tensor under several names
-    _save_whole(origin, source, folder / "base")
-    source.tokenizer.save_pretrained(folder / "base")
-
-
-def _save_whole(origin: Origin, source: ModelSource, folder: Path) -> None:
-    whole = origin.whole
-    if whole.get_output_embeddings().weight is not whole.get_input_embeddings().weight:
-        for config in (whole.config, whole.config.get_text_config()):
-            if getattr(config, "tie_word_embeddings", False):
-                config.tie_word_embeddings = False
-    multimodal.put_back(whole, origin.towers)
-    whole.save_pretrained(folder)
-    for file in _PROCESSOR_FILES if multimodal.is_multimodal(whole.config) else ():
+def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool) -> None:
+    """With the adapters merged in, or else without them."""
+    # transformers copies some weights to rearrange them, such as experts', which a GPU is spared.
+    model, whole = _copies(policy, to_host=policy.on_cuda)
+    if merges:
+        lora.untie_adapted_ends(model)
+    shares_weights = merges and not policy.on_cuda
+    with lora.weights_restored(model, folder) if shares_weights else nullcontext():
+        if hasattr(model, "peft_config"):
+            lora.merge_adapters([model, whole], lambda module: merges)
+        whole.config = copy.deepcopy(whole.config)
+        if whole.get_output_embeddings().weight is not whole.get_input_embeddings().weight:
+            for config in (whole.config, whole.config.get_text_config()):
+                if getattr(config, "tie_word_embeddings", False):
+                    config.tie_word_embeddings = False
+        whole.save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+    if (ends := _end_ids(whole, source)) != _ids(whole.generation_config):
+        generation = copy.deepcopy(whole.generation_config)
+        generation.eos_token_id = sorted(ends)
+        # Once changed, it would be refused by `save_pretrained` for any oddity that it came with.
+        generation.to_json_file(folder / "generation_config.json")
+    template = () if policy.origin.chat_template else ("chat_template.json",)
+    for file in (*_PROCESSOR_FILES, *template) if multimodal.is_multimodal(whole.config) else ():
         if path := optional_file(source.base, source.revision, file):
             shutil.copyfile(path, folder / file)
+
+
+def _end_ids(model: Any, source: ModelSource) -> set[int]:
+    """Those at which the run's completions stopped. `generate` reads only the last owner's."""
+    return _ids(source.tokenizer, model.config.get_text_config(), model.generation_config)
+
+
+def _ids(*owners: Any) -> set[int]:
+    listed = (getattr(owner, "eos_token_id", None) for owner in owners)
+    return {i for x in listed if x is not None for i in (x if isinstance(x, list) else [x])}
+
+
+def _copies(policy: Policy, to_host: bool) -> tuple[Any, Any]:
+    """Of the text model and of the whole one, to take apart. Only `to_host` copies weights."""
+    copies: dict[Any, Any] = {None: None}
+
+    def of_weight(weight: Any) -> Any:
+        if getattr(weight, "quant_state", None):
+            weight = copy.copy(weight)
+            weight.quant_state = state = copy.copy(weight.quant_state)
+            state.code = state.code.clone()  # safetensors refuses a tensor under several names
+        elif type(weight) is nn.Parameter:
+            return nn.Parameter(weight.detach().cpu() if to_host else weight.detach(), False)
+        return weight
+
+    def of(part: Any) -> Any:
+        if part not in copies and isinstance(part, nn.Module):
+            copies[part] = module = copy.copy(part)
+            for table in ("_modules", "_parameters"):
+                vars(module)[table] = {name: of(x) for name, x in vars(part)[table].items()}
+        elif part not in copies:
+            copies[part] = of_weight(part)
+        return copies[part]
+
+    whole = of(policy.origin.whole)
+    for name, tower in policy.origin.towers.items():
+        whole.set_submodule(name, of(tower))
+    return of(policy.model), whole

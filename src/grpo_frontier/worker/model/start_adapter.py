@@ -1,47 +1,52 @@
 """Making a saved adapter part of the starting model: all of it, or the run is refused."""
 
+import copy
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import capabilities, quantized
 from grpo_frontier.worker.model.adapter_files import AdapterFiles
-from grpo_frontier.worker.model.adapter_names import match_names, without_wrappers
+from grpo_frontier.worker.model.adapter_names import is_within, match_names, without_wrappers
 from grpo_frontier.worker.model.lora import (
-    Factors,
-    adapted_weight,
+    START,
+    LowRank,
+    add_factors,
     low_rank_factors,
     tuner_layers,
     untie_adapted_ends,
+    use_adapters,
 )
-from grpo_frontier.worker.model.rounding import Rounding
 
 # PEFT's other ways to start an adapter also change the base's weights, each time that it loads.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_MOST_ROUNDING = 0.05  # the error of a merged change, relative to the change
 
 
 @dataclass(frozen=True)
 class StartAdapter:
     """What it changed, by names without wrappers. An adapter that replaces it must do the same."""
 
-    factors: dict[tuple[str, str | None], Factors]  # see `low_rank_factors`
+    factors: LowRank
     rewritten: set[str]  # the modules whose change is not of low rank
     has_our_names: bool  # it was made on the class that it was applied to
-    rounding: Rounding  # what merging lost of its plain LoRA
+    changes_base: bool  # some of it is in the weights, and not beside them as START
 
     def rewrites(self, module: str) -> bool:
-        return any(f"{module}.".startswith(f"{name}.") for name in self.rewritten)
+        return is_within(module, self.rewritten)
 
 
-def apply_adapter(model: Any, files: AdapterFiles, base: str, resized: bool) -> StartAdapter:
+def apply_adapter(
+    model: Any, files: AdapterFiles, base: str, resized: bool, spec: RunSpec
+) -> StartAdapter:
     try:
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of what is refused here
-            return _apply(model, files, resized)
+            start, rounding = _apply(model, files, resized, spec)
     except (KeyError, RuntimeError, TypeError, ValueError, BadInput) as error:
         if is_out_of_memory(error):
             raise
@@ -53,10 +58,22 @@ def apply_adapter(model: Any, files: AdapterFiles, base: str, resized: bool) -> 
             "base_model_name_or_path in its adapter_config.json, or merge it into the model that "
             "it was made on, and give that folder as model.name."
         ) from error
+    has_begun = spec.resume or (spec.eval.only and spec.lora.rank)  # a stored run began this way
+    if rounding > _MOST_ROUNDING and not has_begun:
+        raise BadInput(
+            f"Merging the adapter {files.name} into {spec.model.dtype} weights would put its "
+            f"change off by {rounding:.0%}. Set model.dtype=float32. A plain LoRA also stays "
+            "whole with lora=r16 and sampler=native. To accept the rounding, merge it first, as "
+            f"grpo-frontier export --dtype {spec.model.dtype} does, and give that folder."
+        )
+    return start
 
 
 @torch.no_grad()
-def _apply(model: Any, files: AdapterFiles, resized: bool) -> StartAdapter:
+def _apply(
+    model: Any, files: AdapterFiles, resized: bool, spec: RunSpec
+) -> tuple[StartAdapter, float]:
+    """Also returns what merging rounded away."""
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     config, given = files.config(), files.tensors()
@@ -76,22 +93,44 @@ def _apply(model: Any, files: AdapterFiles, resized: bool) -> StartAdapter:
     rewritten |= {name for name in layers if without_wrappers(name) not in low_rank}
     rewritten |= {n for n, m in model.named_modules() if isinstance(m, AuxiliaryTrainingWrapper)}
     rewritten = set(map(without_wrappers, rewritten))
-    start = StartAdapter(factors, rewritten, tensors.keys() == given.keys(), Rounding())
 
     for name, module in model.named_modules():
-        if quantized.holds_quantized(module) and start.rewrites(without_wrappers(name)):
+        if quantized.holds_quantized(module) and is_within(without_wrappers(name), rewritten):
             raise BadInput(f"{name} is quantised, and takes only plain LoRA")
+    is_narrow = model.dtype != torch.float32
+    is_frozen = spec.lora.rank or spec.eval.only
+    keeps = is_narrow and is_frozen and spec.sampler.name != "vllm"  # vLLM takes merged weights
+    kept: LowRank = {}
+    merged = []
     for name, layer in layers.items():
-        if quantized.holds_quantized(inner := layer.get_base_layer()):
-            _keep_beside(inner, factors[without_wrappers(name), None], model.dtype)
-            model.set_submodule(name, inner)
-        elif model.dtype != torch.float32 and without_wrappers(name) in low_rank:
-            start.rounding.add_change(adapted_weight(layer), layer.get_delta_weight("default"))
+        target = without_wrappers(name), None
+        if target in factors and (keeps or quantized.holds_quantized(layer.get_base_layer())):
+            kept[target] = factors[target]
+            model.set_submodule(name, layer.base_layer)
+        elif not hasattr(layer, "parameter_name"):  # PEFT merges those in every forward pass too
+            merged.append(layer)
+    rounding = _rounding(merged, model.dtype) if is_narrow else 0.0
     untie_adapted_ends(model)
     adapted.merge_and_unload()
+    if kept:
+        add_factors(model, [kept], START, set())
+        use_adapters(model, START)
     if not capabilities.close(capabilities.some_logits(model), expected, model.dtype):
         raise BadInput("merging it into the weights changes what it computes")
-    return start
+    changes_base = bool(rewritten) or len(kept) < len(factors)
+    return StartAdapter(factors, rewritten, tensors.keys() == given.keys(), changes_base), rounding
+
+
+def _rounding(layers: list[Any], dtype: torch.dtype) -> float:
+    """The error that merging these layers in `dtype` would leave, relative to their change."""
+    error = change = 0.0
+    for layer in layers:
+        exact = copy.deepcopy(layer).float()
+        exact.merge()
+        before, after = layer.get_base_layer().weight, exact.get_base_layer().weight
+        error += float((after - after.to(dtype)).square().sum())
+        change += float((after - before).square().sum())
+    return float((error / change) ** 0.5) if change else 0.0
 
 
 def _overwritten(model: nn.Module, tensors: dict[str, Tensor]) -> set[str]:
@@ -144,15 +183,3 @@ def _loaded(model: Any, config: Any, tensors: dict[str, Tensor], saved_as: dict[
         if mark in key and ".default" in key and id(state[key]) not in filled:
             raise BadInput(f"it has no {key.replace('.default', '')}")
     return adapted
-
-
-def _keep_beside(layer: nn.Module, factors: Factors, dtype: torch.dtype) -> None:
-    """Merging would quantise the sum again, which loses most of a small change."""
-
-    def add(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + F.linear(F.linear(inputs[0], module.start_down), module.start_up)
-
-    device = next(layer.parameters()).device
-    layer.register_buffer("start_down", factors.down[0].to(device, dtype), persistent=False)
-    layer.register_buffer("start_up", factors.up[0].to(device, dtype), persistent=False)
-    layer.register_forward_hook(add)

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.worker.model import multimodal, nf4, quantized, shapes
 from grpo_frontier.worker.model.lazy_weights import random_weights, stored_weights
-from grpo_frontier.worker.model.rounding import sample_of
-from grpo_frontier.worker.model.source import ModelSource, explaining_failure
+from grpo_frontier.worker.model.source import ModelSource, chat_template, explaining_failure
 from grpo_frontier.worker.model.start_adapter import StartAdapter, apply_adapter
 
 
@@ -28,7 +27,8 @@ class Origin:
     frozen: tuple[str, ...]  # how the policy's names for all but the text model begin
     adapter: StartAdapter | None
     is_quantized: bool
-    samples: dict[str, Tensor]  # of the weights that train in 16 bits
+    is_as_stored: bool  # without adapters, it is what `from_pretrained` makes of the source
+    chat_template: str | None  # the task's, as its file was when the run began
     originals: nf4.Originals  # empty unless this run quantised the model
 
 
@@ -42,6 +42,12 @@ def load_weights(
         quantized.check_nf4(spec.model, source.adapter)
     came_quantized = quantized.prepare_config(config, spec, notice)
     is_quantized = came_quantized or spec.model.quantize == "nf4"
+    is_as_stored = (
+        not has_random_weights(spec.model)
+        and is_quantized == came_quantized
+        and config.dtype == getattr(torch, spec.model.dtype)
+        and config.to_dict() == source.config.to_dict()
+    )
     if spec.lora.rank or source.adapter:
         quantized.import_bitsandbytes()
     with explaining_failure(spec.model):
@@ -69,23 +75,19 @@ def load_weights(
             )
         if not is_quantized:
             whole.to(device)
-        adapter = apply_adapter(whole, source.adapter, source.base, resized)
-        if error := adapter.rounding.relative_error:
-            notice(
-                f"Merging the adapter into {spec.model.dtype} weights rounds part of it away: its "
-                f"change is off by {error:.0%}. To keep all of it, set model.dtype=float32."
-            )
-        whole.requires_grad_(not is_quantized)
+        adapter = apply_adapter(whole, source.adapter, source.base, resized, spec)
+        is_as_stored &= not adapter.changes_base
+        whole.requires_grad_(not (is_quantized or spec.lora.rank))
 
     if others := multimodal.other_parts(whole):
         notice(f"Only the text model trains. These parts stay as they are: {', '.join(others)}.")
     towers = multimodal.set_towers_aside(whole)
     model = multimodal.text_model(whole)
-    samples = {}
-    if spec.model.dtype != "float32" and not spec.lora.rank:
-        samples = {name: sample_of(p) for name, p in model.named_parameters() if p.requires_grad}
     frozen = tuple(f"model.{name}" for name in others)
-    return model, Origin(whole, towers, frozen, adapter, is_quantized, samples, originals)
+    template = chat_template(spec.task)
+    return model, Origin(
+        whole, towers, frozen, adapter, is_quantized, is_as_stored, template, originals
+    )
 
 
 def has_random_weights(spec: ModelSpec) -> bool:
