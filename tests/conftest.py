@@ -8,6 +8,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.pop("GRPO_FRONTIER_SHARE_TEXT", None)
 
 # With torch and MLflow loaded, a full collection walks a million objects that never die.
 gc.set_threshold(50_000)

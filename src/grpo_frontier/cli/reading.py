@@ -27,6 +27,11 @@ def report(words: list[str]) -> int:
         metavar="DIR",
         help="where to write (default: the one sweep's or run's folder, or else under reports/)",
     )
+    parser.add_argument(
+        "--share-text",
+        action="store_true",
+        help="put the runs' error messages and notices on the page; they can quote your data",
+    )
     add_output_dir(parser, "where the runs and reports/ are")
     for name in ("memory", "time"):
         parser.add_argument(
@@ -41,7 +46,7 @@ def report(words: list[str]) -> int:
 
     from grpo_frontier.lab.report.write import report
 
-    return report(given.folders, given.to, given.output_dir, noise)
+    return report(given.folders, given.to, given.output_dir, noise, given.share_text)
 
 
 def samples(words: list[str]) -> int:
@@ -85,10 +90,13 @@ def ui(words: list[str]) -> int:
 
 
 def sync(words: list[str]) -> int:
+    from grpo_frontier.lab.tracking.store import SHARE_TEXT
     from grpo_frontier.lab.tracking.sync import sync
 
     parser = command_parser(
-        "sync", "Copy run folders into MLflow. Runs that are already there are kept."
+        "sync",
+        "Copy run folders into MLflow. Runs that are already there are kept. A store outside the\n"
+        f"output folder gets samples, logs and messages only with {SHARE_TEXT}=1.",
     )
     parser.add_argument(
         "folders",

@@ -53,8 +53,6 @@ class Browser:
         self._session = self.call("Target.attachToTarget", **target, flatten=True)
         for domain in ("Network", "Log", "Runtime"):
             self.call(f"{domain}.enable")
-        # MLflow's assistant would have the server look for model servers on other ports.
-        self.call("Network.setBlockedURLs", urls=["*/mlflow/assistant/*"])
         self.resize(1400, 900)
 
     def call(self, method, **params):

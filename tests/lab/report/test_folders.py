@@ -194,13 +194,13 @@ class TestWhichRuns:
         (folder.path / "run.json").unlink()
         desk.call("report", folder.path)
         words = shlex.split(csv_rows(folder.path)[0]["command"])[2:]
-        assert Composer.open().spec(words) == folder.read_spec()
+        assert Composer.open().spec(words).hash() == folder.read_spec().hash()
 
     def test_a_run_that_was_killed_is_listed_as_cut_short(self, desk):
         folder = record(desk.path / "far")
         folder.result_file.unlink()
         folder.events_file.write_bytes(folder.events_file.read_bytes()[:-20])
-        assert desk.call("report", folder.path).code == 0
+        assert desk.call("report", folder.path, "--share-text").code == 0
         assert "It was interrupted. The run was cut short" in page_text(folder.path)
 
 

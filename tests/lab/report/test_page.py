@@ -33,7 +33,7 @@ LEARNING = [{"reward/mean": step / 10} for step in range(5)]
 
 def report(folder):
     out = folder / ".out"
-    done = Lab(folder, scripted=False).call("report", folder, "--to", out)
+    done = Lab(folder, scripted=False).call("report", folder, "--to", out, "--share-text")
     assert (done.code, done.err) == (0, "")
     return out
 

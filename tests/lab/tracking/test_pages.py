@@ -71,7 +71,7 @@ def load(window, method, **params):
 
 
 def shows_the_leading_columns(window):
-    window.text_once_it_shows("head=fused", "Run Name")
+    assert "ENDPOINT_NOT_FOUND" not in window.text_once_it_shows("head=fused", "Run Name")
     return window.evaluate(HEADINGS) == LEADING
 
 
@@ -90,6 +90,7 @@ def test_the_columns_are_in_view_and_stay_with_the_layout_through_reload_and_bac
     click(window, "single-1")
     shown = window.text_once_it_shows("About this run")
     assert ("Model registry" in shown, "AI Gateway" in shown) == (True, False)
+    assert "Assistant" not in shown
     window.evaluate("history.back()")
     assert shows_the_leading_columns(window)
     assert window.seen("Runtime.exceptionThrown") == []

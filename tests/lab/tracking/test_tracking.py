@@ -3,20 +3,27 @@ import re
 import shlex
 import shutil
 import signal
+import sqlite3
 import sys
+import urllib.error
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
+import alembic.command
 import psutil
 import pytest
 from click.testing import CliRunner
 from mlflow.experiments import commands
+from mlflow.store.db.utils import _get_alembic_config
+from mlflow.tracking._tracking_service.utils import _tracking_store_registry
 from mlflow.utils.validation import _validate_metric_name
 
 from grpo_frontier.lab.tracking import views
+from grpo_frontier.lab.tracking.app import SERVED
 from grpo_frontier.lab.tracking.mirror import Mirror
 from grpo_frontier.lab.tracking.names import metric_name
-from grpo_frontier.lab.tracking.store import ExperimentDeleted, open_store
+from grpo_frontier.lab.tracking.store import ExperimentDeleted, open_store, sqlite_url
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec
 from tests.lab.harness import contents, finished, free_port, wait_for
@@ -241,14 +248,32 @@ def test_ui_serves_the_runs_on_loopback_and_leaves_no_process(lab):
         json.dumps({"experiment_ids": [link[2]]}).encode(),
         {"Content-Type": "application/json"},
     )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(search) as reply:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(search) as reply:
         assert [run["info"]["run_name"] for run in json.load(reply)["runs"]] == ["train.steps=1"]
+    for feature in ("3.0/mlflow/assistant/config", "2.0/mlflow/webhooks"):
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            direct.open(f"{link[1]}/ajax-api/{feature}")
     family = psutil.Process(child.pid).children(recursive=True)
     sockets = [item for process in family for item in process.net_connections()]
     assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
     child.send_signal(signal.SIGINT)
     assert finished(child).code == 0
     assert all(is_gone(process.pid) for process in family)
+
+
+def test_uis_server_shows_runs_and_has_nothing_that_runs_code_or_calls_out():
+    """Over every route of the installed MLflow. No request is made to any of them."""
+    from mlflow.server import app as pages
+    from mlflow.server.fastapi_app import app
+
+    paths = {rule.rule for rule in pages.url_map.iter_rules()} | set(app.openapi()["paths"])
+    served = {path for path in paths if SERVED.fullmatch(path)}
+    assert {"/", "/ajax-api/2.0/mlflow/runs/search", "/ajax-api/2.0/mlflow/runs/set-tag"} <= served
+    risky = "assistant gateway webhook job scorer invoke promptlab mcp skill demo telemetry create"
+    for word in risky.split():
+        assert any(word in path for path in paths), word
+        assert [path for path in served if word in path] == []
 
 
 def artifacts(run):
@@ -275,6 +300,7 @@ def test_statuses_are_true_where_artifacts_cannot_be_written_and_sync_attaches_t
 def test_an_output_folder_that_was_moved_or_copied_keeps_its_artifacts_with_it(lab, carry):
     bare_folder(lab.outputs / "before", [])
     lab.call("sync")
+    first = lab.mlflow_runs()[0].info
     old, lab.outputs = lab.outputs, Path(carry(lab.outputs, lab.path / "kept"))
     left = contents(old)
     assert lab.run("train.steps=1", "output_dir=kept").code == 0
@@ -285,6 +311,67 @@ def test_an_output_folder_that_was_moved_or_copied_keeps_its_artifacts_with_it(l
         assert "result.json" in artifacts(run)
         assert run.info.artifact_uri.startswith(lab.outputs.as_uri())
         assert Path(run.data.tags["folder"]).is_relative_to(lab.outputs)
+    assert lab.mlflow().get_experiment(first.experiment_id).name == f"grpo-frontier in {old}"
+
+
+def test_an_output_folder_that_is_moved_back_has_its_first_runs_again(lab):
+    bare_folder(lab.outputs / "run", [])
+    lab.call("sync")
+    (first,) = lab.mlflow_runs()
+    for _ in range(2):
+        lab.outputs.rename(lab.path / "away")
+        assert lab.call("sync", "--output-dir", "away").code == 0
+        (lab.path / "away").rename(lab.outputs)
+        assert lab.call("sync").code == 0
+    assert [run.info.run_id for run in lab.mlflow_runs()] == [first.info.run_id]
+    assert len(lab.mlflow().search_experiments(filter_string="name LIKE 'grpo%'")) == 2
+
+
+def to_a_newer_schema(file):
+    with closing(sqlite3.connect(file)) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = 'of_the_future'")
+
+
+def to_the_previous_schema(file):
+    alembic.command.downgrade(_get_alembic_config(sqlite_url(file)), "-1")
+
+
+def as_another_version_left_it(lab, migrate):
+    """A store with one run that has a note, as a new process finds it."""
+    bare_folder(lab.outputs / "run", [{"reward/mean": 0.5}])
+    lab.call("sync")
+    lab.mlflow().set_tag(lab.mlflow_runs()[0].info.run_id, "mine", "a note")
+    migrate(lab.outputs / "mlflow.db")
+    _tracking_store_registry._get_store_with_resolved_uri.cache_clear()
+    return (lab.outputs / "mlflow.db").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "command", [("sync",), pytest.param(("run", "train.steps=1"), marks=pytest.mark.extended)]
+)
+def test_a_store_of_a_newer_mlflow_is_kept_aside_and_rebuilt(lab, command):
+    was = as_another_version_left_it(lab, to_a_newer_schema)
+    done = lab.call(*command)
+    (kept,) = lab.outputs.glob("mlflow-*.db")
+    assert (done.code, done.err, kept.name in done.out, kept.read_bytes()) == (0, "", True, was)
+    runs = lab.mlflow_runs()
+    assert len(runs) == len(command)
+    assert (runs[0].data.metrics["reward/mean"], "spec.json" in artifacts(runs[0])) == (0.5, True)
+
+
+@pytest.mark.extended
+def test_a_store_of_an_older_mlflow_is_upgraded_with_all_that_it_holds(lab):
+    as_another_version_left_it(lab, to_the_previous_schema)
+    assert "0 added or updated" in lab.call("sync").out
+    assert lab.mlflow_runs()[0].data.tags["mine"] == "a note"
+
+
+def test_a_database_of_another_version_that_is_not_the_output_folders_is_left_alone(lab):
+    was = as_another_version_left_it(lab, to_a_newer_schema)
+    uri = sqlite_url(lab.outputs / "mlflow.db")
+    done = lab.call("sync", "outputs", "--output-dir", "other", MLFLOW_TRACKING_URI=uri)
+    assert (done.code, "schema" in done.err) == (1, True)
+    assert (lab.outputs / "mlflow.db").read_bytes() == was
 
 
 def test_a_store_that_two_output_folders_share_is_left_pointing_at_the_first(lab, empty_store):

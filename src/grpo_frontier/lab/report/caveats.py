@@ -23,6 +23,11 @@ def of_sources(sources: Sources) -> Iterator[str]:
             f"Left out: {count(len(sources.evaluations), 'evaluation')}, as scoring a model "
             "takes less memory than training it."
         )
+    if sources.withheld:
+        yield (
+            f"Left out: the error messages and notices of {count(sources.withheld, 'run')}, as "
+            "they can quote the data. grpo-frontier report --share-text puts them on the page."
+        )
     for record in sources.sweeps:
         if record.status in _UNFINISHED:
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")

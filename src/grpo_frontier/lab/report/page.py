@@ -17,6 +17,7 @@ from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.plots.sheet import Plot
 from grpo_frontier.lab.report.sources import Sources
+from grpo_frontier.lab.results.shareable import PAGE_MARK
 
 _ASSETS = files("grpo_frontier.lab.report") / "assets"
 _PIECE = re.compile(r"[^._/]*[._/]|[^._/]+")  # a key may be broken over lines after each
@@ -28,6 +29,7 @@ def render(
     style, script = ((_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
     return _template().render(
         title=_title(sources),
+        mark="" if sources.withheld is None else PAGE_MARK,
         sources=sources,
         parts=parts,
         constraints=sorted({clean(str(c)) for run in sources.runs for c in run.constraints}),

@@ -13,6 +13,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.shareable import shareable_result
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult, Status
@@ -51,6 +52,12 @@ class Sources:
     sweeps: list[SweepRecord] = field(default_factory=list)
     unreadable: list[tuple[Path, str]] = field(default_factory=list)
     evaluations: list[Path] = field(default_factory=list)  # left out, as other runs trained
+    withheld: int | None = None  # the runs that had text before `shareable` took it out
+
+    def shareable(self) -> "Sources":
+        runs = [replace(run, result=shareable_result(run.result)) for run in self.runs]
+        had_text = sum(new.result != old.result for new, old in zip(runs, self.runs, strict=True))
+        return replace(self, runs=runs, withheld=had_text)
 
     @property
     def objectives(self) -> dict[str, str]:

@@ -20,14 +20,16 @@ _OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")
 _MOST_NAMED = 5  # unreadable folders, in the terminal
 
 
-def report(paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Noise) -> int:
+def report(
+    paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Noise, share_text: bool = False
+) -> int:
     """The command: write the report, and print its answer."""
     if to and to.exists() and not to.is_dir():
         raise BadInput(f"--to {to} must be a folder. The page is written there as {PAGE_FILE}.")
     folders = list(paths) or [sources.latest(output_dir)]
     if not paths and folders != [output_dir]:
         terminal.say(f"The latest sweep is {folders[0]}. For other runs, name their folders.")
-    found = sources.read(folders)
+    found = sources.read(folders) if share_text else sources.read(folders).shareable()
     target = to or _place(folders, output_dir)
     parts = _write(found, target, noise)
 
@@ -47,7 +49,7 @@ def report(paths: Sequence[Path], to: Path | None, output_dir: Path, noise: Nois
 
 def report_sweep(folder: Path) -> Path:
     """Write a sweep's report into its folder, and return the page."""
-    _write(sources.read([folder]), folder, Noise())
+    _write(sources.read([folder]).shareable(), folder, Noise())
     return folder / PAGE_FILE
 
 

@@ -9,6 +9,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.tracking.folders import find_folders
 from grpo_frontier.lab.tracking.store import (
     ExperimentDeleted,
     FilesNotAttached,
@@ -110,6 +111,15 @@ class Tracker:
             from grpo_frontier.lab.tracking.mirror import Mirror
 
             self._mirror = Mirror(store)
+            if store.was_reset:
+                found = find_folders([self._output_dir])
+                with self._guard:
+                    followed = {path.resolve() for path in self._pending}
+                    self._pending |= {
+                        path: False
+                        for path, live in found.items()
+                        if not live and path not in followed
+                    }
         with self._guard:
             pending = list(self._pending.items())
         # A sweep goes last, because it tags its runs.

@@ -1,29 +1,31 @@
 """Bringing MLflow up to date with a run's or a sweep's folder. Doing it twice changes nothing."""
 
 import json
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.shareable import PAGE_MARK, shareable_result, shareable_sweep
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
 from grpo_frontier.lab.tracking.names import REWARD_CURVES, curve_name, metric_name, text_value
 from grpo_frontier.lab.tracking.samples import PAGE_FILE, TABLE_FILE, read_table
-from grpo_frontier.lab.tracking.store import FilesNotAttached, Store
+from grpo_frontier.lab.tracking.store import SHARE_TEXT, FilesNotAttached, Store
 from grpo_frontier.records import Event, RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import flatten
 
 _ID = "grpo_frontier.id"
 _MIRRORED = "grpo_frontier.mirrored"  # bytes of events.jsonl when the run was last closed
+_WITHHELD = "text"  # the tag of a run whose text the store did not get
+_HOW_TO_SHARE = f"Samples, the log and messages stay in the run folder, unless {SHARE_TEXT}=1."
 _PARENT = "mlflow.parentRunId"
 _TABLES = "mlflow.loggedArtifacts"  # the files that the UI shows as tables
+_REPORT_PAGE, _REPORT_DATA = "report.html", ("report.csv", "report-*.png")
 _OUR_TABLE = {"path": TABLE_FILE, "type": "table"}
 # Compare plots the metric that the store lists first, and SQLite lists them as they arrived.
 _FIRST_CURVES = [curve_name(name) for name in REWARD_CURVES]
@@ -68,8 +70,11 @@ class Mirror:
             closed = run.data.tags.get(_MIRRORED) == size and run.info.status != "RUNNING"
             if run.info.lifecycle_stage == "deleted":
                 return False
-            if closed and not live:
-                if run.data.tags.get("folder") != (place := str(folder.path.absolute())):
+            lacks_text = self._store.takes_text and _WITHHELD in run.data.tags
+            if closed and not live and not lacks_text:
+                if run.data.tags.get("folder") != (
+                    place := text_value(str(folder.path.absolute()))
+                ):
                     self._log(run, tags={"folder": place})
                 # An earlier version closed its runs without the table.
                 return _OUR_TABLE not in _tables(run) and self._attach_table(run, folder)
@@ -90,7 +95,7 @@ class Mirror:
         return True
 
     def _create_run(self, folder: RunFolder, label: RunLabel) -> Run:
-        tags = {"status": "running", "overrides": " ".join(label.overrides)}
+        tags = {"status": "running", "overrides": text_value(" ".join(label.overrides))}
         if label.sweep:
             tags |= {"sweep": label.sweep, "trial": str(label.trial)}
             if label.tuning:
@@ -100,7 +105,7 @@ class Mirror:
         folder.read_spec()  # a folder that cannot be read must not leave a run behind
         events, _ = folder.read_events()
         started = events[0].time if events else folder.spec_file.stat().st_mtime
-        return self._create(label.id, label.name, started, tags)
+        return self._create(label.id, text_value(label.name), started, tags)
 
     def _open(self, run: Run, folder: RunFolder) -> None:
         settings = {k: text_value(v) for k, v in flatten(folder.read_spec().to_dict()).items()}
@@ -115,6 +120,8 @@ class Mirror:
 
     def _close(self, followed: _Followed, folder: RunFolder) -> None:
         run, result = followed.run, folder.outcome()
+        if not self._store.takes_text:
+            result = shareable_result(result)
         events, _ = folder.read_events()
         ended = int(1000 * (events[-1].time if events else folder.spec_file.stat().st_mtime))
         metrics = []
@@ -122,18 +129,26 @@ class Mirror:
             key = metric_name(name)  # should a curve have this name, the metric goes after its end
             metrics.append(Metric(key, value, ended, followed.last_steps.get(key, -1) + 1))
         tags: dict[str, str] = {"status": result.status}
-        for name, text in (("failed_phase", result.phase), ("message", result.message)):
+        notices = "\n".join(result.notices)
+        how = {"failed_phase": result.phase, "message": result.message, "notices": notices}
+        for name, text in how.items():
             if text:
                 tags[name] = text
             elif name in run.data.tags:  # left from before a resume
                 self._client.delete_tag(run.info.run_id, name)
-        if result.notices:
-            tags["notices"] = "\n".join(result.notices)
+        if not self._store.takes_text:
+            tags[_WITHHELD] = _HOW_TO_SHARE
         self._log(run, metrics=metrics, tags=tags)
         self._client.set_terminated(run.info.run_id, _STATES.get(result.status, "FAILED"), ended)
-        files = (folder.spec_file, folder.result_file, folder.samples_file, folder.log_file)
-        self._attach(run, files)
+        written = {
+            folder.spec_file.name: _masked_json(json.loads(folder.spec_file.read_bytes())),
+            folder.result_file.name: _masked_json(asdict(result)),
+        }
+        files = [folder.samples_file, folder.log_file]  # both were masked as they were written
+        self._attach(run, written, files if self._store.takes_text else [])
         self._attach_table(run, folder)
+        if self._store.takes_text and _WITHHELD in run.data.tags:
+            self._client.delete_tag(run.info.run_id, _WITHHELD)
         self._client.set_tag(run.info.run_id, _MIRRORED, str(followed.offset))
 
     def _update_sweep(self, path: Path, live: bool) -> bool:
@@ -166,27 +181,30 @@ class Mirror:
         self._log(parent, params=missing, tags={"folder": str(path.absolute())})
         changed |= self._tag_trials(record)
         self._client.set_terminated(run_id, state, int(1000 * record.updated))
-        self._attach(parent, (file for file in sorted(path.iterdir()) if file.name[0] != "."))
+        files = [file for pattern in _REPORT_DATA for file in path.glob(pattern)]
+        page = path / _REPORT_PAGE
+        if self._store.takes_text or (page.is_file() and PAGE_MARK.encode() in page.read_bytes()):
+            files.append(page)
+        sent = record if self._store.takes_text else shareable_sweep(record)
+        self._attach(parent, {SWEEP_FILE: _masked_json(asdict(sent))}, files)
         return changed
 
-    def _attach(self, run: Run, files: Iterable[Path]) -> None:
+    def _attach(self, run: Run, written: Mapping[str, str], files: Iterable[Path] = ()) -> None:
         """Last, so that a run has its true status even where its files cannot be stored."""
-        place = run.info.artifact_uri  # the client would remember it from before a move
+        run_id = run.info.run_id
         try:
-            artifacts = get_artifact_repository(place, self._client.tracking_uri)
+            for name, text in written.items():
+                self._client.log_text(run_id, text, name)
             for file in filter(Path.is_file, files):
-                artifacts.log_artifact(str(file))
+                self._client.log_artifact(run_id, str(file))
         except Exception as error:  # each kind of artifact store has its own
-            raise FilesNotAttached(place.partition(f"/{run.info.run_id}")[0]) from error
+            raise FilesNotAttached(run.info.artifact_uri.partition(f"/{run_id}")[0]) from error
 
     def _attach_table(self, run: Run, folder: RunFolder) -> bool:
-        if not folder.samples_file.is_file():
+        if not (self._store.takes_text and folder.samples_file.is_file()):
             return False
         table = read_table(folder)
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, text in ((TABLE_FILE, table.to_json()), (PAGE_FILE, table.to_html())):
-                Path(scratch, name).write_text(text, encoding="utf-8")
-            self._attach(run, Path(scratch).iterdir())
+        self._attach(run, {TABLE_FILE: table.to_json(), PAGE_FILE: table.to_html()})
         tables = _tables(self._client.get_run(run.info.run_id))  # the user's own stay
         if _OUR_TABLE not in tables:
             self._client.set_tag(run.info.run_id, _TABLES, json.dumps([*tables, _OUR_TABLE]))
@@ -227,10 +245,9 @@ class Mirror:
 
     def _create(self, own_id: str, name: str, started: float, tags: Mapping[str, str]) -> Run:
         """The run with this id, made if no other process has made it."""
-        values = {key: text_value(value) for key, value in redact({**tags, _ID: own_id}).items()}
         with self._store.lock:
             return self._find(own_id) or self._client.create_run(
-                self._store.experiment_id, int(1000 * started), values, text_value(name)[:250]
+                self._store.experiment_id, int(1000 * started), {**tags, _ID: own_id}, name[:250]
             )
 
     def _find(self, own_id: str) -> Run | None:
@@ -260,6 +277,10 @@ class Mirror:
             many, few = _METRICS_A_BATCH, _PAIRS_A_BATCH
             self._client.log_batch(run.info.run_id, points[:many], pairs[:few], marks[:few])
             points, pairs, marks = points[many:], pairs[few:], marks[few:]
+
+
+def _masked_json(document: Mapping[str, Any]) -> str:
+    return json.dumps(redact(document), indent=2) + "\n"
 
 
 def _tables(run: Run) -> list[dict[str, str]]:

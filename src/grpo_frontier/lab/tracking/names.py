@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from grpo_frontier.metrics import describe
+from grpo_frontier.redact import redact
 
 REWARD_CURVES = ("eval/reward", "reward/mean")  # what a reader looks for first
 _LONGEST_NAME = 240
@@ -25,7 +26,8 @@ def curve_name(name: str) -> str:
 
 
 def text_value(value: Any) -> str:
-    """A parameter or a tag. A long one is cut, and ends with a digest of the whole."""
+    """A parameter or a tag, without secrets. A long one is cut, and ends with a digest."""
+    value = redact(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     text = text.encode(errors="replace").decode().replace("\0", " ")
     if len(text) <= _LONGEST_VALUE:

@@ -16,8 +16,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.tracking import app, views
+from grpo_frontier.lab.tracking.folders import find_folders
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
+from grpo_frontier.lab.tracking.sync import sync
 from grpo_frontier.lab.tracking.views import SweepPages
 
 _HOST = "127.0.0.1"
@@ -36,6 +38,8 @@ def serve(output_dir: Path, port: int | None) -> int:
         store = open_store(output_dir)
     except Exception as error:  # whatever MLflow, its database or the network raise
         raise BadInput(f"Cannot open MLflow at {uri}: {brief(error)}") from None
+    if store.was_reset and find_folders([output_dir]):
+        sync([], output_dir)
     page, sweep = _pages(store)
     if port is None:
         _link("The runs are on the tracking server:", uri.rstrip("/"), page)
@@ -44,7 +48,7 @@ def serve(output_dir: Path, port: int | None) -> int:
         return 0
 
     with Interrupt() as signals, tempfile.TemporaryFile("w+") as log:
-        server = _start(uri, output_dir, port, log)
+        server = _start(uri, port, log)
         try:
             announced = False
             while server.poll() is None and not signals.count:
@@ -92,13 +96,12 @@ def _free_port(wanted: int | None) -> int:
     raise BadInput(f"Port {wanted or _PORTS[0]} is in use or reserved. Choose another with --port.")
 
 
-def _start(uri: str, output_dir: Path, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
-    artifacts = (output_dir / "mlartifacts").absolute().as_uri()
-    options = ["--host", _HOST, "--port", str(port), "--artifacts-destination", artifacts]
-    options += ["--app-name", app.NAME]
+def _start(uri: str, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
+    options = ["--host", _HOST, "--port", str(port), "--app-name", app.NAME]
     environment = os.environ | {
         "MLFLOW_BACKEND_STORE_URI": uri,  # not on the command line, where others could read it
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # with one worker, 0.5 GiB and not 3.4
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",  # or the page offers it, though app.py refuses it
         "MLFLOW_LOGGING_LEVEL": "WARNING",
     }
     command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", *options]
