@@ -20,7 +20,7 @@ def _format(function: Any = _NAMED, thought: tuple[str, str] = _THINK, **calls: 
 
 
 def _tagged(opening: str, argument: str) -> Any:
-    options = {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+    options: dict[str, Any] = {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
     return _format(open_pattern=rf"<tool_call>\s*{opening}", close="</tool_call>", **options)
 
 
