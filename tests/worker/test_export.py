@@ -70,7 +70,7 @@ def test_a_dtype_is_taken_from_the_masters(dtype, trained, tmp_path):
     got, saved = plain_model(tmp_path / "model"), plain_model(trained.model_dir)
     expected = {name: weight.to(getattr(torch, dtype)) for name, weight in masters(trained).items()}
     torch.testing.assert_close(dict(got.named_parameters()), expected, rtol=0, atol=0)
-    assert not masters(trained)["lm_head.weight"].equal(saved.lm_head.weight.float())
+    assert not masters(trained)["model.norm.weight"].equal(saved.model.norm.weight.float())
 
 
 def test_merging_in_float32_keeps_both_adapters_with_or_without_a_checkpoint(tmp_path):

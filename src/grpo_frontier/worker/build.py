@@ -73,7 +73,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
     spec = resolve(spec, world.card)
     saved = checkpoint.latest(journal.folder, spec.train) if spec.resume else None
     check_sampler(spec, world.device.type == "cuda")
-    source = open_source(spec.model, **(recorded_commits(journal.folder) if spec.resume else {}))
+    source = open_source(spec.model, **recorded_commits(journal.folder))
     task = load_task(spec, source.tokenizer, journal.folder)
     progress = saved.progress if saved else Progress(0, 0, 0, task.facts.get("task.data_hash"), {})
     resume.check(spec, task.facts, progress, journal)

@@ -248,7 +248,7 @@ def test_a_hub_adapter_has_its_own_tokenizer_and_its_bases_revision(tmp_path, mo
     assert trainer.source.tokenizer.chat_template == tokenizer.chat_template
 
     pinned = {"model.name": "me/base", "model.revision": "v1", "lora.rank": 2}
-    trainer = make_trainer(tmp_path, pinned)
+    trainer = make_trainer(tmp_path / "pinned", pinned)
     assert_scores(plain_model(old), scores(trainer))
     train_once(trainer)
     trained = scores(trainer)
@@ -257,4 +257,4 @@ def test_a_hub_adapter_has_its_own_tokenizer_and_its_bases_revision(tmp_path, mo
 
     for name in ("me/base", old, "tiny"):
         with pytest.raises(BadInput, match=r"model\.revision"):
-            make_trainer(tmp_path, {"model.name": name, "model.revision": "v9"})
+            make_trainer(tmp_path / "absent", {"model.name": name, "model.revision": "v9"})
