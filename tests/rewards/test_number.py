@@ -5,7 +5,9 @@ from fractions import Fraction
 import pytest
 
 from grpo_frontier import rewards
-from grpo_frontier.rewards.one_number import final_number, gives_one_number
+from grpo_frontier.rewards.answers import find_answer
+from grpo_frontier.rewards.one_number import gives_one_number
+from grpo_frontier.rewards.reading import read_value
 
 
 @pytest.mark.parametrize(
@@ -18,19 +20,19 @@ from grpo_frontier.rewards.one_number import final_number, gives_one_number
         ("I first thought 3.</think>\n<answer>1234</answer>", 1234),
         ("7 + 12 = 19.", 19),
         ("**19**", 19),
-        ("10 - 7", 7),
-        ("10-7", 7),
+        ("10 - 7", None),
+        ("10-7", None),
         ("3 - 10 = −7", -7),
         ("答案是-7", -7),
         ("a loss of -$7", -7),
         ("$-7", -7),
-        ("COVID-19", 19),
-        ("1, 2, 3", 3),
-        ("1,2,345,6", 6),
+        ("COVID-19", None),
+        ("1, 2, 3", None),
+        ("1,2,345,6", None),
         ("007", 7),
         ("１２", 12),
         ("about .5", Fraction(1, 2)),
-        ("Done.5", 5),
+        ("Done.5", None),
         ("50%", 50),
         ("1.2e3", 1200),
         ("3/4", Fraction(3, 4)),
@@ -57,8 +59,9 @@ from grpo_frontier.rewards.one_number import final_number, gives_one_number
         pytest.param("9" * 5000, None, id="5000 digits"),
     ],
 )
-def test_the_final_number_is_the_marked_one_or_else_the_last(text, value):
-    assert final_number(text) == value
+def test_the_final_number_is_the_marked_one_or_else_the_last_one_stated(text, value):
+    found = read_value(find_answer(text))
+    assert (found and found.value) == value
 
 
 def test_any_spelling_of_a_number_is_right_and_any_other_number_is_wrong():

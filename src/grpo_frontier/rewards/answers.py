@@ -1,96 +1,104 @@
-"""Finding the answer in a completion or a reference solution. Every search takes linear time."""
+"""Finding the answer's span in a completion or a reference solution, in linear time."""
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
+from grpo_frontier.rewards.statements import LINK
+
+_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*)(</answer>)?", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,3}\{|(?: |(?=\d))(?P<bare>[^\s$]{1,40}))")
-_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*)(?:</answer>)?", re.DOTALL)
 _BRACE = re.compile(r"\\.|[{}]")
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
-_HEADING = re.compile(r"\d{1,2}[.):]\s+\S")  # Markdown's "#### 2. Add them up"
-_STARTS_WITH_NUMBER = re.compile(r"[-−–+*$€£¥₹\\ ]{0,8}(?:\.?\d|[dt]?frac)")
-_FONT = re.compile(r"\\(?:text(?:bf|it|rm|tt|normal)?|math(?:rm|bf|it|sf)|mbox)\s?\{([^{}]*)\}")
-# What stands between the items of a list, as in "\boxed{7}, or maybe \boxed{8}".
-_JOINER = re.compile(
-    r"(?:[\s,;/$*{}()或]|\\[][(), ]|\\(?:text|q?quad)|\b[a-z]\s?=(?=\s?\Z)"
-    r"|\b(?:or|and|maybe|perhaps|possibly|else)\b){0,40}",
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)(\n?)")
+# Markdown's headings, such as "#### Step 2" and "#### 2. Add them up", mark no answer.
+_NO_HEADING = re.compile(r"(?!\d{1,2}[.):]\s+\S)[-−–+*$€£¥₹\\ ]{0,8}(?:\.?\d|[dt]?frac)")
+_STATED = re.compile(
+    r"(?:\b(?:answers?|(?:correct|best|right) (?:option|choice)s?)\b[*\"]{0,2}"
+    r"(?: (?:is|are|(?:would|must) be)\b:?| ?(?P<colon>:))|答案[是为：:]{1,2})(?:\*\*)?\s*",
     re.IGNORECASE,
 )
 
-_Mark = Literal["tags", "box", "####"]
-_Span = tuple[int, int, str]  # a mark's start and end, and the answer in it
+_Found = tuple[int, int, str, bool]  # a mark's start and end, what it holds, whether it is closed
 
 
 @dataclass(frozen=True)
-class Answer:
+class Span:
     text: str
-    mark: _Mark | None  # None: all that follows the reasoning
-    before: str = ""  # the text outside the marks
+    mark: str | None = None  # "tags", "box", "####" or "stated"; None is all after the reasoning
+    before: str = ""
     after: str = ""
+    closed: bool = False  # by its tag, its brace or the end of its line
 
 
-def find_answer(text: str, numeric: bool = False) -> Answer:
-    """What follows the reasoning, narrowed to its answer tags, then its last box or `####` line.
-
-    Marks that stand side by side are one answer: the list of what they hold.
-    """
+def find_answer(text: str) -> Span:
+    """What follows the reasoning, narrowed to its answer tags, then its last box or `####` line."""
     text = text.rpartition("</think>")[2]
     if "<think>" in text:  # the thought never ended
-        return Answer("", None)
-    answer = Answer(text.strip(), None)
-    if tags := [(tag.start(), tag.end(), tag[1]) for tag in _TAGS.finditer(text)]:
-        answer = _last_run(tags, text, "tags", answer)
-        text = answer.text
-    lines, boxes = _hash_lines(text, numeric), _boxes(text)
+        return Span("")
+    span = Span(text)
+    if tags := [(*tag.span(), tag[1], bool(tag[2])) for tag in _TAGS.finditer(text)]:
+        span = _narrowed(span, "tags", tags)
+    end, boxes = len(span.text.rstrip()), _boxes(span.text)
+    lines = [
+        (line.start(), line.end(1), line[1], bool(line[2]))
+        for line in _HASHES.finditer(span.text)
+        if line.end() >= end or _NO_HEADING.match(line[1])
+    ]
     if boxes and (not lines or boxes[-1][0] > lines[-1][0]):
-        return _last_run(boxes, text, "box", answer)
-    return _last_run(lines, text, "####", answer) if lines else answer
+        return _narrowed(span, "box", boxes)
+    return _narrowed(span, "####", lines) if lines else span
+
+
+def stated_answer(span: Span) -> Span | None:
+    """The rest of the line after the last "Answer:" or "the answer is"."""
+    if not (found := list(_STATED.finditer(span.text))):
+        return None
+    start = found[-1].end()
+    line, newline, rest = span.text[start:].partition("\n")
+    before, after = span.before + span.text[:start], newline + rest + span.after
+    if found[1:] and found[-2][0] == found[-1][0]:  # one straight after another is a list
+        other = span.text[found[-2].end() : found[-1].start()].strip().rstrip(".")
+        line = f"{other}, {line}" if len(other.split()) == 1 and other not in line else line
+    return Span(line.strip(), "stated", before, after, bool(newline and found[-1]["colon"]))
 
 
 def final_answer(text: str) -> str:
-    return find_answer(text).text
+    return find_answer(text).text.strip()
 
 
-def without_fonts(text: str) -> str:
-    r"""`\text{Lyon}` as `Lyon`."""
-    return _FONT.sub(r"\1", _FONT.sub(r"\1", text))
+def closed_part(text: str) -> str:
+    """What counts of a completion that was cut off: nothing, unless it closed a marked answer."""
+    span = find_answer(text)
+    if span.mark or not (stated := stated_answer(span)):
+        return text if span.closed else ""
+    is_working = re.search(r"=.*=|\d.*=|[.!?] +\S.*\d", stated.text[:1000])
+    return text.removesuffix(stated.after) if stated.closed and not is_working else ""
 
 
-def joins_a_list(between: str) -> bool:
-    return bool(_JOINER.fullmatch(between))
-
-
-def _last_run(spans: list[_Span], text: str, mark: _Mark, outer: Answer) -> Answer:
-    first = len(spans) - 1
-    while first and joins_a_list(text[spans[first - 1][1] : spans[first][0]]):
+def _narrowed(outer: Span, mark: str, found: list[_Found]) -> Span:
+    """Marks with no statement between them are one answer: the list of what they hold."""
+    text, first = outer.text, len(found) - 1
+    while first:
+        gap = re.sub(r"\b[a-z] ?=\W{0,4}\Z", "", text[found[first - 1][1] : found[first][0]])
+        if len(gap) > 40 or LINK.search(gap):
+            break
         first -= 1
-    listed = ", ".join(dict.fromkeys(inside.strip() for _, _, inside in spans[first:]))
-    before, after = text[: spans[first][0]], text[spans[-1][1] :]
-    return Answer(listed, mark, outer.before + before, after + outer.after)
+    listed = ", ".join(dict.fromkeys(inside.strip() for _, _, inside, _ in found[first:]))
+    before, after = outer.before + text[: found[first][0]], text[found[-1][1] :] + outer.after
+    return Span(listed, mark, before, after, outer.closed or found[-1][3])
 
 
-def _hash_lines(text: str, numeric: bool) -> list[_Span]:
-    lines, end = [], len(text.rstrip())
-    for line in _HASHES.finditer(text):
-        rest = line[1].strip()
-        is_number = _STARTS_WITH_NUMBER.match(rest) and not _HEADING.match(rest)
-        if is_number or (rest and line.end() >= end and not numeric):
-            lines.append((line.start(), line.end(), rest))
-    return lines
-
-
-def _boxes(text: str) -> list[_Span]:
+def _boxes(text: str) -> list[_Found]:
     """The innermost ones. A box that was never closed holds nothing: `{9` may have meant 91."""
     found = list(_BOX.finditer(text))
-    boxes: list[_Span] = []
+    boxes: list[_Found] = []
     for box, limit in zip(found, [*(box.start() for box in found[1:]), len(text)], strict=False):
         if box["bare"]:
-            boxes.append((box.start(), box.end(), box["bare"].removesuffix("\\)").rstrip(".,;")))
+            inside = box["bare"].rstrip(".,;").removesuffix("\\)")
+            boxes.append((box.start(), box.start("bare") + len(inside), inside, box.end() < limit))
         elif (end := _closing_brace(text, box.end(), limit)) is not None:
-            boxes.append((box.start(), end + 1, text[box.end() : end]))
+            boxes.append((box.start(), end + 1, text[box.end() : end], True))
         elif limit == len(text):
-            boxes.append((box.start(), limit, ""))
+            boxes.append((box.start(), limit, "", False))
     return boxes
 
 

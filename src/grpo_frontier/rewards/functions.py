@@ -3,14 +3,16 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from grpo_frontier.rewards.answers import final_answer, without_fonts
-from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant, picked_letter
-from grpo_frontier.rewards.numerals import same_value
-from grpo_frontier.rewards.one_number import final_number, gives_one_number
-from grpo_frontier.rewards.references import accepted
-from grpo_frontier.rewards.rivals import has_rival
+from grpo_frontier.rewards.answers import final_answer, find_answer, stated_answer
+from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant, picked_letters
+from grpo_frontier.rewards.numerals import same_value, without_fonts
+from grpo_frontier.rewards.one_number import reference_number
+from grpo_frontier.rewards.reading import read_value, stands_alone
+from grpo_frontier.rewards.references import accepted, listed
+from grpo_frontier.rewards.units import same_unit
 
 Text = str | Sequence[Mapping[str, Any]]  # plain text, or chat messages
 
@@ -37,22 +39,15 @@ def math(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> li
 
 
 def choice(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> list[float | None]:
-    """1 where the completion picks the answer's letter, and no other.
+    """1 where the completion picks the answer's letter, or all of a list's, and no other.
 
     With a `choices` column, the answer may also be an index from 0, or an option's text.
     """
     options = next(
         (given[name] for name in USUAL_CHOICE_COLUMNS if name in given), [None] * len(answer)
     )
-    letters = (
-        [
-            letter
-            for one in (wanted if isinstance(wanted, list | tuple) else [wanted])
-            for letter in list(letters_meant(one, choices).values())[:1]
-        ]
-        for wanted, choices in zip(answer, options, strict=True)
-    )
-    return _judge(completions, letters, given, lambda text, letter: picked_letter(text) == letter)
+    letters = (_letters(wanted, choices) for wanted, choices in zip(answer, options, strict=True))
+    return _judge(completions, letters, given, lambda text, all_: picked_letters(text) == set(all_))
 
 
 def r1_format(completions: Sequence[Text], **_: Any) -> list[float | None]:
@@ -86,7 +81,7 @@ def _judge(
     for prompt, completion, right in zip(prompts, completions, answers, strict=True):
         text = ("<think>" if opens_thought(prompt) else "") + _text(completion)
         verdicts = {same(text, one) for one in dict.fromkeys(right)} - {None}
-        rewards.append(float(True in verdicts and not has_rival(text)) if verdicts else None)
+        rewards.append(float(True in verdicts) if verdicts else None)
     return rewards
 
 
@@ -99,17 +94,36 @@ def _text(completion: Text) -> str:
     return "".join(part.get("text", "") for part in content)
 
 
+def _letters(answer: Any, choices: Any) -> list[str]:
+    """The one right answer, which is all of its letters, or none if an item names no choice."""
+    items = answer.tolist() if hasattr(answer, "tolist") else answer
+    if isinstance(items, str) and not letters_meant(items, choices):
+        items = listed(items) or sorted(picked_letters(items))
+    items = items if isinstance(items, list | tuple) else [items]
+    meant = [next(iter(letters_meant(item, choices).values()), "") for item in items]
+    return ["".join(meant)] if meant and all(meant) else []
+
+
 def _same_number(text: str, answer: str) -> bool | None:
-    if not gives_one_number(answer) or (wanted := final_number(answer)) is None:
+    if not (wanted := reference_number(answer)):
         return None
-    return (given := final_number(text)) is not None and same_value(given, wanted)
+    value, unit = read_value(find_answer(text)) or (None, ())
+    return value is not None and same_value(value, wanted.value) and same_unit(unit, wanted.unit)
 
 
 def _same_text(text: str, answer: str) -> bool | None:
-    given, wanted = (
-        unicodedata.normalize("NFC", without_fonts(final_answer(x))).split() for x in (text, answer)
-    )
-    return given == wanted if wanted else None
+    if not (wanted := _words(final_answer(answer))):
+        return None
+    spans = [find_answer(text)]
+    if stated := stated_answer(spans[0]):  # it ends with its sentence, and may be bold or quoted
+        first, *rest = re.split(r"([.!](?= [A-Z]|\Z))", stated.text, maxsplit=1)
+        after = "".join([*rest, stated.after])
+        spans.append(replace(stated, text=first.strip("*`\"' ").removesuffix("."), after=after))
+    return any(_words(one.text) == wanted and (not one.mark or stands_alone(one)) for one in spans)
+
+
+def _words(text: str) -> list[str]:
+    return unicodedata.normalize("NFC", without_fonts(text)).split()
 
 
 def _has_r1_format(text: str) -> bool:

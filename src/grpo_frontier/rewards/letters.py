@@ -1,69 +1,52 @@
-"""Multiple choice: the letter that a completion picks, and the letter that a row's answer means."""
+"""Multiple choice: the letters that a completion picks, and those that a row's answer means."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
-from grpo_frontier.rewards.answers import find_answer, joins_a_list, without_fonts
+from grpo_frontier.rewards.answers import find_answer
+from grpo_frontier.rewards.numerals import plain, without_fonts
+from grpo_frontier.rewards.reading import read_value
 from grpo_frontier.rewards.references import listed
+from grpo_frontier.rewards.units import Value
 
 USUAL_CHOICE_COLUMNS = ("choices", "options")
 
-_DRESSING = re.compile(r"[*_`$]|\\[][()]")
 # "A" and "I" are also words, as in "A whale is" and "I think".
 _LETTER = (
-    r"(?<![A-Za-z0-9'’\\-])(?![AI] (?!is\b|or\b|and\b|because|since|as\b)[a-z])"
-    r"[A-Z](?![A-Za-z0-9'’]|[-.][A-Za-z]{2})"
+    r"(?:\b(?i:(?:option|choice|letter)s?|both) )?(?:[(\[] ?[A-Za-z] ?[)\]]|(?<![A-Za-z\d'\\°-])"
+    r"(?![AI] (?!(?:is|or|and|because|since|as)\b)[a-z])[A-Z](?![A-Za-z\d']|[-.][A-Za-z])\)?)"
 )
-_PICK = rf"(?:[(\[]([A-Za-z])[)\]]|({_LETTER})\)?|(?<![\w'’])([a-z])(?=\)|\.?[ ]*(?:\n|\Z)))"
-_LABEL = r"(?i:(?:option|choice|letter)\s{1,3})?"
-_STATEMENT = re.compile(
-    r"(?i:\b(?:answer|(?:correct|best|right) (?:option|choice))\b\"?(?: is| would be| must be)?"
-    rf"|\bI (?:choose|pick|select)|答案是?)[\s:：=\"'-]{{0,8}}{_LABEL}{_PICK}"
+_PICK = re.compile(rf"{_LETTER}(?:(?:,? and | ?[,;+] ?| ){_LETTER}(?! is)){{0,25}}")
+# Standing alone, letters may also be small, quoted, or run together as in AD.
+_ALONE = re.compile(
+    r"\A\W{0,4}(?:[A-Za-z](?:[ ']*,[ ']*[A-Za-z])*|(?=[A-F])A?B?C?D?E?F?)[])' ]*(?=\.?(?:\n|\Z))"
 )
-_ALONE = re.compile(r"[(\[]?([A-Za-z])[)\]]?[.:]?")
-_MENTION = re.compile(
-    rf"\(([A-Z])\)|(?i:option|choice) ({_LETTER})|^[ ]*({_LETTER})(?:[.):]| -|[ ]*$)"
-    rf"|({_LETTER}) is (?:the )?(?:correct|right|answer)|\b(?:is|it's) ({_LETTER})\.?\Z",
+_OPENING = re.compile(r"^[ *]*\(?[A-Z](?:[.):]|\**$)", re.MULTILINE)
+# An option's own text may say anything, but for another letter.
+_OPTION_TEXT = re.compile(
+    rf"(?<=\b[A-Z][.):])\s(?:Both|Neither) [A-Z] \w+ [A-Z]\b|(?:(?<=\b[A-Z][.):])|(?<=\b[A-Z]) -)"
+    rf" (?!is )(?:(?!{_LETTER}|\bor\W*$)[^\n]){{1,200}}?(?=$|(?:,|,? and) \([A-Z]\))",
     re.MULTILINE,
 )
-# After a pick: another one in a list, or one that follows "or" anywhere in the sentence.
-_ANOTHER = re.compile(
-    rf"[ ,;/&+|]{{0,4}}(?:and )?{_LABEL}{_PICK}(?! (?:is|are|was|does|would)\b)"
-    rf"|[^\n]{{0,60}}?(?:\b(?i:or|maybe|perhaps|possibly)\b|或),? ?{_LABEL}{_PICK}"
-    rf"|[^\n]{{0,60}}?(?:,| and) (?:\(([A-Z])\)|([A-Z])[.)] )(?! ?(?:is|are|was|does|would)\b)"
-    r"|(?<=\))[^\n]{0,60}\n[ ]*\(?([A-Z])\)(?![^\n]*\b(?:is|are|not)\b)"
-)
-_DENIED = re.compile(r"(?:\bnot|n't|\bexcept)(?: be)? (?:option |choice )?\Z")
-_WRONG = re.compile(r" ?is (?:wrong|incorrect|false|not)\b")
 
 
-def picked_letter(text: str) -> str | None:
-    """The marked letter, else the one last stated as the answer, else the only one mentioned."""
-    answer = find_answer(text)
-    text = _DRESSING.sub("", without_fonts(answer.text)).strip()
-    if alone := _ALONE.fullmatch(text):
-        return alone[1].upper()
-    if picks := list(_STATEMENT.finditer(text)):
-        first = len(picks) - 1
-        while first and joins_a_list(
-            text[picks[first - 1].end() : picks[first].start()].strip(".")
-        ):
-            first -= 1
-        picks = picks[first:]
-    else:
-        picks = [
-            pick
-            for pick in _MENTION.finditer(text)
-            if not _DENIED.search(text[max(pick.start() - 20, 0) : pick.start()])
-            and not _WRONG.match(text, pick.end())
-        ]
-        if answer.mark and not picks and (leading := re.match(_PICK, text)):
-            picks = [leading]
-    others = [other for pick in picks if (other := _ANOTHER.match(text, pick.end()))]
-    letters = {letter.upper() for pick in picks + others for letter in pick.groups() if letter}
-    return letters.pop() if len(letters) == 1 else None
+def picked_letters(text: str) -> frozenset[str]:
+    """What the marked or stated answer picks, or else the last sentence that has a letter."""
+    span = find_answer(text)
+    if len(_OPENING.findall(span.text)) == 1 and _OPENING.match(span.text.lstrip()):
+        span = replace(span, text=f"Answer: {span.text}")  # "C. otter", and then why
+    found = read_value(span, _outline)
+    return found.value if found else frozenset()
+
+
+def _outline(text: str) -> tuple[str, list[Value]]:
+    text = plain(_OPTION_TEXT.sub("", without_fonts(text).replace("**", "")))
+    text = _ALONE.sub(lambda alone: ", ".join(re.findall(r"\w", alone[0].upper())), text)
+    picks = (re.findall(r"(?<![A-Z])[A-Z](?![A-Z])", pick.upper()) for pick in _PICK.findall(text))
+    return _PICK.sub("#", text), [Value(frozenset(letters)) for letters in picks]
 
 
 def letters_meant(answer: Any, choices: Any) -> dict[str, str]:
@@ -86,8 +69,8 @@ def letters_meant(answer: Any, choices: Any) -> dict[str, str]:
     if options and re.fullmatch(r"\d{1,2}", text) and int(text) < len(letters):
         index = {"index": letters[int(text)]}
         found = found | index if isinstance(answer, str) else index | found
-    if not found and (letter := picked_letter(text)) and letter in letters:
-        return {"letter": letter}
+    if not found and len(picked := picked_letters(text)) == 1 and picked <= set(letters):
+        return {"letter": min(picked)}
     return found
 
 

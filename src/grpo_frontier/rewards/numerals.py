@@ -1,78 +1,92 @@
-"""The ways to write one number, and its exact value."""
+"""The ways to write a number, and text as an outline in which each number is `#`."""
 
 import re
 import unicodedata
-from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
+from typing import Any
+
+from grpo_frontier.rewards.units import Value, unit_of
 
 _MOST_DIGITS = 1000  # converting digits takes quadratic time
 _LARGEST_EXPONENT = 9999
 
-# Between groups of three digits: a comma, its LaTeX spellings, an apostrophe or a narrow space.
-_GROUP = r"(?:,\\!|\{,\}|\\,|[,'’\u00a0\u2009\u202f])"
-_SPACE = r"(?:[ ~\u00a0\u2009\u202f]|\\[,;! ]){0,3}"
-_CURRENCY = r"(?:\\?[$€£¥₹][ ]?)?"
-_TIMES = rf"{_SPACE}(?:\\times|\\cdot|[x×*·⋅]){_SPACE}"
-_POWER_OF_TEN = (
-    r"10[ ]?(?:\^|\*\*)[ ]?(?:\{[ ]?[-−+]?\d+[ ]?\}|\([-−+]?\d+\)|[-−+]?\d+(?!\.?\d))(?!\^)"
-)
-_DIGITS = (
-    rf"(?:{_POWER_OF_TEN}|"
-    rf"(?:(?:\d{{1,3}}(?:{_GROUP}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)"
-    rf"(?:\.?[eE][-−+]?\d+|{_TIMES}{_POWER_OF_TEN})?)"
-)
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "grand": 1000, "k": 1000, "lakh": 10**5}
+_SCALES |= {"million": 10**6, "mil": 10**6, "mn": 10**6, "m": 10**6, "crore": 10**7, "ten": 10}
+_SCALES |= {"billion": 10**9, "bn": 10**9, "b": 10**9, "trillion": 10**12, "quadrillion": 10**15}
+_SCALES |= {"万": 10**4, "亿": 10**8}
+_SCALE = rf"(?i:tenths?|(?:{'|'.join(n for n in _SCALES if n[1:] and n != 'ten')})(?:th)?s?)\b"
+_CURRENCY = r"(?:[$€£¥₹]|\b(?:US\$|USD|EUR|GBP|Rs\.?))"
+_DECIMAL = r"(?:10\^[-+]?\d+(?![.^]\d)|(?:\d+(?:\.\d+)?|(?<![\w.)])\.\d+)(?:\.?[eE][-+]?\d+)?)"
 _NUMERAL = re.compile(
-    rf"""
-    (?P<unit_power>\^\{{?-?\d+)  # as in m^2: matched to be passed over
-    | (?P<minus>(?<![A-Za-z0-9)\]}}%-])[-−–])? {_CURRENCY}
-      (?P<root>(?:\\sqrt|√)[{{(]?)?
-      (?: (?P<whole>\d{{1,9}}{_SPACE})?
-          \\[dt]?frac[ ]?(?P<top>\{{[ ]?-?{_DIGITS}[ ]?\}}|\d)
-                     [ ]?(?P<bottom>\{{[ ]?-?{_DIGITS}[ ]?\}}|\d)
-        | (?:(?P<mixed>\d{{1,9}})[ ](?=\d{{1,2}}/\d))?
-          (?P<plain>{_DIGITS}) (?:/(?P<over>{_DIGITS}))? )
-      (?P<factor>\^\{{?-?\d+ | [ ]?(?:\\pi(?![a-z])|π))?
-    """,
+    rf"""(?P<sign>(?<![A-Za-z\d)%-])[-+]|\b(?i:negative|minus)[ ])?
+    (?:(?P<currency>{_CURRENCY})[ ]?(?P<late_sign>-)?)? (?<![A-Za-z_\d])
+    (?:(?P<whole>\d{{1,9}})[ ](?=\d{{1,2}}/\d))?
+    (?P<top>{_DECIMAL}) (?:[ ]?[×*][ ]?(?P<power>10\^[-+]?\d+(?![.^]\d)))?
+    (?:[ ]?/[ ]?(?P<bottom>-?{_DECIMAL}))?
+    (?P<scale>(?:[ -]?{_SCALE}|[kKMB]\b|[万亿]|(?(currency)[mb]\b|(?!))){{0,3}})""",
     re.VERBOSE,
 )
-_SCIENTIFIC = re.compile(rf"(.*?)(?:\.?[eE]|(?:{_TIMES})?10[ ]?(?:\^|\*\*))(.*)")
-_PERCENT = re.compile(rf"{_SPACE}(?:\\text\{{ ?)?(?:\\?[%％]|per ?cent\b)")
-_SUPERSCRIPTS = re.compile("[⁻⁺]?[⁰¹²³⁴-⁹]+")
-_VULGAR_FRACTION = re.compile(r"(?:(?<=\d) ?)?[¼-¾⅐-⅞]")
+_FONT = re.compile(r"\\(?:text(?:bf|it|rm|tt|normal)?|math(?:rm|bf|it|sf)|mbox)\s?\{([^{}]*)\}")
+_ARGUMENT = r"(?:\{ ?(-?[\d.]+|10\^-?\d+|[a-z]{1,3}) ?\}|(\d))"
+_THOUSANDS = r"(?:(?:,\d\d){1,3},\d{3}|(?:(?:,\\!|\{,\}|\\[,; ]|[,' ~])\d{3})+)"
+_POWERS = {"2": " square", "3": " cubic"}
+_SIGNS = {"\\div": "÷", "\\approx": "≈", "\\pmod": " for ", "–": "-"}
+_RESPELLINGS: list[tuple[re.Pattern[str], Any]] = [  # in this order
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in (
+        (r"<<[^<>\n]*>>|</?[a-z]+>|<\|\w+\|>|\\(?:begin|end|color)\{\w+\*?\}", ""),
+        (r"(?<![\\\d])\$\$?(?!\s)([^$\n]{1,200})(?<![\s\\])\$\$?(?!\d)|\$\$", r" \1 "),
+        (r"’", "'"),
+        (rf"(?<![\d.])(?<!\d,)\d{{1,3}}{_THOUSANDS}(?!\d)", lambda n: re.sub(r"\D", "", n[0])),
+        (r"(?<=\d)\{,\}", "."),
+        (r"(?<=Answer) [-–] ", ": "),
+        (r"\^\{?\\circ\}?|\\degree", "°"),
+        (r"(?<=\d)\*\*(?=[-(]?\d)| ?\^ ?", "^"),
+        (r"\^[{(] ?([-+]?\d+) ?[})]", r"^\1"),
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),
+        (rf"\\[dt]?frac ?{_ARGUMENT} ?{_ARGUMENT}", r"\1\2/\3\4"),
+        (r"(?<=[A-Za-z])\^(2|3|-[123])(?!\d)", lambda n: _POWERS.get(n[1], " inverse")),
+        (r"\^ ?(?=st|nd|rd|th)|\\(?:mu|Omega)\b|(?<=[A-Za-z]) ?_\{?\d{1,3}\}?|\\(?=[$%])", ""),
+        (r"\\times|\\cdot(?!s)|[·⋅]|(?<=\d) ?x ?(?=\d)", "×"),
+        (r"\\(?:div|approx|pmod)\b|–", lambda sign: _SIGNS[sign[0]]),
+        (r"\\(?:Rightarrow|implies|therefore|to|equiv)\b|[-=]>|→", "="),
+        (r"(?<![A-Za-z\\])(?i:([ap])\.? ?m)\b\.?", lambda time: f"{time[1].lower()}m"),
+        (r"(?<![\w*)])\*([^*\s][^*\n]{0,40}(?<! ))\*(?![\w*(])", r"\1"),  # italics
+        (r"^ {0,8}(?:[-*>] (?![$\d])|•|\d{1,2}[.)] (?=.*\n+ {0,8}\d{1,2}[.)] ))", ""),  # a list
+        (r"\\(?:left|right|displaystyle|q?quad|bold\w*|bf|rm|underline|[lL]arge|boxed)\b", " "),
+        (r'\\(?:text|math)[a-z]*|\\[][(),;:! \\]|\*\*|__|\$(?! ?-?\.?\d)|[#&~`{}"“”\t\r]', " "),
+        (r"(?<= ) ++| ++(?=[.,!?](?![\d=]))", ""),
+        (r"(?:(?<=[.!?]) (?![a-z])|(?<=\d[.!?]) |(?<=。)| ?\n)[ \n]*", "\n"),
+    )
+]
 
 
-@dataclass(frozen=True)
-class Numeral:
-    start: int
-    end: int
-    value: Fraction | None  # None for 2^10, 4π, 1/0 and what is too long to convert
-    percent: bool
+def without_fonts(text: str) -> str:
+    r"""`\text{Lyon}` as `Lyon`."""
+    return _FONT.sub(r"\1", _FONT.sub(r"\1", text))
 
 
 def in_ascii(text: str) -> str:
     """`10⁻³` as `10^{-3}`, and `2½` as `2 1/2`."""
-
-    def plain(match: re.Match[str]) -> str:
-        text = unicodedata.normalize("NFKC", match[0].strip())
-        return text.replace("−", "-").replace("⁄", "/")
-
-    def fraction(match: re.Match[str]) -> str:
-        return (" " if match.string[match.start() - 1 : match.start()].isdigit() else "") + plain(
-            match
-        )
-
-    text = _SUPERSCRIPTS.sub(lambda match: f"^{{{plain(match)}}}", text)
-    return _VULGAR_FRACTION.sub(fraction, text)
+    text = re.sub("[⁻⁺]?[⁰¹²³⁴-⁹]+", r"^{\g<0>}", re.sub("[¼-¾⅐-⅞]", r" \g<0>", text))
+    return unicodedata.normalize("NFKC", text).replace("−", "-").replace("⁄", "/")
 
 
-def numerals(text: str, last: int) -> list[Numeral]:
-    """The `last` last numbers of a text that `in_ascii` gave."""
-    found = [match for match in _NUMERAL.finditer(text) if not match["unit_power"]]
-    return [
-        Numeral(*match.span(), _value(match), bool(_PERCENT.match(text, match.end())))
-        for match in found[-last:]
-    ]
+def plain(text: str) -> str:
+    """Without typesetting and separators of thousands, and with a line for each sentence."""
+    text = without_fonts(in_ascii(text).replace("\\text", " \\text"))
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def outline(text: str) -> tuple[str, list[Value]]:
+    """Plain text with each number as `#`, and the numbers."""
+    found = list(_NUMERAL.finditer(text := plain(text)))
+    text = _NUMERAL.sub("#", text)
+    labels = zip(found, text.split("#")[1:], strict=True)
+    return text, [Value(_value(one), unit_of(one["currency"] or label)) for one, label in labels]
 
 
 def same_value(given: Fraction, wanted: Fraction) -> bool:
@@ -86,23 +100,16 @@ def is_short_decimal(value: Fraction) -> bool:
     return Fraction(Context(prec=14).divide(value.numerator, value.denominator)) == value
 
 
-def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > _MOST_DIGITS or match["root"] or match["factor"]:
+def _value(numeral: re.Match[str]) -> Fraction | None:
+    parts = [(numeral[n] or "1").lower().replace("10^", "1e") for n in ("top", "power", "bottom")]
+    if len(numeral[0]) > _MOST_DIGITS or any(
+        abs(int(part.partition("e")[2] or 0)) > _LARGEST_EXPONENT for part in parts
+    ):
         return None
-    top = _exact(match["top"] or match["plain"])
-    bottom = _exact(match["bottom"] or match["over"] or "1")
-    if top is None or not bottom:
+    top, power, bottom = (Fraction(Decimal(part)) for part in parts)
+    if not bottom:
         return None
-    value = top / bottom + int(re.sub(r"\D", "", match["whole"] or match["mixed"] or "0"))
-    return -value if match["minus"] else value
-
-
-def _exact(digits: str) -> Fraction | None:
-    digits = re.sub(_GROUP, "", digits).strip("{ }").replace("−", "-")
-    if not (parts := _SCIENTIFIC.fullmatch(digits)):
-        return Fraction(Decimal(digits))
-    mantissa = parts[1] + "1" if parts[1] in ("", "-") else parts[1]
-    exponent = int(parts[2].strip("{( )}"))
-    if abs(exponent) > _LARGEST_EXPONENT:
-        return None
-    return Fraction(Decimal(mantissa)) * Fraction(10) ** exponent
+    value = top * power / bottom + int(numeral["whole"] or 0)
+    for name, th in re.findall(r"(\w+?)(th)?s?\b", numeral["scale"].lower()):
+        value *= Fraction(_SCALES.get(name, 0)) ** (-1 if th else 1)
+    return -value if numeral["sign"] not in (None, "+") or numeral["late_sign"] else value

@@ -55,6 +55,7 @@ def test_it_names_the_rows_whose_own_answer_earns_less(preview, write):
             r"'The answer is \\boxed{1}.'",
         ),
         ("choice", "A", "'Answer: A'", "'Answer: B'"),
+        ("choice", ["A", "D"], "'Answer: A, D'", "'Answer: A'"),
     ],
 )
 def test_it_scores_a_right_and_a_wrong_answer_as_a_model_writes_them(
@@ -82,6 +83,46 @@ def test_it_warns_when_a_wrong_answer_earns_the_same(preview, write, test, warns
     )
     _, out, _ = preview([{"prompt": "q", "answer": "4"}], rewards=["m.py:f"])
     assert ("Warning: from f, a wrong answer earns the same" in out) == warns
+
+
+JSON_REWARDS = """
+import json
+
+def parsed(text):
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+def bare(completions, answer):
+    return [parsed(c) == a for c, a in zip(completions, answer)]
+
+def fenced(completions, answer):
+    return [c[:3] == "```" and parsed(c[7:-3]) == a for c, a in zip(completions, answer)]
+
+def never(completions):
+    return [0] * len(completions)
+"""
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [{"port": "Oban", "ferries": 3}, {"port": "Wick", "ferries": 8}],
+        [{"open": True, "name": "Å"}, {"open": False, "name": "Ø"}],
+        [["tin", "zinc"], ["lead"]],
+        [True, False],
+    ],
+)
+def test_it_tries_answers_as_json_and_condemns_only_a_reward_that_pays_no_form(
+    preview, write, answers
+):
+    write(JSON_REWARDS, "m.py")
+    rows = [{"prompt": f"q{i}", "answer": answer} for i, answer in enumerate(answers)]
+    _, out, _ = preview(rows, rewards=["m.py:bare", "m.py:fenced", "m.py:never"])
+    assert "bare: mean 1, min 1" in out
+    assert "It pays answers that are written as '```json" in out
+    assert [line.split()[2] for line in out.splitlines() if "Warning" in line] == ["never,"]
 
 
 def test_it_closes_a_thought_that_the_prompt_opened(preview):

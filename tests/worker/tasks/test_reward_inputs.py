@@ -49,7 +49,9 @@ def test_a_choice_is_read_by_letter_index_or_text(load):
     answers = ("C", 2, "ash", ["A", "C"])
     rows = [{"question": "q", "Choices": choices, "answer": answer} for answer in answers]
     task = load(rows, rewards=["choice"])
-    assert (earned(task, *["Answer: C"] * 4), earned(task, *["(B)"] * 4)) == ([1] * 4, [0] * 4)
+    assert earned(task, *["Answer: C"] * 4) == [1, 1, 1, 0]
+    assert earned(task, *["Answer: A, C"] * 4) == [0, 0, 0, 1]
+    assert earned(task, *["(B)"] * 4) == [0] * 4
 
 
 def test_earlier_rows_tell_an_index_from_a_text_and_else_the_row_is_refused(load):

@@ -1,5 +1,6 @@
 """Completions that a model might write for a row: one with its answer, and one with a wrong one."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,27 +12,27 @@ from grpo_frontier.rewards.references import accepted
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.task import BUILT_IN_REWARDS
 from grpo_frontier.worker.tasks.data.examples import reference_of
+from grpo_frontier.worker.tasks.data.readers.record import shown
 from grpo_frontier.worker.tasks.scoring import begins_in_thought
 from grpo_frontier.worker.types import Completion, Prompt
 
 _BARE, _BOXED, _STATED = "%s", "The answer is \\boxed{%s}.", "Answer: %s"
 _TAGGED = "<think>\nLet me see.\n</think>\n<answer>%s</answer>"
+_LETTERS = re.compile(r"[A-Z](?:, [A-Z])*")
 _LAST_NUMBER = re.compile(r"(?s).*(?<![\d.,^{eE+-])(\d)")  # its first digit; no exponent's
 
 
-def forms(spec: TaskSpec) -> list[str]:
+def writers(spec: TaskSpec, tokenizer: Any) -> list["Writer"]:
     """The ways to write an answer that these rewards may expect, the likeliest first."""
-    if "r1_format" in spec.rewards:
-        return [_TAGGED]
     usual = _STATED if "choice" in spec.rewards else _BARE if "exact" in spec.rewards else _BOXED
+    forms = [usual, _BARE, _BOXED, "#### %s", _STATED, _TAGGED]
+    json_forms = [_BARE, "```json\n%s\n```", _TAGGED, _BOXED]
+    if "r1_format" in spec.rewards:
+        forms = json_forms = [_TAGGED]
     if all(name in BUILT_IN_REWARDS for name in spec.rewards):
-        return [usual]
-    return list(dict.fromkeys([usual, _BARE, _BOXED, "#### %s", _STATED, _TAGGED]))
-
-
-def right_answers(prompt: Prompt) -> list[str]:
-    """Of a worked solution, only its result."""
-    return [final_answer(text) or text for text in accepted(reference_of(prompt.columns))]
+        forms, json_forms = forms[:1], []
+    plain = [Writer(form, tokenizer, "choice" in spec.rewards) for form in dict.fromkeys(forms)]
+    return plain + [Writer(form, tokenizer, as_json=True) for form in json_forms]
 
 
 def wrong_answer(right: Sequence[str], others: Sequence[str]) -> str:
@@ -45,7 +46,7 @@ def _near(answer: str, others: Sequence[str]) -> Iterator[str]:
         at = digit.start(1)
         for step in range(9):
             yield f"{answer[:at]}{(int(answer[at]) + step) % 9 + 1}{answer[at + 1 :]}"
-    if len(answer) == 1 and answer in ascii_uppercase:
+    if _LETTERS.fullmatch(answer):
         yield from ascii_uppercase
     yield from (other for other in others if answer not in other)
     yield from ("something else", "nothing of the kind")
@@ -55,6 +56,20 @@ def _near(answer: str, others: Sequence[str]) -> Iterator[str]:
 class Writer:
     form: str
     tokenizer: Any
+    joins_letters: bool = False  # to `choice`, a list of letters means all of them
+    as_json: bool = False
+
+    def __str__(self) -> str:
+        return shown(self.form % ("JSON" if self.as_json else "ANSWER"))
+
+    def right_answers(self, prompt: Prompt) -> list[str]:
+        """Of a worked solution, only its result."""
+        answer = reference_of(prompt.columns)
+        if answer is not None and (self.as_json or isinstance(answer, dict)):
+            return [json.dumps(answer, ensure_ascii=False, default=str)]
+        texts = [final_answer(text) or text for text in accepted(answer)]
+        are_letters = self.joins_letters and _LETTERS.fullmatch(", ".join(texts))
+        return [", ".join(texts)] if are_letters else texts
 
     def completion(self, prompt: Prompt, answer: str) -> Completion:
         """As if the model had written it and stopped."""
