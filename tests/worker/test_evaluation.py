@@ -17,7 +17,6 @@ from grpo_frontier.worker.evaluation.alone import evaluate_alone
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
-from grpo_frontier.worker.types import Scores
 from tests import runs
 from tests.models import make_trainer, plain_model, quick_spec, save_tiny
 from tests.sampling import GRAPHS, PROMPTS, UNEVEN, save_uneven
@@ -68,14 +67,6 @@ def test_pass_at_k_is_the_share_of_all_draws_of_k_that_hold_a_pass():
     assert (metrics["eval/reward"], metrics["eval/prompts"]) == (pytest.approx(0.2), 5)
     assert "eval/reward_se" not in scores.held_out_metrics(tallies[:1], 5)
     assert scores.held_out_metrics([scores.Tally()], 1) == {"eval/prompts": 0}
-
-
-def test_the_answer_decides_what_passes_and_without_one_the_first_reward():
-    parts = {"r1_format": [1, 0, 1], "number": [0, 1, None]}
-    spec = quick_spec(SUMS | {"task.rewards": list(parts)})
-    assert scores._passes(spec, Scores([], parts)) == [False, True, False]
-    own = {"mine": [0.9, 1.0, 7.0], "other": [1, 0, 0]}
-    assert scores._passes(quick_spec(SUMS), Scores([], own)) == [False, True, True]
 
 
 @pytest.mark.parametrize("sampler", [GRAPHS["explicit"], {"train.share_prefixes": False}])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -60,13 +60,14 @@ class Scores:
     parts: dict[str, list[float | None]]  # by reward function
     logged: dict[str, list[float]] = field(default_factory=dict)  # each call of `log_metric`
     extra: dict[str, list[Any]] = field(default_factory=dict)  # the columns of `log_extra`
+    judges: tuple[str, ...] = ()  # the parts that say what is right: task.main_reward, then others
 
     def select(self, rows: Sequence[int]) -> Self:
         parts, extra = (
             {name: [values[row] for row in rows] for name, values in columns.items()}
             for columns in (self.parts, self.extra)
         )
-        return type(self)([self.total[row] for row in rows], parts, self.logged, extra)
+        return replace(self, total=[self.total[row] for row in rows], parts=parts, extra=extra)
 
     @classmethod
     def concat(cls, pieces: Sequence[Self]) -> Self:
@@ -76,6 +77,7 @@ class Scores:
             _joined([piece.parts for piece in pieces], sizes),
             _joined([piece.logged for piece in pieces], [0] * len(pieces)),
             _joined([piece.extra for piece in pieces], sizes),
+            max((piece.judges for piece in pieces), default=()),  # an idle process has none
         )
 
 
@@ -128,7 +130,19 @@ class Rollouts:
     @cached_property
     def rewards(self) -> Tensor:
         """[groups, group size], NaN where there is none."""
-        known = [torch.nan if reward is None else reward for reward in self.scores.total]
+        return self._by_group(self.scores.total)
+
+    @cached_property
+    def main_rewards(self) -> Tensor:
+        """The same for task.main_reward, unweighted. The next judge takes a group it skips."""
+        parts = [self._by_group(self.scores.parts[name]) for name in self.scores.judges]
+        main, *others = parts or [self.rewards]
+        for other in others:
+            main = other.where(main.isnan().all(1, keepdim=True), main)
+        return main
+
+    def _by_group(self, values: Sequence[float | None]) -> Tensor:
+        known = [torch.nan if value is None else value for value in values]
         return torch.tensor(known, dtype=torch.float64).view(-1, self.group_size)
 
     @cached_property

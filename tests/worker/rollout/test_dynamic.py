@@ -2,7 +2,13 @@
 
 import pytest
 
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.spec.main_reward import main_reward
+from grpo_frontier.worker.evaluation.scores import evaluate
 from grpo_frontier.worker.measure.step_metrics import reward_metrics
+from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.types import Rollouts, Scores
 from tests.tools import scripted_collector
 
 REWARD = """
@@ -58,3 +64,47 @@ def test_a_batch_without_a_flat_group_is_the_one_that_a_plain_run_takes(collecto
     batch, same = dynamic.next_batch(1)[0], plain.next_batch(1)[0]
     assert (batch.prompts, batch.completions) == (same.prompts, same.completions)
     assert (dynamic.sampler.requests, dynamic.cursor) == (plain.sampler.requests, plain.cursor)
+
+
+def _collector(groups, rewards, **changes):
+    task = TaskSpec(rewards=rewards)
+    changes |= {"task.name": "arithmetic", "task.tools": [], "task.rewards": rewards}
+    changes |= {"train.prompts": 1, "task.main_reward": main_reward(task)}
+    return scripted_collector([[[text] for text in group] for group in groups], changes)
+
+
+def test_a_group_that_only_the_length_penalty_tells_apart_is_flat(collector_of):
+    changes = {"algo.dynamic_sampling": True, "algo.max_sampling_rounds": 3}
+    collector = _collector([["no", "no idea"]] * 3, ["number", "length_penalty"], **changes)
+    batch, metrics = collector.next_batch(1)
+    assert batch.rewards[0, 0] > batch.rewards[0, 1]
+    assert (metrics["dynamic_sampling/rounds"], metrics["dynamic_sampling/flat_share"]) == (3, 1)
+
+
+def test_the_main_reward_and_not_a_format_listed_first_decides_what_passes(collector_of, tmp_path):
+    (tmp_path / "my.py").write_text(f"{REWARD}\ndef tidy_format(completions): return [1, 1]")
+    changes = {"eval.samples": 2, "task.eval_size": 1}
+    collector = _collector(["01"], ["my.py:tidy_format", "my.py:written"], **changes)
+    metrics = evaluate(collector, Journal(RunFolder(tmp_path), writes=False), 0, 0)
+    assert (metrics["eval/pass_at/1"], metrics["eval/reward"]) == (0.5, 1.5)
+
+
+def test_a_group_that_the_main_reward_skips_goes_to_the_next_judge():
+    parts = {"sums": [1, None, None, None], "code": [0, 1, 0, 1]}
+    rollouts = Rollouts([], [], Scores([1, 1, 0, 1], parts, judges=("sums", "code")), 2)
+    assert rollouts.main_rewards.nan_to_num(-1).tolist() == [[1, -1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("task", "main"),
+    [
+        ({"rewards": ["number"]}, None),
+        ({"rewards": ["r1_format", "math"], "reward_weights": [5, 1]}, "math"),
+        ({"rewards": ["r1_format", "m:f", "length_penalty"]}, "m:f"),
+        ({"rewards": ["m:tags", "m:information"], "reward_weights": [1, 2]}, "m:information"),
+        ({"rewards": ["m:xml_count", "m:correct_format", "m:is_correct"]}, "m:is_correct"),
+        ({"rewards": ["length_penalty"], "environment": "m:Game"}, "m:Game"),
+    ],
+)
+def test_the_main_reward_is_the_one_for_correctness_or_the_heaviest(task, main):
+    assert main_reward(TaskSpec(**task)) == main

@@ -44,6 +44,9 @@ def test_only_a_finished_completion_that_ends_in_the_sum_earns_a_reward(load):
     completions = [said(right), said(right, truncated=True), said(f"{right}, or 99"), said("")]
     assert load().score([prompt] * 4, completions).total == [1, 0, 0, 0]
     assert load(require_finished=False).score([prompt] * 4, completions).total == [1, 1, 0, 0]
+    completions.append(said(f"\\boxed{{{a + b}}}, as we", truncated=True))
+    assert load(require_finished=None).score([prompt] * 5, completions).total == [1, 0, 0, 0, 1]
+    assert load().score([prompt] * 5, completions).total[-1] == 0
 
 
 def test_digits_are_asked_evenly_and_held_out_ones_are_never_trained_on(load):

@@ -105,6 +105,7 @@ class RunProgress:
         self._board.bars.remove_task(self._bar)
 
     def _show_step(self, event: Event) -> None:
+        self._metrics.pop("reward", None)  # a step without one must not show the last step's
         if "reward/mean" in event.metrics:
             self._metrics["reward"] = f"{event.metrics['reward/mean']:.2f}"
         self._board.bars.update(self._bar, completed=event.step)

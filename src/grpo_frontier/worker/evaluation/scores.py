@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.task import ANSWER_REWARDS
 from grpo_frontier.worker.rollout.collect import Collector
 from grpo_frontier.worker.runtime.journal import Journal, spread
-from grpo_frontier.worker.types import Scores
 
 REWARD = "eval/reward"
 _CAPTURE = "cuda_graph/capture_s"
@@ -40,7 +38,7 @@ def evaluate(
         )
         if _CAPTURE in sampling:
             costs[_CAPTURE] = costs.get(_CAPTURE, 0.0) + sampling[_CAPTURE]
-        passes = _passes(spec, rollouts.scores)
+        passes = (rollouts.main_rewards >= 1).flatten().tolist()
         for row, reward in enumerate(rollouts.scores.total):
             if reward is not None and math.isfinite(reward):
                 tally = tallies[prompts[row // size]]
@@ -83,13 +81,6 @@ def held_out_metrics(tallies: Sequence[Tally], samples: int) -> dict[str, float]
 def pass_at_k(samples: int, passed: int, k: int) -> float:
     """The unbiased estimator: the share of all draws of k of the samples that hold a pass."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
-def _passes(spec: RunSpec, scores: Scores) -> list[bool]:
-    """By one reward, unweighted, so that a format bonus or a length penalty decides nothing."""
-    judges = [name for name in scores.parts if name in ANSWER_REWARDS and name in spec.task.rewards]
-    values = scores.parts[next(iter(judges or scores.parts))]
-    return [value is not None and value >= 1 for value in values]
 
 
 def _parts(spec: RunSpec, prompts: int) -> Iterator[tuple[range, range]]:

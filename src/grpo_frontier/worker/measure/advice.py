@@ -65,9 +65,11 @@ def _on_tools(spec: RunSpec, recent: Sequence[dict[str, float]]) -> Iterator[str
         for name in ("calls", "malformed", "exceptions", "timeouts", "cut_prompts")
     )
     if cut_prompts:
-        yield (
-            "What the environment's reset returns is being cut. Raise task.max_prompt_tokens "
-            f"(now {spec.task.max_prompt_tokens})."
+        limit = spec.task.max_prompt_tokens
+        yield "What the environment's reset returns is being cut. " + (
+            f"Raise task.max_prompt_tokens (now {limit})."
+            if limit
+            else "Shorten it, or lower rollout.max_new_tokens to leave it more of the context."
         )
     if calls and malformed + raised + timeouts == calls:
         yield (
@@ -92,7 +94,7 @@ def _advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
     stuck = all_flat or spec.algo.mask_truncated
     is_meant = spec.rollout.max_new_tokens == 1 and not spec.algo.mask_truncated
     if always("completion/truncated_share", 1) and (
-        (stuck and not is_meant) or spec.task.require_finished
+        (stuck and not is_meant) or spec.task.require_finished is not False
     ):
         return (
             f"Every completion is cut off{', so nothing is being learned' if stuck else ''}. "

@@ -50,8 +50,9 @@ class Collector:
             return self._score(share, step - 1)
 
         if self.spec.algo.dynamic_sampling:
+            rounds, by_main = self.spec.algo.max_sampling_rounds, bool(self.spec.task.main_reward)
             with self._sampling() as clock:
-                batch, extra = without_flat_groups(sample_round, self.spec.algo.max_sampling_rounds)
+                batch, extra = without_flat_groups(sample_round, rounds, by_main)
             metrics = self._metrics(batch.all_sampled, clock) | extra
         else:
             prompts = self.task.prompts(self.cursor, count)

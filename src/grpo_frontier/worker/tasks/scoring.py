@@ -12,8 +12,10 @@ from typing import Any
 
 from grpo_frontier import rewards
 from grpo_frontier.errors import BadInput
+from grpo_frontier.rewards.answers import closed_part
 from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.main_reward import judges, main_reward
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
 from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup, structured
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, Content, reference_of
@@ -66,6 +68,24 @@ class Scorer:
             if name in self._names:
                 raise BadInput(f"A reward and an environment are both called {name}. Rename one.")
             self._weights = [*self._weights, 1.0]
+        self._judges = self._judge_names()
+
+    def _judge_names(self) -> tuple[str, ...]:
+        task = self._spec.task
+        names = {entry: [name] for entry, name in zip(task.rewards, self._names, strict=True)}
+        if self._environments and task.environment:
+            names[task.environment] = self._environments.reward_names
+        if (
+            task.main_reward
+            and not names[task.main_reward]
+            and task.main_reward != main_reward(task)
+        ):
+            raise BadInput(
+                f"task.main_reward={task.main_reward} has no method get_reward. Add one, or name "
+                "one of task.rewards."
+            )
+        entries = dict.fromkeys([*filter(None, [task.main_reward]), *judges(task)])
+        return tuple(name for entry in entries for name in names[entry])
 
     def expect(self, columns: Collection[str]) -> None:
         """Take the data's column names, and refuse a function that needs another."""
@@ -110,24 +130,31 @@ class Scorer:
                 logged.setdefault(metric, []).extend(numbers)
             for column, items in log.columns.items():
                 extra[f"{name}/{column}" if column in extra else column] = items
-        return Scores(total, parts, logged, extra)
+        return Scores(total, parts, logged, extra, self._judges)
 
     def _built_in(
         self, name: str, prompts: Sequence[Prompt], completions: Sequence[Completion]
     ) -> Values:
-        blank = self._spec.task.require_finished and name in ANSWER_REWARDS
+        texts = [self._counted(c) if name in ANSWER_REWARDS else c.text for c in completions]
         return list(
             getattr(rewards, name)(
                 prompts=[
                     "<think>" if begins_in_thought(p, self._tokenizer) else "" for p in prompts
                 ],
-                completions=["" if blank and c.truncated else c.text for c in completions],
+                completions=texts,
                 completion_ids=[completion.ids for completion in completions],
                 answer=[reference_of(prompt.columns) for prompt in prompts],
                 max_new_tokens=self._spec.rollout.max_new_tokens,
                 free_tokens=self._spec.task.free_tokens,
             )
         )
+
+    def _counted(self, completion: Completion) -> str:
+        """What may earn for its answer. The last number of a stump is only where it was cut."""
+        require_finished = self._spec.task.require_finished
+        if not completion.truncated or require_finished is False:
+            return completion.text
+        return "" if require_finished else closed_part(completion.text)
 
     def _call_users(self, batch: Batch, logs: Mapping[str, RewardLog]) -> dict[str, Values]:
         started = [(reward, reward.call(batch, logs[name])) for name, reward in self._users.items()]

@@ -1,0 +1,14 @@
+from grpo_frontier.lab.console.progress import Board, RunProgress
+from grpo_frontier.records import RunFolder
+
+
+def test_a_step_without_a_reward_shows_none(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    progress = RunProgress(Board(), folder, "run", steps=2, alone=True)
+    folder.emit("step", 1, metrics={"reward/mean": 0.5})
+    folder.emit("step", 2, metrics={"reward/missing_share": 1})
+    progress.advance()
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.startswith("step 1/2  reward 0.50")
+    assert second.startswith("step 2/2")
+    assert "reward" not in second
