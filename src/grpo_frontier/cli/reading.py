@@ -90,7 +90,7 @@ def ui(words: list[str]) -> int:
 
 
 def sync(words: list[str]) -> int:
-    from grpo_frontier.lab.tracking.store import SHARE_TEXT
+    from grpo_frontier.lab.results.shareable import SHARE_TEXT
     from grpo_frontier.lab.tracking.sync import sync
 
     parser = command_parser(

@@ -10,11 +10,16 @@ from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from grpo_frontier.lab.results.labels import RunLabel
-from grpo_frontier.lab.results.shareable import PAGE_MARK, shareable_result, shareable_sweep
+from grpo_frontier.lab.results.shareable import (
+    PAGE_MARK,
+    SHARE_TEXT,
+    shareable_result,
+    shareable_sweep,
+)
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
 from grpo_frontier.lab.tracking.names import REWARD_CURVES, curve_name, metric_name, text_value
 from grpo_frontier.lab.tracking.samples import PAGE_FILE, TABLE_FILE, read_table
-from grpo_frontier.lab.tracking.store import SHARE_TEXT, FilesNotAttached, Store
+from grpo_frontier.lab.tracking.store import FilesNotAttached, Store
 from grpo_frontier.records import Event, RunFolder
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import flatten

@@ -16,14 +16,13 @@ from urllib.parse import quote, unquote, urlparse
 
 from filelock import FileLock
 
-from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.results.shareable import is_text_asked_for
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Experiment
 
-SHARE_TEXT = "GRPO_FRONTIER_SHARE_TEXT"
 _FORCED = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 _DEFAULTS = {
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",
@@ -78,7 +77,7 @@ def sqlite_url(file: Path) -> str:
 
 
 def open_store(output_dir: Path) -> Store:
-    asked = _is_text_asked_for()
+    asked = is_text_asked_for()
     uri, database = tracking_uri(output_dir), output_dir.resolve() / "mlflow.db"
     is_own = _sqlite_file(uri) == database
     os.environ.update(_DEFAULTS | dict(os.environ) | _FORCED | (_UNPOOLED if is_own else {}))
@@ -99,13 +98,6 @@ def open_store(output_dir: Path) -> Store:
     store = Store(client, experiment.experiment_id, lock, asked or is_private, emptied or moved)
     store.require_experiment()
     return store
-
-
-def _is_text_asked_for() -> bool:
-    value = os.environ.get(SHARE_TEXT, "")
-    if value.lower() not in ("", "0", "false", "1", "true"):
-        raise BadInput(f"{SHARE_TEXT} is {value!r}, and must be 1 or 0.")
-    return value.lower() in ("1", "true")
 
 
 def _sqlite_file(uri: str) -> Path | None:

@@ -6,9 +6,10 @@ from pathlib import Path
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
+from grpo_frontier.lab.results.shareable import SHARE_TEXT
 from grpo_frontier.lab.tracking.folders import find_folders
 from grpo_frontier.lab.tracking.live import brief, not_attached, ui_command
-from grpo_frontier.lab.tracking.store import SHARE_TEXT, FilesNotAttached, open_store, tracking_uri
+from grpo_frontier.lab.tracking.store import FilesNotAttached, open_store, tracking_uri
 
 
 @seldom_collected()
