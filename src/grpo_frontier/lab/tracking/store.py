@@ -118,7 +118,7 @@ def _make_usable(uri: str, database: Path) -> bool:
     # Built aside and moved in whole: a store cut short in its migrations never opens again.
     with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=database.parent) as scratch:
         built = Path(scratch, "new.db")
-        upgraded = existed and _upgrade(shutil.copy(database, built))
+        upgraded = existed and _upgrade(shutil.copyfile(database, built))
         if not upgraded:  # MLflow has no way back from a newer schema
             built.unlink(missing_ok=True)
         MlflowClient(sqlite_url(built)).search_experiments(max_results=1)
