@@ -44,11 +44,10 @@ def test_a_sweep_takes_combinations_as_its_values(composer):
     assert [spec.train.micro_batch_tokens for spec in specs] == [0, 256, 1024]
 
 
-def test_a_resume_may_repeat_its_presets_but_not_drop_one(composer):
+def test_a_resume_may_repeat_its_presets_and_keeps_what_one_does_not_set(composer):
     stored = composer.spec([BOTH])
-    assert _changes(stored, composer, ["preset=[minimal,gpu]"]) == {}
-    with pytest.raises(BadInput, match=r"train.micro_batch_tokens \(it was 1024\)"):
-        _changes(stored, composer, ["preset=gpu"])
+    assert _changes(stored, [BOTH], composer, ["preset=[minimal,gpu]"]) == {}
+    assert _changes(stored, [BOTH], composer, ["preset=gpu"]) == {"train.micro_batch_tokens": 0}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import signal
 import sys
@@ -93,7 +92,8 @@ def test_a_failed_run_says_what_it_saved_and_goes_on_from_anywhere_in_less_memor
     leaner += ["rollout.max_sequences=4", "eval.every=2", "head=chunked"]
     done = elsewhere.run(f"resume={folder.path}", *leaner)
     assert (done.code, folder.read_spec().offload.moments_to_disk) == (0, False)
-    assert re.search(r"checkpoint .*step-3 \(4\d\d\.\d kB", done.out)
+    size = sum(file.stat().st_size for file in folder.checkpoint_dir(3).iterdir())
+    assert f"step-3 ({size / 1000:,.1f} kB" in done.out
     assert lab.run(*words, "output_dir=whole").code == 0
     (whole,) = map(RunFolder, lab.path.glob("whole/runs/*"))
     assert stored(folder, "exp_avg") == pytest.approx(stored(whole, "exp_avg"), abs=1e-5)
