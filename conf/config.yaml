@@ -19,7 +19,7 @@ defaults:
 
 task:
   eval_size: auto                  # held-out prompts, scored before and after training; 0 skips that, and null is all; auto is all of eval_path or eval_split, else 64
-  max_prompt_tokens: auto          # longer prompts are left out, and counted; null keeps all that the model can take; auto is null for your own rows and GSM8K
+  max_prompt_tokens: auto          # longer prompts are left out, and counted; null keeps all that the model can take; auto is null for your own rows, environments and GSM8K
   main_reward: auto                # decides pass@k and dynamic sampling; auto is the correctness reward, or the heaviest
   join_columns: auto               # add columns such as input, context and choices to the prompt; auto is true for task=file
 

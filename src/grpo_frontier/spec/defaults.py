@@ -49,6 +49,12 @@ def _max_new_tokens(spec: RunSpec, size: ModelSize) -> int:
     return min(512, (size.context or 2048) // 4) if spec.task.reads_rows else 16
 
 
+def _max_prompt_tokens(spec: RunSpec, size: ModelSize) -> int | None:
+    """Only the built-in tasks' own prompts are known to be short."""
+    task = spec.task
+    return None if task.reads_rows or task.environment or task.name == "environment" else 256
+
+
 def _eval_size(spec: RunSpec, size: ModelSize) -> int | None:
     return None if spec.task.eval_path or spec.task.eval_split else 64
 
@@ -59,7 +65,7 @@ AUTOMATIC: dict[str, Callable[[RunSpec, ModelSize], Any]] = {
     "rollout.max_new_tokens": _max_new_tokens,
     "rollout_is.level": lambda spec, _: "token" if spec.sampler.name == "vllm" else "none",
     "task.eval_size": _eval_size,
-    "task.max_prompt_tokens": lambda spec, _: None if spec.task.reads_rows else 256,
+    "task.max_prompt_tokens": _max_prompt_tokens,
     "task.main_reward": lambda spec, _: main_reward(spec.task),
     "task.join_columns": lambda spec, _: spec.task.name == "file",
 }

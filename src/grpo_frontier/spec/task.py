@@ -102,8 +102,8 @@ class TaskSpec(Group):
                 "task.eval_size=null scores all of task.eval_path or task.eval_split, and neither "
                 "is set. Give the number of prompts to hold out."
             )
-        if self.max_prompt_tokens is None and not self.reads_rows:
-            raise BadInput(f"With task={self.name}, task.max_prompt_tokens must be a number.")
+        if self.max_prompt_tokens is None and self.name == "synthetic":
+            raise BadInput("With task=synthetic, task.max_prompt_tokens must be a number.")
         most, rows = _MOST_HELD_OUT.get(self.name, (0, ""))
         if rows and (self.eval_size or 0) > most:
             raise BadInput(

@@ -82,16 +82,16 @@ def test_with_no_limit_every_prompt_that_the_model_can_take_is_kept(load, contex
     assert [f"context of {context}" in notice for notice in task.notices] == [True] * (kept < 4)
 
 
-@pytest.mark.parametrize(("context", "added", "is_cut"), [(None, 900, False), (1000, 900, True)])
-def test_with_no_limit_a_reset_has_room_beyond_the_longest_prompt(
-    load, write, context, added, is_cut
-):
-    write(f"class Env:\n    def reset(self, **row):\n        return 'y' * {added}\n", "env.py")
-    keys = {"environment": "env.py:Env", "max_prompt_tokens": None, **with_context(context)}
-    task = load([{"question": "x" * 700, "answer": 1}], **keys)
+def test_with_no_limit_a_reset_has_room_beyond_the_longest_prompt_and_is_never_cut(load, write):
+    write("class Env:\n    def reset(self, **row):\n        return 'y' * 900\n", "env.py")
+    rows = [{"question": "x" * 700, "answer": 1}]
+    task = load(rows, environment="env.py:Env", max_prompt_tokens=None, **with_context(None))
     (prompt,) = task.begin(task.prompts(0, 1), ["seed"]).prompts
-    assert (prompt.content[-1]["content"].count("y") < added) == is_cut
-    assert len(prompt.ids) <= task.longest_prompt <= (context or 2000) - 100
+    assert prompt.content[-1]["content"].count("y") == 900
+    assert len(prompt.ids) <= task.longest_prompt
+    task = load(rows, environment="env.py:Env", max_prompt_tokens=None, **with_context(1000))
+    with pytest.raises(BadInput, match=r"room for 900\. Set task\.max_prompt_tokens"):
+        task.begin(task.prompts(0, 1), ["seed"])
 
 
 def test_with_no_size_every_held_out_row_is_scored(load, write):

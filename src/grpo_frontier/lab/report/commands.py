@@ -104,4 +104,4 @@ def _words(setting: Setting, *without: str) -> list[str]:
 
 
 def _command(words: list[str]) -> str:
-    return clean(shlex.join(["grpo-frontier", "run", *words]))
+    return clean(shlex.join(["grpo-frontier", "run", *map(clean, words)]))

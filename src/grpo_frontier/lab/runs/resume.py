@@ -30,6 +30,8 @@ _MAY_CHANGE = (
     *("train.processes", "rollout.max_sequences", "rollout.keep_cache", "rollout.tool_concurrency"),
     *("head.name", "head.chunk_tokens", "offload.", "cuda_graph.", "sampler.memory_share"),
     *("device", "deterministic"),
+    # how its rows are read, as long as they come out the same
+    *("task.encoding", "task.max_prompt_tokens"),
 )
 
 

@@ -70,8 +70,7 @@ class DatasetTask:
         self.longest_prompt = max(self.lengths())
         if tools and spec.task.environment:  # whose `reset` may fill a prompt up to the limit
             room = min(self.longest_prompt + _RESET_TOKENS, self.limit or sys.maxsize)
-            self.longest_prompt = spec.task.max_prompt_tokens or room
-            tools.spec = spec.with_values({"task.max_prompt_tokens": self.longest_prompt})
+            self.longest_prompt = tools.prompt_room = spec.task.max_prompt_tokens or room
         digest = hashlib.sha256(b"".join(store.digest() for store in self._stores))
         self.facts: Mapping[str, Any] = {
             "task.rows": sum(map(len, self._stores)) + self._too_long,

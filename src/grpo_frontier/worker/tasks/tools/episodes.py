@@ -42,6 +42,9 @@ class ToolUse:
         self, spec: RunSpec, toolbox: Toolbox, encoder: PromptEncoder, tokenizer: Any
     ) -> None:
         self.spec, self.toolbox, self._encoder, self._tokenizer = spec, toolbox, encoder, tokenizer
+        self.prompt_room = (
+            0  # tokens, with what `reset` adds; the task sets it once it has its rows
+        )
         self.chat = ToolChat(encoder.template, tokenizer) if toolbox.names else None
 
     @property
@@ -77,14 +80,21 @@ class ToolUse:
                 f"The reset of the environment {self.spec.task.environment} returned no text, and "
                 "there is no other prompt. Return one, or give rows that have one with task=file."
             )
-        limit = tokens = self.spec.task.max_prompt_tokens or 512
+        limit = tokens = self.prompt_room
+        may_cut = self.spec.task.max_prompt_tokens is not None
         while observation and tokens > 0:
-            text = self.shortened(observation, tokens)
+            text = self.shortened(observation, tokens) if may_cut else observation
             opened = self._encoder.extended(prompt, text, "What the environment's reset returned")
             if isinstance(opened, BadRow):
                 raise opened
             if len(opened.ids) <= limit:
                 return opened, text != observation
+            if not may_cut:
+                raise BadInput(
+                    f"The reset of {self.spec.task.environment} gave a prompt of "
+                    f"{len(opened.ids):,} tokens, and there is room for {limit:,}. Set "
+                    "task.max_prompt_tokens to the longest that it may give; a longer one is cut."
+                )
             tokens = min(tokens - 1, limit - len(prompt.ids), tokens + limit - len(opened.ids))
         return prompt, bool(observation)
 
