@@ -102,6 +102,16 @@ def test_export_says_what_is_wrong_with_its_folders(bare_lab):
         assert (done.code, cause in done.err) == (2, True), done.err
 
 
+def test_export_refuses_a_chat_template_that_is_no_longer_the_trained_one(bare_lab):
+    (template := bare_lab.path / "mine.jinja").write_text("Q: {{ messages[-1].content }}")
+    bare_lab.run("train.steps=1", f"task.chat_template={template}")
+    (run,) = bare_lab.folders()
+    run.model_dir.mkdir(exist_ok=True)
+    template.write_text("Other: {{ messages[-1].content }}")
+    done = bare_lab.call("export", run.path, "--merge")
+    assert (done.code, "mine.jinja has changed" in done.err) == (2, True), done.err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_each_signal_leaves_a_checkpoint_that_the_printed_commands_continue_and_export(

@@ -247,7 +247,7 @@ def weights_restored(model: nn.Module, scratch: Path) -> Iterator[None]:
                 stored = torch.empty(weight.shape, dtype=weight.dtype)
                 with open(f"{folder}/{number}", "rb") as file:
                     file.seek(8 + int.from_bytes(file.read(8), "little"))  # past the header
-                    file.readinto(stored.view(torch.uint8).numpy())
+                    file.readinto(stored.view(torch.uint8).numpy().data)
                 weight.copy_(stored)
 
 

@@ -56,7 +56,7 @@ def save_joined(
 ) -> None:
     """One adapter for all `parts`, with the modules `whole` as they stand. It changes `model`."""
     config = add_factors(model, parts, TRAINED, whole)
-    model.peft_config[TRAINED] = config
+    model.peft_config[TRAINED] = config  # as it was asked for: PEFT rewrites the one that it gets
     save_adapter(model, source, folder)
 
 

@@ -48,7 +48,7 @@ def load_weights(
         and config.dtype == getattr(torch, spec.model.dtype)
         and config.to_dict() == source.config.to_dict()
     )
-    if spec.lora.rank or source.adapter:
+    if spec.lora.rank or source.adapter or is_quantized:
         quantized.import_bitsandbytes()
     with explaining_failure(spec.model):
         if is_quantized and not came_quantized:
@@ -103,7 +103,7 @@ def _load_checkpoint(
 ) -> Any:
     options, classes = _options(spec, config), _classes(config)
     if has_random_weights(spec.model):
-        return classes[-1].from_config(config, **options)
+        return _from_config(classes[-1], spec, source, config)
 
     options |= {"revision": source.revision, "output_loading_info": True, **place}
     if hasattr(config, "quantization_config") or hasattr(
@@ -122,22 +122,27 @@ def _load_as_nf4(
 ) -> tuple[Any, nf4.Originals]:
     """Each weight is read or drawn, quantised and dropped before the next."""
 
-    def maker(auto_class: Any) -> Callable[[], Any]:
-        return partial(auto_class.from_config, copy.deepcopy(config), **_options(spec, config))
-
-    classes = _classes(config)
+    classes, make = _classes(config), partial(_from_config, spec=spec, source=source, config=config)
     if has_random_weights(spec.model):
-        classes, weights = classes[-1:], random_weights(maker(classes[-1]))
+        classes, weights = classes[-1:], random_weights(partial(make, classes[-1]))
     else:
         weights = stored_weights(source)
     whole = _first_complete(
-        classes, lambda c: nf4.load_quantized(maker(c), weights, device), notice
+        classes, lambda c: nf4.load_quantized(partial(make, c), weights, device), notice
     )
     if not has_random_weights(spec.model):  # it may name more end tokens than the config does
         whole.generation_config = nf4.stored_generation_config(source) or whole.generation_config
     quantized.prepare_layers(whole, spec.model.name)
     nf4.check_quantized(whole, spec.model.name, notice)
     return whole, nf4.find_originals(whole, weights)
+
+
+def _from_config(auto_class: Any, spec: RunSpec, source: ModelSource, config: Any) -> Any:
+    options = _options(spec, config)
+    code = getattr(config, "auto_map", {}).get(auto_class.__name__)
+    if spec.model.trust_remote_code and code and "--" not in code:  # it is in the same repository
+        options["code_revision"] = source.revision
+    return auto_class.from_config(copy.deepcopy(config), **options)
 
 
 def _options(spec: RunSpec, config: Any) -> dict[str, Any]:
