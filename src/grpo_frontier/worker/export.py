@@ -11,7 +11,7 @@ from pathlib import Path
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import is_disk_full
 from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import redact
+from grpo_frontier.redact import expanded, redact
 from grpo_frontier.spec import LoraSpec
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries
@@ -32,7 +32,8 @@ def export(run: RunFolder, stored: Path, to: Path, dtype: str | None = None) -> 
 
     spec, cpu = run.read_spec(), torch.device("cpu")
     own = run.outcome().effective.get("model.dtype", spec.model.dtype)  # what auto meant there
-    spec = resolve(spec.with_values({"model.dtype": own, "resume": str(run.path)}), None)
+    changes = {"model.dtype": own, "task.chat_template": expanded(spec.task.chat_template)}
+    spec = resolve(spec.with_values(changes | {"resume": str(run.path)}), None)
     saved = adapter = None
     if not RunFolder.of_model(str(stored)):
         saved = checkpoint.open_checked(stored, spec.train)

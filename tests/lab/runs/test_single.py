@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -129,14 +130,20 @@ def test_a_sweep_is_run_again_when_a_value_from_the_environment_changes(bare_lab
     assert not any(b"Be brief" in data for data in contents(bare_lab.outputs).values())
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=LINUX)])
-def test_a_signal_to_preview_leaves_no_process_behind(real_lab, number):
-    command = real_lab.spawn("preview", "model=tiny", program=COMMAND)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=[LINUX, pytest.mark.slow])]
+)
+@pytest.mark.parametrize("words", ["preview model=tiny", "export runs/lora"])
+def test_a_signal_to_a_command_leaves_no_process_behind(real_lab, words, number):
+    shutil.copytree(ROOT / "tests/stored/format-2/runs", real_lab.path / "runs")
+    command = real_lab.spawn(*words.split(), program=COMMAND)
     (worker,) = wait_for(psutil.Process(command.pid).children, "the worker")
-    worker.suspend()  # so that it cannot end by itself
+    wait_for(lambda: "-m" in worker.cmdline(), "the worker to start")
     command.send_signal(number)
     command.wait()
-    wait_for(lambda: is_gone(worker.pid), "the worker to end")
+    if number == signal.SIGKILL:  # then nobody waits for it, and it takes seconds to import torch
+        time.sleep(0.5)
+    assert is_gone(worker.pid)
 
 
 def test_a_terminal_gets_a_bar_and_markup_stays_text(lab):

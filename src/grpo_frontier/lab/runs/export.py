@@ -2,14 +2,14 @@
 
 import json
 import os
-import subprocess
-import sys
+from contextlib import chdir
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import changed_files
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.runs.process import run_module
 from grpo_frontier.records import RunFolder, exported_step
 
 _MODULE = "grpo_frontier.worker.export"
@@ -20,19 +20,20 @@ def export(path: Path, checkpoint: Path | None, to: Path | None, dtype: str | No
     run, stored = _run_and_weights(path.expanduser(), checkpoint and checkpoint.expanduser())
     if to and os.path.lexists(to := to.expanduser()):
         raise BadInput(f"--to {to} exists already. Name a new folder.")
-    spec, changed = run.read_spec(), changed_files(RunLabel.read(run).inputs)
-    # Only an adapter leaves the starting model's weights in use.
-    for name in (spec.model.name if spec.lora.rank else None, spec.task.chat_template):
-        if name in changed:
-            raise BadInput(
-                f"{name} has changed since that run began, or is not found from here, so the "
-                "exported model would not be the trained one. Restore it."
-            )
     usual = run.exported_model_dir(_step_of(run, stored))
     to = to or (usual.with_name(f"{usual.name}-{dtype}") if dtype else usual)
-    words = [run.path, stored, to, *([dtype] if dtype else [])]
-    code = subprocess.run([sys.executable, "-m", _MODULE, *map(str, words)]).returncode
-    return code if code >= 0 else 128 - code
+    spec, label, paths = run.read_spec(), RunLabel.read(run), [run.path, stored, to]
+    if (home := label.home(run)) != Path.cwd():
+        paths = [path.absolute() for path in paths]
+    with chdir(home):
+        # Only an adapter leaves the starting model's weights in use.
+        used = {spec.model.name if spec.lora.rank else None, spec.task.chat_template}
+        if changed := used.intersection(changed_files(label.inputs)):
+            raise BadInput(
+                f"{changed.pop()} has changed since that run began, or is gone, so the exported "
+                "model would not be the trained one. Restore it."
+            )
+        return run_module(_MODULE, *paths, *([dtype] if dtype else []))
 
 
 def _step_of(run: RunFolder, stored: Path) -> int:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from grpo_frontier.worker.model.rounding import spread_over
-
 
 class WeightSample:
     """About `size` weights: a share of each tensor, and at least one. With a size of 0, none."""
@@ -14,7 +12,7 @@ class WeightSample:
     def __init__(self, trained: Mapping[str, Tensor], size: int) -> None:
         total = sum(weight.numel() for weight in trained.values())
         self._places = {
-            name: spread_over(weight, -(-size * weight.numel() // total))
+            name: _spread_over(weight, -(-size * weight.numel() // total))
             for name, weight in trained.items()
             if size and weight.numel()
         }
@@ -43,3 +41,11 @@ class WeightSample:
     def _joined(self, part: Callable[[str, Tensor], Tensor]) -> Tensor:
         parts = [part(name, at).float() for name, at in self._places.items()]
         return torch.cat(parts).cpu() if parts else torch.empty(0)
+
+
+def _spread_over(tensor: Tensor, most: int) -> Tensor:
+    """The flat indices of that many different elements, or of all."""
+    count = tensor.numel()
+    places = torch.arange(min(count, most), device=tensor.device)
+    # A prime, so that no row or column is favoured.
+    return places * 2_654_435_761 % count if count > most else places

@@ -161,14 +161,13 @@ def import_bitsandbytes() -> None:
     if not importlib.util.find_spec("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
+    before = {name: module for name, module in sys.modules.items() if name == "kernels"}
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         importlib.import_module("bitsandbytes")
     finally:
         del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
+        sys.modules.update(before)
 
 
 def _logical_size(weight: Tensor) -> int:

@@ -52,6 +52,8 @@ def prepare_libraries() -> None:
     """Call it before torch and transformers are imported."""
     tune_allocator()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    keep_out("kernels")  # some models fetch and run code from the hub whatever that switch says
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
