@@ -11,8 +11,6 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
 
 GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
-# For a sweep's trials. It is no setting, since a run is known by its settings.
-WITHOUT_CHECKPOINT = {GRACE_VARIABLE: "0"}
 _USUAL_GRACE_S = 300
 _PR_SET_PDEATHSIG = 1
 _ECHO_S = 0.05  # one stop may come twice, as when it is sent to a whole group and passed on too

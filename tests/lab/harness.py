@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import optuna
 import psutil
 import pytest
+from huggingface_hub import constants as hub_constants
 
 from grpo_frontier.cli import main
 from grpo_frontier.lab.results.sweep import SweepRecord
@@ -56,6 +57,7 @@ class Lab:
             starts = str(path / "starts.jsonl")
             path_list = f"{SCRIPTED}{os.pathsep}{ROOT / 'src'}"  # whichever checkout is installed
             self.variables = {"PYTHONPATH": path_list, "SCRIPTED_STARTS": starts}
+            self.variables["HF_HUB_OFFLINE"] = "1"  # a sweep looks up its model's commit
 
     def call(self, *words, **variables) -> Done:
         """The command in this process, which saves importing MLflow again."""
@@ -65,6 +67,8 @@ class Lab:
             patch.chdir(self.path)
             for name, value in (self.variables | variables).items():
                 patch.setenv(name, value)
+                if name == "HF_HUB_OFFLINE":  # which the library reads only as it is imported
+                    patch.setattr(hub_constants, name, value == "1")
             with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 code = main([str(word) for word in words])
         return Done(code, out.getvalue(), err.getvalue())

@@ -12,7 +12,7 @@ constraints: []  # limits on summary metrics, such as ["entropy/error_mean <= 0.
 seeds: []        # run each setting with each of these seeds and average; [] runs it once
 tune: []         # keys, such as [train.lr], that stand at their best value in each setting
 tune_runs: 8     # the most runs spent on tuning one key of one setting
-prune: true      # when the only objective is to maximize a reward, stop runs whose reward lags
+prune: null      # when the only objective is to maximize a reward, stop runs that lag; null does so in a search, and not in a grid
 headroom: 0.03   # sampler=fit: the share of each memory budget that must stay free
 skip_predicted: null  # skip a setting whose predicted peak is over this many times its budget, such as 1.2
 parallel: 1      # runs at once, each on its own GPU where there are enough; 0 is one per GPU

@@ -9,11 +9,13 @@ Variables that steer it:
                      until a file named go-on appears in the working folder; or several, as 1,2
   SCRIPTED_HANG_STEP the step to wait after instead
   SCRIPTED_STEP_S    seconds to sleep in each step
+  SCRIPTED_SAVE_S    seconds that the checkpoint of a stop takes
+  SCRIPTED_LATE      a learning rate that earns nothing until the last step, and then the most
   SCRIPTED_METRICS   more metrics to log at each step; the real worker has about 50
   SCRIPTED_STATE_AT_LOAD  MiB of optimizer state allocated at load, as the plain engine does
   SCRIPTED_LARGEST   the tokens of the largest micro-batch, to report
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
-  SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf"}
+  SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf" | "raise"}
   SCRIPTED_PREVIEW   "exit" or "kill": how the process behind `preview` or `predict` dies
   SCRIPTED_PREDICTED a factor by which predictions are wrong
   SCRIPTED_CANNOT    a part that the predictor cannot model
@@ -94,6 +96,8 @@ def step_seconds(spec):
 
 def reward(spec, step):
     """Best at a learning rate of 1e-4."""
+    if spec.train.lr == float(os.environ.get("SCRIPTED_LATE", "nan")):
+        return 2.0 * (step == spec.train.steps)
     quality = math.exp(-((math.log10(spec.train.lr or 1e-12) + 4) ** 2))
     return quality * step / spec.train.steps + 0.01 * spec.seed
 
@@ -125,7 +129,7 @@ def work(folder):
     budget = 1024 * (spec.budget.host_gib or spec.budget.device_gib or math.inf)
     done = 0
     if spec.resume:
-        done = max(event.step for event in folder.read_events()[0] if event.kind == "checkpoint")
+        done = folder.last_checkpoint() or 0
         folder.emit("resume", done)
     for step in range(done + 1, spec.train.steps + 1):
         for phase, peak in peaks(spec, step > 1).items():
@@ -141,13 +145,18 @@ def work(folder):
         metrics |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
         folder.emit("step", step, metrics)
         if spec.train.checkpoint_every:
-            (folder.checkpoints_dir / f"step-{step}").mkdir(parents=True, exist_ok=True)
-            folder.emit("checkpoint", step)
+            save_checkpoint(folder, step)
+        if fault == "raise":
+            save_checkpoint(folder, step)
+            return {"status": "crashed", "message": "A reward raised."}
         die(fault)
         waits = hangs and step == int(os.environ.get("SCRIPTED_HANG_STEP", 1))
         until = time.monotonic() + (600 if waits else float(os.environ.get("SCRIPTED_STEP_S", 0)))
         while time.monotonic() < until and not (waits and Path("go-on").exists()):
             if stopped or os.getppid() != parent:
+                if grace_seconds(spec) and not spec.train.checkpoint_every:
+                    time.sleep(float(os.environ.get("SCRIPTED_SAVE_S", 0)))
+                    save_checkpoint(folder, step)
                 return {"status": "interrupted"}
             time.sleep(0.01)
     summary = {"reward/eval_after": reward(spec, spec.train.steps)}
@@ -161,6 +170,11 @@ def work(folder):
         summary["entropy/error_mean"] = 0 if exact else 1 / spec.entropy.k
     folder.emit("summary", metrics=summary)
     return {"status": "ok"}
+
+
+def save_checkpoint(folder, step):
+    (folder.checkpoints_dir / f"step-{step}").mkdir(parents=True, exist_ok=True)
+    folder.emit("checkpoint", step)
 
 
 def die(fault):
@@ -189,6 +203,7 @@ if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker.predict"]:
 
 if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker"]:
     from grpo_frontier.records import RunFolder
+    from grpo_frontier.stops import grace_seconds
 
     run_folder = RunFolder(Path(sys.orig_argv[3]).parent)
     with run_folder.claim():

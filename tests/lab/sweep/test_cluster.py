@@ -52,37 +52,53 @@ def test_jobs_end_when_their_sweep_is_killed(lab):
     assert RunResult.read(lab.folders()[0].path).status == "interrupted"
 
 
-@pytest.mark.parametrize(
-    ("every", "requeues", "status", "steps"),
-    [
-        (1, 1, "ok", [1, 2]),
-        pytest.param(0, 1, "ok", [1, 1, 2], marks=pytest.mark.slow),
-        (1, 0, "timeout", [1]),
-    ],
-)
-@pytest.mark.extended
-def test_a_job_at_its_time_limit_is_taken_up_again_or_times_out(
-    bare_lab, every, requeues, status, steps
-):
+def run_with_a_warning(lab, sweep, **variables):
     """A job of five minutes takes submitit's warning signal for its time limit, whenever sent."""
-    sweep = (*SUBMITIT, "train.steps=2", f"train.checkpoint_every={every}")
-    sweep += (f"+hydra.launcher.max_num_timeout={requeues}",)
 
     def warn():
-        wait_for(bare_lab.steps_recorded, "the job")
-        psutil.Process(bare_lab.starts()[0]["pid"]).parent().send_signal(signal.SIGUSR2)
+        wait_for(lab.steps_recorded, "the job")
+        psutil.Process(lab.starts()[0]["pid"]).parent().send_signal(signal.SIGUSR2)
 
     with ThreadPoolExecutor(1) as pool:
         warning = pool.submit(warn)
-        bare_lab.run(*sweep, "hydra.launcher.timeout_min=5", SCRIPTED_HANG_AT="1")
+        done = lab.run(*sweep, "hydra.launcher.timeout_min=5", SCRIPTED_HANG_AT="1", **variables)
         warning.result()
+    return done
+
+
+def steps(lab):
+    return [e.step for folder in lab.folders() for e in folder.read_events()[0] if e.kind == "step"]
+
+
+@pytest.mark.parametrize("requeues", [0, 1], ids=["as on Slurm", "requeued"])
+@pytest.mark.extended
+def test_a_job_at_its_time_limit_saves_and_the_run_goes_on(bare_lab, requeues):
+    sweep = (*SUBMITIT, "train.steps=3", f"+hydra.launcher.max_num_timeout={requeues}")
+    assert run_with_a_warning(bare_lab, sweep, SCRIPTED_SAVE_S="1.5").code == 0
     (folder,), (trial,) = bare_lab.folders(), bare_lab.sweep().trials
-    assert (trial.status, RunResult.read(folder.path).status) == (status, status)
-    assert [event.step for event in folder.read_events()[0] if event.kind == "step"] == steps
-    if status == "timeout":  # unlike budget.minutes, it says nothing about the setting
-        assert "hydra.launcher.timeout_min" in trial.message
-        assert bare_lab.run("-m", *sweep[3:5]).code == 0
-        assert len(bare_lab.starts()) == 2
+    assert (trial.status, RunResult.read(folder.path).status) == ("ok", "ok")
+    assert steps(bare_lab) == [1, 2, 3]
+    assert len(list(folder.path.glob(".submitit/*/*log.out"))) == 2 - requeues
+
+
+@pytest.mark.extended
+def test_a_job_that_saves_nothing_new_in_its_time_is_not_sent_again(bare_lab):
+    settings = ("train.steps=2", "train.checkpoint_on_stop=false")
+    run_with_a_warning(bare_lab, (*SUBMITIT, *settings, "+hydra.launcher.max_num_timeout=0"))
+    (trial,) = bare_lab.sweep().trials
+    assert (trial.status, "hydra.launcher.timeout_min" in trial.message) == ("timeout", True)
+    # Unlike budget.minutes, it says nothing about the setting.
+    assert (bare_lab.run("-m", *settings).code, len(bare_lab.starts())) == (0, 2)
+
+
+@pytest.mark.slow
+def test_ctrl_c_lets_a_job_save_and_the_same_command_resumes_it(bare_lab):
+    sweep = (*SUBMITIT, "train.steps=3")
+    child = bare_lab.spawn(*sweep, SCRIPTED_HANG_AT="1", SCRIPTED_SAVE_S="2")
+    wait_for(bare_lab.steps_recorded, "the job")
+    os.killpg(child.pid, signal.SIGINT)
+    assert (finished(child).code, bare_lab.folders()[0].last_checkpoint()) == (130, 1)
+    assert (bare_lab.run(*sweep).code, steps(bare_lab)) == (0, [1, 2, 3])
 
 
 @pytest.mark.parametrize(

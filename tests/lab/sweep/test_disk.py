@@ -1,38 +1,90 @@
+import shutil
+
 import pytest
+import torch
 from safetensors.numpy import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo_frontier.lab.sweep import disk
-from grpo_frontier.spec import RunSpec
-from tests.models import make_trainer, save_tiny
+from grpo_frontier.spec import ModelSpec, RunSpec
+from grpo_frontier.spec.shapes import SHAPES
+from tests.lab.harness import TINY
+from tests.models import save_tiny
+
+GRID = ("-m", "train.steps=1", "seed=0,1,2")
 
 
-def test_a_sweep_says_before_its_first_run_what_it_will_write_and_how_not_to(bare_lab):
-    start = bare_lab.run("-m", "train.steps=1", "seed=0,1").out.partition("[1/2]")[0]
-    assert "trained model: about 0.5 GB a run, and 1.1 GB for 2" in start
-    assert "add train.save_model=false." in start
+@pytest.fixture
+def leave_free(monkeypatch):
+    usage = shutil.disk_usage(".")
+    return lambda gb: monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: usage._replace(free=gb * 1e9)
+    )
 
 
-def test_runs_that_save_nothing_get_no_notice(tmp_path):
-    assert disk.forecast([RunSpec().with_values({"train.save_model": False})], 9, tmp_path) is None
-    assert disk.forecast([RunSpec()], 0, tmp_path) is None  # nothing is left to run
+def test_a_sweep_without_room_is_refused_with_its_size_and_how_to_shrink_it(bare_lab, leave_free):
+    leave_free(1.5)
+    done = bare_lab.run(*GRID)
+    assert (done.code, bare_lab.outputs.exists()) == (2, False)
+    assert "about 0.5 GB a run, and 1.6 GB for 3; only 1.5 GB is free" in done.err
+    assert "add train.save_model=false." in done.err
+    done = bare_lab.run(*GRID, "train.save_model=false")
+    assert (done.code, "will save" in done.out) == (0, False)
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    ("first", "then"),
     [
-        ({"model.dtype": "bfloat16"}, "0.3 GB a run, and 2.7 GB for 10"),
-        ({"train.checkpoint_every": 5}, "2.2 GB a run"),
-        ({"train.checkpoint_every": 5}, "add train.save_model=false train.checkpoint_every=0."),
-        ({"model.name": "nobody/never-downloaded"}, "10 in all, each as large as the model"),
+        (["seed=0,1"], ["seed=0,1,2"]),
+        (["seed=0,1,2", "hydra.sweeper.n_trials=2"], ["seed=0,1,2"]),
+        (
+            ["seed=range(0,9)", "hydra.sweeper.sampler=random", "hydra.sweeper.n_trials=2"],
+            ["seed=range(0,9)", "hydra.sweeper.sampler=random", "hydra.sweeper.n_trials=3"],
+        ),
+    ],
+    ids=["widened", "continued", "search"],
+)
+def test_only_the_runs_still_to_make_need_room(bare_lab, leave_free, first, then):
+    bare_lab.run(*GRID[:2], *first)
+    leave_free(0.6)
+    assert "0.5 GB for 1; 0.6 GB is free" in bare_lab.run(*GRID[:2], *then).out
+    leave_free(0)
+    assert (bare_lab.run(*GRID[:2], *then).code, len(bare_lab.starts())) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [],
+        ["model.dtype=bfloat16", "eval.keep_best=true"],
+        ["model.dtype=bfloat16", "train.keep_checkpoint=true"],
+        ["optimizer=sgd", "train.checkpoint_every=1", "train.save_model=false"],
     ],
 )
-def test_the_forecast_follows_the_settings(tmp_path, changes, said):
-    assert said in disk.forecast([RunSpec().with_values(changes)], 10, tmp_path)
+def test_the_estimate_is_what_a_real_run_leaves(make_lab, changes):
+    lab = make_lab(scripted=False, forked=True, mirrors=False, reports=False, store=False)
+    assert lab.run("-m", *TINY, "train.steps=1", "probe.every=0", *changes).code == 0
+    (folder,) = lab.folders()
+    files = folder.path.rglob("*.safetensors")
+    written = sum(file.stat().st_size for file in files if "probe" not in file.name)
+    spec = folder.read_spec()
+    assert disk.parameters(spec.model) * disk._bytes_kept(spec) == pytest.approx(written, rel=0.06)
+
+
+def test_a_model_of_unknown_size_is_not_refused(tmp_path, leave_free):
+    leave_free(1)
+    spec = RunSpec(model=ModelSpec(str(tmp_path)))
+    assert "10 in all, each as large as the model" in disk.check([spec], 10, tmp_path)
 
 
 def test_parameters_are_counted_as_they_are_saved(tmp_path):
     folder = save_tiny(tmp_path / "model")
     saved = load_file(f"{folder}/model.safetensors")
-    assert disk._parameters(folder) == sum(tensor.size for tensor in saved.values())
-    tiny = make_trainer(tmp_path / "run").policy
-    assert disk._parameters("tiny") == sum(p.numel() for p in tiny.parameters())
+    assert disk.parameters(ModelSpec(folder)) == sum(tensor.size for tensor in saved.values())
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_built_in_shape_has_the_parameters_of_its_model(name):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
+    assert disk.parameters(ModelSpec(name)) == pytest.approx(model.num_parameters(), rel=0.005)

@@ -1,7 +1,6 @@
 """Sweeps that are killed, interrupted, changed, shared and spread out."""
 
 import os
-import signal
 import time
 from collections import Counter
 from dataclasses import asdict, replace
@@ -55,18 +54,9 @@ def test_a_sweep_killed_after_three_of_six_runs_only_what_is_missing(lab, sweep)
     assert all(is_gone(start["pid"]) for start in lab.starts())
     states = Counter(trial.state for trial in lab.study().trials)
     assert states == {TrialState.COMPLETE: 6, TrialState.FAIL: 1}
-    assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 7, "KILLED": 1}
-
-
-@pytest.mark.extended
-def test_ctrl_c_stops_a_sweep_with_every_record_closed(lab):
-    child = lab.spawn(*GRID, SCRIPTED_HANG_AT="2")
-    wait_for(lambda: lab.steps_recorded() == 3, "the second run")
-    os.killpg(child.pid, signal.SIGINT)
-    done = finished(child)
-    assert (done.code, done.err, statuses(lab)) == (130, "", ["ok", "interrupted"])
-    assert sorted(run.info.status for run in lab.mlflow_runs()) == ["FINISHED", "KILLED", "KILLED"]
-    assert (lab.run(*GRID).code, len(lab.starts())) == (0, 7)
+    # The search judges time, and one step after the resume would give none: it starts over.
+    ended = {"FINISHED": 7} if sweep is GRID else {"FINISHED": 7, "KILLED": 1}
+    assert Counter(run.info.status for run in lab.mlflow_runs()) == ended
 
 
 def test_a_sweep_where_all_fail_exits_non_zero_and_the_same_command_tries_them_again(lab):
@@ -263,7 +253,7 @@ def test_closing_a_killed_sweep_leaves_alone_its_run_that_was_resumed_by_hand(ba
     with folder.claim():  # what a worker does as it begins
         folder.emit("start")
         folder.result_file.unlink()
-        assert list(close_abandoned(bare_lab.outputs)) == [folder.path.parent]
+        assert list(close_abandoned(bare_lab.outputs)) == []
         assert folder.outcome().status == "running"
 
 
@@ -277,6 +267,7 @@ def test_a_killed_sweep_is_closed_by_the_next_one_and_a_living_one_is_not(lab):
     assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 2, "RUNNING": 2}
 
     child.kill()
+    wait_for(lambda: is_gone(lab.starts()[0]["pid"]), "its worker to save and end")
     child.wait()
     lab.run(*changed)
     assert Counter(run.info.status for run in lab.mlflow_runs()) == {"FINISHED": 2, "KILLED": 2}

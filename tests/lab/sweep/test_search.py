@@ -26,6 +26,11 @@ def sweeper(**settings):
     return ["-m", "train.steps=2", *(f"hydra.sweeper.{k}={v}" for k, v in settings.items())]
 
 
+def as_in_a_sweep(words):
+    assert "keep_checkpoint" not in " ".join(words)
+    return Composer.open().spec([*words, "train.keep_checkpoint=false"])
+
+
 def plan_of(name, *overrides):
     composer = Composer.open(name)
     settings = SweepSettings.from_dict(plain_data(composer.config([]).hydra.sweeper))
@@ -93,10 +98,9 @@ def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(bare
 
 
 @pytest.mark.parametrize(("space", "total"), [("1,2,3", 3), ("range(1,99)", 20)])
-def test_a_search_counts_on_no_more_trials_than_its_space_holds(tmp_path, space, total):
+def test_a_search_counts_on_no_more_trials_than_its_space_holds(space, total):
     aims = SweepSettings(sampler="tpe", minimize=["time/step_s"])
-    plan = Plan.make(Composer.open(), aims, [f"train.prompts={space}"])
-    assert Search(plan, Study(tmp_path, "sqlite://", aims.objectives)).total == total
+    assert Plan.make(Composer.open(), aims, [f"train.prompts={space}"]).total == total
 
 
 def late_failures(folder, sampler, seed):
@@ -125,7 +129,7 @@ def test_running_out_of_memory_steers_the_sampler(tmp_path, sampler, searches):
 
 def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(make_lab):
     lab = make_lab(reports=False)
-    sweep = [*sweeper(maximize="[reward/eval_after]"), "train.steps=9"]
+    sweep = [*sweeper(maximize="[reward/eval_after]", prune="true"), "train.steps=9"]
     sweep.append("train.lr=3e-5,2e-5,4e-5,1e-8,1e-4")
     assert lab.run(*sweep, SCRIPTED_HANG_AT="4", SCRIPTED_HANG_STEP="3").code == 0
     trials = lab.sweep().trials
@@ -135,7 +139,45 @@ def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(make_lab):
     assert len(lab.folders()[3].curves()) == 3
     tagged = [run.info.run_name for run in lab.mlflow_runs() if "pruned" in run.data.tags]
     assert tagged == [trials[3].name]
+    assert not lab.folders()[3].last_checkpoint()
     assert (lab.run(*sweep).code, len(lab.starts())) == (0, 5)
+
+    sweep.remove("hydra.sweeper.prune=true")  # as in a grid that an earlier version pruned
+    assert (lab.run(*sweep).code, len(lab.starts())) == (0, 6)
+    assert [trial.status for trial in lab.sweep().trials] == ["ok"] * 5
+
+
+def test_a_grid_finds_the_setting_that_learns_late(bare_lab):
+    sweep = [*sweeper(maximize="[reward/eval_after]"), "train.steps=6"]
+    bare_lab.run(
+        *sweep, "train.lr=3e-5,2e-5,4e-5,1e-8", SCRIPTED_LATE="1e-8", SCRIPTED_STEP_S="0.05"
+    )
+    trials = bare_lab.sweep().trials
+    assert [(t.status, t.frontier) for t in trials] == [("ok", False)] * 3 + [("ok", True)]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "prune", "prunes"),
+    [("grid", None, False), ("grid", True, True), ("tpe", None, True), ("tpe", False, False)],
+)
+def test_a_search_prunes_unless_told_not_to_and_a_grid_only_when_asked(sampler, prune, prunes):
+    aims = SweepSettings(sampler=sampler, prune=prune, maximize=["reward/eval_after"])
+    assert Plan.make(Composer.open(), aims, ["head=fused,full"]).prunes == prunes
+
+
+def test_only_feasible_trials_set_the_median_that_prunes(tmp_path):
+    study = Study(tmp_path, "sqlite://", {"reward/eval_after": "maximize"})
+
+    def finish(reward, status="ok", broken=()):
+        handle = study.optuna.ask()
+        handle.report(reward, 5)
+        summary = {"reward/eval_after": reward}
+        study.tell(handle, Trial(handle.number, status=status, summary=summary, broken=broken), {})
+        return study.median_at(5)
+
+    failed = [finish(0.9, status) for status in ("diverged", "oom", "timeout", "crashed")]
+    assert [*failed, finish(0.9, broken=["a <= 1"]), finish(0.1), finish(0.4)] == [-math.inf] * 7
+    assert finish(0.2) == 0.2
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +222,7 @@ def test_each_printed_command_gives_the_spec_that_was_measured(swept):
         if t.frontier
         for name in t.runs
     ]
-    printed = [Composer.open().spec(words) for words in printed_commands(done.out)]
+    printed = [as_in_a_sweep(words) for words in printed_commands(done.out)]
     assert len(printed) == 2
     assert printed == [RunFolder(path).read_spec() for path in reversed(folders)]
 
@@ -243,4 +285,4 @@ def test_the_sweeps_record_is_versioned_and_names_its_runs(bare_lab):
     assert len(record["trials"]) == 2
     for trial in record["trials"]:
         (name,) = trial["runs"]
-        assert Composer.open().spec(trial["overrides"]) == RunFolder(folder / name).read_spec()
+        assert as_in_a_sweep(trial["overrides"]) == RunFolder(folder / name).read_spec()

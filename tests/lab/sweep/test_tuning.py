@@ -203,7 +203,7 @@ def test_a_killed_search_goes_on_tuning_and_reports_only_the_best_rate(make_lab)
     reported = [(run.spec.seed, run.spec.train.lr) for run in sources.read([folder]).runs]
     assert reported == [(0, 1e-4)] * 2
     runs = [run for run in lab.mlflow_runs() if "sweep" in run.data.tags]
-    assert len(runs) == len(hashes)
+    assert len(runs) == len(set(hashes))
     assert {run.info.run_name for run in runs if "tuning" not in run.data.tags} == set(trials)
     assert "RUNNING" not in {run.info.status for run in runs}
     (folder / "sweep.json").write_text("{")

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.hub import adapter_base
+from grpo_frontier.lab.config.imports import imported_files
 from grpo_frontier.spec import RunSpec
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
@@ -16,9 +18,19 @@ _WEIGHTS_SAMPLE = 2**20  # bytes read from each end of a file of weights
 
 def fingerprints(spec: RunSpec) -> dict[str, str]:
     """A digest of each input file, by its path. Raises `BadInput` if one is missing."""
+    spec = spec.with_environment()
+    return _digests(spec, [*_named_files(spec), *_indirect_files(spec)])
+
+
+def own_fingerprints(spec: RunSpec) -> dict[str, str]:
+    """Those of the files that stored runs and sweeps are named after."""
+    return _digests(spec, _named_files(spec.with_environment()))
+
+
+def _digests(spec: RunSpec, files: list[tuple[str, str]]) -> dict[str, str]:
     spec.task.check_has_rows()
     digests = {}
-    for key, name in _named_files(spec.with_environment()):
+    for key, name in files:
         try:
             digests[name] = _fingerprint(name)
         except FileNotFoundError:
@@ -35,9 +47,14 @@ def changed_files(digests: Mapping[str, str]) -> list[str]:
     return [name for name, was in digests.items() if not _exists(name) or _fingerprint(name) != was]
 
 
+def outdated(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
+    """Whether a file of the `old` fingerprints has other contents now. It may have moved."""
+    return any(new.get(name, was) != was or was not in new.values() for name, was in old.items())
+
+
 def identity(spec: RunSpec) -> str:
-    """Equal for two runs that would do the same work on the same files."""
-    return short_hash([spec.with_environment().hash(), *fingerprints(spec).values()])
+    """Equal for two runs that would do the same work on the files that they name."""
+    return short_hash([spec.with_environment().hash(), *own_fingerprints(spec).values()])
 
 
 def short_hash(data: object) -> str:
@@ -53,19 +70,42 @@ def _named_files(spec: RunSpec) -> list[tuple[str, str]]:
         for key in ("chat_template", "prompt_template"):
             if (template := getattr(task, key)) and _exists(template):
                 named.append((f"task.{key}", template))
-        code = {
-            "task.rewards": task.rewards,
-            "task.tools": task.tools,
-            "task.environment": [task.environment or ""],
-        }
-        for key, entries in code.items():
-            for source in (entry.rpartition(":")[0] for entry in entries):
-                module = f"{source.replace('.', '/')}.py"
-                if source.endswith(".py"):
-                    named.append((key, source))
-                elif source and _exists(module):
-                    named.append((key, module))
+    for key, source in _code(spec):
+        module = f"{source.replace('.', '/')}.py"
+        if source.endswith(".py"):
+            named.append((key, source))
+        elif _exists(module):
+            named.append((key, module))
     return [(key, name) for key, name in named if name]
+
+
+def _indirect_files(spec: RunSpec) -> list[tuple[str, str]]:
+    """What the user's code imports, and the folders that stand where a hub id could."""
+    base, known = (
+        adapter_base(spec.model),
+        {Path(name).expanduser() for _, name in _named_files(spec)},
+    )
+    folders = [("model.name", base and base.name), ("task.dataset", spec.task.dataset)]
+    modules = imported_files([source for _, source in _code(spec)])
+    return [(key, name) for key, name in folders if name and _exists(name)] + [
+        ("An import", name) for name in modules if Path(name) not in known
+    ]
+
+
+def _code(spec: RunSpec) -> list[tuple[str, str]]:
+    """Each key that names code of the user's, with that file or module."""
+    task = spec.task
+    entries = {
+        "rewards": task.rewards,
+        "tools": task.tools,
+        "environment": [task.environment or ""],
+    }
+    return [
+        (f"task.{key}", source)
+        for key, names in entries.items()
+        for name in names
+        if task.name != "synthetic" and (source := name.rpartition(":")[0])
+    ]
 
 
 def _fingerprint(name: str) -> str:

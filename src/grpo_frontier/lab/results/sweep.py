@@ -76,6 +76,8 @@ class SweepRecord:
     format: int = FORMAT
     tune: list[str] = field(default_factory=list)  # keys whose best value stands for each setting
     tune_runs: int | None = None  # the most runs for tuning one key of one setting
+    commits: dict[str, str] = field(default_factory=dict)  # of each model and data set on the hub
+    question: str | None = None  # the name that it would have without commits and imported modules
 
     def write(self, folder: Path) -> None:
         write_json(folder / SWEEP_FILE, asdict(self))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import lock
-from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
-from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
+from grpo_frontier.lab.sweep.archive import close_killed, run_folders
 
 _LOCK = ".sweeping.lock"
 
@@ -37,14 +37,15 @@ def close_abandoned(output_dir: Path) -> Iterator[Path]:
 
 def _close(sweep: Path) -> list[Path]:
     record = SweepRecord.read(sweep)  # it may have ended since it was last read
-    if record.status != "running" or record.name != sweep.name:
+    runs = run_folders(sweep)
+    # A run that is still saving, or was resumed by hand, leaves the closing to a later sweep.
+    if record.status != "running" or any(folder.is_being_run() for folder in runs):
         return []
-    archive = Archive(sweep.parents[1], record)
-    names = {path.name: "" for path in archive.run_folders()}
-    runs = list(archive.close_runs_of(Trial(0, runs=names)))
+    for folder in runs:
+        close_killed(folder)
     trials = [
         replace(trial, status="interrupted") if trial.status == "running" else trial
         for trial in record.trials
     ]
     replace(record, status="interrupted", trials=trials).write(sweep)
-    return [*runs, sweep]
+    return [*(folder.path for folder in runs), sweep]

@@ -18,7 +18,6 @@ from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.results.frontier import by_hardware
 from grpo_frontier.lab.results.sweep import NOT_EXACT, PREDICTED, SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
-from grpo_frontier.lab.sweep import disk
 from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
 from grpo_frontier.lab.sweep.plan import Plan
@@ -36,14 +35,14 @@ _WHAT_IS_LEFT = (
 _BUDGETS = {"host_gib": "memory/host_peak_mib", "device_gib": "memory/peak_mib"}
 
 
-def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> None:
+def introduce(plan: Plan, archive: Archive, done: int) -> None:
     for change in archive.changes:
         terminal.note(change)
     if archive.changes:
         terminal.note("This is a new sweep. It takes over only runs that it would repeat exactly.")
     if plan.skipped:
         terminal.note(f"{len(plan.skipped)} invalid combinations are left out. {plan.skipped[0]}")
-    examples = plan.examples()
+    examples, total = plan.examples(), plan.total
     for notice in _without_effect(plan, examples):
         terminal.note(notice)
     what = (
@@ -57,10 +56,6 @@ def introduce(plan: Plan, archive: Archive, total: int | None, done: int) -> Non
         say(f"{repeats} more would only repeat one of them.")
     if done:
         say(f"{done} already done. To measure afresh, add hydra.sweeper.name=<a new name>.")
-    if total and not plan.worst_case:  # a fit deletes what each trial saved
-        runs = (total - done) * max(1, len(plan.seeds))
-        if forecast := disk.forecast(examples, runs, archive.path):
-            terminal.note(forecast)
 
 
 def no_gpu_measured(record: SweepRecord, remedies: Remedies | None = None) -> str | None:
@@ -144,11 +139,10 @@ def _without_effect(plan: Plan, examples: list[RunSpec]) -> list[str]:
     swept = [] if plan.worst_case else [f"{d.key}={d.text}" for d in plan.dimensions]
     notices = unused.without_effect([*plan.composer.on_base(plan.fixed), *swept], examples)
     settings, usual = plan.settings, SweepSettings()
-    notices += [
-        f"{text} has no effect, because a sweep's runs write no checkpoint when they are stopped."
-        for text in (*plan.fixed, *swept)
-        if text.startswith("train.checkpoint_on_stop=") and "true" in text.lower()
-    ]
+    if settings.prune and not plan.prunes:
+        notices.append(
+            "hydra.sweeper.prune has no effect. It needs one objective, to maximize a reward."
+        )
     if settings.seeds and plan.seeds != settings.seeds:
         notices.append("hydra.sweeper.seeds has no effect, because seed is set as well.")
     if settings.headroom != usual.headroom and settings.sampler != "fit":
@@ -234,7 +228,10 @@ def _failures(record: SweepRecord, folder: Path) -> None:
         say(f"{trial.name} {_failure(trial)}")
         say(f"  log: {folder / list(trial.runs)[-1] / 'worker.log'}")
     if crashed:
-        say(f"{len(crashed)} crashed. The same command tries again what crashed, and only that.")
+        say(
+            f"{len(crashed)} crashed. The same command tries only those again, each from its last "
+            "checkpoint. To start one over instead, delete its folder."
+        )
 
 
 def _frontier_answer(record: SweepRecord, frontier: list[Trial]) -> None:

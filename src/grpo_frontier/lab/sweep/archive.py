@@ -3,49 +3,65 @@
 import itertools
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import hub
+from grpo_frontier.lab.config.inputs import outdated
 from grpo_frontier.lab.results.labels import RunLabel, slug
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, MEASURED, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, distinguishing
 
-_ORPHAN_EXIT_S = 60  # a worker ends within seconds of its parent, and a job's soon after
-
 
 class Archive:
     def __init__(self, output_dir: Path, planned: SweepRecord) -> None:
-        self.path = output_dir / "sweeps" / planned.name
+        """Writes nothing."""
+        stored = _with_first_known(list(_relatives(output_dir / "sweeps", planned)), planned)
+        stored.sort(key=lambda old: -old.updated)
+        same = next((old for old in stored if _is_same(old, planned)), None)
+        self._earlier = [old for old in stored if old is not same]
         self.record = planned
         self.changes: list[str] = []  # since the sweep that this one replaces
-        self._earlier = list(_relatives(self.path.parent, planned))
-        if (self.path / SWEEP_FILE).exists():
-            self.record = replace(planned, started=SweepRecord.read(self.path).started)
-        elif self._earlier:
-            self.changes = _changes(max(self._earlier, key=lambda item: item.updated), planned)
-        self.path.mkdir(parents=True, exist_ok=True)
+        if same:
+            commits = same.commits | planned.commits
+            self.record = replace(
+                planned, name=same.name, started=same.started, trials=same.trials, commits=commits
+            )
+        elif stored:
+            self.changes = _changes(stored[0], planned)
+        self.path = output_dir / "sweeps" / self.record.name
+        if not same and (self.path / SWEEP_FILE).exists():
+            SweepRecord.read(self.path)  # raises if it is damaged, or from a newer version
 
     def save(self, trials: list[Trial], status: str = "running") -> None:
         self.record = replace(self.record, trials=trials, status=status, updated=time.time())
         self.record.write(self.path)
 
-    def run_folders(self) -> list[Path]:
-        return sorted(file.parent for file in self.path.glob("*/run.json"))
+    def measured(self, spec: RunSpec, label: RunLabel) -> RunFolder | None:
+        """A folder, of this sweep or an earlier one, that holds the run's result."""
+        sweeps = (self.record, *self._earlier)
+        attempts = (folder for sweep in sweeps for folder in self._attempts(sweep, spec, label))
+        return next(filter(is_measured, attempts), None)
+
+    def unfinished(self, spec: RunSpec, label: RunLabel) -> RunFolder | None:
+        return next(filter(is_unfinished, self._attempts(self.record, spec, label)), None)
 
     def folder_for(self, spec: RunSpec, label: RunLabel) -> tuple[RunFolder, bool]:
         """The run's folder, and whether it already holds the result."""
-        if found := _measured(self.path, spec, label):
-            return found, True
+        source = self.measured(spec, label)
+        if source and source.path.parent == self.path:
+            return source, True
+        if not source and (folder := self.unfinished(spec, label)):
+            folder.write_spec(spec.with_values({"resume": str(folder.path.absolute())}))
+            return folder, False
         stem = f"{label.trial:03d}-{slug(label.name)}"
         names = (f"{stem}{'+' * retry}-{label.identity}" for retry in itertools.count())
         folder = RunFolder(next(self.path / n for n in names if not (self.path / n).exists()))
         folder.path.mkdir()
-        sources = (_measured(self.path.parent / item.name, spec, label) for item in self._earlier)
-        source = next(filter(None, sources), None)
         folder.write_spec(spec)
         label.write(folder)
         if source:  # the result last: it is what marks a folder as done
@@ -57,43 +73,84 @@ class Archive:
             ):
                 if file.exists():
                     shutil.copyfile(file, folder.path / file.name)
+        elif pins := hub.pins(spec.model, self.record.commits):  # the hub may move meanwhile
+            folder.emit("setup", effective=pins)
         return folder, source is not None
 
-    def close_runs_of(self, lost: Trial) -> Iterator[Path]:
-        """Give the runs of a trial whose process was killed their results."""
-        for name in lost.folders:
-            folder = RunFolder(self.path / name)
-            if folder.is_being_run() and folder.read_spec().resume:
-                continue  # whoever resumed it records its end
-            deadline = time.monotonic() + _ORPHAN_EXIT_S
-            while folder.is_being_run() and time.monotonic() < deadline:
-                time.sleep(0.2)
-            if folder.spec_file.exists():  # else it ran on a machine with its own output_dir
-                if not folder.result_file.exists():
-                    folder.record_end("interrupted", "The sweep's process was killed.")
-                    folder.conclude()
-                yield folder.path
+    def _attempts(self, sweep: SweepRecord, spec: RunSpec, label: RunLabel) -> Iterator[RunFolder]:
+        """The folders in which a sweep made this very run, on inputs that have not changed."""
+        if _has_moved(sweep, self.record, map(str, hub.repos_of(spec))):
+            return
+        # The sweep may know of modules that a run of an earlier version did not record.
+        known = {name: sweep.data[name] for name in label.inputs if name in sweep.data}
+        wanted = spec.with_environment().hash()
+        for path in sorted((self.path.parent / sweep.name).glob(f"*-{label.identity}")):
+            folder = RunFolder(path)
+            with suppress(BadInput):
+                # It may have been resumed by hand since, to more steps.
+                is_same = folder.read_spec().with_environment().hash() == wanted
+                if is_same and not outdated(known | RunLabel.read(folder).inputs, label.inputs):
+                    yield folder
 
 
-def _measured(sweep: Path, spec: RunSpec, label: RunLabel) -> RunFolder | None:
-    for file in sweep.glob(f"*-{label.identity}/result.json"):
-        with suppress(BadInput):
-            result = RunResult.read(file)
-            measured = result.status in MEASURED and result.message != JOB_TIMEOUT
-            # It may have been resumed by hand since, to more steps.
-            if measured and RunSpec.from_record(result.spec).hash() == spec.hash():
-                return RunFolder(file.parent)
-    return None
+def run_folders(sweep: Path) -> list[RunFolder]:
+    return [RunFolder(file.parent) for file in sorted(sweep.glob("*/run.json"))]
+
+
+def is_measured(folder: RunFolder) -> bool:
+    with suppress(BadInput):
+        if folder.result_file.exists():
+            result = RunResult.read(folder.path)
+            return result.status in MEASURED and result.message != JOB_TIMEOUT
+    return False
+
+
+def is_unfinished(folder: RunFolder) -> bool:
+    """Whether the run can go on from a checkpoint, or its worker may yet write one."""
+    return folder.is_being_run() or bool(folder.last_checkpoint() and not is_measured(folder))
+
+
+def close_killed(folder: RunFolder) -> None:
+    """Give a result to a run that was killed with its sweep, unless a worker is there to do so."""
+    if not folder.result_file.exists() and not folder.is_being_run():
+        folder.record_end("interrupted", "The sweep's process was killed.")
+        folder.conclude()
+
+
+def _with_first_known(stored: list[SweepRecord], new: SweepRecord) -> list[SweepRecord]:
+    """A sweep that recorded no commits and imports is taken to have had those first recorded."""
+    first = min((old for old in stored if old.question), key=lambda old: old.started, default=None)
+    if first is None:
+        return stored
+    data = {name: digest for name, digest in first.data.items() if name in new.data}
+    return [
+        old if old.question else replace(old, data=data | old.data, commits=first.commits)
+        for old in stored
+    ]
+
+
+def _is_same(old: SweepRecord, new: SweepRecord) -> bool:
+    """A commit that could not be looked up for one of the two counts as unchanged."""
+    if (old.question or old.name) != new.question:
+        return False
+    return not outdated(old.data, new.data) and not _has_moved(old, new, new.commits)
+
+
+def _has_moved(old: SweepRecord, new: SweepRecord, repos: Iterable[str]) -> bool:
+    both = old.commits.keys() & new.commits.keys()
+    return any(old.commits[repo] != new.commits[repo] for repo in repos if repo in both)
 
 
 def _relatives(sweeps: Path, new: SweepRecord) -> Iterator[SweepRecord]:
-    """Earlier sweeps of the same title and settings, over keys that include or extend these."""
+    """Stored sweeps of the same title and settings, over keys that include or extend these."""
     for file in sweeps.glob(f"{slug(new.title)}-*/{SWEEP_FILE}"):
         with suppress(BadInput):
             old = SweepRecord.read(file.parent)
             same = distinguishing(old.settings) == distinguishing(new.settings)
             related = old.space.keys() <= new.space.keys() or old.space.keys() >= new.space.keys()
-            if same and related and old.title == new.title and old.name != new.name:
+            asked_alike = (old.question or old.name) == new.question
+            is_relative = asked_alike or (same and related and old.title == new.title)
+            if is_relative and old.name == file.parent.name:
                 yield old
 
 
@@ -101,7 +158,12 @@ def _changes(old: SweepRecord, new: SweepRecord) -> list[str]:
     changes = [
         f"{name} was edited" if name in old.data else f"{name} is a new input"
         for name, digest in new.data.items()
-        if old.data.get(name) != digest and digest not in old.data.values()
+        if old.data.get(name) != digest and (name in old.data or digest not in old.data.values())
+    ]
+    changes += [
+        f"the hub's {repo} moved from commit {old.commits[repo][:8]} to {commit[:8]}"
+        for repo, commit in new.commits.items()
+        if _has_moved(old, new, [repo])
     ]
     changes += [
         f"{option} was edited"

@@ -8,20 +8,21 @@ from pathlib import Path
 
 from hydra.types import HydraContext
 from omegaconf import DictConfig
-from optuna.pruners import MedianPruner
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import hub
 from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.progress import Board
 from grpo_frontier.lab.console.time_left import in_words, sweep_seconds_left
 from grpo_frontier.lab.results.frontier import with_frontier
-from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, MEASURED, Trial
 from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import POLL_S
-from grpo_frontier.lab.sweep import answer, tuning
+from grpo_frontier.lab.sweep import answer, disk, tuning
 from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned
-from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.archive import Archive, close_killed, is_unfinished, run_folders
 from grpo_frontier.lab.sweep.fit.trials import with_fastest
 from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.launchers import Placement
@@ -32,8 +33,10 @@ from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.storage import explained_storage_errors, storage_url
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker, brief
+from grpo_frontier.records import RunFolder
 
 _ASK_AGAIN_S = 1  # while the only trials left are other processes'
+_STOPPING = "Stopping. Each run saves its last whole step; a second Ctrl-C kills it."
 
 
 def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str]) -> Outcome:
@@ -44,19 +47,19 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     )
     tuning.check(plan)
     placement = Placement(context, config, settings.parallel)
-    archive = Archive(plan.output_dir, plan.record())
+    archive = Archive(plan.output_dir, plan.record(hub.current_commits(plan.examples())))
+    forecast = _check_disk(plan, archive)
+    archive.path.mkdir(parents=True, exist_ok=True)
     url = storage_url(archive.path, settings.storage)
     with explained_storage_errors(url), at_work(archive.path):
         study = Study(archive.path, settings.storage, settings.objectives)
-        steps = plan.composer.values(plan.fixed)["train.steps"]
-        study.optuna.pruner = MedianPruner(n_startup_trials=3, n_warmup_steps=max(2, steps // 3))
         with interrupt.Interrupt() as signals, Tracker(plan.output_dir, signals) as tracker:
             with Board() as board:
                 foresight = Foresight(plan, placement.is_here, board.note_once)
                 bench = Bench(plan, study, archive, placement, tracker, board, foresight)
                 status = "interrupted"
                 try:
-                    status = _Sweep(bench, signals).run()
+                    status = _Sweep(bench, signals).run(forecast)
                 finally:
                     foresight.predictor.close()
                     archive.save(archive.record.trials, status)
@@ -67,6 +70,21 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     answer.show(archive.record, plan, archive.path, url, page, foresight.remedies)
     code = {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
     return Outcome(code, asdict(archive.record) | {"folder": str(archive.path.absolute())})
+
+
+def _check_disk(plan: Plan, archive: Archive) -> str | None:
+    """Counts only the runs that are still to make. A fit deletes what each trial saved."""
+    if plan.worst_case:
+        return None
+    trials = [trial for trial in archive.record.trials if trial.message != JOB_TIMEOUT]
+    done = {t.key for t in trials if t.status in MEASURED or (t.pruned and plan.prunes)}
+    if not plan.grid:
+        runs = ((plan.total or 0) - len(done)) * max(1, len(plan.seeds))
+        return disk.check(plan.examples(), runs, archive.path)
+    points = [point for key, point in list(plan.grid.items())[: plan.total] if key not in done]
+    specs = [plan.run_spec(overrides) for point in points for overrides in plan.runs(point)]
+    specs = [spec for spec in specs if not archive.measured(spec, RunLabel.of(spec, "", []))]
+    return disk.check(specs, len(specs), archive.path)
 
 
 def _report(folder: Path) -> Path | None:
@@ -90,14 +108,15 @@ class _Sweep:
         self._slots = bench.placement.slots(processes)
         bench.study.storage.meanwhile = self._while_storage_is_away
 
-    def run(self) -> str:
+    def run(self, forecast: str | None) -> str:
         """Returns the sweep's status."""
         self._begin()
+        if forecast:
+            terminal.note(forecast)
         try:
             self._work()
         finally:
-            for trial in self._active:
-                trial.close()
+            self._stop_the_rest()
         trials = self._save()
         if self._signals.count:
             return "interrupted"
@@ -111,23 +130,24 @@ class _Sweep:
         trials = self._save()
         bench.tracker.follow(bench.archive.path)
         in_hand = {name for trial in trials if trial.status == "running" for name in trial.folders}
-        for path in bench.archive.run_folders():  # MLflow may have missed some of them
-            if path.name not in in_hand and (path / "result.json").exists():
-                bench.tracker.finish(path)
+        for folder in run_folders(bench.archive.path):  # MLflow may have missed some of them
+            if folder.path.name not in in_hand and folder.result_file.exists():
+                self._mirror(folder)
         done = [t for t in self._search.settled(trials).values() if t.status != "running"]
         for notice in bench.plan.notices():
             terminal.note(notice)
-        answer.introduce(bench.plan, bench.archive, self._search.total, len(done))
+        answer.introduce(bench.plan, bench.archive, len(done))
         self._done = len(done)
         tuning.introduce(bench.plan)
 
     def _work(self) -> None:
         ask_at = 0.0
         while True:
-            if total := self._search.total:
+            if total := self._bench.plan.total:
                 self._bench.board.show_sweep(self._done, total, self._seconds_left())
             for running in list(self._active):
                 if self._signals.count:
+                    self._bench.board.note_once(_STOPPING)
                     running.stop(self._signals.reason)
                 if self._signals.insists:
                     running.kill()
@@ -150,6 +170,20 @@ class _Sweep:
                 ask_at = time.monotonic() + _ASK_AGAIN_S
             time.sleep(POLL_S)
 
+    def _stop_the_rest(self) -> None:
+        """If the sweep is failing. Their trials stay open, for the next process to repair."""
+        for running in self._active:
+            running.stop("The command that started it failed.")
+        for running in self._active:
+            while running.is_running() and not self._signals.insists:
+                time.sleep(POLL_S)
+            running.close()
+
+    def _mirror(self, folder: RunFolder) -> None:
+        """A run that will go on stays open in MLflow, at most until this command ends."""
+        tracker = self._bench.tracker
+        (tracker.follow if is_unfinished(folder) else tracker.finish)(folder.path)
+
     def _while_storage_is_away(self) -> None:
         if self._signals.count:
             raise KeyboardInterrupt
@@ -158,8 +192,10 @@ class _Sweep:
 
     def _repair(self) -> None:
         for lost in self._bench.study.repair():
-            for path in self._bench.archive.close_runs_of(lost):
-                self._bench.tracker.finish(path)
+            for folder in (RunFolder(self._bench.archive.path / name) for name in lost.folders):
+                if folder.spec_file.exists():  # else it ran on a machine with its own output_dir
+                    close_killed(folder)
+                    self._mirror(folder)
             if lost.key:
                 terminal.note(f"The process that was running {lost.name} was killed.")
 
@@ -172,10 +208,10 @@ class _Sweep:
         return trials
 
     def _seconds_left(self) -> float | None:
-        if not self._search.total or self._signals.count:
+        if not self._bench.plan.total or self._signals.count:
             return None
         running = [trial.seconds for trial in self._active]
-        left = self._search.total - self._done
+        left = self._bench.plan.total - self._done
         return sweep_seconds_left(self._durations, running, left, self._slots)
 
     def _finished(self, trial: Trial, running: RunningTrial) -> None:
@@ -186,7 +222,7 @@ class _Sweep:
         if caveat := answer.no_gpu_measured(self._bench.archive.record):
             self._bench.board.note_once(caveat)
         record = self._bench.archive.record
-        answer.announce(trial, self._done, self._search.total, record, running.reused)
+        answer.announce(trial, self._done, self._bench.plan.total, record, running.reused)
         if (left := in_words(self._seconds_left())) and not terminal.can_redraw():
             terminal.say(f"The sweep has {left}.")
         self._bench.placement.check_launcher()

@@ -4,11 +4,13 @@ import copy
 import functools
 import json
 import shutil
+import signal
 import threading
 import time
+import uuid
 from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from hydra.core.plugins import Plugins
@@ -21,23 +23,29 @@ from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.process import POLL_S, Worker
-from grpo_frontier.lab.runs.resume import has_checkpoint
+from grpo_frontier.lab.sweep.archive import is_measured
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief
-from grpo_frontier.records import RunFolder, RunResult, Status, write_json
+from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, write_json
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.stops import WITHOUT_CHECKPOINT
+from grpo_frontier.stops import GRACE_VARIABLE, SignalLog
 
 _LEASE = ".lease"  # a job goes on only while its sweep keeps touching this file
 _RENEW_S = 5
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # of a job's time limit, or of its preemption
 
 
 class Job:
     """A run handed to a Hydra launcher. It talks to the sweep through the run's folder alone."""
 
-    def __init__(self, folder: RunFolder, launcher: Launcher, overrides: list[str]) -> None:
-        self.folder = folder
-        self._lease = folder.path / _LEASE
+    def __init__(
+        self, folder: RunFolder, lease: Path, launcher: Launcher, overrides: list[str]
+    ) -> None:
+        self.folder, self._lease = folder, lease
+        _, self._first_event = folder.read_events()
+        self._resumes = bool(folder.last_checkpoint())
+        for earlier in folder.path.glob(f"{_LEASE}*"):  # its job may still be in the queue
+            earlier.unlink(missing_ok=True)
         write_json(self._lease, asdict(Owner.me()))
         self._renew_at = 0.0
         self.failure: Exception | None = None  # what the launcher raised
@@ -50,30 +58,41 @@ class Job:
         self._thread.start()
 
     def poll(self) -> RunResult | None:
-        if self._thread.is_alive() and not self._abandoned:
+        # A worker whose job was killed around it goes on until it has saved.
+        if (self._thread.is_alive() or self.folder.is_being_run()) and not self._abandoned:
             if self._stop_reason is None and time.monotonic() > self._renew_at:
                 self._renew_at = time.monotonic() + _RENEW_S
                 self._lease.touch()
             return None
         self._lease.unlink(missing_ok=True)
-        self.folder.record_end(*self._ending())
-        return self.folder.conclude()
+        self._record_end()
+        result = self.folder.conclude()
+        # Slurm's warning may have reached the worker first, which takes it for any other stop.
+        if result.status == "interrupted" and self._ending()[0] == "timeout":
+            return replace(result, status="timeout", message=JOB_TIMEOUT)
+        return result
 
     def has_started(self) -> bool:
-        return any(event.kind == "start" for event in self.folder.read_events()[0])
+        return any(event.kind == "start" for event in self.folder.read_events(self._first_event)[0])
 
     def stop(self, reason: str) -> None:
         self._stop_reason = reason
         self._lease.unlink(missing_ok=True)
-        self._abandoned |= not self.folder.events_file.exists()  # queued; it will end at once
+        self._abandoned |= not self.has_started()  # queued; it will end at once
 
     def kill(self) -> None:
         self.stop(self._stop_reason or "The sweep stopped.")
         self._abandoned = True
         with suppress(OSError):
-            self.folder.record_end(*self._ending())
+            self._record_end()
 
     close = kill
+
+    def _record_end(self) -> None:
+        if self._resumes and not self.has_started():  # or the end of its last attempt would stand
+            self.folder.emit("start", format=FORMAT)
+            self._resumes, self._first_event = False, self.folder.read_events()[1]
+        self.folder.record_end(*self._ending())
 
     def _ending(self) -> tuple[Status, str]:
         """For a job that recorded no end of its own."""
@@ -107,8 +126,10 @@ class Placement:
     def slots(self, processes: int) -> int:
         return self._parallel or max(1, len(self._gpus) // processes)
 
-    def start(self, folder: RunFolder, spec: RunSpec) -> Worker | Job:
-        variables, at_once = dict(WITHOUT_CHECKPOINT), self.slots(spec.train.processes)
+    def start(self, folder: RunFolder, spec: RunSpec, saves: bool) -> Worker | Job:
+        """A run that `saves` is given the time to write a checkpoint when it is stopped."""
+        variables = {} if saves else {GRACE_VARIABLE: "0"}
+        at_once = self.slots(spec.train.processes)
         if self.is_here and at_once > 1:
             threads = devices.threads_for_each(at_once * spec.train.processes)
             variables["OMP_NUM_THREADS"] = str(threads)
@@ -144,9 +165,10 @@ class Placement:
             config.hydra.sweep.dir = place.replace("${", "\\${")
             config.hydra.overrides.hydra, config.hydra.overrides.task = kept, []
             config.hydra.job.override_dirname = ""
-        task = functools.partial(_supervise, place, variables)
+        lease = Path(place, f"{_LEASE}-{uuid.uuid4().hex}")
+        task = functools.partial(_supervise, lease, variables)
         launcher = Plugins.instance().instantiate_launcher(self._context, task, config)
-        return Job(folder, launcher, [f"hydra.sweep.dir={literal(place)}"])
+        return Job(folder, lease, launcher, [f"hydra.sweep.dir={literal(place)}"])
 
 
 def _check_settings(launcher: DictConfig) -> None:
@@ -171,47 +193,42 @@ def _is_timeout(error: BaseException) -> bool:
 
 def _take_up_again(folder: RunFolder) -> bool:
     """Have a requeued job go on from its checkpoint, or else start over. False if it is done."""
-    if folder.outcome().status not in ("interrupted", "crashed"):
+    if is_measured(folder) or folder.is_being_run():
         return False
-    if has_checkpoint(folder):
+    if folder.last_checkpoint() or folder.curves():
         folder.write_spec(folder.read_spec().with_values({"resume": str(folder.path)}))
-    elif folder.curves():
-        shutil.rmtree(folder.checkpoints_dir, ignore_errors=True)
-        folder.emit("resume", 0)
-        folder.emit(
-            "notice",
-            message="A requeued job had no checkpoint, and started over. "
-            "Set train.checkpoint_every to keep its steps.",
-        )
     return True
 
 
-def _supervise(place: str, variables: dict[str, str], config: DictConfig) -> None:
-    """What a launcher's job runs: the worker, for as long as the sweep lives and wants it."""
-    folder, lease = RunFolder(Path(place)), Path(place, _LEASE)
+def _supervise(lease: Path, variables: dict[str, str], config: DictConfig) -> None:
+    """What a launcher's job runs: the worker, for as long as the sweep lives and wants it.
+
+    If this process is killed, the worker notices, and saves by itself.
+    """
+    folder = RunFolder(lease.parent)
     try:
         sweep = Owner(**json.loads(lease.read_bytes()))
     except FileNotFoundError:
         return
     if sweep.is_alive() is False or not _take_up_again(folder):
         return
+    # submitit's handler requeues the job, at which Slurm ends it. So it is held back for the save.
+    warnings = SignalLog()
+    handlers = {number: signal.signal(number, warnings.note) for number in _WARNINGS}
     worker = Worker(folder, variables)
     renewed, seen_at = 0.0, time.monotonic()
-    try:
-        while worker.poll() is None:
-            stamp = None
-            with suppress(FileNotFoundError):
-                stamp = lease.stat().st_mtime
-            if stamp and stamp != renewed:  # by this machine's clock, which may not be the sweep's
-                renewed, seen_at = stamp, time.monotonic()
-            if not stamp or sweep.is_alive() is False or time.monotonic() - seen_at > SILENCE_S:
-                worker.stop("The sweep stopped it, or was killed.")
-            time.sleep(10 * POLL_S)
-    except BaseException as error:  # submitit's signal handler exits to requeue, or else raises
-        if _is_timeout(error):
+    while worker.poll() is None:
+        stamp = None
+        with suppress(FileNotFoundError):
+            stamp = lease.stat().st_mtime
+        if stamp and stamp != renewed:  # by this machine's clock, which may not be the sweep's
+            renewed, seen_at = stamp, time.monotonic()
+        if not stamp or sweep.is_alive() is False or time.monotonic() - seen_at > SILENCE_S:
+            worker.stop("The sweep stopped it, or was killed.")
+        if warnings.count:
             worker.stop(JOB_TIMEOUT, "timeout")
-        elif not isinstance(error, Exception):
-            worker.stop("The scheduler stopped its job.")
-        raise
-    finally:
-        worker.close()
+        time.sleep(10 * POLL_S)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+        if number in warnings.numbers and callable(handler) and not is_measured(folder):
+            signal.raise_signal(number)

@@ -4,16 +4,24 @@ import functools
 import itertools
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from omegaconf import OmegaConf
+
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
-from grpo_frontier.lab.config.inputs import changed_files, fingerprints, identity, short_hash
+from grpo_frontier.lab.config.inputs import (
+    changed_files,
+    fingerprints,
+    identity,
+    own_fingerprints,
+    short_hash,
+)
 from grpo_frontier.lab.config.overrides import parse, slot
 from grpo_frontier.lab.config.space import (
     Dimension,
@@ -36,7 +44,9 @@ from grpo_frontier.redact import expanded
 from grpo_frontier.spec import RunSpec, distinguishing, limits
 from grpo_frontier.spec.defaults import AUTOMATIC
 
+DEFAULT_TRIALS = 20
 _PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
+_KEEP = "train.keep_checkpoint"
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,8 @@ class Plan:
     gpu_levers: Sequence[Lever] = ()
     grid: dict[str, Point] = field(default_factory=dict)  # the distinct points, by key
     skipped: list[str] = field(default_factory=list)  # why a search's grid leaves a point out
-    data: dict[str, str] = field(default_factory=dict)
+    data: dict[str, str] = field(default_factory=dict)  # a digest of each input file
+    own_data: dict[str, str] = field(default_factory=dict)  # of those that the settings name
 
     @classmethod
     def make(cls, composer: Composer, settings: SweepSettings, arguments: Sequence[str]) -> Self:
@@ -89,10 +100,21 @@ class Plan:
 
     @property
     def prunes(self) -> bool:
+        """A grid is asked to measure every setting, and the best may be one that learns late."""
+        return self._may_prune and (self.settings.prune or self.settings.sampler != "grid")
+
+    @property
+    def _may_prune(self) -> bool:
         """A lagging reward curve says something only about an objective that is a reward."""
         aims = self.settings.maximize
+        is_allowed = self.settings.prune is not False
         has_one_aim = len(self.settings.objectives) == len(aims) == 1
-        return self.settings.prune and has_one_aim and describe(aims[0]).quantity is REWARD
+        return is_allowed and has_one_aim and describe(aims[0]).quantity is REWARD
+
+    @property
+    def judges_time(self) -> bool:
+        names = (*self.settings.objectives, *(item.metric for item in self.constraints))
+        return any(describe(name).unit == "s" for name in names)
 
     def overrides(self, point: Point, between: Sequence[str] = ()) -> list[str]:
         """The sweep's, then a named setting's, then the point's. The last for a key holds."""
@@ -143,6 +165,18 @@ class Plan:
     def spec(self, point: Point) -> RunSpec:
         return self.composer.spec(self.runs(point)[0])
 
+    def run_spec(self, overrides: Sequence[str]) -> RunSpec:
+        """Unlike a single run, a sweep's keeps no last checkpoint unless the user asks for it."""
+        spec = self.composer.spec(overrides)
+        is_asked = self._file_sets_keep or any(parse(t).key_or_group == _KEEP for t in overrides)
+        return spec if is_asked else spec.with_values({_KEEP: False})
+
+    @functools.cached_property
+    def _file_sets_keep(self) -> bool:
+        name, sources = self.composer.name, self.composer.loader.get_sources()
+        files = (source.load_config(name).config for source in sources if source.is_config(name))
+        return name != BASE_CONFIG and OmegaConf.select(next(files), _KEEP) is not None
+
     def key(self, point: Point) -> str:
         return identity(self.spec(point))
 
@@ -191,6 +225,15 @@ class Plan:
     def size(self) -> float:
         return grid_size(self.dimensions)
 
+    @property
+    def total(self) -> int | None:
+        """The most settings that will be measured, where that is known."""
+        if self.settings.sampler == "grid":
+            return min(len(self.grid), self.settings.n_trials or limits.GRID)
+        if self.settings.sampler == "fit":
+            return self.settings.n_trials
+        return int(min(self.settings.n_trials or DEFAULT_TRIALS, self.size))
+
     def random_point(self, rng: random.Random) -> Point:
         return {dimension.key: dimension.draw(rng) for dimension in self.dimensions}
 
@@ -201,10 +244,10 @@ class Plan:
         specs = []
         for overrides in dict.fromkeys(tuple(self.overrides(point)) for point in points):
             with suppress(BadInput):
-                specs.append(self.composer.spec(overrides))
+                specs.append(self.run_spec(overrides))
         return specs
 
-    def record(self) -> SweepRecord:
+    def record(self, commits: Mapping[str, str] | None = None) -> SweepRecord:
         """The sweep before any trial. Its name changes with whatever would change its results."""
         values, settings = self.composer.values(self.fixed), self._settings(self.fixed)
         default_title = "grid" if self.settings.sampler == "grid" else "search"
@@ -212,14 +255,19 @@ class Plan:
         title = self.settings.name or (self.composer.name if from_file else default_title)
         space = {dimension.key: dimension.text for dimension in self.dimensions}
         objectives, constraints = self.settings.objectives, list(map(str, self.constraints))
-        sampler, digests = self.settings.sampler, list(self.data.values())
+        sampler, digests = self.settings.sampler, list(self.own_data.values())
         chosen = distinguishing(expanded(settings))
         asked = [title, sampler, chosen, space, list(objectives.items()), constraints, self.seeds]
-        how, options = [self.settings.sampler_seed, self.prunes], self._option_digests()
+        how, options = [self.settings.sampler_seed, self._may_prune], self._option_digests()
         tune = self.settings.tune
         tuning = [tune, self.settings.tune_runs] if tune else []
+        question = f"{slug(title)}-{short_hash([asked, how, digests, options, *tuning])[:8]}"
+        indirect = [digest for name, digest in self.data.items() if name not in self.own_data]
+        indirect += (commits or {}).values()
         return SweepRecord(
-            name=f"{slug(title)}-{short_hash([asked, how, digests, options, *tuning])[:8]}",
+            name=f"{slug(title)}-{short_hash([question, indirect])[:8]}" if indirect else question,
+            question=question,
+            commits=dict(commits or {}),
             title=title,
             sampler=sampler,
             overrides=self.fixed,
@@ -275,28 +323,28 @@ class Plan:
     def _with_grid(self) -> Self:
         check_grid(self.dimensions)
         grid: dict[str, Point] = {}
-        data: dict[str, str] = {}
-        skipped = []
+        specs, skipped = [], []
         for point in self.all_points():
             try:
                 spec = self.spec(point)
-                data |= fingerprints(spec)
+                key = identity(spec)
             except BadInput as error:
                 reason = f"With {' '.join(as_overrides(point))}: {error}" if point else str(error)
                 if not self.settings.objectives:
                     raise BadInput(f"{reason} No run was started.") from None
                 skipped.append(reason)
                 continue
-            if (key := identity(spec)) not in grid:
+            specs.append(spec)
+            if key not in grid:
                 grid[key] = self.essential(point)
         if skipped:
             self._with_checked_values()
-        return replace(self, grid=grid, skipped=skipped, data=data)
+        return replace(self, grid=grid, skipped=skipped)._reading(specs)
 
     def _with_checked_values(self) -> Self:
         """A search steps around invalid combinations, but a value that is never valid is a slip."""
         rng = random.Random(0)
-        data: dict[str, str] = {}
+        specs = []
         alone: list[Point] = [{d.key: v} for d in self.dimensions for v in d.landmarks()]
         for part in alone or [{}]:
             self._draft(part)
@@ -305,15 +353,22 @@ class Plan:
             valid = next((point for point in candidates if self.key_if_valid(point)), None)
             if valid is None:
                 self.key(self.random_point(rng) | part)  # raises with the reason
-            data |= fingerprints(self.spec(valid or part))
-        return replace(self, data=data)
+            specs.append(self.spec(valid or part))
+        return self._reading(specs)
+
+    def _reading(self, specs: Sequence[RunSpec]) -> Self:
+        data, own = (
+            {name: digest for spec in specs for name, digest in of(spec).items()}
+            for of in (fingerprints, own_fingerprints)
+        )
+        return replace(self, data=data, own_data=own)
 
     def _for_fit(self) -> Self:
         if self.dimensions:
             key = self.dimensions[0].key
             raise BadInput(f"fit chooses what to vary by itself. Give {key} one value.")
         spec = self.composer.spec(self.fixed)
-        data = fingerprints(spec)
+        plan = self._reading([spec])
         try:
             longest = longest_prompt(spec)
         except BadInput as error:
@@ -326,11 +381,10 @@ class Plan:
             exact_levers(spec, longest, gpu, self.pinned) for gpu in (True, False)
         )
         return replace(
-            self,
+            plan,
             dimensions=[choice(lever.key, [*lever.leaner, *lever.faster]) for lever in anywhere],
             constraints=[*self.constraints, *budget_limits(spec, self.settings.headroom)],
             worst_case=worst_case(spec, longest, self.settings.headroom),
             levers=on_a_cpu,
             gpu_levers=anywhere,
-            data=data,
         )

@@ -1,5 +1,6 @@
 """A trial in progress: its tuning runs, its seeds in turn, and the pruner's say after each step."""
 
+import math
 import shutil
 import statistics
 import time
@@ -14,7 +15,8 @@ from grpo_frontier.lab.results.frontier import excesses, judged
 from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, NOT_EXACT, PREDICTED, Trial
 from grpo_frontier.lab.runs.process import Worker
-from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.archive import Archive, is_measured
+from grpo_frontier.lab.sweep.disk import keeps_checkpoint
 from grpo_frontier.lab.sweep.fit.trials import as_tried
 from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.launchers import Job, Placement
@@ -24,6 +26,7 @@ from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.sweep.tuning import Tuning
 from grpo_frontier.lab.tracking.live import Tracker
 from grpo_frontier.records import Event, RunFolder, RunResult
+from grpo_frontier.spec import RunSpec
 
 _BEAT_S = 20
 _PRUNED = "Pruned: its reward was below the median of the finished trials at the same step."
@@ -51,7 +54,9 @@ class RunningTrial:
         self._results: list[RunResult] = []
         self._run: tuple[Worker | Job, RunProgress] | None = None
         self._ended: RunResult | None = None  # of the run in hand
-        self._rewards: list[float] = []
+        self._resumed_at = 0  # the step from which the run in hand went on
+        self._rewards: dict[int, float] = {}  # by step
+        self._best_mean = -math.inf
         self._stop_reason: str | None = None
         self._beat_at = time.monotonic() + _BEAT_S
         self.reused = True  # until a worker is started
@@ -66,16 +71,14 @@ class RunningTrial:
         if self._run:
             worker, progress = self._run
             result = self.tend()
-            with suppress(UpdateFinishedTrialError):  # another process took this one for dead
-                self._keep_study_posted(progress.advance())
+            self._keep_study_posted(progress.advance())
             if result is None:
                 return None
             self._end_run(worker, progress, result)
         while self._to_run and not self._stop_reason:
             if self._results and self._results[-1].status != "ok":
                 break
-            self._start_run()
-            if self._run:
+            if not self._start_run():
                 return None
         return self._finish()
 
@@ -84,6 +87,9 @@ class RunningTrial:
         if self._run and self._ended is None:
             self._ended = self._run[0].poll()
         return self._ended
+
+    def is_running(self) -> bool:
+        return self._run is not None and self.tend() is None
 
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
@@ -95,19 +101,28 @@ class RunningTrial:
             self._run[0].kill()
 
     def close(self) -> None:
-        """The sweep is failing. The trial stays open, and the next process to look repairs it."""
         if self._run:
             self._run[0].close()
 
-    def _start_run(self) -> None:
+    def _start_run(self) -> bool:
+        """True if the run's result was there already."""
         bench, trial, tried = self._bench, self._trial, self._tuning.values
         bench.plan.check_data()  # a trial's seeds must all see the same
-        overrides = self._tuning.overrides() if tried else self._to_run.pop(0)
-        spec = bench.plan.composer.spec(overrides)
+        overrides = self._tuning.overrides() if tried else self._to_run[0]
+        spec = bench.plan.run_spec(overrides)
         name = f"{trial.name} seed={spec.seed}" if bench.plan.seeds else trial.name
         name = f"{trial.name} tuning {name_from(as_overrides(tried))}" if tried else name
         on_base = bench.plan.composer.on_base(overrides)
         label = RunLabel.of(spec, name, on_base, bench.archive.record.name, trial.number)
+        if (earlier := bench.archive.unfinished(spec, label)) and earlier.is_being_run():
+            bench.board.note_once(f"Waiting for the worker that is still at work in {earlier.path}")
+            self._keep_study_posted([])
+            return False
+        # A process's first step is not timed, so two steps that are made apart give no time.
+        is_untimed = earlier and (earlier.last_checkpoint(), spec.train.steps) == (1, 2)
+        if earlier and is_untimed and self.reused and bench.plan.judges_time:
+            shutil.rmtree(earlier.checkpoints_dir)
+            bench.tracker.finish(earlier.path)
         folder, done = bench.archive.folder_for(spec, replace(label, tuning=bool(tried)))
         if tried:
             self._trial = self._tuning.started(trial, folder)
@@ -116,31 +131,46 @@ class RunningTrial:
             self._trial = replace(trial, runs=runs)
         with suppress(UpdateFinishedTrialError):
             bench.study.note(self._handle, self._trial)
-            if done:
-                self._keep_study_posted(folder.read_events()[0])
+        self._keep_study_posted(folder.read_events()[0])
         if done:
             self._take(folder, RunResult.read(folder.path))
             bench.tracker.finish(folder.path)
-            return
-        self.reused = False
+            return True
+        self.reused, self._resumed_at = False, folder.last_checkpoint() or 0
+        if self._resumed_at:
+            bench.board.note_once(f"{name} resumes from step {self._resumed_at}.")
         progress = RunProgress(bench.board, folder, name, spec.train.steps)
-        self._run = bench.placement.start(folder, spec), progress
+        self._run = bench.placement.start(folder, spec, saves=not bench.plan.worst_case), progress
         bench.tracker.follow(folder.path)
+        return False
 
     def _end_run(self, worker: Worker | Job, progress: RunProgress, result: RunResult) -> None:
         self._run = self._ended = None
+        folder = worker.folder
         progress.close()
-        self._take(worker.folder, result)
-        self._bench.placement.release(worker.folder)
-        self._bench.tracker.finish(worker.folder.path)
+        self._bench.placement.release(folder)
+        self._remove_unwanted(folder, folder.read_spec())
+        has_advanced = (folder.last_checkpoint() or 0) > self._resumed_at
+        if result.message == JOB_TIMEOUT and has_advanced and not self._stop_reason:
+            return  # another job takes it up
+        self._take(folder, _with_all_its_hardware(folder, result))
+        self._bench.tracker.finish(folder.path)
+
+    def _remove_unwanted(self, folder: RunFolder, spec: RunSpec) -> None:
+        """If a budget ended a run before it saved its model, the checkpoint stands for that."""
+        is_over = is_measured(folder) and (folder.model_dir.exists() or not spec.train.save_model)
+        unwanted = []
         if self._bench.plan.worst_case:  # written only for the memory that writing them takes
-            shutil.rmtree(worker.folder.model_dir, ignore_errors=True)
-            shutil.rmtree(worker.folder.best_model_dir, ignore_errors=True)
-            shutil.rmtree(worker.folder.checkpoints_dir, ignore_errors=True)
+            unwanted = [folder.model_dir, folder.best_model_dir, folder.checkpoints_dir]
+        elif (is_over or self._stop_reason == _PRUNED) and not keeps_checkpoint(spec):
+            unwanted = [folder.checkpoints_dir]
+        for path in unwanted:
+            shutil.rmtree(path, ignore_errors=True)
 
     def _take(self, folder: RunFolder, result: RunResult) -> None:
         if not self._tuning.values:
             self._results.append(result)
+            del self._to_run[0]
             return
         # A run that was cut off from outside says nothing of its value, and ends the trial.
         cut_off = result.status == "interrupted" or result.message == JOB_TIMEOUT
@@ -150,18 +180,30 @@ class RunningTrial:
         self._to_run = [] if cut_off else self._bench.plan.runs(self._point | self._trial.tuned)
 
     def _keep_study_posted(self, events: list[Event]) -> None:
-        if time.monotonic() > self._beat_at:
-            self._beat_at = time.monotonic() + _BEAT_S
-            self._bench.study.beat(self._handle)
-        if not self._bench.plan.prunes or self._results or self._tuning.values:
-            return  # the first seed's curve decides
-        for event in events:
-            if event.kind == "step" and event.step and "reward/mean" in event.metrics:
-                self._rewards.append(event.metrics["reward/mean"])
-                # One step's reward is mostly the luck of its prompts; the mean so far is steadier.
-                self._handle.report(statistics.fmean(self._rewards), event.step)
-                if self._run and self._handle.should_prune():
-                    self.stop(_PRUNED)
+        with suppress(UpdateFinishedTrialError):  # another process took this one for dead
+            if time.monotonic() > self._beat_at:
+                self._beat_at = time.monotonic() + _BEAT_S
+                self._bench.study.beat(self._handle)
+            if not self._bench.plan.prunes or self._results or self._tuning.values:
+                return  # the first seed's curve decides
+            for event in events:
+                if event.kind == "step" and event.step and "reward/mean" in event.metrics:
+                    self._prune_if_lagging(event.step, event.metrics["reward/mean"])
+
+    def _prune_if_lagging(self, step: int, reward: float) -> None:
+        if step in self._rewards:  # a resumed run makes the steps after its checkpoint again
+            return
+        self._rewards[step] = reward
+        # One step's reward is mostly the luck of its prompts; the mean so far is steadier.
+        mean = statistics.fmean(self._rewards.values())
+        self._handle.report(mean, step)
+        self._best_mean = max(self._best_mean, mean)
+        if not self._run or step < max(2, self._bench.plan.spec(self._point).train.steps // 3):
+            return
+        if self._best_mean < self._bench.study.median_at(step):
+            self.stop(_PRUNED)
+            if isinstance(self._run[0], Worker):  # it needs no time to save
+                self.kill()
 
     def _finish(self) -> Trial:
         plan, trial = self._bench.plan, self._trial
@@ -180,3 +222,13 @@ class RunningTrial:
             trial = replace(trial, status=status, message=self._stop_reason, broken=[])
         self._bench.study.tell(self._handle, trial, excesses(trial, plan.constraints))
         return trial
+
+
+def _with_all_its_hardware(folder: RunFolder, result: RunResult) -> RunResult:
+    """A run that was resumed on unlike hardware compares with the runs of neither kind."""
+    setups = [event.info for event in folder.read_events()[0] if event.kind == "setup"]
+    kinds = [setup["hardware"] for setup in setups if "hardware" in setup]
+    if all(kind == kinds[0] for kind in kinds):
+        return result
+    folder.emit("setup", hardware={"resumed": "from other hardware"})
+    return folder.conclude()

@@ -20,11 +20,10 @@ from grpo_frontier.lab.config.space import Dimension, Point, Value
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, PREDICTED, Trial
 from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
 from grpo_frontier.lab.sweep.foresight import Foresight
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.spec import limits
 
-_DEFAULT_TRIALS = 20
 _NO_RUN = ("invalid", "duplicate")
 
 
@@ -46,23 +45,15 @@ class Search:
         self._plan, self._study = plan, study
         self._foresight = foresight or Foresight(plan, True, lambda note: None)
         self._mine: set[int] = set()
-        # These measured nothing. Running the command again tries them again, once.
+        # These lack a result. Running the command again tries them again, once.
         self._unmeasured = {
             trial.number
             for trial in study.trials()
-            if trial.status in ("crashed", PREDICTED) or trial.message == JOB_TIMEOUT
+            if trial.status in ("crashed", PREDICTED)
+            or trial.message == JOB_TIMEOUT
+            or (trial.pruned and not plan.prunes)
         }
         self._exhausted = False
-
-    @property
-    def total(self) -> int | None:
-        """The most settings that will be measured, where that is known."""
-        settings = self._plan.settings
-        if settings.sampler == "grid":
-            return min(len(self._plan.grid), settings.n_trials or limits.GRID)
-        if settings.sampler == "fit":
-            return settings.n_trials
-        return int(min(settings.n_trials or _DEFAULT_TRIALS, self._plan.size))
 
     def settled(self, trials: list[Trial]) -> dict[str | None, Trial]:
         """The trials, by key, that are done or in hand and must not be run again."""
@@ -73,7 +64,7 @@ class Search:
         while True:
             trials = self._study.trials()
             settled = self.settled(trials)
-            if len(settled) >= (self.total or limits.GRID):
+            if len(settled) >= (self._plan.total or limits.GRID):
                 return None
             point = self._determined(trials, settled)
             if point is None:
@@ -120,7 +111,7 @@ class Search:
     def _sampler(self, position: int) -> BaseSampler:
         """Seeded by the study's length, so that a restart or a second process draws afresh."""
         settings = self._plan.settings
-        total = settings.n_trials or _DEFAULT_TRIALS
+        total = settings.n_trials or DEFAULT_TRIALS
         seed = int(short_hash([settings.sampler_seed, position])[:8], 16)
         if settings.sampler == "tpe":
             return TPESampler(seed=seed, n_startup_trials=min(10, max(3, total // 3)))
@@ -146,7 +137,7 @@ class Search:
         if earlier is None:
             return None
         settled = self.settled(earlier)
-        if trial.key in settled or len(settled) >= (self.total or limits.GRID):
+        if trial.key in settled or len(settled) >= (self._plan.total or limits.GRID):
             self._study.tell(handle, replace(trial, status="duplicate"), {})
             return None
         self._mine.add(trial.number)

@@ -26,7 +26,7 @@ class SweepSettings:
     maximize: list[str] = setting([])
     constraints: list[str] = setting([])
     seeds: list[int] = setting([], at_least=0, below=2**32)
-    prune: bool = True
+    prune: bool | None = None
     headroom: float = setting(0.03, at_least=0, below=1)
     parallel: int = setting(1, at_least=0)
     storage: str | None = None

@@ -1,6 +1,7 @@
 """The Optuna study: the sampler's memory, and where a sweep's processes agree who runs what."""
 
 import math
+import statistics
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,6 +23,7 @@ from grpo_frontier.redact import redact
 
 _NO_OBJECTIVE = {"memory/peak_mib": "minimize"}  # Optuna needs one, even for a plain grid
 _INFEASIBLE = ("oom", "timeout", "diverged", "invalid", PREDICTED)
+_TRIALS_BEFORE_PRUNING = 3
 _NAMING_S = 10  # the longest that a process may take between opening a trial and naming it
 
 
@@ -88,6 +90,15 @@ class Study:
                 for name, excess in {"measured": 0.0 if finished else 1.0, **excesses}.items():
                     handle.set_constraint(name, excess)
             self.optuna.tell(handle, values, state, skip_if_finished=True)
+
+    def median_at(self, step: int) -> float:
+        """Of the feasible trials' rewards. Optuna's own pruner would count the failed ones too."""
+        rewards = [
+            frozen.intermediate_values[step]
+            for frozen in self.optuna.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+            if step in frozen.intermediate_values and _as_trial(frozen).feasible
+        ]
+        return statistics.median(rewards) if len(rewards) >= _TRIALS_BEFORE_PRUNING else -math.inf
 
     def repair(self) -> list[Trial]:
         """Fail the running trials whose process is gone, and return them."""

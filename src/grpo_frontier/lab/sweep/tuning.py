@@ -25,6 +25,7 @@ _NOT_NEEDED = {
     "probe.every": 0,
     "train.save_model": False,
     "train.checkpoint_every": 0,
+    "train.keep_checkpoint": False,
 }
 
 
@@ -52,6 +53,7 @@ class Tuning:
         return self._plan.overrides(self._point | self.values | changes)
 
     def started(self, trial: Trial, folder: RunFolder) -> Trial:
+        self._tried = [entry for entry in self._tried if entry["status"] != "running"]
         self._tried.append(_entry(self.values, "running", [folder.path.name]))
         return self._noted_in(trial)
 
