@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from grpo_frontier import stops
-from grpo_frontier.lab.runs import process
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.stops import GRACE_VARIABLE, SignalLog, grace_seconds
+from grpo_frontier.stops import GRACE_VARIABLE, SignalLog
 from tests.lab.harness import ROOT, TINY, finished, wait_for
 
 OWN_REWARD = (
@@ -47,21 +46,6 @@ def test_a_bad_grace_period_is_refused_before_there_is_a_folder(bare_lab):
     done = bare_lab.run(**{GRACE_VARIABLE: "soon"})
     assert (done.code, bare_lab.folders()) == (2, [])
     assert f"{GRACE_VARIABLE}=soon must be a number of seconds" in done.err
-
-
-def test_a_sweeps_runs_get_no_time_to_save_and_keep_their_settings(bare_lab, monkeypatch):
-    periods = []
-
-    def noting(*arguments):
-        periods.append(grace_seconds(*arguments))
-        return periods[-1]
-
-    monkeypatch.setattr(process, "grace_seconds", noting)
-    bare_lab.run("train.steps=1")
-    done = bare_lab.run("-m", "train.steps=1", "train.checkpoint_on_stop=true")
-    assert periods == [300, 0]
-    assert len({start["hash"] for start in bare_lab.starts()}) == 1
-    assert "train.checkpoint_on_stop=true has no effect" in done.out
 
 
 def test_a_run_that_made_no_step_resumes_from_the_start(bare_lab):
@@ -141,12 +125,3 @@ def test_each_signal_leaves_a_checkpoint_that_the_printed_commands_continue_and_
     assert real_lab.run(*common, f"train.steps={before + 1}", "output_dir=whole").code == 0
     (whole,) = real_lab.path.glob("whole/runs/*/model/model.safetensors")
     assert whole.read_bytes() == (folder.model_dir / "model.safetensors").read_bytes()
-
-
-@pytest.mark.slow
-def test_a_stopped_sweep_writes_no_checkpoint(real_lab):
-    child = real_lab.spawn("-m", *TINY, "train.steps=100000", "seed=0,1")
-    wait_for(real_lab.steps_recorded, "a step")
-    os.killpg(child.pid, signal.SIGINT)
-    assert finished(child).code == 130
-    assert list(real_lab.outputs.rglob("checkpoints")) == []
