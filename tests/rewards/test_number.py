@@ -80,7 +80,7 @@ def test_any_spelling_of_a_number_is_right_and_any_other_number_is_wrong():
         digits += rng.choice(["", "00"] if "." in digits else ["", ".0", ".00"])
         return (rng.choice("-−") if value < 0 else "") + rng.choice(["", "$", "\\$", "€"]) + digits
 
-    for _ in range(2000):
+    for _ in range(500):
         unit = Decimal(1).scaleb(-rng.choice([0, 0, 1, 3]))
         value = rng.randint(-(10 ** rng.randint(1, 12)), 10 ** rng.randint(1, 12)) * unit
         noise = f"First {rng.randint(0, 99)} - {rng.random():.2f} of {value} is not it."

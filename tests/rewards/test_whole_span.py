@@ -36,7 +36,7 @@ STATES_NINE = r"""9 ;; 9. ;; **9** ;; She has 9 apples left. ;; The sum of 5 and
     The answer to the question "What is 4 + 5?" is 9. ;; 4 + 5 is equal to 9 ;; It is `9`. ;;
     She has 9 cats and dogs in all. ;; Adding 4 and 5, we get 9. ;; He has 9 left over. ;;
     Each of the 3 children gets 9 sweets. ;; x = 4 + 5⏎x = 9 ;; It costs 9$. ;; It is *9*. ;;
-    Yes, 9. ;; It is 9 (nine). ;; She gave $9 to Max. ;; It rose to 9 degrees."""
+    Yes, 9. ;; Left over: 9 ;; It is 9 (nine). ;; She gave $9 to Max. ;; It rose to 9 degrees."""
 STATES_NO_NINE = r"""It is 7, 8 or 9. ;; The answer is not 9. ;; It is more than 9. ;; 2+9 ;;
     8 or 9 ;;
     The answer is negative 9. ;; It is minus 9 ;; It is between 8 and 9. ;; It isn't 9. ;; Not 9 ;;
@@ -196,6 +196,14 @@ def test_a_word_earns_only_if_it_is_the_whole_answer(reward):
         \boxed{Paris}, or Lyon"""
     assert wrongly_scored(reward, "Paris", each(right), each(wrong)) == []
     assert not wrongly_scored(reward, "False", ["So the answer is False."], tagged("True or False"))
+
+
+@pytest.mark.parametrize("reward", NUMERIC)
+@pytest.mark.parametrize("mark", ["#### 9", r"\boxed{9}", "<answer>9</answer>", "Answer: 9"])
+def test_the_line_before_a_mark_does_not_lead_into_it(reward, mark):
+    lines = each("""12 - 3 = 9 left over ;; 9 did not buy tea ;; neither red nor green ;; --- ;;
+        It is shown below: ;; Maybe there is more ;; 9 more are up than not""")
+    assert wrongly_scored(reward, "9", [f"{line}\n{mark}" for line in lines]) == []
 
 
 def test_exact_does_not_narrow_a_reference_that_holds_the_word_answer():

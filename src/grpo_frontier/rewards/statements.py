@@ -44,13 +44,13 @@ _OR = r"(?:\b(?:or|alternatively|otherwise|maybe|perhaps)\b|或)"
 # Any words may lead to a box, and any subject to a link, but for these: a sign, in symbols or in
 # words; a denial of the statement; an "or" that makes it the second of two.
 _OPERAND = re.compile(
-    r"(?:[-+×*/÷^<>≤≥≠±√]|[<>!]=|\\(?:[lg]eq?|[lg]t|neq?|pm|sqrt)|\b(?:than(?: or equal to)?|over"
-    r"|under|above|below|least|most|is up to|almost|nearly|between # and|minus|negative|plus|twice"
-    r"|(?:root|half) of|(?:exceed|surpass|approach)\w*|anything but|except))[ ,:(\n]*\Z"
-    rf"|{_NOT}(?:(?: (?!(?:is|are|was|were|has|so|but|and)\b)\w+){{0,4}}| \w ?=|:)[ (\n]*\Z"
-    rf"|(?:{_NOT} (?:think|believe|say|sure|true)|doubt|false that|if it|wrong answer)[^,;\n]*\Z"
-    rf"|(?:(?:\A|[\n#,;]|# \w+) ?{_OR},?(?: [a-z']+){{0,4}}(?: ?[=:])?|{_OR})[ (\n]*\Z",
-    re.IGNORECASE,
+    r"(?i)(?:[-+×*/÷^<>≤≥≠±√]|[<>!]=|\\(?:[lg]eq?|[lg]t|neq?|pm|sqrt)|\b(?:(?<!left )over|under"
+    r"|above|below|is up to|almost|nearly|between # and|minus|negative|plus|twice|(?:root|half) of"
+    r"|exceed\w*|surpass\w*|approaches|anything but|except)"
+    rf"|(?:\bthan(?: or equal to)?|\bat least|\bat most|\b(?:is|be) ?{_NOT}|{_OR})[,:]?\n?"
+    rf"|{_NOT}(?:(?: (?!(?:is|are|was|were|has|so|but|and)\b)\w+){{0,4}}| \w ?=)"
+    rf"|(?:{_NOT} (?:think|believe|say|sure|true)|doubt|false that|if it|wrong answer)[^,;\n]*"
+    rf"|(?:\A|[\n#,;]|# \w+) ?{_OR},?(?: [a-z']+){{0,4}}(?: ?[=:])?)[ (]*\Z"
 )
 _EXTREME = re.compile(r"(?:needs? (?:to \w+ )?at least|can (?!be)\w+ at most) ?\Z")
 # What follows one of these describes the value, and may hold others: "in # days", "as # + # = #".
