@@ -74,7 +74,8 @@ def steps(lab):
 @pytest.mark.extended
 def test_a_job_at_its_time_limit_saves_and_the_run_goes_on(bare_lab, requeues):
     sweep = (*SUBMITIT, "train.steps=3", f"+hydra.launcher.max_num_timeout={requeues}")
-    assert run_with_a_warning(bare_lab, sweep, SCRIPTED_SAVE_S="1.5").code == 0
+    done = run_with_a_warning(bare_lab, sweep, SCRIPTED_SAVE_S="1.5")
+    assert (done.code, done.err) == (0, "")
     (folder,), (trial,) = bare_lab.folders(), bare_lab.sweep().trials
     assert (trial.status, RunResult.read(folder.path).status) == ("ok", "ok")
     assert steps(bare_lab) == [1, 2, 3]

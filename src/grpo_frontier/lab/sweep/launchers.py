@@ -105,7 +105,7 @@ class Job:
 
     def _launch(self, launcher: Launcher, overrides: list[str]) -> None:
         try:
-            launcher.launch([overrides], initial_job_idx=0)[0].return_value  # noqa: B018 (raises)
+            self.failure = launcher.launch([overrides], initial_job_idx=0)[0].return_value
         except Exception as error:  # each launcher has its own
             self.failure = error
 
@@ -200,7 +200,7 @@ def _take_up_again(folder: RunFolder) -> bool:
     return True
 
 
-def _supervise(lease: Path, variables: dict[str, str], config: DictConfig) -> None:
+def _supervise(lease: Path, variables: dict[str, str], config: DictConfig) -> Exception | None:
     """What a launcher's job runs: the worker, for as long as the sweep lives and wants it.
 
     If this process is killed, the worker notices, and saves by itself.
@@ -209,9 +209,9 @@ def _supervise(lease: Path, variables: dict[str, str], config: DictConfig) -> No
     try:
         sweep = Owner(**json.loads(lease.read_bytes()))
     except FileNotFoundError:
-        return
+        return None
     if sweep.is_alive() is False or not _take_up_again(folder):
-        return
+        return None
     # submitit's handler requeues the job, at which Slurm ends it. So it is held back for the save.
     warnings = SignalLog()
     handlers = {number: signal.signal(number, warnings.note) for number in _WARNINGS}
@@ -231,4 +231,8 @@ def _supervise(lease: Path, variables: dict[str, str], config: DictConfig) -> No
     for number, handler in handlers.items():
         signal.signal(number, handler)
         if number in warnings.numbers and callable(handler) and not is_measured(folder):
-            signal.raise_signal(number)
+            try:
+                signal.raise_signal(number)
+            except Exception as refusal:  # to requeue. Raised, Hydra would print it as an error
+                return refusal
+    return None
