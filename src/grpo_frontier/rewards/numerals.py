@@ -101,6 +101,8 @@ def is_short_decimal(value: Fraction) -> bool:
 
 
 def _value(numeral: re.Match[str]) -> Fraction | None:
+    if numeral[0].isdecimal() and len(numeral[0]) <= _MOST_DIGITS:
+        return Fraction(int(numeral[0]))
     parts = [(numeral[n] or "1").lower().replace("10^", "1e") for n in ("top", "power", "bottom")]
     if len(numeral[0]) > _MOST_DIGITS or any(
         abs(int(part.partition("e")[2] or 0)) > _LARGEST_EXPONENT for part in parts

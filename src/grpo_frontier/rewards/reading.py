@@ -11,6 +11,7 @@ from grpo_frontier.rewards.units import Value
 
 Outliner = Callable[[str], tuple[str, list[Value]]]  # text with each value as `#`, and the values
 
+_LONGEST = 2000  # characters of a span that are read
 # The rest of a sentence that only says how its value came about.
 _REASON = re.compile(
     r"(?: ?(?!and|so)[\w%]++){0,3}(?:,? (?:(?:because|since) [^,]*"
@@ -43,18 +44,19 @@ def stands_alone(span: Span) -> bool:
         return False
     if outline(span.text)[0].strip() == "#":
         return _read(span, outline) is not None
-    lead = outline(span.before[-400:])[0]
+    lead = outline(span.before[-200:])[0]
     return not is_operand(lead) and only_describes(rest[1:]) and not _SECOND_WORD.match(rest, 1)
 
 
 def _read(span: Span, outliner: Outliner) -> Value | None:
-    inside, values = outliner(span.text.strip())
+    text = span.text.strip()[:_LONGEST] if span.mark == "stated" else span.text.strip()[-_LONGEST:]
+    inside, values = outliner(text)
     if not values or inside == "#!":  # a factorial, where "It is 9!" is only glad
         return None
     # What surrounds a mark counts too, as in "-\boxed{9}" and "\boxed{9} million".
-    outer, earlier = outliner(span.before[-400:])
+    outer, earlier = outliner(span.before[-200:])
     index = _stated_index(inside.split("#"), values, first_only=span.mark == "stated")
-    whole, values = outliner(f"{span.text.strip()} {span.after[:800]}")
+    whole, values = outliner(f"{text} {span.after[:800]}") if span.after else (inside, values)
     if index is None or index >= len(values) or (found := values[index]).value is None:
         return None
     gaps = whole.split("#")
