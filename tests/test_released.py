@@ -214,7 +214,7 @@ SWEEPER = {
     "maximize": [],
     "constraints": [],
     "seeds": [],
-    "prune": True,
+    "prune": None,
     "headroom": 0.03,
     "parallel": 1,
     "storage": None,
