@@ -170,7 +170,10 @@ def test_the_time_left_follows_the_pace_and_counts_the_last_evaluation():
     [
         ("pre", ["predict", "preview"]),
         ("run --json optimizer=ada", ["adafactor", "adamw", "adamw_8bit"]),
-        ("run -m seed=0,1 train.check", ["checkpoint_every=", "checkpoint_on_stop="]),
+        (
+            "run -m seed=0,1 train.check",
+            ["checkpoint_every=", "checkpoint_minutes=", "checkpoint_on_stop="],
+        ),
         ("run -cn fr", ["frontier"]),
         ("run -cn absent ", []),
         ("gate ", []),

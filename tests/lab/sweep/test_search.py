@@ -16,8 +16,9 @@ from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.study import Study
+from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder, RunResult
-from tests.lab.harness import printed_commands
+from tests.lab.harness import faults, printed_commands
 
 MEMORY_AND_TIME = "hydra.sweeper.minimize=[memory/peak_mib,time/step_s]"
 
@@ -286,3 +287,20 @@ def test_the_sweeps_record_is_versioned_and_names_its_runs(bare_lab):
     for trial in record["trials"]:
         (name,) = trial["runs"]
         assert as_in_a_sweep(trial["overrides"]) == RunFolder(folder / name).read_spec()
+
+
+def test_settings_of_different_temperatures_are_scored_at_the_same_one():
+    def temperatures(*words):
+        plan = Plan.make(Composer.open(), SweepSettings(), ["rollout.temperature=0.5,2", *words])
+        return {plan.spec(point).eval.temperature for point in plan.grid.values()}
+
+    assert (temperatures(), temperatures("eval.temperature=0")) == ({1.0}, {0.0})
+
+
+def test_a_shared_storage_gets_no_message_that_could_quote_a_row(bare_lab):
+    storage = bare_lab.path / "shared.db"
+    words = ("-m", "seed=0", f"hydra.sweeper.storage={sqlite_url(storage)}")
+    done = bare_lab.run(*words, **faults("exit"))
+    assert "Segmentation fault, nearly" in done.out
+    assert "Segmentation fault, nearly" in bare_lab.sweep().trials[0].message
+    assert b"Segmentation" not in storage.read_bytes()

@@ -83,6 +83,14 @@ class Plan:
                 dimensions.remove(dimension)
         if settings.compare:
             dimensions.insert(0, named.dimension(settings.compare, composer, dimensions))
+        own = itertools.chain.from_iterable(settings.compare.values())
+        varied = {*(d.key for d in dimensions), *(parse(text).key_or_group for text in own)}
+        usual = composer.values(fixed)
+        follows = usual["eval.temperature"] is None and "eval.temperature" not in varied
+        is_scored = usual["task.eval_size"] != 0 and not usual["eval.only"]
+        if "rollout.temperature" in varied and follows and is_scored:
+            # The temperature of an evaluation alone moves its reward, so all get the same.
+            fixed.append(f"eval.temperature={usual['rollout.temperature']}")
         constraints = [Constraint.parse(text) for text in settings.constraints]
         plan = cls(composer, settings, fixed, dimensions, seeds, constraints)
         if settings.sampler == "fit":

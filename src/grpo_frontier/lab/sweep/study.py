@@ -16,14 +16,17 @@ from optuna.trial import FrozenTrial, TrialState
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import FORMAT
-from grpo_frontier.lab.results.sweep import PREDICTED, Trial
+from grpo_frontier.lab.results.shareable import is_text_asked_for
+from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, PREDICTED, Trial
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.storage import connect, storage_url
+from grpo_frontier.records import RunResult
 from grpo_frontier.redact import redact
 
 _NO_OBJECTIVE = {"memory/peak_mib": "minimize"}  # Optuna needs one, even for a plain grid
 _INFEASIBLE = ("oom", "timeout", "diverged", "invalid", PREDICTED)
 _TRIALS_BEFORE_PRUNING = 3
+_AT_HOME = "Its run folder has the cause."
 _NAMING_S = 10  # the longest that a process may take between opening a trial and naming it
 
 
@@ -31,6 +34,8 @@ class Study:
     def __init__(self, folder: Path, storage: str | None, objectives: Mapping[str, str]) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._objectives = dict(objectives) or _NO_OBJECTIVE
+        self._folder, self._messages = folder, dict[int, str | None]()
+        self._holds_messages = storage is None or is_text_asked_for()
         with FileLock(folder / ".study.lock"):  # processes that create the tables at once collide
             self.storage = connect(storage_url(folder, storage))
             self.optuna = optuna.create_study(
@@ -45,7 +50,18 @@ class Study:
             self.optuna.set_metric_names(list(self._objectives))
 
     def trials(self) -> list[Trial]:
-        return [_as_trial(frozen) for frozen in self.optuna.get_trials(deepcopy=False)]
+        trials = map(_as_trial, self.optuna.get_trials(deepcopy=False))
+        return [
+            replace(t, message=self._message(t)) if t.message == _AT_HOME else t for t in trials
+        ]
+
+    def _message(self, trial: Trial) -> str | None:
+        if trial.number not in self._messages:
+            self._messages[trial.number] = _AT_HOME  # if it ran on another machine
+            with suppress(BadInput):
+                result = RunResult.read(self._folder / trial.folders[-1])
+                self._messages[trial.number] = result.message
+        return self._messages[trial.number]
 
     def claim(self, handle: optuna.Trial, trial: Trial) -> list[Trial] | None:
         """Name an opened trial, and return the earlier ones once each of them is named too.
@@ -72,6 +88,9 @@ class Study:
         handle.set_user_attr("owner", asdict(Owner.me()) | {"seen": time.time()})
 
     def note(self, handle: optuna.Trial, trial: Trial) -> None:
+        is_a_workers = trial.folders and trial.message not in (None, JOB_TIMEOUT)
+        if is_a_workers and not self._holds_messages:  # it may quote a row
+            trial = replace(trial, message=_AT_HOME)
         handle.set_user_attr("trial", redact(asdict(trial)))
 
     def tell(self, handle: optuna.Trial, trial: Trial, excesses: Mapping[str, float]) -> None:

@@ -6,6 +6,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources, summary, table
 from grpo_frontier.lab.report.analysis import analyses
 from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.sweep.fit.trials import worst_case
 from tests.lab.harness import printed_commands
 
 FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")
@@ -135,3 +136,9 @@ def test_a_gpus_budget_met_on_a_cpu_is_said_first_to_mean_nothing_for_a_gpu(lab,
         not gpu,
     ) * 2
     assert ("of headroom" in answer, "--gpu 16GB" in answer) == (bool(gpu), not gpu)
+
+
+def test_a_trial_has_the_lengths_that_the_users_own_task_has_by_default():
+    words, composer = ["task=file", "task.path=rows.csv"], Composer.open()
+    trial = composer.spec([*words, *worst_case(composer.spec(words), longest=700, headroom=0)])
+    assert (trial.task.max_prompt_tokens, trial.rollout.max_new_tokens) == (700, 512)

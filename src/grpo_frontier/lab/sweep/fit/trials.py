@@ -2,8 +2,6 @@
 
 import math
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,11 +11,14 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import parse, written
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.runs.process import run_module
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
+_PREVIEW = "grpo_frontier.worker.preview"
 _TRIAL_STEPS = 3
 
 
@@ -56,7 +57,8 @@ def worst_case(spec: RunSpec, longest: int, headroom: float) -> list[str]:
         "budget.minutes": None,
         **with_headroom(spec, headroom),
     }
-    before = flatten(spec.to_dict())
+    # An `auto` would follow the synthetic task, and not the user's.
+    before = flatten(spec.to_dict()) | dict.fromkeys(AUTOMATIC, AUTO)
     return [written(key, value) for key, value in changes.items() if value != before[key]]
 
 
@@ -101,9 +103,9 @@ def longest_prompt(spec: RunSpec) -> int:
     with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
         folder = RunFolder(Path(scratch))
         folder.write_spec(spec)
-        preview = ["-m", "grpo_frontier.worker.preview", str(folder.spec_file), "--longest-prompt"]
-        done = subprocess.run([sys.executable, *preview], capture_output=True, text=True)
-    if done.returncode:
-        said = done.stderr.strip().splitlines() or [f"Reading the task failed ({done.returncode})."]
-        raise BadInput(said[-1].removeprefix("Error: "))
-    return int(done.stdout.split()[-1])
+        with folder.log_file.open("wb") as log:
+            code = run_module(_PREVIEW, folder.spec_file, "--longest-prompt", output=log)
+        said = folder.log_file.read_text(errors="replace").strip().splitlines()
+    if code:
+        raise BadInput(said[-1] if said else f"Reading the task failed ({code}).")
+    return int([line for line in said if line.isdecimal()][-1])
