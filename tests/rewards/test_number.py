@@ -6,8 +6,7 @@ import pytest
 
 from grpo_frontier import rewards
 from grpo_frontier.rewards.answers import find_answer
-from grpo_frontier.rewards.one_number import gives_one_number
-from grpo_frontier.rewards.reading import read_value
+from grpo_frontier.rewards.reading import read_value, reference_number
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,7 @@ def test_every_text_gets_a_verdict_and_agrees_with_itself():
     pieces = [*"0159.,-/e^{}$ \n²٣", "\\boxed{", "\\frac", "####", "</think>", "<answer>", "\\,"]
     for _ in range(3000):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 12)))
-        own = 1.0 if gives_one_number(text) else None
+        own = 1.0 if reference_number(text) else None
         assert rewards.number(completions=[text], answer=[text]) == [own]
         assert rewards.number(completions=[text], answer=["424242"]) == [0.0]
 
@@ -121,10 +120,10 @@ def test_any_answer_of_a_list_is_right_and_chat_completions_are_read():
 
 @pytest.mark.parametrize("text", ["(1, 2)", "3:4", "x + 1", "(7)", "7-", "2024-01-05", "[0,1]"])
 def test_an_expression_is_not_taken_for_one_number(text):
-    assert not gives_one_number(text)
+    assert not reference_number(text)
     assert rewards.number(completions=[text], answer=[text]) == [None]
 
 
 @pytest.mark.parametrize("text", ["-7", "$5", "x = 3", "5 m^2", "3/4", "2 and 3 make 5", "12%"])
 def test_a_number_with_a_unit_or_in_a_sentence_is_one_number(text):
-    assert gives_one_number(text)
+    assert reference_number(text)

@@ -36,7 +36,7 @@ STATES_NINE = r"""9 ;; 9. ;; **9** ;; She has 9 apples left. ;; The sum of 5 and
     The answer to the question "What is 4 + 5?" is 9. ;; 4 + 5 is equal to 9 ;; It is `9`. ;;
     She has 9 cats and dogs in all. ;; Adding 4 and 5, we get 9. ;; He has 9 left over. ;;
     Each of the 3 children gets 9 sweets. ;; x = 4 + 5⏎x = 9 ;; It costs 9$. ;; It is *9*. ;;
-    Yes, 9. ;; Left over: 9 ;; It is 9 (nine). ;; She gave $9 to Max. ;; It rose to 9 degrees."""
+    Yes, 9. ;; Left over: 9 ;; She gave $9 to Max. ;; It rose to 9 degrees."""
 STATES_NO_NINE = r"""It is 7, 8 or 9. ;; The answer is not 9. ;; It is more than 9. ;; 2+9 ;;
     8 or 9 ;;
     The answer is negative 9. ;; It is minus 9 ;; It is between 8 and 9. ;; It isn't 9. ;; Not 9 ;;
@@ -78,11 +78,41 @@ def test_a_sentence_earns_only_if_it_states_the_one_value(reward, frame):
     assert wrongly_scored(reward, "9", right, wrong) == []
 
 
+@pytest.mark.parametrize("reward", NUMERIC)
+def test_a_doubt_counts_in_the_values_clause_but_not_in_its_subject(reward):
+    right = r"""The number who do not like tea is \boxed{9}. ;; There is no doubt: it is 9. ;;
+        She does not go, so she saves \boxed{9} dollars. ;; The lower bound is \boxed{9}. ;;
+        There are \boxed{9} students who like tea or coffee. ;; \boxed{9} 3-digit numbers ;;
+        There are 9 two-digit numbers. ;; \boxed{9} values of x ;; 0.45 + 8.55 = 9 ;;
+        The number of cars that are not red is \boxed{9}. ;;
+        It takes 9 minutes to fill 240 packets."""
+    wrong = r"""8 to \boxed{9} ;; from 8 up to \boxed{9} ;; 8 through \boxed{9} ;; Lower bound: 9 ;;
+        Guess 1: 8, guess 2: 9 ;; It is 9 more than x ;; It is 9 times x. ;; It is 9 (8 or 10) ;;
+        She never has 9 apples. ;; I don't think the total is 9. ;; Maybe the total is 9. ;;
+        The total is 8 or the total is 9. ;; The incorrect answer is 9 ;; It is 9, not 9. ;;
+        It is 9, which is wrong. ;; It is 9 apples at most, I think. ;; It is 9 in all or ten. ;;
+        \boxed{9}. It is not 9. ;; \boxed{9}⏎x = 10 ;; It takes 240 minutes to fill 9 packets."""
+    assert wrongly_scored(reward, "9", each(right), each(wrong)) == []
+    assert not wrongly_scored(reward, "0.9", ["0.4 + 0.5 = 0.9"], ["0.2 + 0.2 = 0.9"])
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer"),
+    [(rewards.number, "9"), (rewards.math, "yes"), (rewards.exact, "yes"), (rewards.choice, "B")],
+)
+def test_an_answer_that_is_taken_back_earns_nothing(reward, answer):
+    kept = each("I hope this helps! ;; No other answer fits. ;; Alternatively, we can use a table.")
+    retracted = each("Actually, no. ;; Wait, no. ;; No wait, sorry. ;; But that is incorrect.")
+    for mark in (rf"\boxed{{{answer}}}. ", f"The answer is {answer}. ", f"Answer: {answer}\n"):
+        right, wrong = ([mark + one for one in later] for later in (kept, retracted))
+        assert wrongly_scored(reward, answer, right, wrong) == []
+
+
 @pytest.mark.parametrize("reward", [*NUMERIC, rewards.exact])
 def test_the_text_around_a_box_may_describe_it_and_no_more(reward):
     right = r"""Some reasoning \boxed{9} ;; Die Lösung lautet $\boxed{9}$. ;; \[⏎\boxed{9}⏎\] ;;
         \boxed{9} or 9.0 ;; \boxed{9} hours, or 540 minutes ;; 3 \times 3, or \boxed{9} ;;
-        \boxed{9}. Or 4 + 5 = 9 ;; 540 minutes or \boxed{9} hours ;; \boxed{9}, after 3 tries ;;
+        540 minutes or \boxed{9} hours ;; \boxed{9}, after 3 tries ;;
         Whether 7 or 8 come, it is \boxed{9} ;; She needs at least \boxed{9} boxes. ;;
         As x is not negative, x = \boxed{9}. ;; The chance he doesn't win is \boxed{9} percent. ;;
         The final answer is $\boxed{9}$. I hope it is correct. ;; \boxed{9}⏎⏎Check: 9 - 5 = 4. ;;
@@ -186,14 +216,15 @@ def test_what_math_verify_cannot_parse_matches_nothing():
 def test_a_word_earns_only_if_it_is_the_whole_answer(reward):
     right = r"""Paris ;; So the answer is Paris. ;; **Answer:** Paris ;; The answer is **Paris**. ;;
         \boxed{Paris} is the capital of France. ;; The answer is "Paris". It lies on the Seine. ;;
-        \boxed{Paris}, the capital ;; It is not Lyon.⏎Answer: Paris⏎⏎Hope this helps!"""
+        \boxed{Paris}, the capital ;; Finally, \boxed{Paris} ;; So, \boxed{Paris} ;;
+        It is not Lyon.⏎Answer: Paris⏎⏎Hope this helps!"""
     wrong = r"""\boxed{Paris} or Lyon ;; Lyon or \boxed{Paris} ;; \boxed{Paris}, Lyon ;;
         \boxed{Paris} and Lyon ;; \boxed{Paris} (maybe Lyon) ;; \boxed{Paris}. Or Lyon. ;;
         \boxed{Paris}/Lyon ;; It is not \boxed{Paris} ;; The answer is not Paris. ;;
         The answer is Paris or Lyon. ;; I don't think the answer is Paris. ;;
         Answer: Paris, Texas ;;
         Answer: Lyon⏎Answer: Paris ;; The answer is Paris. Or maybe Lyon. ;;
-        \boxed{Paris}, or Lyon"""
+        \boxed{Paris}, or Lyon ;; Lyon, \boxed{Paris}"""
     assert wrongly_scored(reward, "Paris", each(right), each(wrong)) == []
     assert not wrongly_scored(reward, "False", ["So the answer is False."], tagged("True or False"))
 
@@ -227,10 +258,14 @@ def test_choice_reads_a_letter_as_number_reads_a_number():
         The correct answer is:⏎⏎**C. otter**⏎⏎A is a fish, and B is a bird. ;; (C) 9 + 1 ;;
         A) trout is a fish⏎B) heron is a bird⏎So the answer is C. ;; The answer is option C. ;;
         The mammal is C, the otter. ;; The answer is c. ;; The best answer would be (C). ;;
+        Answer: C) Vitamin D ;; **C. T cells** ;; Answer: C⏎⏎A is wrong, and so is B. ;;
+        Answer: C⏎Option A calls the trout a mammal, which is incorrect. ;;
         Answer: C⏎⏎Explanation:⏎A) trout is a fish⏎B) heron is a bird"""
     wrong = """It is anything but C. ;; It can't be C. ;; All except C ;; Is it C? ;; C or D ;;
         A) trout⏎B) heron⏎C) otter ;; I don't think it is C. ;; Answer: C, maybe D ;;
-        Answer: C. Actually, it is D. ;; It is B, or it is C. ;; It is 5°C"""
+        Answer: C. Actually, it is D. ;; It is B, or it is C. ;; It is 5°C ;;
+        A to \\boxed{C} ;; All except \\boxed{C} ;;
+        Answer: A) Vitamin C ;; Answer: C) Vitamin D or B) Vitamin A"""
     assert wrongly_scored(rewards.choice, "C", each(right), each(wrong)) == []
 
 

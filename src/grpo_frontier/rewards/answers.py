@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from grpo_frontier.rewards.statements import LINK
 
-_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*)(</answer>)?", re.DOTALL)
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,3}\{|(?: |(?=\d))(?P<bare>[^\s$]{1,40}))")
-_BRACE = re.compile(r"\\.|[{}]")
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)(\n?)")
+_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*)(</answer>)?", re.DOTALL)  # closed or not
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,3}\{|(?: |(?=\d))(?P<bare>[^\s$]{1,40}))")  # \boxed 9
+_BRACE = re.compile(r"\\.|[{}]")  # an escaped one, as in \{, is passed over
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)(\n?)")  # "#### 72"
 # Markdown's headings, such as "#### Step 2" and "#### 2. Add them up", mark no answer.
 _NO_HEADING = re.compile(r"(?!\d{1,2}[.):]\s+\S)[-−–+*$€£¥₹\\ ]{0,8}(?:\.?\d|[dt]?frac)")
-_STATED = re.compile(
+_STATED = re.compile(  # "Answer:", "the answer is", "the correct option is"
     r"(?:\b(?:answers?|(?:correct|best|right) (?:option|choice)s?)\b[*\"]{0,2}"
     r"(?: (?:is|are|(?:would|must) be)\b:?| ?(?P<colon>:))|答案[是为：:]{1,2})(?:\*\*)?\s*",
     re.IGNORECASE,

@@ -19,8 +19,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 from grpo_frontier.rewards.answers import Span, find_answer, stated_answer
 from grpo_frontier.rewards.magnitudes import exactly, is_huge, real_value, rounds_to
 from grpo_frontier.rewards.numerals import in_ascii, outline, plain, same_value, without_fonts
-from grpo_frontier.rewards.one_number import reference_number
-from grpo_frontier.rewards.reading import read_value, stands_alone
+from grpo_frontier.rewards.reading import read_value, reference_number, stands_alone
 from grpo_frontier.rewards.statements import LINK, is_operand
 from grpo_frontier.rewards.time_limit import within
 from grpo_frontier.rewards.units import Value, same_unit, unit_of
@@ -34,15 +33,15 @@ _LATEX = replace(_LATEX, normalization_config=replace(_LATEX.normalization_confi
 _DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[][()])|\*\*(?![\d(])|(?<![\w)])\*\*")
 _DISPLAY = re.compile(r"\$\$[^$]*\$\$|\\\[[^$]{0,1000}?\\\]|\\begin[^$]{0,1000}\\end")
 _PROSE_LINK = re.compile(rf"(?i)(?<!\\)(?=[a-z]|(?<=\w\w):)(?:{LINK.pattern})[ ,:]*(?=\W*\w)")
-_LABEL = re.compile(
+_LABEL = re.compile(  # the end of "2\pi \text{ cm}^2" or "2\pi inches"
     r"(?<=[\w})\]])(?:[ ~]|\\[,;! ])*(?:\\(?:text|mbox|mathrm)\{ ?(?![ei]\}|and|or\b)[^{}\d]*\}"
     r"(?:\^\{?\d\}?)?|(?<= )(?!sin|cos|tan|log|exp|sqrt|and)(?:[a-z]{3,}|[cmk]m|kg|(?i:[ap]\.?m))\b"
     r"[^\\]*)\Z"
 )
-_EQUATION = re.compile(r"[A-Za-z] ?=")
+_EQUATION = re.compile(r"[A-Za-z] ?=")  # x = 3
 _ALGEBRA = re.compile(r"-?\d+[a-z]\Z|(?=[^=]*[a-z])(?![^=]*[a-z]{2})[^=]*[-+^][^=]*=")  # 2k, x+y=3
 _APPROXIMATELY = re.compile(r"\\approx|≈")  # in \frac13 \approx 0.333, the exact value comes first
-_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '’-][^\W\d_]{2,})*")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '’-][^\W\d_]{2,})*")  # "no solution"
 _VARIABLES = re.compile(r"a?b?c?d?|a?[b-df-hj-np-tv-z]|[b-df-hj-np-tv-z]{1,4}|pi|oo|inf|infinity")
 # 2.5e3 is 2500, but 2e-1 may also be meant with Euler's number.
 _SCIENTIFIC = re.compile(r"(?<![\d.])(?![2-9]e[-+]\d(?!\d))(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
@@ -79,7 +78,7 @@ def equivalent(text: str, answer: str) -> bool | None:
         (ours and theirs and ours != theirs)
         or not (same_unit(unit, unit_of(plain(given.after))) and stands_alone(given))
         or (equals and is_operand(left + equals))
-        or (number and re.fullmatch(r"[-+*/×÷≈#() .]*", right))  # arithmetic, not worked out
+        or (number and not re.search(r"[\\^!√|]|[a-z]\(|#e", right))  # 3^2 is a value, 4+5 not
     ):
         return False
     values = [*parsed, *([sympy.Rational(number.value)] if number else [])]

@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_frontier.rewards.answers import final_answer, find_answer, stated_answer
-from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant, picked_letters
+from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, picked_letters, right_letters
 from grpo_frontier.rewards.numerals import same_value, without_fonts
-from grpo_frontier.rewards.one_number import reference_number
-from grpo_frontier.rewards.reading import read_value, stands_alone
-from grpo_frontier.rewards.references import accepted, listed
+from grpo_frontier.rewards.reading import read_value, reference_number, stands_alone
+from grpo_frontier.rewards.references import accepted
 from grpo_frontier.rewards.units import same_unit
 
 Text = str | Sequence[Mapping[str, Any]]  # plain text, or chat messages
 
-_R1_TAG = re.compile(r"(</?(?:think|answer)>)")
+_UNTAGGED = r"(?:(?!</?(?:think|answer)>).)"
+_R1 = re.compile(rf"(?s)(?:<think>)?{_UNTAGGED}*+</think>\s*<answer>\s*+{_UNTAGGED}++</answer>")
 
 
 def number(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> list[float | None]:
@@ -46,13 +46,14 @@ def choice(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> 
     options = next(
         (given[name] for name in USUAL_CHOICE_COLUMNS if name in given), [None] * len(answer)
     )
-    letters = (_letters(wanted, choices) for wanted, choices in zip(answer, options, strict=True))
-    return _judge(completions, letters, given, lambda text, all_: picked_letters(text) == set(all_))
+    letters = (right_letters(*row) for row in zip(answer, options, strict=True))
+    answers = (["".join(one)] if one else [] for one in letters)
+    return _judge(completions, answers, given, lambda text, all_: picked_letters(text) == set(all_))
 
 
 def r1_format(completions: Sequence[Text], **_: Any) -> list[float | None]:
     """1 for `<think>…</think><answer>…</answer>`. The prompt may have supplied the first tag."""
-    return [float(_has_r1_format(_text(completion))) for completion in completions]
+    return [float(bool(_R1.fullmatch(_text(completion).strip()))) for completion in completions]
 
 
 def length_penalty(
@@ -94,16 +95,6 @@ def _text(completion: Text) -> str:
     return "".join(part.get("text", "") for part in content)
 
 
-def _letters(answer: Any, choices: Any) -> list[str]:
-    """The one right answer, which is all of its letters, or none if an item names no choice."""
-    items = answer.tolist() if hasattr(answer, "tolist") else answer
-    if isinstance(items, str) and not letters_meant(items, choices):
-        items = listed(items) or sorted(picked_letters(items))
-    items = items if isinstance(items, list | tuple) else [items]
-    meant = [next(iter(letters_meant(item, choices).values()), "") for item in items]
-    return ["".join(meant)] if meant and all(meant) else []
-
-
 def _same_number(text: str, answer: str) -> bool | None:
     if not (wanted := reference_number(answer)):
         return None
@@ -124,11 +115,3 @@ def _same_text(text: str, answer: str) -> bool | None:
 
 def _words(text: str) -> list[str]:
     return unicodedata.normalize("NFC", without_fonts(text)).split()
-
-
-def _has_r1_format(text: str) -> bool:
-    parts = _R1_TAG.split(text.strip().removeprefix("<think>"))
-    if parts[1::2] != ["</think>", "<answer>", "</answer>"]:
-        return False
-    _, between, answer, after = (part.strip() for part in parts[::2])
-    return bool(answer) and not between and not after

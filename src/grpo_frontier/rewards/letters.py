@@ -17,18 +17,22 @@ USUAL_CHOICE_COLUMNS = ("choices", "options")
 # "A" and "I" are also words, as in "A whale is" and "I think".
 _LETTER = (
     r"(?:\b(?i:(?:option|choice|letter)s?|both) )?(?:[(\[] ?[A-Za-z] ?[)\]]|(?<![A-Za-z\d'\\°-])"
-    r"(?![AI] (?!(?:is|or|and|because|since|as)\b)[a-z])[A-Z](?![A-Za-z\d']|[-.][A-Za-z])\)?)"
+    r"(?![AI] (?!(?:is|or|and|to|because|since|as)\b)[a-z])[A-Z](?![A-Za-z\d']|[-.][A-Za-z])\)?)"
 )
+# Letters that are picked together: "A, B and D".
 _PICK = re.compile(rf"{_LETTER}(?:(?:,? and | ?[,;+] ?| ){_LETTER}(?! is)){{0,25}}")
 # Standing alone, letters may also be small, quoted, or run together as in AD.
 _ALONE = re.compile(
     r"\A\W{0,4}(?:[A-Za-z](?:[ ']*,[ ']*[A-Za-z])*|(?=[A-F])A?B?C?D?E?F?)[])' ]*(?=\.?(?:\n|\Z))"
 )
-_OPENING = re.compile(r"^[ *]*\(?[A-Z](?:[.):]|\**$)", re.MULTILINE)
-# An option's own text may say anything, but for another letter.
+_OPENING = re.compile(r"^[ *]*\(?[A-Z](?:[.):]|\**$)", re.MULTILINE)  # a line such as "C. otter"
+# A letter that is part of a name picks nothing: "vitamin D", "T cells".
+_NAME = re.compile(r"\b(?i:vitamin|hepatitis|type|group|class|plan) [A-Z]\b|\b[A-Z](?= cells?\b)")
+# An option's own text may say anything, but for another letter: "C) 4 or 5", "C. Both A and B".
 _OPTION_TEXT = re.compile(
     rf"(?<=\b[A-Z][.):])\s(?:Both|Neither) [A-Z] \w+ [A-Z]\b|(?:(?<=\b[A-Z][.):])|(?<=\b[A-Z]) -)"
-    rf" (?!is )(?:(?!{_LETTER}|\bor\W*$)[^\n]){{1,200}}?(?=$|(?:,|,? and) \([A-Z]\))",
+    r" (?!is |But |Actually|Wait|No wait)"
+    rf"(?:(?!{_LETTER}|\bor\W*$)[^\n]){{1,200}}?(?=$|(?:,|,? and) \([A-Z]\))",
     re.MULTILINE,
 )
 
@@ -37,16 +41,27 @@ def picked_letters(text: str) -> frozenset[str]:
     """What the marked or stated answer picks, or else the last sentence that has a letter."""
     span = find_answer(text)
     if len(_OPENING.findall(span.text)) == 1 and _OPENING.match(span.text.lstrip()):
-        span = replace(span, text=f"Answer: {span.text}")  # "C. otter", and then why
+        span = replace(span, mark="stated")  # "C. otter", and then why
     found = read_value(span, _outline)
     return found.value if found else frozenset()
 
 
 def _outline(text: str) -> tuple[str, list[Value]]:
-    text = plain(_OPTION_TEXT.sub("", without_fonts(text).replace("**", "")))
+    text = _NAME.sub("name", without_fonts(text).replace("**", ""))
+    text = plain(_OPTION_TEXT.sub("", text))
     text = _ALONE.sub(lambda alone: ", ".join(re.findall(r"\w", alone[0].upper())), text)
     picks = (re.findall(r"(?<![A-Z])[A-Z](?![A-Z])", pick.upper()) for pick in _PICK.findall(text))
     return _PICK.sub("#", text), [Value(frozenset(letters)) for letters in picks]
+
+
+def right_letters(answer: Any, choices: Any) -> list[str]:
+    """All that a row's answer names, as `C`, `A, D` or a list does. Empty if an item names none."""
+    items = answer.tolist() if hasattr(answer, "tolist") else answer
+    if isinstance(items, str) and not letters_meant(items, choices):
+        items = listed(items) or sorted(picked_letters(items))
+    items = items if isinstance(items, list | tuple) else [items]
+    meant = [next(iter(letters_meant(item, choices).values()), "") for item in items]
+    return meant if all(meant) else []
 
 
 def letters_meant(answer: Any, choices: Any) -> dict[str, str]:

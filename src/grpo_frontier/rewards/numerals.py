@@ -1,5 +1,6 @@
 """The ways to write a number, and text as an outline in which each number is `#`."""
 
+import functools
 import re
 import unicodedata
 from decimal import Context, Decimal
@@ -39,25 +40,25 @@ _RESPELLINGS: list[tuple[re.Pattern[str], Any]] = [  # in this order
         (r"(?<![\\\d])\$\$?(?!\s)([^$\n]{1,200})(?<![\s\\])\$\$?(?!\d)|\$\$", r" \1 "),
         (r"’", "'"),
         (rf"(?<![\d.])(?<!\d,)\d{{1,3}}{_THOUSANDS}(?!\d)", lambda n: re.sub(r"\D", "", n[0])),
-        (r"(?<=\d)\{,\}", "."),
-        (r"(?<=Answer) [-–] ", ": "),
-        (r"\^\{?\\circ\}?|\\degree", "°"),
-        (r"(?<=\d)\*\*(?=[-(]?\d)| ?\^ ?", "^"),
-        (r"\^[{(] ?([-+]?\d+) ?[})]", r"^\1"),
-        (r"(?<=\d)(?=\\[dt]?frac)", " "),
-        (rf"\\[dt]?frac ?{_ARGUMENT} ?{_ARGUMENT}", r"\1\2/\3\4"),
+        (r"(?<=\d)\{,\}", "."),  # 2{,}5
+        (r"(?<=Answer) [-–] ", ": "),  # "Answer - 9"
+        (r"\^\{?\\circ\}?|\\degree", "°"),  # 90^\circ
+        (r"(?<=\d)\*\*(?=[-(]?\d)| ?\^ ?", "^"),  # 10**3
+        (r"\^[{(] ?([-+]?\d+) ?[})]", r"^\1"),  # 10^{3}
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),  # 2\frac12
+        (rf"\\[dt]?frac ?{_ARGUMENT} ?{_ARGUMENT}", r"\1\2/\3\4"),  # \frac{3}{4}
         (r"(?<=[A-Za-z])\^(2|3|-[123])(?!\d)", lambda n: _POWERS.get(n[1], " inverse")),
         (r"\^ ?(?=st|nd|rd|th)|\\(?:mu|Omega)\b|(?<=[A-Za-z]) ?_\{?\d{1,3}\}?|\\(?=[$%])", ""),
-        (r"\\times|\\cdot(?!s)|[·⋅]|(?<=\d) ?x ?(?=\d)", "×"),
+        (r"\\times|\\cdot(?!s)|[·⋅]|(?<=\d) ?x ?(?=\d)", "×"),  # "3 x 4"
         (r"\\(?:div|approx|pmod)\b|–", lambda sign: _SIGNS[sign[0]]),
-        (r"\\(?:Rightarrow|implies|therefore|to|equiv)\b|[-=]>|→", "="),
+        (r"\\(?:\w*ightarrow|implies|therefore|to|equiv)\b|[-=]>|→", "="),  # "2x = 6 => 3"
         (r"(?<![A-Za-z\\])(?i:([ap])\.? ?m)\b\.?", lambda time: f"{time[1].lower()}m"),
         (r"(?<![\w*)])\*([^*\s][^*\n]{0,40}(?<! ))\*(?![\w*(])", r"\1"),  # italics
         (r"^ {0,8}(?:[-*>] (?![$\d])|•|\d{1,2}[.)] (?=.*\n+ {0,8}\d{1,2}[.)] ))", ""),  # a list
         (r"\\(?:left|right|displaystyle|q?quad|bold\w*|bf|rm|underline|[lL]arge|boxed)\b", " "),
         (r'\\(?:text|math)[a-z]*|\\[][(),;:! \\]|\*\*|__|\$(?! ?-?\.?\d)|[#&~`{}"“”\t\r]', " "),
-        (r"(?<= ) ++| ++(?=[.,!?](?![\d=]))", ""),
-        (r"(?:(?<=[.!?]) (?![a-z])|(?<=\d[.!?]) |(?<=。)| ?\n)[ \n]*", "\n"),
+        (r"(?<= ) ++| ++(?=[.,!?](?![\d=]))", ""),  # spare spaces, as in "9 ."
+        (r"(?:(?<=[.!?]) (?![a-z])|(?<=\d[.!?]) |(?<=。)| ?\n)[ \n]*", "\n"),  # a sentence's end
     )
 ]
 
@@ -73,6 +74,7 @@ def in_ascii(text: str) -> str:
     return unicodedata.normalize("NFKC", text).replace("−", "-").replace("⁄", "/")
 
 
+@functools.lru_cache(maxsize=256)  # a group shares its answer, and a span is read several times
 def plain(text: str) -> str:
     """Without typesetting and separators of thousands, and with a line for each sentence."""
     text = without_fonts(in_ascii(text).replace("\\text", " \\text"))
@@ -86,7 +88,7 @@ def outline(text: str) -> tuple[str, list[Value]]:
     found = list(_NUMERAL.finditer(text := plain(text)))
     text = _NUMERAL.sub("#", text)
     labels = zip(found, text.split("#")[1:], strict=True)
-    return text, [Value(_value(one), unit_of(one["currency"] or label)) for one, label in labels]
+    return text, [Value(_value(n[0]), unit_of(n["currency"] or label)) for n, label in labels]
 
 
 def same_value(given: Fraction, wanted: Fraction) -> bool:
@@ -100,13 +102,12 @@ def is_short_decimal(value: Fraction) -> bool:
     return Fraction(Context(prec=14).divide(value.numerator, value.denominator)) == value
 
 
-def _value(numeral: re.Match[str]) -> Fraction | None:
-    if numeral[0].isdecimal() and len(numeral[0]) <= _MOST_DIGITS:
-        return Fraction(int(numeral[0]))
+@functools.lru_cache(maxsize=1024)  # 1e9999 is slow to convert
+def _value(text: str) -> Fraction | None:
+    if len(text) > _MOST_DIGITS or not (numeral := _NUMERAL.fullmatch(text)):
+        return None
     parts = [(numeral[n] or "1").lower().replace("10^", "1e") for n in ("top", "power", "bottom")]
-    if len(numeral[0]) > _MOST_DIGITS or any(
-        abs(int(part.partition("e")[2] or 0)) > _LARGEST_EXPONENT for part in parts
-    ):
+    if any(abs(int(part.partition("e")[2] or 0)) > _LARGEST_EXPONENT for part in parts):
         return None
     top, power, bottom = (Fraction(Decimal(part)) for part in parts)
     if not bottom:

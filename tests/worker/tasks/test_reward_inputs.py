@@ -46,12 +46,12 @@ def test_a_thought_that_the_template_opens_must_be_closed(load):
 
 def test_a_choice_is_read_by_letter_index_or_text(load):
     choices = ["oak", "elm", "ash"]
-    answers = ("C", 2, "ash", ["A", "C"])
+    answers = ("C", 2, "ash", ["A", "C"], "A, C")
     rows = [{"question": "q", "Choices": choices, "answer": answer} for answer in answers]
     task = load(rows, rewards=["choice"])
-    assert earned(task, *["Answer: C"] * 4) == [1, 1, 1, 0]
-    assert earned(task, *["Answer: A, C"] * 4) == [0, 0, 0, 1]
-    assert earned(task, *["(B)"] * 4) == [0] * 4
+    assert earned(task, *["Answer: C"] * 5) == [1, 1, 1, 0, 0]
+    assert earned(task, *["Answer: A, C"] * 5) == [0, 0, 0, 1, 1]
+    assert earned(task, *["(B)"] * 5) == [0] * 5
 
 
 def test_earlier_rows_tell_an_index_from_a_text_and_else_the_row_is_refused(load):
@@ -62,7 +62,7 @@ def test_earlier_rows_tell_an_index_from_a_text_and_else_the_row_is_refused(load
     assert earned(load(rows("6", "2"), rewards=["choice"]), "C", "A") == [1, 1]
     with pytest.raises(BadInput, match=r"line 1.*text of choice A and the index of choice C"):
         load(rows("2"), rewards=["choice"])
-    for answer in (3, "D", "five"):
+    for answer in (3, "D", "five", "A, D", "A or C"):
         with pytest.raises(BadInput, match=r"line 1.*names no choice"):
             load(rows(answer), rewards=["choice"])
 

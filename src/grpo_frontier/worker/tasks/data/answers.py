@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant
-from grpo_frontier.rewards.one_number import gives_one_number
+from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, letters_meant, right_letters
+from grpo_frontier.rewards.reading import reference_number
 from grpo_frontier.rewards.references import accepted, float_spellings
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.task import ANSWER_REWARDS
@@ -38,7 +38,7 @@ class References:
         self._numbers_only = "number" in spec.rewards and self._judges == 1
 
     def read(self, value: Any, record: Record) -> str | list[str]:
-        """Text, or a list of texts of which any is right."""
+        """Text, or a list of texts of which any is right, or under `choice` all."""
         items = value if isinstance(value, list) and value else [value]
         texts = [text for item in items for text in self._texts(item, record)]
         return texts if items is value or len(texts) > 1 else texts[0]
@@ -54,6 +54,8 @@ class References:
         text = self._one(value, record)
         if "choice" in self._spec.rewards:
             items = [value] if letters_meant(value, _choices(record)) else accepted(value)
+            if len(items) == 1 and len(letters := right_letters(value, _choices(record))) > 1:
+                return letters  # the cell "A, D"
             return [self._letter(item, text, record) for item in items]
         # As text, a whole number no longer shows that it was a float, whose last digits are noise.
         is_whole = isinstance(value, float) and value.is_integer()
@@ -97,7 +99,7 @@ class References:
             return text
         if isinstance(value, str) and self._reads_numerals(record):
             text = self._with_point(text, record)
-        if self._numbers_only and not all(map(gives_one_number, accepted(text))):
+        if self._numbers_only and not all(map(reference_number, accepted(text))):
             raise BadRow(
                 f"{where}: the answer {shown(text)} is not one number, which the reward `number` "
                 "needs (task.rewards=[math] compares expressions, [choice] an option's letter, "
