@@ -162,6 +162,8 @@ def test_no_key_of_a_call_in_json_is_passed_over():
         '{"name": "price", "count": 42}',
         '{"name": "price", "arguments": {}, "count": 42}',
         '{"name": "price", "arguments": 0}',
+        '{"name": "price", "type": "pen"}',
+        '{"name": "price", "id": {"count": 42}}',
         '{"name": "price", "arguments": {"count": 7, "count": 42}}',
         '{"name": "price", "arguments": {"count": 7}, "name": "price", "arguments": {}}',
     ]
@@ -199,6 +201,7 @@ def test_json_is_an_answer_unless_it_is_a_call(name):
         '{"name": "a model", "parameters": 42}',
         '{"price": {"count": 42}}',
         'The price is {"count": 42}',
+        "I called price(count=7), so it is 42",
         '{"total": 42, "name": "price"}',
         r"So \frac{price}{count} = \price{7} = [price(7)] = 42",
     ]
@@ -209,6 +212,12 @@ def test_json_is_an_answer_unless_it_is_a_call(name):
         '{"parameters": {"count": 42}}',
         '<function=price>{"count": 42}</function>',
         "[price(count=42)]",
+        "```python\nprice(count=42)\n```",
+        'Action: price\nAction Input: {"count": 42}',
+        '{"tool": "price", "input": {"count": 42}}',
+        '{"name": "prise", "params": {"count": 42}}',
+        "<price><count>42</count></price>",
+        "<parameter=count>\n42\n</parameter>",
         '{"nam: "price", "parameters" "count": 42}}',
         'price[AR{"count": 42}',
     ]

@@ -42,9 +42,7 @@ class ToolUse:
         self, spec: RunSpec, toolbox: Toolbox, encoder: PromptEncoder, tokenizer: Any
     ) -> None:
         self.spec, self.toolbox, self._encoder, self._tokenizer = spec, toolbox, encoder, tokenizer
-        self.prompt_room = (
-            0  # tokens, with what `reset` adds; the task sets it once it has its rows
-        )
+        self.prompt_room = 0  # tokens, with what `reset` adds; set once the task has its rows
         self.chat = ToolChat(encoder.template, tokenizer) if toolbox.names else None
 
     @property

@@ -97,7 +97,9 @@ def _function(call: Any) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Malformed("A call needs the name of a tool.")
-    if others := set(function) - {"name", "arguments", "type", "id"}:
+    labels = {"type"} if function.get("type") == "function" else set()
+    labels |= {"id"} if isinstance(function.get("id"), str | int) else set()
+    if others := set(function) - {"name", "arguments", *labels}:
         raise Malformed(f"A call has the keys name and arguments, not {min(others)}.")
     if not isinstance(function.get("arguments"), dict | None):
         raise Malformed("The arguments of a call must map their names to their values.")
@@ -117,9 +119,11 @@ def _looks_like_a_call(text: str, schemas: Any) -> bool:
     names = (name for function in functions for name in function["parameters"]["properties"])
     key = "|".join(["arguments", "parameters", *names])
     signs = (
-        r"<[/|]?(tool_call|python_tag)|<function=|to=functions\.",
+        r"<[/|]?(tool_call|python_tag)|<(function|parameter)=|<arg_key>|to=functions\.",
+        rf"(?m)^\s*(({tool})\(({key})=|Action: *({tool})\b)|<({tool})>\s*<({key})>",
         rf'\[({tool})\((({key})=|\))|\b({tool})[^\s"]{{0,8}}\{{"?({key})"?:',
-        rf'"({tool})"\s*,\W*(arguments|parameters)|"(arguments|parameters)"\W*\{{\s*"({key})"',
+        rf'"({tool})"\s*,\W*(arguments|parameters)|"({tool})"\s*,\s*"\w+"\s*:\s*\{{',
+        rf'"(arguments|parameters|args|params)"\W*\{{\s*"({key})"',
         # An object that begins with a tool's name is a call, unless other data follows.
         rf'\{{\s*"name"\s*:\s*"({tool})"(?!\s*,\s*"(?!({key})")\w+"\s*:\s*[^\s{{])',
     )
