@@ -16,6 +16,8 @@ _UNICODE = ("utf-8", "utf-16-le", "utf-16-be", *_WITH_MARK)
 _WINDOWS = ("cp874", "cp932", "gb18030", "cp949", "big5", *(f"cp{n}" for n in range(1250, 1259)))
 # chardet mistakes a few Western signs for another code page, with a confidence below this.
 _LEAST_CONFIDENCE = 0.08
+# In Windows-1252, a letter beyond ASCII, or a sign that stands inside a word as a letter would.
+_LETTER = re.compile(rb"[\x8a\x8c\x8e\x9a\x9c\x9e\x9f\xc0-\xd6\xd8-\xf6\xf8-\xff]|[\xa1-\xbf][a-z]")
 _NEAR_ACCENTS = re.compile(rb"[\0-\x7f]{0,24}(?:[\x80-\xff]+[\0-\x7f]{0,24})+")
 _BLOCK = 1 << 16
 _FIX = "Save the file as UTF-8, or name its encoding with task.encoding."
@@ -33,20 +35,21 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
     import chardet
 
     sample = _sample(path)
-    found = chardet.detect(sample, include_encodings=_UNICODE + _WINDOWS)
-    codec = found["encoding"] or "utf-8"
+    guesses = chardet.detect_all(sample, True, include_encodings=_UNICODE + _WINDOWS)
+    codec = guesses[0]["encoding"] or "utf-8"
     if encoding and codec.lower() not in _WITH_MARK:
         codec = encoding
     elif codec.lower() not in _UNICODE and _is_mostly_utf8(sample):
         codec = "utf-8"
     elif codec.lower() not in _UNICODE:
-        reads = sample.decode(codec, "replace")
-        # Western text has too few accents to score well, even where the guess reads it rightly.
-        if found["confidence"] < _LEAST_CONFIDENCE and reads != sample.decode("cp1252", "replace"):
+        scores = {g["encoding"]: g["confidence"] for g in guesses if g["encoding"]}
+        if not (sure := _code_page(sample, scores)):
             raise BadInput(
                 f"{name}, line {_undecodable_line(path, 'utf-8')}: the text is not valid utf-8, "
-                f"and its encoding is in doubt. As {codec} it would read {shown(reads)}. {_FIX}"
+                f"and its encoding is in doubt. As {codec} it would read "
+                f"{shown(sample.decode(codec, 'replace'))}. {_FIX}"
             )
+        codec, reads = sure, sample.decode(sure, "replace")
         notices.append(f"{name} was read as {codec} (task.encoding): {shown(reads)}.")
     try:
         with io.TextIOWrapper(open_bytes(path), codec) as text:
@@ -56,6 +59,20 @@ def open_text(path: Path, name: str, encoding: str | None, notices: list[str]) -
         raise BadInput(
             f"{name}, line {line}: the text is not valid {codec.lower()}. {_FIX}"
         ) from None
+
+
+def _code_page(sample: bytes, scores: dict[str, float]) -> str | None:
+    """chardet's best guess, or None where a Western reading and another are too close to call."""
+    western = sample.decode("cp1252", "replace")
+    others = {c: s for c, s in scores.items() if sample.decode(c, "replace") != western}
+    own = max((score for codec, score in scores.items() if codec not in others), default=0)
+    other = max(others.values(), default=0)
+    if other < 0.1 and not _LETTER.search(sample):  # English with signs: £5 is no Polish Ł5
+        return "cp1252"
+    if other >= max(2 * own, _LEAST_CONFIDENCE):
+        return max(others, key=others.__getitem__)
+    # Western text has too few accents to score well, so it needs only a small lead.
+    return "cp1252" if other <= (own if own < _LEAST_CONFIDENCE else 0.9 * own) else None
 
 
 def _sample(path: Path) -> bytes:
