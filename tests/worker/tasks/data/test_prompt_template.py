@@ -185,8 +185,3 @@ def test_the_reward_expects_the_label_that_the_prompt_shows(read, write, column,
     ((prompt, letter),) = read(name, prompt_template=f"{{{column}}}", rewards=["choice"])
     assert f"{letter}. elm" in prompt.splitlines()
     assert not read.notices
-
-
-def test_lettered_choices_under_another_reward_get_a_notice(read, write):
-    read(write([{"choices": ["oak", "elm"], "answer": 1}]), prompt_template="{choices}")
-    assert "task.rewards=[choice]" in read.notices[0]

@@ -1,5 +1,6 @@
 """Equal prompts with different answers, which show that a part of the question is left out."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.types import Prompt
 
 _Row = tuple[Prompt, str]
+_ROW_ID = re.compile(r"(.*_)?(u?u?id|idx|index)")
 
 
 def refuse_conflicts(stores: Sequence[PromptStore], spec: TaskSpec) -> None:
@@ -29,7 +31,10 @@ def refuse_conflicts(stores: Sequence[PromptStore], spec: TaskSpec) -> None:
             # A chat differs in the solution that it ends with.
             and not (fold(name) in prompt_names(spec) and isinstance(first.columns.get(name), list))
         ]
-        if unseen and not _agree(*given):
+        # To a reward of the user's own, an answer may be one of many solutions.
+        if not spec.needs_answers and all(_ROW_ID.fullmatch(fold(name)) for name in unseen):
+            continue
+        if unseen and not agree(*given, as_math="math" in spec.rewards):
             raise BadInput(
                 f"{first_place} and {place} have one prompt, but the answers {listed(given)}. "
                 f"They differ in {listed(unseen)}, which the model does not see. If that is part "
@@ -54,10 +59,9 @@ def _repeats(stores: Sequence[PromptStore]) -> Iterator[tuple[_Row, _Row]]:
             yield first, other
 
 
-def _agree(first: Any, other: Any) -> bool:
+def agree(first: Any, other: Any, as_math: bool = False) -> bool:
     """Two worked solutions may reach one answer."""
     if not (isinstance(first, str) and isinstance(other, str)) or first == other:
         return bool(first == other)
-    return any(
-        judge(completions=[first], answer=[other])[0] for judge in (rewards.exact, rewards.number)
-    )
+    judges = (rewards.exact, rewards.number, *[rewards.math] * as_math)
+    return any(judge(completions=[first], answer=[other])[0] for judge in judges)

@@ -1,13 +1,29 @@
 """From rows to examples: question and answer, and the layouts of TRL, verl, ShareGPT and others."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.answers import References
-from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup
-from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
+from grpo_frontier.worker.tasks.data.cells import ABSENT, is_empty, lookup
+from grpo_frontier.worker.tasks.data.choices import (
+    check_position,
+    find_choices,
+    lettered,
+    option_texts,
+    shows,
+)
+from grpo_frontier.worker.tasks.data.conflicts import agree
 from grpo_frontier.worker.tasks.data.content import to_content
-from grpo_frontier.worker.tasks.data.examples import REFERENCE, BadRow, BadRows, Example
+from grpo_frontier.worker.tasks.data.examples import (
+    REFERENCE,
+    BadRow,
+    BadRows,
+    Content,
+    Example,
+    all_text,
+)
 from grpo_frontier.worker.tasks.data.joining import joined
 from grpo_frontier.worker.tasks.data.other_columns import (
     FOR_THE_TEMPLATE,
@@ -80,10 +96,11 @@ class _Layout:
         ):
             raise no_such_column(f"{where},", "answer", spec, values)
 
+        self._checks_choices = spec.join_columns and spec.needs_answers and not self._is_open
         self._joins = spec.join_columns and not (template or self._is_open)
         self._joined: dict[str, None] = {}  # columns, in the order in which they were met
         self._unseen: dict[str, None] = {}
-        self._by_letter, self._needs_answers = "choice" in spec.rewards, spec.needs_answers
+        self._by_letter, self._answers = "choice" in spec.rewards, set(answers)
         if self._joins and "instruction" in prompts[1:]:
             prompts.remove("instruction")
 
@@ -105,9 +122,13 @@ class _Layout:
         else:
             value = None if value is ABSENT else value
             content, solution = to_content(value, self._prompt, where, self._is_open)
-        added: list[str] = []
-        if self._joins:
-            content, added = joined(content, values, self._used, self._by_letter, where)
+        answer = lookup(values, self._answer, where) if self._answer else None
+        if references and not self._answer:
+            answer = self._solution(record)
+        answer = None if answer is ABSENT else answer
+        added, choices = list[str](), None
+        if self._joins or self._checks_choices:
+            content, added, choices = self._completed(content, record, str(answer).strip())
             self._joined |= dict.fromkeys(added)
         if self._is_open:  # rows with one prompt are then different problems
             words = repr(sorted(values.items()))
@@ -117,10 +138,10 @@ class _Layout:
             if fold(key) != "prompt"
         }
         if self._answer or references:
-            value = lookup(values, self._answer, where) if self._answer else self._solution(record)
-            value = None if value is ABSENT else value
-            columns.setdefault("answer", value)
-            reference = references.read(value, record) if references else value
+            columns.setdefault("answer", answer)
+            # The answer's letter is looked up in `choices`, wherever the row keeps them.
+            whole = replace(record, values={**values, "choices": choices}) if choices else record
+            reference = references.read(answer, whole) if references else answer
             if reference != columns["answer"]:
                 columns[REFERENCE] = reference
         if solution or (references and not self._answer):
@@ -141,16 +162,6 @@ class _Layout:
                 f"{self._name}: joined {listed(self._joined)} into the prompt. "
                 "task.prompt_template arranges it otherwise, and task.join_columns=false stops it."
             )
-        shown = self._template.paths if self._template else map(fold, self._joined)
-        if (
-            any(map(CHOICE_COLUMNS.fullmatch, shown))
-            and self._needs_answers
-            and not self._by_letter
-        ):
-            notices.append(
-                "The prompt shows the choices. If the model is to answer with a letter, "
-                "set task.rewards=[choice]."
-            )
         if self._unseen:
             fields = "\\n\\n".join(f"{{{name}}}" for name in [self._prompt, *self._unseen][:9])
             notices.append(
@@ -158,6 +169,26 @@ class _Layout:
                 f"the prompt, join it in, as with \"task.prompt_template='{fields}'\"."
             )
         return [*notices, self._first_solved] if self._first_solved else notices
+
+    def _completed(
+        self, content: Content, record: Record, answer: str
+    ) -> tuple[Content, list[str], Any]:
+        """The prompt with the row's other parts, their columns, and the row's choices."""
+        row, where = record.values, record.where
+        taken = self._used if self._joins else self._answers
+        names = {fold(c): c for c in row if fold(c) not in taken and not is_empty(row[c])}
+        columns, choices = find_choices(row, names, answer, self._by_letter, where)
+        options, lines, added = option_texts(choices), "", list[str]()
+        needs_value = self._checks_choices and not self._by_letter
+        is_value = needs_value and any(agree(answer, option) for option in options)
+        if self._joins:
+            if choices and not shows(all_text(content), choices):
+                # Letters would invite a letter for an answer, and only its value is paid.
+                lines = "\n".join(f"- {o}" for o in options) if is_value else str(lettered(choices))
+            content, added = joined(content, row, names, lines.strip(), where)
+        if self._checks_choices and options and not is_value:
+            check_position(answer, choices, all_text(content), self._by_letter, where)
+        return content, added + columns * bool(lines), choices
 
     def _solution(self, record: Record) -> str | None:
         try:

@@ -9,6 +9,7 @@ from grpo_frontier.worker.tasks.data.cells import is_empty, structured, without_
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
 from grpo_frontier.worker.tasks.data.content import check_prompt_size
 from grpo_frontier.worker.tasks.data.examples import BadRow, Content, all_text
+from grpo_frontier.worker.tasks.data.joining import PARTS
 from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, fold, listed
 from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
 
@@ -16,11 +17,10 @@ FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
 _FUNCTIONS = ("function", "functions")  # tools as bare schemas, as BFCL lists them
 _MEDIA = re.compile(r"(.*_)?(image|img|picture|video|audio)s?(_?(\d+|urls?|paths?|files?|bytes))?")
 _PROMPT_PARTS = re.compile(
-    rf"""{CHOICE_COLUMNS.pattern} | {"|".join((*PROMPTS, *FOR_THE_TEMPLATE))}
+    rf"""{CHOICE_COLUMNS.pattern} | {"|".join((*PROMPTS, *FOR_THE_TEMPLATE, *PARTS))}
       | [a-e] | op[a-e] | (choice|option|answer|ending|sentence|distractor|sol)_?([a-j]|\d+)
-      | (.*_)?(context|passage|document|paragraph|article|instruction)s? | ctx(_[ab])?
-      | inputs? | system(_(prompt|message))? | history | story | body | text | table | background
-      | premise | hypothesis | starter_code | functions | schema | hint""",
+      | .*_(context|passage|document|paragraph|article|instruction)s? | ctx_[ab]
+      | inputs | history | text | functions | hint""",
     re.VERBOSE,
 )
 
@@ -66,7 +66,9 @@ def unseen(record: Record, content: Content, used: Collection[str], joins: bool)
         if not kind or fold(column) in used or is_empty(value := structured(cell, record.where)):
             continue
         if kind == "media":
-            media.append(column)
+            # A flag, a count or a word such as "None" is no picture, and names no file of one.
+            if not re.fullmatch(r"[A-Za-z]{0,5}|\d\d?(\.0)?", str(value)[:9]):
+                media.append(column)
         elif value != "null" and not all(map(all_text(content).__contains__, _texts(value))):
             text.append(column)
     if media and joins:
