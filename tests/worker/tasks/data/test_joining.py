@@ -97,6 +97,12 @@ def test_a_position_among_lettered_choices_is_refused_until_the_letter_is_paid(l
     assert task.score(prompts, [Completion([], [], text, False) for text in "BA"]).total == [1, 0]
 
 
+def test_choices_beside_a_nested_question_are_joined(read, write):
+    name = write([{"question": {"stem": "Which?", "choices": BIRDS}, "answer": "heron"}])
+    keys = {"prompt_column": "question.stem", "rewards": ["choice"]}
+    assert read(name, join_columns=True, **keys) == [(LETTERED, "B")]
+
+
 def test_a_template_may_number_the_choices_but_not_letter_them_for_a_position(read, write):
     name = write([{"choices": BIRDS, "answer": 1}])
     with pytest.raises(BadInput, match=r"task\.rewards=\[choice\]"):

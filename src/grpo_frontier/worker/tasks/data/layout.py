@@ -175,6 +175,9 @@ class _Layout:
     ) -> tuple[Content, list[str], Any]:
         """The prompt with the row's other parts, their columns, and the row's choices."""
         row, where = record.values, record.where
+        parent, _, _ = self._prompt.rpartition(".")  # ARC keeps question.choices by question.stem
+        if parent and (nested := lookup(row, f"{parent}.choices", where)) is not ABSENT:
+            row = {"choices": nested, **row}
         taken = self._used if self._joins else self._answers
         names = {fold(c): c for c in row if fold(c) not in taken and not is_empty(row[c])}
         columns, choices = find_choices(row, names, answer, self._by_letter, where)
