@@ -19,7 +19,7 @@ LETTERED = "Which?\n\nA. trout\nB. heron"
         ({"instruction": "Sort.", "input": "[3, 1]", "text": "It is 1, 3"}, "Sort.\n\n[3, 1]"),
         ({"instruction": "Add.", "input": ""}, "Add."),
         ({"question": "Who?", "instruction": "Be brief."}, "Be brief.\n\nWho?"),
-        ({"question": "Who?", "Context": "Ann ran."}, "Ann ran.\n\nWho?"),
+        ({"question": "Who?", "Context": " Ann ran. "}, "Ann ran.\n\nWho?"),
         ({"prompt": "Who? ", "passages": ["Ann ran.", "Bo sat."]}, "Ann ran.\n\nBo sat.\n\nWho? "),
         ({"question": "Ann ran. Who?", "passage": "Ann ran."}, "Ann ran. Who?"),
         ({"question": "Who?", "sql_context": "A table."}, "A table.\n\nWho?"),

@@ -78,6 +78,8 @@ def _as_text(name: str, cell: Any, where: str) -> str:
     if isinstance(cell, list | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
     text = str(cell).strip("\n").rstrip()
+    if name not in _AFTER and "\n" not in text:  # else its indent may matter
+        text = text.lstrip()
     return "" if name != "input" and text.lower() in _NO_TEXT else text
 
 
