@@ -9,7 +9,6 @@ import pytest
 from benchmarks import gpu_check
 from benchmarks.checks import ROOT, Check, run_check
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.spec import RunSpec
 from tests.gpu.host import GPU, MINIMAL
 from tests.runs import wait_for
 
@@ -70,9 +69,9 @@ def test_every_file_is_a_check_and_the_first_ones_end_within_ten_minutes(tmp_pat
 
 def test_the_settings_that_it_tries_are_the_presets():
     composer = Composer.open()
-    assert composer.spec(["preset=gpu"]) == RunSpec().with_values(GPU)
+    assert composer.spec(["preset=gpu"]) == composer.spec([]).with_values(GPU)
     both = composer.spec(["preset=[gpu,minimal]"])
-    assert both == RunSpec().with_values(GPU | MINIMAL | {"train.lr": both.train.lr})
+    assert both == composer.spec([]).with_values(GPU | MINIMAL | {"train.lr": both.train.lr})
 
 
 @pytest.mark.slow

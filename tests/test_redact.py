@@ -1,4 +1,4 @@
-from grpo_frontier.redact import redact
+from grpo_frontier.redact import expanded, redact
 
 
 def test_credentials_are_masked_and_ordinary_text_is_not(monkeypatch):
@@ -21,3 +21,10 @@ def test_a_password_that_is_a_word_is_masked_only_where_it_is_a_password(monkeyp
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     text = "Ask postgres at postgresql://postgres:postgres@db"
     assert redact(text) == "Ask postgres at postgresql://postgres:***@db"
+
+
+def test_what_a_setting_refers_to_is_shown_as_its_reference_however_short_a_password(monkeypatch):
+    for name, value in {"DBPW": "hunter2", "EXP": "exp-2026-a", "SPLIT": "train"}.items():
+        monkeypatch.setenv(name, value)
+    text = "${oc.env:DBPW} out/${oc.env:EXP}"
+    assert redact(expanded(text + " ${oc.env:SPLIT}")) == text + " train"

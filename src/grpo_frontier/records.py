@@ -192,6 +192,10 @@ class RunFolder:
                 found[event.step or 0] = event.metrics
         return found
 
+    def effective(self) -> dict[str, Any]:
+        """The settings that took effect, as the run's workers have recorded them so far."""
+        return _fold({}, self.read_events()[0], {"status": "running"}).effective
+
     def best_score(self) -> tuple[int, float] | None:
         """The step and the held-out reward of the model in `best_model/`."""
         if not self.best_score_file.exists():

@@ -15,8 +15,9 @@ MASK = "***"
 REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY)$|^PGPASSWORD$")
+_SECRET_WORD = re.compile(r"(?i)token|pass|pw|secret|key|auth")
 _PATTERNS = (
-    re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)"),  # scheme://user:password@host
+    re.compile(r"(://[^/\s:@]*:)(?!\$\{)[^/\s]+(?=@)"),  # scheme://user:password@host
     re.compile(r"(?i)([?&][\w-]*(?:token|password|secret|signature|key)=)(?!\$\{)[^&\s\"']+"),
     re.compile(r"(Bearer )[\w.~+/=-]{16,}"),
     re.compile(r"()\bhf_[A-Za-z0-9]{30,}"),
@@ -29,8 +30,8 @@ def redact(value: Any) -> Any:
     secrets = _secrets()
 
     def mask(text: str) -> str:
-        for _, secret in secrets:
-            text = text.replace(secret, MASK)
+        for name, secret in secrets:
+            text = text.replace(secret, reference(name) if name in _expanded else MASK)
         for pattern in _PATTERNS:
             text = pattern.sub(rf"\g<1>{MASK}", text)
         return text
@@ -62,10 +63,18 @@ def reference(name: str) -> str:
 
 
 def _secrets() -> list[tuple[str, str]]:
-    """Longest first. A short value or a word, such as "postgres", also occurs in ordinary text."""
-    named = (name for name in os.environ if name in _expanded or _SECRET_VARIABLE.search(name))
-    values = ((name, os.environ[name]) for name in named)
-    found = [(name, text) for name, text in values if len(text) >= (16 if text.isalpha() else 8)]
+    """Longest first. A short value or a word, such as "postgres", also occurs in ordinary text.
+
+    So it counts only if a setting refers to it, by a name that says it is a secret.
+    """
+    found = []
+    for name, text in os.environ.items():
+        is_distinct = len(text) >= (16 if text.isalpha() else 8)
+        if name in _expanded:
+            is_secret = is_distinct or (len(text) > 3 and _SECRET_WORD.search(name))
+        else:
+            is_secret = is_distinct and _SECRET_VARIABLE.search(name)
+        found += [(name, text)] if is_secret else []
     return sorted(found, key=lambda item: -len(item[1]))
 
 

@@ -117,6 +117,8 @@ def with_inert_keys_changed(context):
     changes = {key: OTHER[key] for key in spec.inert() - REFUSED if key not in context}
     if "task.reward_weights" in changes:
         changes["task.reward_weights"] = [1.0] * len(changes.get("task.rewards", spec.task.rewards))
+    if "task.main_reward" in changes:
+        changes["task.main_reward"] = changes.get("task.rewards", spec.task.rewards)[0]
     if spec.cuda_graph.name == "exponential" and spec.cuda_graph.mixed_prefill_count:
         changes["cuda_graph.mixed_prefill_count"] = 3  # only whether it is 0 counts
     assert spec.with_values(changes).hash() == spec.hash()

@@ -1,16 +1,22 @@
 """With no flag for it, a run that fails keeps its steps, and resumes to an unbroken run's bits."""
 
 import json
+import math
 import random
 import shutil
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
 from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import flatten
+from grpo_frontier.worker import checkpoints
+from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.update.passes import Updater
+from tests.models import make_trainer
 from tests.runs import curve, finish, run, stored
 from tests.worker.test_stopping import assert_same_run, saved, start_ranks, to_the_end
 
@@ -104,6 +110,18 @@ def test_a_kill_loses_no_more_than_the_minutes_between_checkpoints(tmp_path):
     assert not resumed(folder, changes).checkpoints_dir.exists()
 
 
+def test_one_slow_step_does_not_bring_a_checkpoint_after_every_later_one(tmp_path, monkeypatch):
+    now, due_at = 0.0, [0.0]
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now))
+    trainer = make_trainer(tmp_path, {"train.checkpoint_minutes": 10, "train.steps": 200})
+    schedule = checkpoints.CheckpointSchedule(trainer, Journal(RunFolder(tmp_path), True))
+    for step in range(1, 200):
+        now += 900 if step == 80 else 20
+        due_at += [now] if schedule.is_due(step) else []
+    gaps = sorted(after - before for before, after in pairwise(due_at))
+    assert 300 <= gaps[0] <= gaps[-2] <= 600
+
+
 def test_a_short_run_writes_only_its_last_checkpoint(unbroken):
     written = [event.step for event in unbroken.read_events()[0] if event.kind == "checkpoint"]
     assert (written, saved(unbroken)) == ([STEPS], [f"step-{STEPS}"])
@@ -186,4 +204,6 @@ def test_the_rate_of_an_extended_run_goes_on_falling(schedule, tmp_path):
     assert (rates[:4], len(rates)) == (first, 12)
     assert all(0.2 * before < after < before for before, after in pairwise(rates))
     doubled = curve(resumed(folder, changes | {"train.steps": 13, "train.lr": 0.02}), "lr")
-    assert doubled[-1] < 2 * rates[-1]
+    last_share = {"cosine": (1 + math.cos(math.pi * 12 / 13)) / 2, "linear": 1 / 13}[schedule]
+    assert doubled[-1] == pytest.approx(0.02 * last_share)
+    assert f"had decayed to {first[-1]:.2g}" in " ".join(folder.outcome().notices)

@@ -3,10 +3,12 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.spec import flatten
 from grpo_frontier.stops import GRACE_VARIABLE
 from grpo_frontier.worker import train
 from grpo_frontier.worker.engines import checkpoint
@@ -213,7 +216,6 @@ def grow_in_the_optimizer():
         ),
         ({"budget.minutes": 0.08}, hang_in_the_optimizer, "timeout", "optimizer", "budget.minutes"),
         ({"model.name": "./absent"}, None, "crashed", "load", "is not a folder"),
-        ({"resume": "here"}, None, "crashed", "load", "no checkpoint"),
     ],
 )
 def test_failures_get_a_true_status(changes, prepare, status, phase, message, tmp_path):
@@ -317,6 +319,18 @@ def test_no_room_for_the_moments_is_said_at_load(tmp_path):
     folder = run(tmp_path, {"offload.moments_to_disk": True}, limit_file_size, status="crashed")
     assert folder.result().phase == "load"
     assert "offload.disk_dir" in folder.result().message
+
+
+def test_a_row_that_only_this_release_refuses_does_not_strand_an_older_run(tmp_path):
+    source = Path(__file__).parents[1] / "stored/format-2-file"
+    project = shutil.copytree(source, tmp_path / "project")
+    rows, folder = project / "rows.jsonl", RunFolder(project / "outputs/runs/lora")
+    rows.write_text(rows.read_text().replace('"answer": 16', '"answer": "more than 9"'))
+    paths = {"task.path": str(rows), "task.rewards": ["number"], "resume": str(folder.path)}
+    result = run(
+        folder.path, flatten(folder.read_spec().to_dict()) | paths | {"train.steps": 3}
+    ).result()
+    assert (result.steps, result.effective["task.rows"]) == (3, 5)
 
 
 def test_resuming_notices_changed_data_and_a_damaged_checkpoint(tmp_path):

@@ -5,11 +5,13 @@ before a run is stored, so a stored run keeps them whatever a later release woul
 settles what depends on the device, for the worker and the predictor alike.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.spec import sizing
 from grpo_frontier.spec.cards import Card
 from grpo_frontier.spec.main_reward import main_reward
 from grpo_frontier.spec.run import RunSpec
@@ -23,6 +25,7 @@ class ModelSize:
 
     width: int | None = None
     context: int | None = None
+    parameters: int | None = None  # an estimate
 
 
 def learning_rate(spec: RunSpec, size: ModelSize) -> float:
@@ -41,12 +44,14 @@ def learning_rate(spec: RunSpec, size: ModelSize) -> float:
 
 
 def _checkpoint_minutes(spec: RunSpec, size: ModelSize) -> float:
-    """Long enough that writing at 0.5 GB/s takes under 5% of the time. Size goes as width²."""
-    return 10.0 if spec.lora.rank else max(10.0, 5.0 * round(((size.width or 0) / 1024) ** 2))
+    """Long enough that writing at 0.5 GB/s takes under 5% of the time."""
+    trained = 0 if spec.lora.rank else size.parameters or 0
+    writing = trained * sizing.checkpoint_bytes(spec.model, spec.optimizer) / 0.5e9 / 60
+    return 10.0 * max(1, math.ceil(20 * writing / 10))
 
 
 def _max_new_tokens(spec: RunSpec, size: ModelSize) -> int:
-    return min(512, (size.context or 2048) // 4) if spec.task.reads_rows else 16
+    return max(1, min(512, (size.context or 2048) // 4)) if spec.task.reads_rows else 16
 
 
 def _max_prompt_tokens(spec: RunSpec, size: ModelSize) -> int | None:

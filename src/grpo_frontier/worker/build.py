@@ -63,6 +63,7 @@ class Trainer:
             asdict(self.findings),
             self.engine.get_scalars(),
             self.lr_share(step),
+            self.spec.train.lr,
             grpo_frontier.__version__,
         )
 
@@ -124,7 +125,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         Findings(**progress.findings),
         update_probe,
         progress.step,
-        resume.lr_scale(spec.train, progress, journal.folder),
+        resume.lr_scale(spec.train, progress, journal),
     )
 
 

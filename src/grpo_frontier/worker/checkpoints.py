@@ -25,7 +25,9 @@ class CheckpointSchedule:
             return True
         if not train.checkpoint_minutes:
             return False
-        is_late = now + self._longest_wait - self._saved_at >= 60 * train.checkpoint_minutes
+        interval = 60 * train.checkpoint_minutes
+        # One stall must not make a checkpoint due after every later step.
+        is_late = now + min(self._longest_wait, interval / 2) - self._saved_at >= interval
         if not self._world.gather([is_late])[0]:
             return False
         self._saved_at = now

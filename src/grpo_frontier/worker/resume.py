@@ -1,11 +1,11 @@
 """What a resumed run checks, and what it takes over from the record of its earlier workers."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
-from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, TrainSpec
 from grpo_frontier.worker.engines.checkpoint import Progress
 from grpo_frontier.worker.optim.schedule import share_of_peak
@@ -20,11 +20,12 @@ def check(spec: RunSpec, facts: Mapping[str, Any], saved: Progress, journal: Jou
         return
     # The hash is of the rows as they are read, and another release may read one file differently.
     # The command has then compared the files themselves.
-    rows = journal.folder.result().effective.get("task.rows")
-    if saved.release == grpo_frontier.__version__ or rows != facts.get("task.rows"):
+    rows = journal.folder.effective().get("task.rows", 0)
+    if saved.release == grpo_frontier.__version__ or facts.get("task.rows", 0) > rows:
         raise BadInput(
             f"The data of this run ({spec.task.path or spec.task.name}) has changed since its "
-            "checkpoint, so it would not see the same prompts. Restore it, or start a new run."
+            "checkpoint, or a template or a variable that its prompts are built from has. It would "
+            "not see the same prompts. Restore that, or start a new run."
         )
     journal.notice(
         "This release reads some of the run's rows differently from the one that wrote its "
@@ -32,13 +33,23 @@ def check(spec: RunSpec, facts: Mapping[str, Any], saved: Progress, journal: Jou
     )
 
 
-def lr_scale(train: TrainSpec, saved: Progress, folder: RunFolder) -> float:
-    """A factor on the schedule, with which more steps decay from the rate that was reached."""
+def lr_scale(train: TrainSpec, saved: Progress, journal: Journal) -> float:
+    """A factor on the schedule, with which more steps decay from the rate that was reached.
+
+    A new `train.lr` asks for the schedule as it is.
+    """
     if saved.step <= train.warmup_steps:
         return 1.0
-    reached = saved.lr_share
-    if reached is None:  # in such a checkpoint's run train.lr never changed
-        rates = {step: metrics.get("lr", 0.0) for step, metrics in folder.curves().items()}
+    reached, peak = saved.lr_share, saved.peak_lr
+    if reached is None or peak is None:  # in such a checkpoint's run train.lr never changed
+        rates = {step: metrics.get("lr", 0.0) for step, metrics in journal.folder.curves().items()}
         peak = max(rates.values(), default=0.0)
         reached = rates.get(saved.step, peak) / peak if peak else 1.0
-    return min(1.0, reached / share_of_peak(train, saved.step))
+    scale = reached / share_of_peak(train, saved.step)
+    if scale > 1 - 1e-9 or not math.isclose(peak, train.lr):
+        return 1.0
+    journal.notice(
+        f"The learning rate had decayed to {reached * peak:.2g}, and falls from there. To take the "
+        f"{train.schedule} schedule over all {train.steps} steps, resume with another train.lr."
+    )
+    return scale

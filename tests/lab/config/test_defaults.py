@@ -34,7 +34,8 @@ FILE = "task=file task.path=rows.csv"
         (f"{FILE} task.eval_path=test.csv", "task.eval_size", None),
         (f"{FILE} task.free_tokens=${{rollout.max_new_tokens}}", "task.free_tokens", 512),
         ("", "train.checkpoint_minutes", 10),
-        ("model=qwen3_8b", "train.checkpoint_minutes", 80),
+        ("model=qwen3_8b", "train.checkpoint_minutes", 70),
+        ("model=qwen3_8b lora=r16", "train.checkpoint_minutes", 10),
     ],
 )
 def test_a_default_suits_the_other_settings(words, key, value):

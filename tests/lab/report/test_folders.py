@@ -110,6 +110,7 @@ def test_a_sweep_ends_with_its_report_on_disk_and_in_mlflow(swept):
 def test_each_command_of_a_sweep_gives_the_settings_that_were_measured(swept):
     composer, rows = Composer.open(), csv_rows(swept[2])
     specs = [composer.spec(shlex.split(row["command"])[2:]) for row in rows]
+    specs = [spec.with_values({"train.keep_checkpoint": False}) for spec in specs]  # as in a sweep
     assert specs == [RunFolder(swept[2] / row["folders"]).read_spec() for row in rows]
     assert len(specs) == 4
 

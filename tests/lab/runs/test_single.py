@@ -117,7 +117,7 @@ def test_a_value_from_the_environment_reaches_the_model_and_no_file(forked_lab):
     (folder,) = lab.folders()
     assert (done.code, folder.outcome().summary["reward/eval_after"]) == (0, 1)
     assert folder.read_spec().task.system_prompt == "${oc.env:JUDGE} postgres"
-    assert "*** postgres" in folder.samples_file.read_text()
+    assert "${oc.env:JUDGE} postgres" in folder.samples_file.read_text()
     assert [file for file, data in contents(lab.outputs).items() if secret.encode() in data] == []
     done = lab.run(f"resume={folder.path}", "train.steps=3")
     assert (done.code, "${oc.env:JUDGE}, and that variable is not set" in done.err) == (2, True)

@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 import torch
-from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.models import model_size
 from grpo_frontier.lab.sweep import disk
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.spec.shapes import SHAPES
 from tests.lab.harness import TINY
-from tests.models import save_tiny
 
 GRID = ("-m", "train.steps=1", "seed=0,1,2")
 
@@ -68,7 +68,9 @@ def test_the_estimate_is_what_a_real_run_leaves(make_lab, changes):
     files = folder.path.rglob("*.safetensors")
     written = sum(file.stat().st_size for file in files if "probe" not in file.name)
     spec = folder.read_spec()
-    assert disk.parameters(spec.model) * disk._bytes_kept(spec) == pytest.approx(written, rel=0.06)
+    assert model_size(spec.model).parameters * disk._bytes_kept(spec) == pytest.approx(
+        written, rel=0.06
+    )
 
 
 def test_a_model_of_unknown_size_is_not_refused(tmp_path, leave_free):
@@ -77,14 +79,25 @@ def test_a_model_of_unknown_size_is_not_refused(tmp_path, leave_free):
     assert "10 in all, each as large as the model" in disk.check([spec], 10, tmp_path)
 
 
-def test_parameters_are_counted_as_they_are_saved(tmp_path):
-    folder = save_tiny(tmp_path / "model")
-    saved = load_file(f"{folder}/model.safetensors")
-    assert disk.parameters(ModelSpec(folder)) == sum(tensor.size for tensor in saved.values())
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "gemma3_text", "gpt2"])
+def test_parameters_are_estimated_from_a_config(tmp_path, kind):
+    (config := AutoConfig.for_model(kind)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert model_size(ModelSpec(str(tmp_path))).parameters == pytest.approx(count, rel=0.07)
+
+
+def test_a_run_that_may_end_in_a_checkpoint_needs_room_for_one(tmp_path, leave_free):
+    leave_free(1)
+    assert "about 0.5 GB a run" in disk.check([RunSpec()], 1, tmp_path)
+    with pytest.raises(BadInput, match=r"if its time runs out: about 1\.6 GB a run"):
+        disk.check([RunSpec().with_values({"budget.minutes": 5})], 1, tmp_path)
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_built_in_shape_has_the_parameters_of_its_model(name):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
-    assert disk.parameters(ModelSpec(name)) == pytest.approx(model.num_parameters(), rel=0.005)
+    assert model_size(ModelSpec(name)).parameters == pytest.approx(
+        model.num_parameters(), rel=0.005
+    )

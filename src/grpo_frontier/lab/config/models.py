@@ -13,11 +13,9 @@ from grpo_frontier.spec.shapes import SHAPES
 
 # The other models in conf/, so that composing any shipped option needs no network.
 _SHIPPED = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ModelSize(576, 8192),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": ModelSize(960, 8192),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ModelSize(576, 8192, 134_515_008),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ModelSize(960, 8192, 361_821_120),
 }
-_WIDTH = ("hidden_size", "n_embd", "d_model", "n_embed")
-_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
 def model_size(model: ModelSpec) -> ModelSize:
@@ -29,9 +27,20 @@ def model_size(model: ModelSpec) -> ModelSize:
         base = str(adapter.get("base_model_name_or_path"))
         config = _read(base, adapter.get("revision"), "config.json")
     config = config | (config.get("text_config") or {})
-    sizes = {key: value for key, value in config.items() if type(value) is int and value > 3}
-    width, context = (next(filter(None, map(sizes.get, keys)), None) for keys in (_WIDTH, _CONTEXT))
-    return ModelSize(width, context)
+
+    def size(*keys: str) -> int:
+        return next((n for key in keys if type(n := config.get(key)) is int and n > 0), 0)
+
+    width = size("hidden_size", "n_embd", "d_model", "n_embed")
+    heads = size("num_attention_heads") or 1
+    kv_heads, head_size = size("num_key_value_heads") or heads, size("head_dim") or width // heads
+    experts = size("num_experts", "num_local_experts", "n_routed_experts") or 1
+    inner = experts * (size("moe_intermediate_size", "intermediate_size") or 3 * width)
+    # The rows of every matrix, in a model with gated MLPs.
+    rows = size("num_hidden_layers", "n_layer") * (2 * (heads + kv_heads) * head_size + 3 * inner)
+    rows += size("vocab_size") * (1 if config.get("tie_word_embeddings", True) else 2)
+    context = size("max_position_embeddings", "n_positions", "max_seq_len")
+    return ModelSize(width or None, context or None, width * rows or None)
 
 
 def _read(name: str, revision: str | None, file: str) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def command(subcommand: str, *arguments: str) -> str:
         words = [_program(Path(sys.executable).name), sys.argv[0]]
     else:
         words = [_program("grpo-frontier"), subcommand]
-    return " ".join(_quoted(word) for word in (*words, *arguments))
+    return " ".join(_quoted(redact(word)) for word in (*words, *arguments))
 
 
 @contextmanager

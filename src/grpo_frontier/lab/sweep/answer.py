@@ -230,7 +230,7 @@ def _failures(record: SweepRecord, folder: Path) -> None:
     if crashed:
         say(
             f"{len(crashed)} crashed. The same command tries only those again, each from its last "
-            "checkpoint. To start one over instead, delete its folder."
+            "checkpoint. An edit to a reward or to the data starts a new sweep instead."
         )
 
 

@@ -39,8 +39,9 @@ class Progress:
     data_hash: str | None
     findings: dict[str, list[float]]  # of the probes
     scalars: dict[str, float] = field(default_factory=dict)  # the engine's
-    # The checkpoints of release 0.1 have neither of these.
-    lr_share: float | None = None  # of train.lr, at that step
+    # The checkpoints of release 0.1 have none of these.
+    lr_share: float | None = None  # of the peak, at that step
+    peak_lr: float | None = None
     release: str | None = None  # that wrote it
 
 

@@ -52,7 +52,7 @@ def save_model(
             _save_unmerged(policy, source, partial, folder)
             notice(
                 "The model is saved as an adapter, which transformers loads with its base. For a "
-                "program that needs plain weights, run grpo-frontier export with --merge."
+                "model that can be moved, or that has plain weights, run grpo-frontier export with --merge."
             )
         add_files(partial)
 

@@ -41,7 +41,7 @@ class ModelSource:
 
 def recorded_commits(run: RunFolder) -> dict[str, str]:
     """The arguments with which `open_source` finds what that run began from."""
-    effective = run.outcome().effective
+    effective = run.effective()
     names = (name for name in ("commit", "base_commit") if f"model.{name}" in effective)
     return {name: effective[f"model.{name}"] for name in names}
 

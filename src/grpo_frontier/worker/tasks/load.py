@@ -1,5 +1,6 @@
 """From a run's settings to its task."""
 
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
@@ -35,6 +36,9 @@ def load_task(spec: RunSpec, tokenizer: Any, folder: RunFolder | None = None) ->
     if spec.task.name == "synthetic":
         return SyntheticTask(spec, tokenizer, ignored)
     spec.task.check_has_rows()
+    if spec.resume and folder and folder.last_checkpoint():
+        # Its rows passed when it began. One that a later release refuses must not strand the run.
+        spec = replace(spec, task=replace(spec.task, skip_bad_rows=True))
     # The user's code comes first: a mistyped function should not wait for a large file.
     files: dict[Path, ModuleType] = {}
     toolbox = Toolbox(spec, files) if spec.task.has_tools else None

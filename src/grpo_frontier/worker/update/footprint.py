@@ -114,7 +114,7 @@ def size_micro_batches(
     """For `train.micro_batch_tokens=0`: the size that has room now."""
     key = "train.micro_batch_tokens"
     fitting = footprint.tokens_in(free_bytes(world.device, spec), spec, longest_prompt)
-    earlier = journal.folder.outcome().effective.get(key) if spec.resume else None
+    earlier = journal.folder.effective().get(key) if spec.resume else None
     longest = sizing.cache_length(spec.rollout, longest_prompt)
     mine = sizing.micro_batch_tokens(spec.train, longest, fitting, policy.on_cuda, earlier)
     tokens = min(world.gather([mine]))
