@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 from grpo_frontier.spec.cards import find_card
-from grpo_frontier.worker.predict.as_gpu import workspace_bytes
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator
 from grpo_frontier.worker.predict.fake_tensors import GPU, FakeTensors
+from grpo_frontier.worker.predict.gpu_kernels import workspace_bytes
 from grpo_frontier.worker.predict.replay import replay
 from grpo_frontier.worker.predict.trace import Trace
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpo_frontier.ops import TokenStats
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.build import assemble
+from grpo_frontier.worker.build import Factories, assemble
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
@@ -67,11 +67,12 @@ def plain_model(name, **options):
     return AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", **options).eval()
 
 
-def make_trainer(folder, changes=None):
+def make_trainer(folder, changes=None, **factories):
     spec = quick_spec(changes)
     run = RunFolder(folder)
     run.write_spec(spec)
-    return assemble(spec, World(torch.device(spec.device)), Journal(run, writes=True))
+    world = World(torch.device(spec.device))
+    return assemble(spec, world, Journal(run, writes=True), Factories(**factories))
 
 
 def fixed_rollouts(rewards=(1, 0, 0.5, 0, 1, 1, 1, 1, 0, None, 2, 0.3), group_size=4):

@@ -36,7 +36,7 @@ def test_the_masked_kernel_is_exact(dtype, within, window):
 def test_flash_attention_is_exact_and_is_chosen():
     assert_kernel_is_exact(kernels.flash, torch.bfloat16, CUDA, 3e-2)
     assert kernels.kernel_for(CUDA, torch.bfloat16, (8, 2, 128), 128, False) is kernels.flash
-    assert tree_layout._varlen_works(CUDA, torch.bfloat16, (16, 8, 128, 128))
+    assert tree_layout.varlen_works(CUDA, torch.bfloat16, (16, 8, 128, 128))
 
 
 @needs_bfloat16

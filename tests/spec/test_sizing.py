@@ -47,8 +47,10 @@ def test_a_run_and_ops_choose_the_same_chunk():
 def test_a_chunk_without_triton_is_sized_by_its_float32_buffer():
     weight = torch.zeros(8, 4, dtype=torch.bfloat16)  # on a CPU, so it takes torch's passes
     buffer = Recipe(None, None, 2, passes=passes_for(weight)).buffer(weight, 2)
-    assert logit_bytes(weight, "fused") == logit_bytes(weight, "sparse") == buffer.itemsize == 4
-    assert logit_bytes(weight, "chunked") == 2
+    sizes = [
+        logit_bytes(weight, head, passes_for(weight)) for head in ("fused", "sparse", "chunked")
+    ]
+    assert (sizes, buffer.itemsize) == ([4, 4, 2], 4)
     on_cuda = Weight(vocab=151_936, dtype=torch.bfloat16, is_cuda=True)
     assert (chunk_tokens_for(on_cuda, 2), chunk_tokens_for(on_cuda, 4)) == (1024, 512)
 

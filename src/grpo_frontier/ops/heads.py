@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TypedDict, Unpack
 
 import torch
@@ -32,6 +33,7 @@ class HeadOptions(TypedDict, total=False):
     chunk_tokens: int | None  # tokens whose logits exist at once; by default, chosen for the device
     sync_free: bool  # never wait for the device, and so skip no token's gradient (False)
     head_k: int  # top logits that carry the sparse head's gradient (256); 0 is all of them
+    passes: ModuleType | None  # over a chunk's logits; by default, the fastest that run here
 
 
 def token_stats(
@@ -132,6 +134,7 @@ def _prepare(
     chunk_tokens: int | None = None,
     head_k: int = 256,
     sync_free: bool = False,
+    passes: ModuleType | None = None,
 ) -> _Call:
     if head not in HEADS:
         raise ValueError(f"head must be one of {', '.join(HEADS)}, not {head!r}.")
@@ -143,12 +146,14 @@ def _prepare(
     _check(hidden, weight, bias, targets)
     _check_targets(targets, len(weight), sync_free)
 
+    passes = (passes or backend.passes_for(weight)) if head in backend.FUSED else Recipe.passes
+    logit_bytes = backend.logit_bytes(weight, head, passes)
     recipe = Recipe(
         LogitTransform(logit_scale, softcap, temperature),
         Estimator(entropy, k, len(weight)),
-        chunk_tokens or backend.chunk_tokens_for(weight, backend.logit_bytes(weight, head)),
+        chunk_tokens or backend.chunk_tokens_for(weight, logit_bytes),
         sparse_k=head_k if head == "sparse" and head_k < len(weight) else 0,
-        passes=backend.passes_for(weight) if head in ("fused", "sparse") else Recipe.passes,
+        passes=passes,
         sync_free=sync_free,
     )
     bias = None if bias is None else bias.to(weight.dtype)

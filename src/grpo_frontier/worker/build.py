@@ -1,13 +1,17 @@
 """The parts of a run, put together. Whatever can be refused without weights is refused first."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import grpo_frontier
 from grpo_frontier.ops.head import backend
-from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec import OffloadSpec, RunSpec, sizing
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker import resume
 from grpo_frontier.worker.engines import Engine, checkpoint, make_engine
@@ -23,15 +27,22 @@ from grpo_frontier.worker.model.reference import Reference, make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source, recorded_commits
 from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.optim.schedule import share_of_peak
+from grpo_frontier.worker.optim.storage import Backing, OnDisk, OnHost, place_state
 from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.rollout.samplers import Stopping, check_sampler, kept_bytes, make_sampler
+from grpo_frontier.worker.rollout.samplers import (
+    Sampler,
+    Stopping,
+    check_sampler,
+    kept_bytes,
+    make_sampler,
+)
 from grpo_frontier.worker.runtime import machine
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
 from grpo_frontier.worker.update.activations import checkpoint_activations
-from grpo_frontier.worker.update.footprint import Footprint, size_micro_batches
+from grpo_frontier.worker.update.footprint import Footprint, free_bytes, size_micro_batches
 from grpo_frontier.worker.update.passes import Updater
 
 
@@ -68,13 +79,35 @@ class Trainer:
         )
 
 
-def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
+def _backing(spec: OffloadSpec, scratch: Path) -> Callable[[int], Backing]:
+    return partial(OnDisk, scratch) if spec.moments_to_disk else OnHost
+
+
+@dataclass(frozen=True)
+class Factories:
+    """Whatever reads files, holds weights or asks the device. The predictor hands in others."""
+
+    source: Callable[..., ModelSource] = open_source
+    policy: Callable[..., Policy] = load_policy
+    reference: Callable[..., tuple[Reference | None, str]] = make_reference
+    backing: Callable[[OffloadSpec, Path], Callable[[int], Backing]] = _backing
+    engine: Callable[..., Engine] = make_engine
+    sampler: Callable[..., Sampler] = make_sampler
+    updater: Callable[..., Updater] = Updater
+    free_bytes: Callable[[torch.device, RunSpec], int] = free_bytes
+    release_memory: Callable[[torch.device], None] = release_memory
+
+
+REAL = Factories()
+
+
+def assemble(spec: RunSpec, world: World, journal: Journal, make: Factories = REAL) -> Trainer:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
     journal.emit("setup", hardware=hardware, versions=versions)
     spec = resolve(spec, world.card)
     saved = checkpoint.latest(journal.folder, spec.train) if spec.resume else None
     check_sampler(spec, world.device.type == "cuda")
-    source = open_source(spec.model, **recorded_commits(journal.folder))
+    source = make.source(spec.model, **recorded_commits(journal.folder))
     task = load_task(spec, source.tokenizer, journal.folder)
     progress = saved.progress if saved else Progress(0, 0, 0, task.facts.get("task.data_hash"), {})
     resume.check(spec, task.facts, progress, journal)
@@ -82,32 +115,36 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         journal.notice(message)
 
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
-    policy = load_policy(spec, source, world.device, longest, journal.notice)
+    policy = make.policy(spec, source, world.device, longest, journal.notice)
     effective = _effective(spec, policy, world, journal) | source.commits | dict(task.facts)
     footprint = _footprint(spec, policy, task)
     scratch = Path(spec.offload.disk_dir or journal.folder.path).expanduser()
-    reference, place = make_reference(policy, spec, scratch, lambda: engine.whole_weights())
+    reference, place = make.reference(policy, spec, scratch, lambda: engine.whole_weights())
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
-    update_probe, optimizer = (
-        UpdateProbe(spec, trained_parameters(policy), world),
-        make_optimizer(spec),
-    )
-    engine: Engine = make_engine(
-        policy, optimizer, spec, world, scratch, journal.notice, update_probe.sample
+    update_probe = UpdateProbe(spec, trained_parameters(policy), world)
+    optimizer = make_optimizer(spec)
+    keep = place_state(spec.offload, world.device, optimizer, make.backing(spec.offload, scratch))
+    engine: Engine = make.engine(
+        policy, optimizer, spec, world, keep, journal.notice, update_probe.sample
     )
     if saved:
-        release_memory(world.device)  # or the checkpoint would lie on top of the checks' leftovers
+        make.release_memory(
+            world.device
+        )  # or the checkpoint would lie on top of the checks' leftovers
         checkpoint.restore(saved, engine, policy.origin.frozen)
         update_probe.restore(saved.probe_state())
     tokens = spec.train.micro_batch_tokens
     if footprint and not tokens:
-        release_memory(world.device)
-        tokens = size_micro_batches(spec, footprint, task.longest_prompt, policy, world, journal)
+        make.release_memory(world.device)
+        free = make.free_bytes(world.device, spec)
+        tokens = size_micro_batches(
+            spec, footprint, free, task.longest_prompt, policy, world, journal
+        )
     effective["train.micro_batch_tokens"] = tokens
     room = footprint.room_for_copies(spec, tokens) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
-    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice, room)
+    sampler = make.sampler(policy, spec, stopping, task.longest_prompt, journal.notice, room)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
     journal.emit("setup", effective=effective | engine.effective | sampler.effective)
 
@@ -121,7 +158,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal) -> Trainer:
         reference,
         engine,
         Collector(spec, sampler, task, world, progress.cursor),
-        Updater(spec, policy, engine, world, tokens),
+        make.updater(spec, policy, engine, world, tokens),
         Findings(**progress.findings),
         update_probe,
         progress.step,
@@ -166,10 +203,8 @@ def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) ->
             effective["entropy.name"] = "exact"
         if spec.head.name != "full":
             effective["head.chunk_tokens"] = head.options["chunk_tokens"]
-        if spec.head.name in ("fused", "sparse"):
-            effective["head.kernel"] = (
-                "torch" if backend.passes_for(weight) is backend.rows else "triton"
-            )
+        if passes := head.options["passes"]:
+            effective["head.kernel"] = "torch" if passes is backend.rows else "triton"
     if spec.offload.activations and not on_cuda:
         journal.notice(
             "offload.activations does nothing on a CPU, where they are on the host already."

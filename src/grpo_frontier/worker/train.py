@@ -8,7 +8,7 @@ from torch import Tensor
 from grpo_frontier.errors import Diverged, is_out_of_memory
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.build import assemble
+from grpo_frontier.worker.build import REAL, Factories, assemble
 from grpo_frontier.worker.checkpoints import CheckpointSchedule
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.types import WEIGHT
@@ -27,7 +27,7 @@ from grpo_frontier.worker.runtime.safe_stop import SafeStop
 from grpo_frontier.worker.runtime.trimmer import keep_trimmed
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.types import Rollouts
-from grpo_frontier.worker.update.batching import Batch, mini_batches
+from grpo_frontier.worker.update.batching import Batch
 
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
@@ -55,10 +55,12 @@ def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
 
 
 class Run:
-    def __init__(self, spec: RunSpec, world: World, journal: Journal, meters: Meters) -> None:
+    def __init__(
+        self, spec: RunSpec, world: World, journal: Journal, meters: Meters, make: Factories = REAL
+    ) -> None:
         self.spec, self.world, self.journal, self.meters = spec, world, journal, meters
         with meters.phase("load"):
-            self.trainer = assemble(spec, world, journal)
+            self.trainer = assemble(spec, world, journal, make)
         self.spec = self.trainer.spec
         self.stop = SafeStop(
             world,
@@ -115,7 +117,7 @@ class Run:
         metrics |= self.probe(step, batch)
 
         outcomes, norms = [], []
-        for mini_batch in mini_batches(batch, self.spec.train):
+        for mini_batch in updater.mini_batches(batch):
             with phase("update"):
                 objective = updater.weigh(mini_batch)
                 outcomes.append(updater.backward(mini_batch, objective, lr))

@@ -222,7 +222,7 @@ def test_a_mistyped_lora_target_is_refused_with_the_real_ones(tmp_path):
         make_trainer(tmp_path, {"lora.rank": 2, "lora.targets": ["q_proj", "k_prj"]})
 
 
-@pytest.mark.parametrize("check", ["_fit_transform", "_check_packed"])
+@pytest.mark.parametrize("check", ["_fit_transform", "check_packed"])
 def test_running_out_of_memory_in_a_check_is_not_held_against_the_model(
     check, tmp_path, monkeypatch
 ):

@@ -34,7 +34,7 @@ def windowed(tmp_path_factory):
 
 @pytest.fixture
 def fresh_choices():
-    choices = kernels.kernel_for, tree_layout._varlen_works
+    choices = kernels.kernel_for, tree_layout.varlen_works
     for choice in choices:
         choice.cache_clear()
     yield
@@ -154,7 +154,7 @@ def test_a_kernel_that_is_missing_or_wrong_is_passed_over(monkeypatch, fresh_cho
     cpu = torch.device("cpu")
     assert kernels.kernel_for(cpu, torch.float32, (2, 3, 16), 16, False) is kernels.flash_on_cpu
     assert kernels.kernel_for(cpu, torch.float32, (2, 3, 16), 8, False) is kernels.plain
-    assert not tree_layout._varlen_works(cpu, torch.float32, (4, 2, 16, 16))
+    assert not tree_layout.varlen_works(cpu, torch.float32, (4, 2, 16, 16))
 
 
 @needs_grouped_varlen

@@ -90,14 +90,13 @@ def test_automatic_sizes_are_coarse_capped_and_kept_on_resuming():
     [{}, {"train.activation_checkpointing": True}, {"head.name": "full"}, {"lora.rank": 4}],
     ids=str,
 )
-def test_an_automatic_micro_batch_uses_much_of_the_free_memory_and_no_more(
-    changes, tmp_path, monkeypatch
-):
+def test_an_automatic_micro_batch_uses_much_of_the_free_memory_and_no_more(changes, tmp_path):
     free = 4 * 2**20
-    monkeypatch.setattr(footprint, "free_bytes", lambda *_: free)
     work = {"train.prompts": 8, "train.group_size": 8, "rollout.max_new_tokens": 24}
     name = save_tiny(tmp_path / "model", num_hidden_layers=4)
-    trainer = make_trainer(tmp_path, AUTO | work | {"model.name": name} | changes)
+    trainer = make_trainer(
+        tmp_path, AUTO | work | {"model.name": name} | changes, free_bytes=lambda *_: free
+    )
     chosen = RunFolder(tmp_path).result().effective["train.micro_batch_tokens"]
     batch, outcomes = batch_of(trainer, trainer.collector.next_batch(1)[0]), []
     weights = trainer.updater.weigh(batch)

@@ -14,10 +14,12 @@ from grpo_frontier.ops.head.chunk import Recipe
 from grpo_frontier.ops.head.fused import one_pass_loss
 from grpo_frontier.ops.logit_transform import LogitTransform, wide
 
+FUSED = ("fused", "sparse")  # the heads that take these passes
 
-def logit_bytes(weight: Tensor, head: str) -> int:
+
+def logit_bytes(weight: Tensor, head: str, passes: ModuleType | None) -> int:
     """Of one logit in that head's chunk. Without Triton, the fused passes work in float32."""
-    is_widened = head in ("fused", "sparse") and passes_for(weight) is rows
+    is_widened = head in FUSED and passes is rows
     return (wide(weight.dtype) if is_widened else weight.dtype).itemsize
 
 

@@ -1,7 +1,6 @@
 """Engines decide where weights, gradients and optimizer state live. The update is the same."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines.in_backward import InBackwardEngine
@@ -10,6 +9,7 @@ from grpo_frontier.worker.engines.sample import WeightSample
 from grpo_frontier.worker.engines.types import HOST_IS_THE_DEVICE, Engine
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim import Optimizer
+from grpo_frontier.worker.optim.types import Layout, Storage
 from grpo_frontier.worker.runtime.world import World
 
 __all__ = ["Engine", "make_engine"]
@@ -20,7 +20,7 @@ def make_engine(
     optimizer: Optimizer,
     spec: RunSpec,
     world: World,
-    scratch: Path,
+    place: Callable[[Layout], Storage],
     notice: Callable[[str], None],
     sample: WeightSample,
 ) -> Engine:
@@ -33,4 +33,4 @@ def make_engine(
     elif spec.offload.moments_to_host and world.device.type == "cpu":
         notice(HOST_IS_THE_DEVICE)
     engine = InBackwardEngine if spec.optimizer.in_backward else PlainEngine
-    return engine(policy, optimizer, spec, scratch, sample)
+    return engine(policy, optimizer, spec, place, sample)

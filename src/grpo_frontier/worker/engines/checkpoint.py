@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import safetensors.torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
@@ -56,7 +56,9 @@ class Checkpoint:
     def probe_state(self) -> dict[str, Tensor]:
         """Empty if the run had no update probe."""
         return (
-            load_file(self.path / _PROBE, backend="pread") if (self.path / _PROBE).exists() else {}
+            safetensors.torch.load_file(self.path / _PROBE, backend="pread")
+            if (self.path / _PROBE).exists()
+            else {}
         )
 
 
@@ -145,7 +147,7 @@ def save(
         for file, shard in shards.items():
             _write_shard(partial / file, shard, engine)
         if probe_state:
-            save_file(probe_state, partial / _PROBE)
+            safetensors.torch.save_file(probe_state, partial / _PROBE)
         files = sorted(partial.iterdir())
         for path in files:
             shutil.copymode(partial / _STATE, path)  # safetensors makes its files private
@@ -213,7 +215,7 @@ def _plan_shards(layout: Layout) -> dict[str, list[tuple[str, str]]]:
 
 def _write_shard(file: Path, shard: list[tuple[str, str]], engine: Engine) -> None:
     tensors = {f"{name}/{p}": engine.get_state(p, name).cpu() for p, name in shard}
-    save_file(tensors, file)
+    safetensors.torch.save_file(tensors, file)
 
 
 def _described(layout: Layout) -> dict[str, tuple[list[int], str]]:

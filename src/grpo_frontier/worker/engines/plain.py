@@ -1,10 +1,8 @@
 """One process, with the optimizer's state beside the weights, on the host or on disk."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from grpo_frontier.worker.engines.sample import WeightSample
 from grpo_frontier.worker.engines.types import WEIGHT, bytes_on, layout_of, trained_parameters
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.optim.storage import MemoryStorage, OnDisk, OnHost, StreamedStorage
 from grpo_frontier.worker.optim.types import Gradients, Layout, Optimizer, Storage, runs_of
 from grpo_frontier.worker.types import MicroBatch
 
@@ -35,7 +32,7 @@ class PlainEngine:
         policy: Policy,
         optimizer: Optimizer,
         spec: RunSpec,
-        scratch: Path,
+        place: Callable[[Layout], Storage],
         sample: WeightSample,
     ) -> None:
         self._policy, self._max_norm = policy, spec.train.max_grad_norm
@@ -51,7 +48,7 @@ class PlainEngine:
                 self._masters[parameter] = parameter.detach().float()
                 parameter.register_post_accumulate_grad_hook(self._widen_gradient)
         masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
-        optimizer.attach(masters, partial(self._place, spec, scratch))
+        optimizer.attach(masters, place)
         self._gradient_bytes = 0  # the most that existed at once
         self.effective: dict[str, Any] = {
             "engine": "plain",
@@ -137,16 +134,6 @@ class PlainEngine:
         count = quantized.parameter_count(model)
         metrics = self._scale.take_metrics() | self.optimizer.rounding.take_metrics()
         return metrics | {"memory/state_bytes_per_parameter": total / count}
-
-    def _place(self, spec: RunSpec, scratch: Path, state: Layout) -> Storage:
-        offload, device = spec.offload, self._policy.device
-        granule = self.optimizer.granule if self.optimizer.elementwise else None
-        size = offload.disk_buffer_mib
-        if offload.moments_to_disk:
-            return StreamedStorage(state, device, partial(OnDisk, scratch), size, granule)
-        if offload.moments_to_host:
-            return StreamedStorage(state, device, OnHost, size, granule, offload.pin_memory)
-        return MemoryStorage(state, device)
 
     def _norm(self) -> float:
         """Of the sums as they are, with the loss scale in them."""

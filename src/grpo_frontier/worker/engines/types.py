@@ -77,5 +77,6 @@ def layout_of(trained: dict[str, nn.Parameter], optimizer: Optimizer, masters: b
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     """The memory under these tensors on that device. What several share counts once."""
-    storages = (t.untyped_storage() for t in tensors if t.device.type == device.type)
+    is_cuda = torch.empty(0, device=device).is_cuda
+    storages = (t.untyped_storage() for t in tensors if t.is_cuda == is_cuda)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

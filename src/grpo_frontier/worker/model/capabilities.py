@@ -17,7 +17,7 @@ from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, CannotPac
 from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.shortcuts import Shortcuts, projections
-from grpo_frontier.worker.model.tree_layout import TreeLayout
+from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 
 _CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _DIFFERS = "its logits differ on a packed row"
@@ -103,7 +103,7 @@ def _try_packing(model: Any, ids: list[int], longest: int) -> str | None:
     original = model.config._attn_implementation
     try:
         model.set_attn_implementation(IMPLEMENTATION)
-        _check_packed(model, PrefixTree.of(sequences), expected, longest)
+        check_packed(model, PrefixTree.of(sequences), expected, longest)
     except _CANNOT_RUN as e:
         if is_out_of_memory(e):
             raise
@@ -112,9 +112,9 @@ def _try_packing(model: Any, ids: list[int], longest: int) -> str | None:
     return None
 
 
-def _check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) -> None:
+def check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) -> None:
     ids, positions = (torch.tensor([x], device=model.device) for x in (tree.tokens, tree.positions))
-    inner = TreeLayout(tree, model.device)
+    inner = TreeLayout(tree, model.device, varlen_works)
     calls: list[Call] = []
 
     def watched(call: Call) -> Tensor:
@@ -165,7 +165,7 @@ def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
     def run() -> Tensor:
         tree = PrefixTree.of([ids.tolist()])
         positions = torch.arange(len(ids), device=ids.device) * 3
-        return policy.run_row(ids, positions, TreeLayout(tree, policy.device))
+        return policy.run_row(ids, positions, policy.layout_of(tree))
 
     def hold(shortcuts: Shortcuts) -> bool:
         try:

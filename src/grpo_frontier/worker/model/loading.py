@@ -15,7 +15,7 @@ from grpo_frontier.worker.model.lora import add_lora
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.precision import highest_precision
 from grpo_frontier.worker.model.source import ModelSource
-from grpo_frontier.worker.model.weights import load_weights
+from grpo_frontier.worker.model.weights import Origin, load_weights
 from grpo_frontier.worker.model.widening import use_widened_linears
 
 _NATIVE_KEYS = ("cuda_graph.", "rollout.keep_cache", "rollout.cache_dtype")
@@ -29,10 +29,19 @@ def load_policy(
     notice: Callable[[str], None],
 ) -> Policy:
     """`longest` is the most tokens that a prompt and its completion can have."""
-    _check_length(source.config, spec, longest)
-    matmul.use_onednn()
+    check_length(source.config, spec, longest)
     torch.manual_seed(spec.seed)
     model, origin = load_weights(spec, source, device, notice)
+    make_ready(model, origin, spec, device, notice)
+    with highest_precision():
+        return _checked(model, origin, spec, longest, notice)
+
+
+def make_ready(
+    model: Any, origin: Origin, spec: RunSpec, device: torch.device, notice: Callable[[str], None]
+) -> None:
+    """Give a model its adapter, its place and the layers that suit the device."""
+    matmul.use_onednn()
     if spec.lora.rank:
         add_lora(model, spec.lora, notice)
     # Never in training mode: with dropout, the policy would differ from what was sampled.
@@ -43,8 +52,6 @@ def load_policy(
     use_widened_linears(model)
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    with highest_precision():
-        return _checked(model, origin, spec, longest, notice)
 
 
 def _checked(
@@ -87,7 +94,7 @@ def _name_unused_keys(spec: RunSpec, notice: Callable[[str], None]) -> None:
         )
 
 
-def _check_length(config: Any, spec: RunSpec, longest: int) -> None:
+def check_length(config: Any, spec: RunSpec, longest: int) -> None:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if isinstance(limit, int) and 0 < limit < longest:
         raise BadInput(

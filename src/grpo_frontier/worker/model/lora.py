@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput
@@ -239,7 +239,7 @@ def weights_restored(model: nn.Module, scratch: Path) -> Iterator[None]:
     weights = [adapted_weight(layer).detach() for layer in tuner_layers(model).values()]
     with TemporaryDirectory(dir=scratch) as folder:
         for number, weight in enumerate(weights):
-            save_file({"weight": weight.contiguous()}, f"{folder}/{number}")
+            safetensors.torch.save_file({"weight": weight.contiguous()}, f"{folder}/{number}")
         try:
             yield
         finally:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.shortcuts import Shortcuts
-from grpo_frontier.worker.model.tree_layout import TreeLayout
+from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 from grpo_frontier.worker.types import MicroBatch
 
 # Where an engine sums a weight's gradient in float32, if the head may add to that directly.
@@ -105,9 +106,18 @@ class Policy(nn.Module):
         )
         if self.splits:
             weight = model.get_output_embeddings().weight
+            size = backend.logit_bytes(weight, spec.head.name, self.head_passes(weight))
             self._options["chunk_tokens"] = sizing.chunk_tokens(
-                spec.head, len(weight), backend.logit_bytes(weight, spec.head.name), weight.is_cuda
+                spec.head, len(weight), size, weight.is_cuda
             )
+
+    def head_passes(self, weight: Tensor) -> ModuleType | None:
+        """The fused head's kernels, which are chosen by trying them on the device."""
+        return backend.passes_for(weight) if self._options["head"] in backend.FUSED else None
+
+    def layout_of(self, tree: PrefixTree) -> Layout:
+        """Attention over the tree, by a kernel that is chosen in the same way."""
+        return TreeLayout(tree, self.device, varlen_works)
 
     def forward(
         self, batch: MicroBatch, objective: Objective, sum_of: GradientSum | None = None
@@ -133,13 +143,15 @@ class Policy(nn.Module):
     def head(self) -> Head:
         if not self.splits:
             return Head(None, None, self._transform, self._options)
-        return Head(*head_weights(self.model), self._transform, self._options)
+        weight, bias = head_weights(self.model)
+        options: HeadOptions = {**self._options, "passes": self.head_passes(weight)}
+        return Head(weight, bias, self._transform, options)
 
     def features(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """The head's input for each sampled token [N, H], and those tokens [N]."""
         if self.packed:
             tree = PrefixTree.of(batch.inputs)
-            layout, paths = TreeLayout(tree, self.device), tree.paths
+            layout, paths = self.layout_of(tree), tree.paths
             features = self.run_row(self._ids(tree.tokens), self._ids(tree.positions), layout)
         else:
             # Padding goes on the right, where no real token of a causal model can see it.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+import safetensors.torch
 from torch import Tensor
 
 from grpo_frontier.records import RunFolder
@@ -20,7 +20,7 @@ _AS_TRAINED = "as_trained"
 def save_as_trained(model: Any, folder: Path) -> None:
     """The run's own adapter, where the saved one is absent or joined with the starting one."""
     (folder / _AS_TRAINED).mkdir()
-    save_file(_adapter_tensors(model), folder / _AS_TRAINED / _TENSORS)
+    safetensors.torch.save_file(_adapter_tensors(model), folder / _AS_TRAINED / _TENSORS)
 
 
 def read_as_trained(run: RunFolder, folder: Path) -> tuple[ModelSource, dict[str, Tensor]] | None:
@@ -31,7 +31,7 @@ def read_as_trained(run: RunFolder, folder: Path) -> tuple[ModelSource, dict[str
         return None
     source = open_source(spec.model, **recorded_commits(run))
     is_joined = source.adapter and file != files[0]
-    return None if is_joined else (source, load_file(file))
+    return None if is_joined else (source, safetensors.torch.load_file(file))
 
 
 def set_adapter_tensors(model: Any, tensors: dict[str, Tensor]) -> None:
@@ -47,7 +47,7 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
     config.base_model_name_or_path = str(local.absolute()) if local.is_dir() else source.base
     config.revision, config.task_type = source.revision, "CAUSAL_LM"
     config.save_pretrained(folder)
-    save_file(_adapter_tensors(model), folder / _TENSORS)
+    safetensors.torch.save_file(_adapter_tensors(model), folder / _TENSORS)
     source.tokenizer.save_pretrained(folder)
 
 

@@ -51,8 +51,8 @@ def save_model(
         else:
             _save_unmerged(policy, source, partial, folder)
             notice(
-                "The model is saved as an adapter, which transformers loads with its base. For a "
-                "model that can be moved, or that has plain weights, run grpo-frontier export with --merge."
+                "The model is saved as an adapter, which transformers loads with its base. For "
+                "plain weights that can be moved, run grpo-frontier export with --merge."
             )
         add_files(partial)
 

@@ -31,6 +31,7 @@ class ModelSource:
     config: Any
     tokenizer: Any
     vocab_size: int  # the ids that have an embedding; a tokenizer may know a few more
+    has_weights: bool = True  # without them, the model's are random
 
     @property
     def commits(self) -> dict[str, str]:

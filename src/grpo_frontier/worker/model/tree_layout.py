@@ -19,6 +19,8 @@ BLOCK_TOKENS = 192
 # One call for all branches gives each a copy of its ancestors: up to this many times the tree.
 _MOST_COPIES = 4
 VARLEN_DEVICES = {"cuda"}
+# Whether variable-length attention takes that type and (heads, kv heads, key size, value size).
+HasVarlen = Callable[[torch.device, torch.dtype, tuple[int, ...]], bool]
 
 
 @dataclass
@@ -35,16 +37,16 @@ class _Block:
 class TreeLayout:
     """Each token attends to its ancestors, at a cost that follows the branches' own lengths."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
+    def __init__(self, tree: PrefixTree, device: torch.device, has_varlen: HasVarlen) -> None:
+        self._tree, self._device, self._has_varlen = tree, device, has_varlen
         copies = sum(len(path) for path, _ in tree.branches) / max(1, len(tree.tokens))
-        self._may_be_one_call = device.type in VARLEN_DEVICES and copies <= _MOST_COPIES
+        self._may_be_one_call = copies <= _MOST_COPIES
 
     def __call__(self, call: Call) -> Tensor:
         query, key, value = call.query, call.key, call.value
         if self._may_be_one_call:
             sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
-            if _varlen_works(query.device, query.dtype, sizes):
+            if self._has_varlen(query.device, query.dtype, sizes):
                 return self._branches(call)
         return self._blocks(call)
 
@@ -84,8 +86,10 @@ class _Branches:
 
 
 @cache
-def _varlen_works(device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
+def varlen_works(device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
     """Whether it gives the blocks' outputs and gradients, with and without a window."""
+    if device.type not in VARLEN_DEVICES:
+        return False
     heads, kv_heads, size, value_size = sizes
     tree = PrefixTree.of([[1, 2, 3, 4, 5], [1, 2, 3, 6, 7, 8], [9, 9]])
     shapes = (heads, size), (kv_heads, size), (kv_heads, value_size)

@@ -43,7 +43,7 @@ def load_weights(
     came_quantized = quantized.prepare_config(config, spec, notice)
     is_quantized = came_quantized or spec.model.quantize == "nf4"
     is_as_stored = (
-        not has_random_weights(spec.model)
+        not has_random_weights(spec.model, source)
         and is_quantized == came_quantized
         and config.dtype == getattr(torch, spec.model.dtype)
         and config.to_dict() == source.config.to_dict()
@@ -90,8 +90,8 @@ def load_weights(
     )
 
 
-def has_random_weights(spec: ModelSpec) -> bool:
-    return spec.init == "random" or shapes.is_built_in(spec)
+def has_random_weights(spec: ModelSpec, source: ModelSource) -> bool:
+    return spec.init == "random" or shapes.is_built_in(spec) or not source.has_weights
 
 
 def _load_checkpoint(
@@ -102,7 +102,7 @@ def _load_checkpoint(
     notice: Callable[[str], None],
 ) -> Any:
     options, classes = _options(spec, config), _classes(config)
-    if has_random_weights(spec.model):
+    if has_random_weights(spec.model, source):
         return _from_config(classes[-1], spec, source, config)
 
     options |= {"revision": source.revision, "output_loading_info": True, **place}
@@ -123,14 +123,16 @@ def _load_as_nf4(
     """Each weight is read or drawn, quantised and dropped before the next."""
 
     classes, make = _classes(config), partial(_from_config, spec=spec, source=source, config=config)
-    if has_random_weights(spec.model):
+    if has_random_weights(spec.model, source):
         classes, weights = classes[-1:], random_weights(partial(make, classes[-1]))
     else:
         weights = stored_weights(source)
     whole = _first_complete(
         classes, lambda c: nf4.load_quantized(partial(make, c), weights, device), notice
     )
-    if not has_random_weights(spec.model):  # it may name more end tokens than the config does
+    if not has_random_weights(
+        spec.model, source
+    ):  # it may name more end tokens than the config does
         whole.generation_config = nf4.stored_generation_config(source) or whole.generation_config
     quantized.prepare_layers(whole, spec.model.name)
     nf4.check_quantized(whole, spec.model.name, notice)

@@ -12,7 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from grpo_frontier.worker.optim.types import Layout, Span
+from grpo_frontier.spec import OffloadSpec
+from grpo_frontier.worker.optim.types import Layout, Optimizer, Span, Storage
 from grpo_frontier.worker.runtime.scratch import read_tensor, scratch_file, write_tensor
 
 _Array = tuple[str, torch.dtype]
@@ -149,6 +150,17 @@ class StreamedStorage:
     def write(self, parameter: str, name: str, value: Tensor) -> None:
         at = self._places[parameter][name]
         self._arrays[at.array].write(value, at.start * value.itemsize)
+
+
+def place_state(
+    spec: OffloadSpec, device: torch.device, optimizer: Optimizer, backing: Callable[[int], Backing]
+) -> Callable[[Layout], Storage]:
+    """How an engine is to keep that optimizer's state. `backing` holds it if it is streamed."""
+    if not spec.streams_state:
+        return lambda state: MemoryStorage(state, device)
+    granule = optimizer.granule if optimizer.elementwise else None
+    size, is_pinned = spec.disk_buffer_mib, spec.pin_memory or spec.moments_to_disk
+    return lambda state: StreamedStorage(state, device, backing, size, granule, is_pinned)
 
 
 def _arrange(layout: Layout) -> tuple[dict[str, dict[str, _Place]], Counter[_Array]]:

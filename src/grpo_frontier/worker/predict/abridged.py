@@ -5,67 +5,109 @@ every megabyte of weights. Each leaves the memory as it found it, so a few of ea
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from grpo_frontier.ops import TokenStats
+from grpo_frontier.prediction import CACHE
+from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.optim import Optimizer, types
-from grpo_frontier.worker.predict.patching import Patches
+from grpo_frontier.worker.optim.types import Span, Storage
+from grpo_frontier.worker.predict.fake_tensors import FakeTensors
 from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.rollout.samplers import Request
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
 from grpo_frontier.worker.rollout.samplers.native.sampler import NativeSampler
-from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
-from grpo_frontier.worker.rollout.samplers.requests import RequestState
+from grpo_frontier.worker.rollout.samplers.native.step import Row, Shape, Step
 from grpo_frontier.worker.rollout.samplers.transformers_generate import TransformersSampler
-from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.types import Completion, MicroBatch, Rollouts
-from grpo_frontier.worker.update.batching import mini_batches
+from grpo_frontier.worker.update.batching import Batch
 from grpo_frontier.worker.update.passes import Updater
 
 _IDS = 250  # that any vocabulary has
 
+# Whether the step in progress is the one to trace. Earlier ones only bring the engine into its
+# lasting state, and an evaluation samples no more at once than a step does.
+IsTraced = Callable[[], bool]
 
-def abridge(patches: Patches, trace: Trace, lengths_vary: bool, steps: int) -> None:
-    """With `lengths_vary`, one micro-batch is as full as shorter sequences could make it.
 
-    Steps before the last only bring the engine into its lasting state.
+class AbridgedSampler(NativeSampler):
+    """Samples until every slot is in use, with attention reading whole slots from the start.
+
+    A first round runs only the step that makes the cache. A second runs the step with the most
+    tokens, and the one with the most logits.
     """
-    is_last = False
 
-    def step(original: Any, run: Run, number: int) -> Any:
-        nonlocal is_last
-        is_last = number == steps
-        return original(run, number)
+    def __init__(self, fakes: FakeTensors, is_traced: IsTraced, *given: Any) -> None:
+        super().__init__(*given)
+        self._fakes, self._is_traced = fakes, is_traced
+        self._seen: list[Bucket] = []
+        self._wanted: set[Bucket] = set()
 
-    def generate(in_brief: Any, original: Any, sampler: Any, requests: Sequence[Request]) -> Any:
-        if is_last:
-            in_brief(original, sampler, requests)
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        if self._is_traced():
+            tokens = len({request.group for request in requests}) + 2
+            brief = [
+                replace(request, seed=str(n), max_new_tokens=min(request.max_new_tokens, tokens))
+                for n, request in enumerate(requests)
+            ]
+            seen = self._seen = []
+            super().generate(brief)
+            widest = max(seen, key=lambda bucket: bucket.decodes + bucket.prefills)
+            self._wanted = {max(seen), widest} - {seen[0]}
+            super().generate(brief)
         return _longest(requests)
 
-    def micro_batches(split: Any, updater: Updater, *given: Any) -> list[MicroBatch]:
-        batches, budget = split(updater, *given), updater.micro_batch_tokens
-        return _few(batches, budget if lengths_vary else 0) if is_last else batches[:1]
+    def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
+        if not self._seen or shape.bucket in self._wanted:
+            self._wanted.discard(shape.bucket)
+            super().run_step(step, replace(shape, row_span=shape.division.row_length), tree)
+            for pool in itertools.chain.from_iterable(step.cache.layers):
+                self._fakes.label(pool, CACHE)
+        self._seen.append(shape.bucket)
 
-    patches.around(Run, "step", step)
-    patches.around(NativeSampler, "generate", partial(generate, _native))
-    patches.around(TransformersSampler, "generate", partial(generate, partial(_fallback, trace)))
-    patches.around(Updater, "_my_micro_batches", micro_batches)
-    patches.set(Updater, "_assemble", _some_statistics)
-    patches.everywhere(types.runs_of, partial(_first_two, types.runs_of))
-    patches.everywhere(mini_batches, partial(_first_two, mini_batches))
-    patches.around(Optimizer, "attach", _attach)
+    def take_draws(self, step: Step, running: list[Row]) -> None:
+        """Each request of a group gets another token, so that none shares a slot."""
+        for state in (state for row in running for state in row.states):
+            state.add(int(state.request.seed) % _IDS, 0.0, 1.0)
 
 
-def _first_two(items: Any, *given: Any) -> Iterator[Any]:
-    return itertools.islice(items(*given), 2)
+class _Enough(Exception):
+    pass
+
+
+class AbridgedFallback(TransformersSampler):
+    """Its cache grows, so it runs its first step, and then its last from a cache filled at once."""
+
+    def __init__(self, trace: Trace, is_traced: IsTraced, policy: Policy, *given: Any) -> None:
+        super().__init__(policy, *given)
+        self._trace, self._is_traced, self._model = trace, is_traced, policy.model
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        if self._is_traced():
+            brief = [replace(request, max_new_tokens=3) for request in requests]
+            self._one_decode_step(brief, fills_cache=False)
+            if requests and (later := requests[0].max_new_tokens - 2) > 0:
+                longer = [replace(r, prompt=r.prompt + [0] * later) for r in brief]
+                self._one_decode_step(longer, fills_cache=True)
+        return _longest(requests)
+
+    def _one_decode_step(self, requests: list[Request], fills_cache: bool) -> None:
+        starts: list[int] = []
+
+        def before_pass(*_: Any) -> None:
+            if len(starts) == 1 and fills_cache:
+                self._trace.forget_temporaries(starts[0])
+            if len(starts) == 2:
+                raise _Enough
+            starts.append(len(self._trace.events))
+
+        with self._model.register_forward_pre_hook(before_pass), suppress(_Enough):
+            super().generate(requests)
 
 
 def _longest(requests: Sequence[Request]) -> list[Completion]:
@@ -78,65 +120,26 @@ def _longest(requests: Sequence[Request]) -> list[Completion]:
     ]
 
 
-def _native(generate: Any, sampler: NativeSampler, requests: Sequence[Request]) -> None:
-    """Sample until every slot is in use, with attention reading whole slots from the start.
+@dataclass(frozen=True)
+class AbridgedUpdater(Updater):
+    is_traced: IsTraced
+    lengths_vary: bool  # then one micro-batch is as full as shorter sequences could make it
 
-    A first round runs only the step that makes the cache. A second runs the step with the most
-    tokens, and the one with the most logits.
-    """
-    groups = len({request.group for request in requests})
-    brief = [
-        replace(request, seed=str(n), max_new_tokens=min(request.max_new_tokens, groups + 2))
-        for n, request in enumerate(requests)
-    ]
-    buckets: list[Bucket] = []
-    wanted: set[Bucket] = set()
+    def mini_batches(self, batch: Batch) -> Iterator[Batch]:
+        return itertools.islice(super().mini_batches(batch), 2)
 
-    def run(original: Any, self: NativeSampler, step: Step, shape: Shape, tree: PrefixTree) -> None:
-        if not buckets or shape.bucket in wanted:
-            wanted.discard(shape.bucket)
-            original(self, step, replace(shape, row_span=shape.division.row_length), tree)
-        buckets.append(shape.bucket)
+    def my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
+        batches = super().my_micro_batches(rollouts, sequences)
+        fill_to = self.micro_batch_tokens if self.lengths_vary else 0
+        return _few(batches, fill_to) if self.is_traced() else batches[:1]
 
-    def add(original: Any, state: RequestState, *draw: float) -> None:
-        original(state, int(state.request.seed) % _IDS, 0.0, 1.0)  # its group has no other such
-
-    with Patches() as patches:
-        patches.around(NativeSampler, "_run", run)
-        patches.around(RequestState, "add", add)
-        generate(sampler, brief)
-        wanted |= {max(buckets), max(buckets, key=lambda bucket: bucket.decodes + bucket.prefills)}
-        wanted.discard(buckets[0])
-        generate(sampler, brief)
-
-
-class _Enough(Exception):
-    pass
-
-
-def _fallback(
-    trace: Trace, generate: Any, sampler: TransformersSampler, requests: Sequence[Request]
-) -> None:
-    """Its cache grows, so trace its first step, and then its last from a cache filled at once."""
-
-    def one_decode_step(batch: list[Request], fills_cache: bool) -> None:
-        starts: list[int] = []
-
-        def before_pass(*_: Any) -> None:
-            if len(starts) == 1 and fills_cache:
-                trace.forget_temporaries(starts[0])
-            if len(starts) == 2:
-                raise _Enough
-            starts.append(len(trace.events))
-
-        with sampler._policy.model.register_forward_pre_hook(before_pass), suppress(_Enough):
-            generate(sampler, batch)
-
-    one_decode_step([replace(request, max_new_tokens=3) for request in requests], False)
-    if requests and (later := requests[0].max_new_tokens - 2) > 0:
-        one_decode_step(
-            [replace(r, prompt=r.prompt + [0] * later, max_new_tokens=3) for r in requests], True
-        )
+    def gather_stats(self, rollouts: Rollouts, parts: Any) -> TokenStats:
+        """Entropies differ, so that `algo.top_entropy_quantile` keeps its share of the tokens."""
+        stats = self.unknown_stats(rollouts)
+        stats.logp.zero_()
+        if stats.entropy is not None:
+            stats.entropy.uniform_(generator=torch.Generator().manual_seed(0))
+        return stats
 
 
 def _few(batches: list[MicroBatch], fill_to: int) -> list[MicroBatch]:
@@ -164,30 +167,22 @@ def _filled(batch: MicroBatch, budget: int) -> MicroBatch:
     )
 
 
-def _some_statistics(updater: Updater, rollouts: Rollouts, parts: Any) -> TokenStats:
-    """Entropies differ, so that `algo.top_entropy_quantile` keeps its share of the tokens."""
-    stats = updater._unknown(rollouts)
-    stats.logp.zero_()
-    if stats.entropy is not None:
-        stats.entropy.uniform_(generator=torch.Generator().manual_seed(0))
-    return stats
+class AbridgedStorage:
+    """Of the spans of state that are about as large, only the first is given to be updated."""
 
+    def __init__(self, storage: Storage, shapes: dict[str, torch.Size]) -> None:
+        self._storage, self._shapes, self._seen = storage, shapes, set[object]()
+        self.resident, self.read, self.write = storage.resident, storage.read, storage.write
 
-def _attach(attach: Any, optimizer: Optimizer, *given: Any) -> None:
-    """Of the pieces that are alike, only the first is updated."""
-    update, seen = optimizer.update, set()
+    def windows(self, only: str | None = None) -> Iterator[list[Span]]:
+        for window in self._storage.windows(only):
+            if unseen := list(filter(self._is_first_of_its_kind, window)):
+                yield unseen
 
-    def unseen(pieces: list[types.Piece]) -> Iterator[types.Piece]:
-        for piece in pieces:
-            weight: Tensor = piece.weight
-            size = weight.numel().bit_length() if optimizer.elementwise else weight.shape
-            if (key := (size, piece.gradient.dtype)) not in seen:
-                seen.add(key)
-                yield piece
-
-    def update_few(pieces: list[types.Piece], *rest: Any) -> None:
-        if few := list(unseen(pieces)):
-            update(few, *rest)
-
-    optimizer.update = update_few  # type: ignore[method-assign,assignment]
-    attach(optimizer, *given)
+    def _is_first_of_its_kind(self, span: Span) -> bool:
+        shape = self._shapes[span.parameter]
+        count = len(range(shape.numel())[span.elements])
+        kind = shape if count == shape.numel() else count.bit_length()
+        is_first = kind not in self._seen
+        self._seen.add(kind)
+        return is_first

@@ -72,6 +72,10 @@ class FakeTensors(TorchDispatchMode):
     def block_of(self, tensor: Tensor) -> Block | None:
         return self._blocks.get(tensor.untyped_storage().data_ptr())
 
+    def label(self, tensor: Tensor, part: str) -> None:
+        if block := self.block_of(tensor):
+            block.part = part
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, _describe(func)
         if operator.is_composite:
@@ -110,6 +114,8 @@ class FakeTensors(TorchDispatchMode):
             forms = _forms(func, args, kwargs)
             made = [self._new(form, device) if isinstance(form, Form) else form for form in forms]
             results = operator.packed(made)
+            if func is aten.zeros_like.default and tuple(results.shape) in self.weight_shapes:
+                self.label(results, GRADIENTS)  # the start of a gradient's sum
         else:
             own = [args[i] if i < len(args) else kwargs[name] for i, name in operator.written]
             results = own[0] if len(own) == 1 else tuple(own) or None

@@ -17,13 +17,17 @@ from grpo_frontier.ops import matmul
 from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.prediction import CannotPredict
-from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model import loading, shapes, weights
+from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.model.loading import load_policy
+from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.shortcuts import Shortcuts
 from grpo_frontier.worker.model.source import ModelSource
-from grpo_frontier.worker.predict.patching import nothing
-from grpo_frontier.worker.predict.rehearsal import Rehearsal, worst_case
+from grpo_frontier.worker.predict.libraries import nothing
+from grpo_frontier.worker.predict.short_run import short_run, worst_case
+from grpo_frontier.worker.train import Run
 
 _WIDEST = 512
 # By the last words of a config's key. Depth, the kinds of layer and the size of a head stay.
@@ -70,12 +74,15 @@ def run_miniature(spec: RunSpec, source: ModelSource, trains: bool) -> Capabilit
     )
     config = narrowed(source.config)
     vocab = config.get_text_config().vocab_size
-    narrow = ModelSource(source.base, None, None, config, shapes.byte_tokenizer(), vocab)
-    copies = sizing.copies_weights(spec.rollout)
-    with Rehearsal(small, narrow, torch.device("cpu")) as rehearsal:
-        rehearsal.set(weights, "has_random_weights", lambda model: True)
-        rehearsal.set(loading.sizing, "copies_weights", lambda rollout: copies)
-        run = rehearsal.load(Meters(torch.device("cpu"), nothing))
+    narrow = ModelSource(source.base, None, None, config, shapes.byte_tokenizer(), vocab, False)
+
+    def with_the_real_length(small: RunSpec, *given: Any) -> Policy:
+        """The shortcuts that are looked for depend on how long completions are."""
+        return load_policy(replace(small, rollout=spec.rollout), *given)
+
+    cpu, make = torch.device("cpu"), Factories(lambda *_: narrow, with_the_real_length)
+    with short_run(small, cpu) as (_, small, world, journal):
+        run = Run(small, world, journal, Meters(cpu, nothing), make)
         if trains:
             run.run()
             _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))

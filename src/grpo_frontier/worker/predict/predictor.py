@@ -13,10 +13,11 @@ from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.cards import CONTEXT_GIB, Card
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
-from grpo_frontier.worker.predict.dry_run import Setting, dry_run
+from grpo_frontier.worker.predict.dry_run import dry_run
 from grpo_frontier.worker.predict.miniature import Capabilities, run_miniature
 from grpo_frontier.worker.predict.replay import Heap, Peak, replay
 from grpo_frontier.worker.predict.subject import read_subject
+from grpo_frontier.worker.predict.traced_parts import Setting
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib, trim_heap
 from grpo_frontier.worker.runtime.world import World
 

@@ -1,12 +1,14 @@
 """The allocations of a run, in order, each with the part of the run that it belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 from grpo_frontier.prediction import ACTIVATIONS
+
+T = TypeVar("T")
 
 MAIN_STREAM, CAPTURE_STREAM, GRAPH_POOL = "main", "capture", "graph pool"
 
@@ -63,6 +65,18 @@ class Trace:
             yield
         finally:
             self.part, self.stream = before
+
+    def labelling(self, part: str, function: Callable[..., T]) -> Callable[..., T]:
+        """The same function, whose allocations are that part."""
+
+        def labelled(*args: Any, **kwargs: Any) -> T:
+            with self.labelled(part):
+                return function(*args, **kwargs)
+
+        return labelled
+
+    def __deepcopy__(self, memo: object) -> "Trace":
+        return self  # a copy of a policy allocates in the same trace
 
     def so_far(self) -> "Trace":
         """A copy, to which the tensors that are still alive add nothing when they go."""

@@ -15,7 +15,7 @@ from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS, TreeLayout
+from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib
 from grpo_frontier.worker.runtime.world import World
@@ -106,14 +106,15 @@ class Footprint:
 def size_micro_batches(
     spec: RunSpec,
     footprint: Footprint,
+    free: int,
     longest_prompt: int,
     policy: Policy,
     world: World,
     journal: Journal,
 ) -> int:
-    """For `train.micro_batch_tokens=0`: the size that has room now."""
+    """For `train.micro_batch_tokens=0`: the size that has room in so many `free` bytes."""
     key = "train.micro_batch_tokens"
-    fitting = footprint.tokens_in(free_bytes(world.device, spec), spec, longest_prompt)
+    fitting = footprint.tokens_in(free, spec, longest_prompt)
     earlier = journal.folder.effective().get(key) if spec.resume else None
     longest = sizing.cache_length(spec.rollout, longest_prompt)
     mine = sizing.micro_batch_tokens(spec.train, longest, fitting, policy.on_cuda, earlier)
@@ -148,7 +149,7 @@ def _saved(policy: Policy, tokens: int) -> tuple[int, list[tuple[int, int]]]:
             saved[address] = tensor.detach()
 
     ids = torch.arange(tokens, device=policy.device)
-    inner = TreeLayout(PrefixTree.of([ids.tolist()]), policy.device)
+    inner = policy.layout_of(PrefixTree.of([ids.tolist()]))
 
     def layout(call: Call) -> Tensor:
         values = (call.key.numel() + call.value.numel()) // tokens

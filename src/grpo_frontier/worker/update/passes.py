@@ -1,6 +1,6 @@
 """The passes of the model over a step's rollouts: scoring them, and taking their gradient."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -46,12 +46,15 @@ class Updater:
 
     def with_old_logp(self, rollouts: Rollouts, ref_logp: Tensor | None) -> Batch:
         """Score what the first update needs beforehand or will skip. It scores the rest itself."""
-        batch = Batch(rollouts, ref_logp, self._unknown(rollouts))
+        batch = Batch(rollouts, ref_logp, self.unknown_stats(rollouts))
         wanted = torch.ones_like(rollouts.truncated)
         if not weights.depend_on_the_policy(self.spec):
-            first = next(mini_batches(batch, self.spec.train))
+            first = next(self.mini_batches(batch))
             wanted = ~_with_gradient(rollouts, self.weigh(first))
         return replace(batch, old=self._score_now(rollouts, wanted)) if wanted.any() else batch
+
+    def mini_batches(self, batch: Batch) -> Iterator[Batch]:
+        return mini_batches(batch, self.spec.train)
 
     def weigh(self, batch: Batch) -> Objective:
         entropy = batch.old.entropy
@@ -62,7 +65,7 @@ class Updater:
     def backward(self, batch: Batch, objective: Objective, lr: float) -> Outcome:
         """Give the engine the gradient, and fill in the old log-probs that are missing."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
-        mine = self._my_micro_batches(rollouts, _indices(trained))
+        mine = self.my_micro_batches(rollouts, _indices(trained))
         # Agreed before any pass, since under ZeRO each pass waits for the other processes.
         passes = max(1, *self.world.gather([len(mine)])) if self.engine.lockstep else len(mine)
         for _ in self.engine.attempts(lr, passes):
@@ -70,7 +73,7 @@ class Updater:
         for _ in range(passes - len(mine)):
             self._idle_pass(rollouts, objective)
         loss, parts = _on_cpu(losses, parts)
-        stats = self._assemble(rollouts, parts)
+        stats = self.gather_stats(rollouts, parts)
         _fill_in(batch.old, stats)
         largest = max((micro_batch.size for micro_batch in mine), default=0)
         shares, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
@@ -105,25 +108,25 @@ class Updater:
     ) -> TokenStats:
         head = policy.head() if entropy else policy.head().without_entropy()
         parts = []
-        for micro_batch in self._my_micro_batches(rollouts, list(sequences)):
+        for micro_batch in self.my_micro_batches(rollouts, list(sequences)):
             stats = head.stats(*policy.features(micro_batch))
             parts.append((micro_batch.tokens, stats.logp, stats.entropy))
-        return self._assemble(rollouts, _on_cpu([], parts)[1])
+        return self.gather_stats(rollouts, _on_cpu([], parts)[1])
 
-    def _my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
+    def my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
         mine = self.world.share(sequences)
         return micro_batches(rollouts, mine, self.micro_batch_tokens, self.policy.packed)
 
-    def _assemble(self, rollouts: Rollouts, parts: list[_Part]) -> TokenStats:
+    def gather_stats(self, rollouts: Rollouts, parts: list[_Part]) -> TokenStats:
         """Every process's parts as per-token tensors, with NaN where there is none."""
-        stats = self._unknown(rollouts)
+        stats = self.unknown_stats(rollouts)
         for tokens, logp, entropy in self.world.gather(parts):
             stats.logp[tokens] = logp
             if stats.entropy is not None and entropy is not None:
                 stats.entropy[tokens] = entropy
         return stats
 
-    def _unknown(self, rollouts: Rollouts) -> TokenStats:
+    def unknown_stats(self, rollouts: Rollouts) -> TokenStats:
         logp, entropy = torch.full((2, rollouts.starts[-1]), torch.nan)
         return TokenStats(logp, None if self.spec.entropy.name == "none" else entropy)
 

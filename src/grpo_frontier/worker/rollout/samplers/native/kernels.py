@@ -128,6 +128,8 @@ def _by_query(result: Tensor, query: Tensor) -> Tensor:
     return result.unflatten(2, (query.shape[1], -1)).transpose(1, 2)
 
 
+# The kernel for a device, a type, [kv heads, heads to each, d], a value's size, and any window.
+ChooseKernel = Callable[[torch.device, torch.dtype, tuple[int, ...], int, bool], Kernel]
 CANDIDATES: dict[str, tuple[Kernel, ...]] = {
     "cuda": (flash, memory_efficient),
     "cpu": (flash_on_cpu,),

@@ -9,7 +9,7 @@ from torch import Tensor
 from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.worker.model.attention import Call, Layout, attend, tree_mask
 from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache, in_dtype
-from grpo_frontier.worker.rollout.samplers.native.kernels import Reach, kernel_for
+from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, Reach
 
 
 @dataclass
@@ -35,6 +35,7 @@ class Decoding:
     results are then weighted by their shares of the softmax's sum.
     """
 
+    choose_kernel: ChooseKernel
     division: Division
     row_span: int  # how much of each slot to read
     prompt_span: int
@@ -56,7 +57,7 @@ class Decoding:
         window = call.window if call.window and call.window < longest else None
         in_row, in_prompt = self._reach(window)
         heads, value_size = tuple(query.shape[1:]), call.value.shape[-1]
-        kernel = kernel_for(query.device, query.dtype, heads, value_size, bool(window))
+        kernel = self.choose_kernel(query.device, query.dtype, heads, value_size, bool(window))
 
         def over(queries: Tensor, first: int, length: int, reach: Reach) -> tuple[Tensor, Tensor]:
             slots = (pool[first : first + len(queries) * length] for pool in pools)

@@ -23,6 +23,7 @@ from grpo_frontier.worker.rollout.samplers.native.graphs import (
     CudaCapture,
     Graphs,
 )
+from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, kernel_for
 from grpo_frontier.worker.rollout.samplers.native.step import Row, Shape, Step
 from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
 from grpo_frontier.worker.rollout.samplers.types import Request
@@ -59,6 +60,7 @@ class NativeSampler:
         self._counts: Counter[str] = Counter()
         self._captures: dict[str, float] = {"cuda_graph/captured": 0}
         self.new_capture: Callable[[], Capture] | None = CudaCapture if policy.on_cuda else None
+        self.choose_kernel: ChooseKernel = kernel_for
 
     @property
     def effective(self) -> dict[str, Any]:
@@ -97,16 +99,19 @@ class NativeSampler:
                 )
                 tree = PrefixTree.of([row.first.request.prompt for row in prefills])
                 places, shared = schedule.place_prompts(prefills, tree, division)
-                self._run(step, step.load(division, running, prefills, tree, places), tree)
+                self.run_step(step, step.load(division, running, prefills, tree, places), tree)
                 step.cache.copy(*shared)
 
                 running += prefills
-                for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
-                    for state, draw in zip(row.states, draws, strict=False):
-                        state.add(*draw)
+                self.take_draws(step, running)
                 running, moved = schedule.regroup(running, division)
                 step.cache.copy(*moved)
         return [state.completion() for state in states]
+
+    def take_draws(self, step: Step, running: list[Row]) -> None:
+        for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
+            for state, draw in zip(row.states, draws, strict=False):
+                state.add(*draw)
 
     def release(self) -> None:
         self._drop_copies()
@@ -132,7 +137,14 @@ class NativeSampler:
         if self._step is None:
             earlier_turns = self._spec.rollout.max_new_tokens if self._spec.is_multi_turn else 0
             tokens = max(self._step_tokens, self._slots + self._longest_prompt + earlier_turns)
-            self._step = Step(self._policy, self._spec, self._slots, self._cache_tokens, tokens)
+            self._step = Step(
+                self._policy,
+                self._spec,
+                self._slots,
+                self._cache_tokens,
+                tokens,
+                self.choose_kernel,
+            )
         if self._prepared is None or room != self._prepared_room:
             self._drop_copies()
             self._prepared_room = room
@@ -153,7 +165,7 @@ class NativeSampler:
         lengths = sizing.slot_lengths(self._spec.rollout, self._longest_prompt, context, new_tokens)
         return Division.of(self._cache_tokens, self._slots, group_size, *lengths)
 
-    def _run(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
+    def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
         exact = shape.bucket
         bucket = next((bucket for bucket in self._buckets if bucket.holds(exact)), None)
         self._counts.update(

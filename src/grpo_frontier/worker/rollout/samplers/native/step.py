@@ -10,9 +10,9 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, span_bucket
 from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache
+from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel
 from grpo_frontier.worker.rollout.samplers.native.layout import Decoding, MaskedTree, StepLayout
 from grpo_frontier.worker.rollout.samplers.requests import RequestState
 from grpo_frontier.worker.rollout.samplers.sampling import choose
@@ -74,8 +74,15 @@ class Step:
     """Owns all the memory that a graph's addresses refer to."""
 
     def __init__(
-        self, policy: Policy, spec: RunSpec, slots: int, cache_tokens: int, step_tokens: int
+        self,
+        policy: Policy,
+        spec: RunSpec,
+        slots: int,
+        cache_tokens: int,
+        step_tokens: int,
+        choose_kernel: ChooseKernel,
     ) -> None:
+        self._choose_kernel = choose_kernel
         self._policy, self._spec, draws = policy, spec.rollout, spec.train.group_size
         self.cache = KVCache(cache_tokens, spec.rollout.cache_dtype)
         width = max(step_tokens, 2 * (slots + draws))
@@ -144,7 +151,7 @@ class Step:
         self.some_logits[: len(logits), : logits.shape[1]] = logits
 
     def run_exact(self, shape: Shape, tree: PrefixTree) -> None:
-        prompts = TreeLayout(tree, self._policy.device) if shape.bucket.prefills else None
+        prompts = self._policy.layout_of(tree) if shape.bucket.prefills else None
         self._run(self._layout(shape, prompts, shape.bucket.decodes), shape.bucket)
 
     def _layout(self, shape: Shape, prompts: Layout | None = None, start: int = 0) -> StepLayout:
@@ -153,6 +160,7 @@ class Step:
             by_row, (count, size) = self.inputs[:, : shape.bucket.decodes], shape.grid
             members = self.inputs[_Line.MEMBERS, : count * shape.division.group_size]
             decoding = Decoding(
+                self._choose_kernel,
                 shape.division,
                 shape.row_span,
                 shape.prompt_span,

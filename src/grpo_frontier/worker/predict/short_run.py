@@ -1,12 +1,10 @@
 """A short run inside this process, as one of its ranks, on a model that is not the user's file."""
 
-import gc
 import os
-import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -15,15 +13,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import BudgetSpec, RunSpec, sizing
-from grpo_frontier.worker import build
 from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
-from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model.source import ModelSource
-from grpo_frontier.worker.predict.patching import Patches, nothing
-from grpo_frontier.worker.runtime import machine
+from grpo_frontier.worker.predict.libraries import StandIns
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
-from grpo_frontier.worker.train import Run
 
 
 def worst_case(spec: RunSpec, longest_prompt: int, steps: int) -> RunSpec:
@@ -57,33 +50,25 @@ class _FirstRank(World):
         return list(items) * self.size
 
 
-class Rehearsal(Patches):
-    def __init__(self, spec: RunSpec, source: ModelSource, device: torch.device) -> None:
-        super().__init__()
-        most = spec.train.prompts * spec.train.group_size  # a miniature's batch is very small
-        train = replace(spec.train, mini_batches=min(spec.train.mini_batches, most))
-        self._spec, self._source = replace(spec, train=train), source
-        self._world = _FirstRank(device, 0, spec.train.processes)
-
-    def __enter__(self) -> Self:
-        self.set(gc, "freeze", nothing)  # or the run's objects would never be collected
-        self.enter_context(torch.random.fork_rng(devices=[]))
-        self._scratch = Path(
-            self.enter_context(tempfile.TemporaryDirectory(prefix="grpo-frontier-"))
-        )
-        self.set(build, "open_source", lambda model: self._source)
-        if sizing.zero_stage(self._spec.offload, self._spec.train):
-            _join_absent_ranks(self._world.size)
-            self.set(dist.ProcessGroup, "set_timeout", nothing)
-        elif "deepspeed" not in sys.modules:
-            machine.keep_out("deepspeed")
-            self.callback(sys.modules.pop, "deepspeed")
-        return self
-
-    def load(self, meters: Meters) -> Run:
-        folder = RunFolder(self._scratch)
-        folder.write_spec(self._spec)
-        return Run(self._spec, self._world, Journal(folder, writes=True), meters)
+@contextmanager
+def short_run(
+    spec: RunSpec, device: torch.device
+) -> Iterator[tuple[StandIns, RunSpec, World, Journal]]:
+    """What a `Run` needs to train inside this process, as the first of its ranks."""
+    most = spec.train.prompts * spec.train.group_size  # a miniature's batch is very small
+    spec = replace(spec, train=replace(spec.train, mini_batches=min(spec.train.mini_batches, most)))
+    with_deepspeed = bool(sizing.zero_stage(spec.offload, spec.train))
+    if with_deepspeed:
+        _join_absent_ranks(spec.train.processes)
+    with (
+        StandIns() as stand_ins,
+        torch.random.fork_rng(devices=[]),
+        tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch,
+    ):
+        stand_ins.for_a_short_run(with_deepspeed)
+        folder = RunFolder(scratch)
+        folder.write_spec(spec)
+        yield stand_ins, spec, _FirstRank(device, 0, spec.train.processes), Journal(folder, True)
 
 
 def _join_absent_ranks(size: int) -> None:

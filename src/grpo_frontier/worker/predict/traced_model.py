@@ -1,0 +1,127 @@
+"""A policy and a reference on fake tensors, whose allocations the trace can tell apart."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_frontier.ops import TokenStats
+from grpo_frontier.ops.head import backend
+from grpo_frontier.prediction import ACTIVATIONS, HEAD, WEIGHTS
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.worker.model import capabilities, loading, quantized, weights
+from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
+from grpo_frontier.worker.model.policy import Head, Policy
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.reference import Reference, make_reference
+from grpo_frontier.worker.model.shortcuts import Prepared, Shortcuts
+from grpo_frontier.worker.model.source import ModelSource
+from grpo_frontier.worker.model.tree_layout import TreeLayout
+from grpo_frontier.worker.predict.gpu_kernels import TRITON_PASSES, GpuKernels
+from grpo_frontier.worker.predict.miniature import Capabilities
+from grpo_frontier.worker.predict.trace import Trace
+
+
+@dataclass(frozen=True)
+class _TracedHead(Head):
+    trace: Trace
+
+    def stats(self, features: Tensor, targets: Tensor) -> TokenStats:
+        with self.trace.labelled(HEAD):
+            return super().stats(features, targets)
+
+    def loss(self, *given: Any, **more: Any) -> tuple[Tensor, TokenStats]:
+        with self.trace.labelled(HEAD):
+            return super().loss(*given, **more)
+
+
+class _TracedPolicy(Policy):
+    def __init__(self, trace: Trace, kernels: GpuKernels | None, *given: Any) -> None:
+        self._trace, self._kernels, self._head_name = trace, kernels, given[1].head.name
+        super().__init__(*given)
+
+    def head(self) -> Head:
+        return _TracedHead(**vars(super().head()), trace=self._trace)
+
+    def head_passes(self, weight: Tensor) -> ModuleType | None:
+        if self._kernels:
+            return TRITON_PASSES if self._head_name in backend.FUSED else None
+        return super().head_passes(weight)
+
+    def layout_of(self, tree: PrefixTree) -> Layout:
+        if self._kernels:
+            return TreeLayout(tree, self.device, self._kernels.has_varlen)
+        return super().layout_of(tree)
+
+
+def traced_policy(
+    trace: Trace,
+    kernels: GpuKernels | None,
+    found: Capabilities,
+    spec: RunSpec,
+    source: ModelSource,
+    device: torch.device,
+    longest: int,
+    notice: Callable[[str], None],
+) -> Policy:
+    """As `load_policy`. Its checks need values, so the miniature has `found` their answers."""
+
+    class TracedShortcuts(Shortcuts):
+        def prepare(self, model: torch.nn.Module, room: int) -> Prepared:
+            with trace.labelled(WEIGHTS):
+                return super().prepare(model, room)
+
+    loading.check_length(source.config, spec, longest)
+    model, origin = weights.load_weights(spec, replace(source, has_weights=False), device, notice)
+    stored = source.config.dtype or torch.bfloat16
+    is_read = not (weights.has_random_weights(spec.model, source) or origin.is_quantized)
+    if is_read and stored != model.dtype:  # the file is mapped into memory while it is converted
+        count = quantized.parameter_count(origin.whole) + sum(
+            map(quantized.parameter_count, origin.towers.values())
+        )
+        trace.free(trace.allocate(count * stored.itemsize, on_gpu=False))
+    loading.make_ready(model, origin, spec, device, notice)
+    if found.packed:
+        model.set_attn_implementation(IMPLEMENTATION)
+    policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
+    policy.shortcuts = TracedShortcuts(**vars(found.shortcuts))
+    if found.packed and not policy.on_cuda:
+        with trace.labelled(ACTIVATIONS):
+            _hold_what_checks_do(policy)
+    return policy
+
+
+def _hold_what_checks_do(policy: Policy) -> None:
+    """A CPU's layers take a weight's gradient in one check, and pack a copy of it in another."""
+    tree, ids = PrefixTree.of([list(range(7))]), torch.arange(7)
+    with suppress(CannotPack):
+        capabilities.check_packed(policy.model, tree, ids, len(ids))
+    with torch.no_grad(), policy.shortcuts.for_checking(policy.model).in_use():
+        policy.run_row(ids, ids, policy.layout_of(tree))
+
+
+def traced_reference(
+    trace: Trace,
+    policy: Policy,
+    spec: RunSpec,
+    scratch: Path,
+    whole_weights: Callable[[], AbstractContextManager[object]],
+) -> tuple[Reference | None, str]:
+    """As `make_reference`, but that one on a disk is only the pages that it maps."""
+    if policy.on_cuda or "offload.reference" in spec.inert() or not spec.offload.reference:
+        return make_reference(policy, spec, scratch, whole_weights)
+    nbytes = sum(weight.nbytes for weight in policy.parameters())
+
+    @contextmanager
+    def mapped_from_disk() -> Iterator[Policy]:
+        pages = trace.allocate(nbytes, False, WEIGHTS)
+        with whole_weights():
+            yield policy
+        trace.free(pages)
+
+    return mapped_from_disk, "disk"

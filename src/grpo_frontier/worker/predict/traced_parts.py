@@ -1,0 +1,150 @@
+"""What the predictor hands the trainer, in place of the parts of a real run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from grpo_frontier.prediction import ACTIVATIONS, GRADIENTS, HEAD, STATE, WEIGHTS
+from grpo_frontier.spec import OffloadSpec, RunSpec
+from grpo_frontier.spec.cards import Card
+from grpo_frontier.worker.build import Factories
+from grpo_frontier.worker.engines import Engine, make_engine
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.model.source import ModelSource
+from grpo_frontier.worker.optim import Optimizer
+from grpo_frontier.worker.optim.types import Layout, Storage
+from grpo_frontier.worker.predict import abridged
+from grpo_frontier.worker.predict.fake_tensors import FakeTensors
+from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
+from grpo_frontier.worker.predict.miniature import Capabilities
+from grpo_frontier.worker.predict.trace import Trace
+from grpo_frontier.worker.predict.traced_model import traced_policy, traced_reference
+from grpo_frontier.worker.rollout.samplers import Sampler, Stopping
+from grpo_frontier.worker.rollout.samplers.native.kernels import Kernel, kernel_for
+from grpo_frontier.worker.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a dry run needs to know."""
+
+    spec: RunSpec  # resolved for the card
+    source: ModelSource
+    longest_prompt: int
+    capabilities: Capabilities
+    card: Card | None
+    room: float  # bytes for tensors on the device, from which automatic sizes follow
+
+
+class TracedParts:
+    def __init__(self, setting: Setting, fakes: FakeTensors) -> None:
+        self._setting, self._fakes, self.trace = setting, fakes, fakes.trace
+        self.kernels = GpuKernels(setting.card) if setting.card else None
+        self.in_last_step = False
+
+    def factories(self) -> Factories:
+        setting, trace = self._setting, self.trace
+        policy = partial(traced_policy, trace, self.kernels, setting.capabilities)
+        lengths_vary = setting.spec.task.name != "synthetic"
+        return Factories(
+            source=lambda *_: setting.source,
+            policy=trace.labelling(WEIGHTS, policy),
+            reference=trace.labelling(WEIGHTS, partial(traced_reference, trace)),
+            backing=_backing,
+            engine=trace.labelling(STATE, self._engine),
+            sampler=self._sampler,
+            updater=lambda *given: abridged.AbridgedUpdater(*given, self._is_traced, lengths_vary),
+            free_bytes=self.free_bytes,
+            release_memory=lambda device: trace.release(),
+        )
+
+    def free_bytes(self, *_: Any) -> int:
+        return int(min(self._setting.room - self.trace.held[self.kernels is not None], 2**60))
+
+    def _is_traced(self) -> bool:
+        return self.in_last_step
+
+    def _engine(
+        self,
+        policy: Policy,
+        optimizer: Optimizer,
+        spec: RunSpec,
+        world: World,
+        place: Callable[[Layout], Storage],
+        *given: Any,
+    ) -> Engine:
+        shapes = {name: w.shape for name, w in policy.named_parameters() if w.requires_grad}
+        self._fakes.weight_shapes = set(map(tuple, shapes.values()))
+
+        def place_few(state: Layout) -> Storage:
+            return abridged.AbridgedStorage(place(state), shapes)
+
+        engine = make_engine(policy, optimizer, spec, world, place_few, *given)
+        for weight in policy.parameters():  # DeepSpeed moves them
+            self._fakes.label(getattr(weight, "ds_tensor", weight), WEIGHTS)
+        return cast(Engine, _TracedEngine(engine, self.trace))
+
+    def _sampler(self, policy: Policy, spec: RunSpec, stopping: Stopping, *given: Any) -> Sampler:
+        if not policy.packed:
+            return abridged.AbridgedFallback(self.trace, self._is_traced, policy, spec, stopping)
+        own = self._fakes, self._is_traced
+        sampler = abridged.AbridgedSampler(*own, policy, spec, stopping, *given)
+        sampler.choose_kernel = self.kernels.for_decoding if self.kernels else _tried_for_real
+        sampler.new_capture = partial(TracedCapture, self.trace) if self.kernels else None
+        return sampler
+
+
+def _tried_for_real(*given: Any) -> Kernel:
+    with _disable_current_modes():
+        return kernel_for(*given)
+
+
+class _TracedEngine:
+    """An engine, and what its allocations are."""
+
+    def __init__(self, engine: Engine, trace: Trace) -> None:
+        self._engine, self._trace = engine, trace
+        self.step = trace.labelling(STATE, engine.step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def accumulate(self, *given: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What outlives a pass is a gradient, whatever it was taken for."""
+        start = len(self._trace.events)
+        output = self._engine.accumulate(*given)
+        for block in self._trace.live_since(start):
+            block.part = GRADIENTS if block.part in (ACTIVATIONS, HEAD) else block.part
+        return output
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        start = len(self._trace.events)
+        with self._engine.whole_weights():
+            for block in self._trace.live_since(start):
+                block.part = WEIGHTS
+            yield
+
+
+class _NoCopies:
+    """A backing that holds its memory and moves nothing. Threads would escape the trace."""
+
+    def __init__(self, on_host: bool, size: int) -> None:
+        self.resident = [torch.zeros(size, dtype=torch.uint8)] if on_host else []
+
+    def read(self, into: Tensor, offset: int) -> None:
+        pass
+
+    def write(self, values: Tensor, offset: int) -> None:
+        pass
+
+
+def _backing(spec: OffloadSpec, scratch: Path) -> Callable[[int], _NoCopies]:
+    return partial(_NoCopies, spec.moments_to_host)
