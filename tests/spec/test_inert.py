@@ -16,9 +16,9 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.worker import build, train
-from grpo_frontier.worker.engines import plain
 from grpo_frontier.worker.engines.deepspeed_setup import deepspeed_config
 from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.optim import storage
 from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import Completion
@@ -150,8 +150,8 @@ def is_a_cost(name):
 def outcome(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(build.gc, "collect", lambda: None)  # most of a tiny run's time
-    on_disk = Mock(wraps=plain.StreamedStorage)  # a tiny model's state fits any buffer
-    monkeypatch.setattr(plain, "StreamedStorage", on_disk)
+    on_disk = Mock(wraps=storage.StreamedStorage)  # a tiny model's state fits any buffer
+    monkeypatch.setattr(storage, "StreamedStorage", on_disk)
     numbers = itertools.count()
 
     def run(changes):

@@ -74,7 +74,8 @@ def test_a_run_brings_its_settings_under_each_of_its_names_and_overrides_win(sco
 
     usual = spec(str(run.path))
     assert spec(f"model.name={run.path}") == spec(f"model.name={run.model_dir}/") == usual
-    assert (usual.seed, usual.task.path, usual.train.lr) == (5, "rows.csv", RunSpec().train.lr)
+    assert (usual.seed, usual.task.path) == (5, "rows.csv")
+    assert usual.train.lr == 2e-4  # an adapter's default, and not the run's 0.01
     other = spec(str(run.path), "task=arithmetic", "seed=0", "lora=none")
     assert (other.task, other.seed, other.lora.rank) == (RunSpec().task, 0, 0)
     assert other.rollout == usual.rollout

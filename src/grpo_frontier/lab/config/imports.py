@@ -47,7 +47,7 @@ def _absolute_import(name: str, folders: Sequence[Path]) -> list[Path]:
     found = None
     with suppress(ImportError, ValueError):
         found = importlib.util.find_spec(top)
-    places = (found.submodule_search_locations or [found.origin]) if found else []
+    places = (found.submodule_search_locations or [found.origin or ""]) if found else []
     own = [Path(place).parent for place in places if place and not place.startswith(_INSTALLED)]
     return [file for folder in (*folders, *own) for file in _files_of(name, folder)]
 

@@ -52,7 +52,7 @@ class TracedParts:
     def factories(self) -> Factories:
         setting, trace = self._setting, self.trace
         policy = partial(traced_policy, trace, self.kernels, setting.capabilities)
-        lengths_vary = setting.spec.task.name != "synthetic"
+        vary = setting.spec.task.name != "synthetic"
         return Factories(
             source=lambda *_: setting.source,
             policy=trace.labelling(WEIGHTS, policy),
@@ -60,7 +60,7 @@ class TracedParts:
             backing=_backing,
             engine=trace.labelling(STATE, self._engine),
             sampler=self._sampler,
-            updater=lambda *given: abridged.AbridgedUpdater(*given, self._is_traced, lengths_vary),
+            updater=partial(abridged.AbridgedUpdater, is_traced=self._is_traced, lengths_vary=vary),
             free_bytes=self.free_bytes,
             release_memory=lambda device: trace.release(),
         )
