@@ -20,8 +20,8 @@ from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.measure.meters import clock
 from grpo_frontier.worker.model.source import open_source
-from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World, join_world
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.types import Completion
@@ -78,7 +78,7 @@ def run_sampling(spec: RunSpec, scratch: str) -> None:
     """Completion tokens per second from the untrained model, batch by batch in turn."""
     world, folder = join_world(spec), RunFolder(Path(scratch))
     folder.write_spec(spec)
-    trainer = assemble(spec, world, Journal(folder, writes=True))
+    trainer = assemble(spec, world, RunLogger(folder, writes=True))
     policy, task, collector = trainer.policy, trainer.task, trainer.collector
     tokenizer, size = trainer.source.tokenizer, spec.train.group_size
     plain = AutoModelForCausalLM.from_pretrained(spec.model.name, dtype=policy.model.dtype)

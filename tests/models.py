@@ -10,7 +10,7 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import Factories, assemble
 from grpo_frontier.worker.model.shapes import byte_tokenizer
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import Completion, Prompt, Rollouts, Scores
 from grpo_frontier.worker.update.batching import Batch
@@ -72,7 +72,7 @@ def make_trainer(folder, changes=None, **factories):
     run = RunFolder(folder)
     run.write_spec(spec)
     world = World(torch.device(spec.device))
-    return assemble(spec, world, Journal(run, writes=True), Factories(**factories))
+    return assemble(spec, world, RunLogger(run, writes=True), Factories(**factories))
 
 
 def fixed_rollouts(rewards=(1, 0, 0.5, 0, 1, 1, 1, 1, 0, None, 2, 0.3), group_size=4):
@@ -127,7 +127,7 @@ def accumulate(trainer, rollouts, ref_logp=None, old_logp=None, lr=0.0):
     """What one update gives (its outcome, `batch` and `objective`), and its raw gradient."""
     trainer.policy.zero_grad()
     batch = batch_of(trainer, rollouts, ref_logp, old_logp)
-    objective = trainer.updater.weigh(batch)
+    objective = trainer.updater.build_objective(batch)
     outcome = trainer.updater.backward(batch, objective, lr)
     update = SimpleNamespace(**vars(outcome), batch=batch, objective=objective)
     return update, gradient_of(trainer.policy.model)

@@ -73,7 +73,7 @@ def test_an_update_waits_for_the_gpu_once(tmp_path):
     changes = {"model.name": name, "model.dtype": "bfloat16", "train.micro_batch_tokens": 16}
     trainer = make_trainer(tmp_path, ON_DEVICE | changes)
     batch = accumulate(trainer, fixed_rollouts())[0].batch  # kernels are compiled and checked here
-    objective = trainer.updater.weigh(batch_of(trainer, batch.rollouts))
+    objective = trainer.updater.build_objective(batch_of(trainer, batch.rollouts))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

@@ -19,7 +19,7 @@ from grpo_frontier.worker import build, train
 from grpo_frontier.worker.engines.deepspeed_setup import deepspeed_config
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.optim import storage
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import Completion
 from tests import runs
@@ -158,7 +158,9 @@ def outcome(tmp_path, monkeypatch):
         spec, folder = quick_spec(changes), RunFolder(tmp_path / str(next(numbers)))
         folder.write_spec(spec)
         cpu = torch.device("cpu")
-        one = train.Run(spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda _: None))
+        one = train.Run(
+            spec, World(cpu), RunLogger(folder, writes=True), Meters(cpu, lambda _: None)
+        )
         one.run()
         weights = torch.cat([p.detach().float().flatten() for p in one.trainer.policy.parameters()])
         assert all(step["grad_norm"] > 0 for step in folder.curves().values())

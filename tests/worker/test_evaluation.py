@@ -15,7 +15,7 @@ from grpo_frontier.worker import build, train
 from grpo_frontier.worker.evaluation import scores
 from grpo_frontier.worker.evaluation.alone import evaluate_alone
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from tests import runs
 from tests.models import make_trainer, plain_model, quick_spec, save_tiny
@@ -44,7 +44,7 @@ def work(tmp_path, monkeypatch):
         spec, folder = quick_spec(SUMS | changes), RunFolder(tmp_path / name)
         folder.write_spec(spec)
         folder.emit("start")
-        parts = spec, World(CPU), Journal(folder, writes=True), Meters(CPU, lambda _: None)
+        parts = spec, World(CPU), RunLogger(folder, writes=True), Meters(CPU, lambda _: None)
         evaluate_alone(*parts) if spec.eval.only else train.Run(*parts).run()
         return folder
 

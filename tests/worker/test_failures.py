@@ -14,7 +14,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import flatten
 from grpo_frontier.worker import checkpoints
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.update.passes import Updater
 from tests.models import make_trainer
 from tests.runs import curve, finish, run, stored
@@ -114,7 +114,7 @@ def test_one_slow_step_does_not_bring_a_checkpoint_after_every_later_one(tmp_pat
     now, due_at = 0.0, [0.0]
     monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now))
     trainer = make_trainer(tmp_path, {"train.checkpoint_minutes": 10, "train.steps": 200})
-    schedule = checkpoints.CheckpointSchedule(trainer, Journal(RunFolder(tmp_path), True))
+    schedule = checkpoints.CheckpointSchedule(trainer, RunLogger(RunFolder(tmp_path), True))
     for step in range(1, 200):
         now += 900 if step == 80 else 20
         due_at += [now] if schedule.is_due(step) else []

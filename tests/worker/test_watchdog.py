@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from grpo_frontier.records import RunResult
-from grpo_frontier.worker.runtime import family, watchdog
+from grpo_frontier.worker.runtime import process_tree, watchdog
 from tests.lab.forked import under_a_command
 from tests.processes import is_gone
 from tests.runs import finish, start, wait_for
@@ -27,7 +27,7 @@ def prepare(pids_file, then):
     watchdog.time = SimpleNamespace(
         monotonic=lambda: time.monotonic() + 3600 if stuck.exists() else began
     )
-    family.GRACE_S = watchdog.GRACE_S = 0.1
+    process_tree.GRACE_S = watchdog.GRACE_S = 0.1
     if then:
         then()
 

@@ -37,7 +37,7 @@ from grpo_frontier.worker.rollout.samplers import (
     make_sampler,
 )
 from grpo_frontier.worker.runtime import machine
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
@@ -101,24 +101,24 @@ class Factories:
 REAL = Factories()
 
 
-def assemble(spec: RunSpec, world: World, journal: Journal, make: Factories = REAL) -> Trainer:
+def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = REAL) -> Trainer:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
-    journal.emit("setup", hardware=hardware, versions=versions)
+    logger.emit("setup", hardware=hardware, versions=versions)
     spec = resolve(spec, world.card)
-    saved = checkpoint.latest(journal.folder, spec.train) if spec.resume else None
+    saved = checkpoint.latest(logger.folder, spec.train) if spec.resume else None
     check_sampler(spec, world.device.type == "cuda")
-    source = make.source(spec.model, **recorded_commits(journal.folder))
-    task = load_task(spec, source.tokenizer, journal.folder)
+    source = make.source(spec.model, **recorded_commits(logger.folder))
+    task = load_task(spec, source.tokenizer, logger.folder)
     progress = saved.progress if saved else Progress(0, 0, 0, task.facts.get("task.data_hash"), {})
-    resume.check(spec, task.facts, progress, journal)
+    resume.check(spec, task.facts, progress, logger)
     for message in task.notices:
-        journal.notice(message)
+        logger.notice(message)
 
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
-    policy = make.policy(spec, source, world.device, longest, journal.notice)
-    effective = _effective(spec, policy, world, journal) | source.commits | dict(task.facts)
+    policy = make.policy(spec, source, world.device, longest, logger.notice)
+    effective = _effective(spec, policy, world, logger) | source.commits | dict(task.facts)
     footprint = _footprint(spec, policy, task)
-    scratch = Path(spec.offload.disk_dir or journal.folder.path).expanduser()
+    scratch = Path(spec.offload.disk_dir or logger.folder.path).expanduser()
     reference, place = make.reference(policy, spec, scratch, lambda: engine.whole_weights())
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
@@ -126,7 +126,7 @@ def assemble(spec: RunSpec, world: World, journal: Journal, make: Factories = RE
     optimizer = make_optimizer(spec)
     keep = place_state(spec.offload, world.device, optimizer, make.backing(spec.offload, scratch))
     engine: Engine = make.engine(
-        policy, optimizer, spec, world, keep, journal.notice, update_probe.sample
+        policy, optimizer, spec, world, keep, logger.notice, update_probe.sample
     )
     if saved:
         make.release_memory(
@@ -139,14 +139,14 @@ def assemble(spec: RunSpec, world: World, journal: Journal, make: Factories = RE
         make.release_memory(world.device)
         free = make.free_bytes(world.device, spec)
         tokens = size_micro_batches(
-            spec, footprint, free, task.longest_prompt, policy, world, journal
+            spec, footprint, free, task.longest_prompt, policy, world, logger
         )
     effective["train.micro_batch_tokens"] = tokens
     room = footprint.room_for_copies(spec, tokens) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
-    sampler = make.sampler(policy, spec, stopping, task.longest_prompt, journal.notice, room)
+    sampler = make.sampler(policy, spec, stopping, task.longest_prompt, logger.notice, room)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
-    journal.emit("setup", effective=effective | engine.effective | sampler.effective)
+    logger.emit("setup", effective=effective | engine.effective | sampler.effective)
 
     gc.collect()
     gc.freeze()  # the libraries' objects would otherwise be walked, mid-step, by full collections
@@ -162,12 +162,12 @@ def assemble(spec: RunSpec, world: World, journal: Journal, make: Factories = RE
         Findings(**progress.findings),
         update_probe,
         progress.step,
-        resume.lr_scale(spec.train, progress, journal),
+        resume.lr_scale(spec.train, progress, logger),
     )
 
 
 def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
-    is_needed = not spec.train.micro_batch_tokens or policy.shortcuts.copies
+    is_needed = not spec.train.micro_batch_tokens or policy.fused_layers.copies
     if not is_needed:
         return None
     footprint = Footprint.measure(policy, spec, task.longest_prompt)
@@ -190,7 +190,7 @@ def describe_policy(spec: RunSpec, policy: Policy, world: World) -> dict[str, An
     }
 
 
-def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) -> dict[str, Any]:
+def _effective(spec: RunSpec, policy: Policy, world: World, logger: RunLogger) -> dict[str, Any]:
     on_cuda, head = world.device.type == "cuda", policy.head()
     effective = describe_policy(spec, policy, world) | {
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
@@ -206,11 +206,11 @@ def _effective(spec: RunSpec, policy: Policy, world: World, journal: Journal) ->
         if passes := head.options["passes"]:
             effective["head.kernel"] = "torch" if passes is backend.rows else "triton"
     if spec.offload.activations and not on_cuda:
-        journal.notice(
+        logger.notice(
             "offload.activations does nothing on a CPU, where they are on the host already."
         )
     is_native = spec.sampler.name == "native"
     if spec.cuda_graph.name != "none" and not on_cuda and (policy.packed or not is_native):
         how = "The same sizes and padding run" if is_native else "vLLM runs"
-        journal.notice(f"Without CUDA no graph is captured. {how} eagerly.")
+        logger.notice(f"Without CUDA no graph is captured. {how} eagerly.")
     return effective

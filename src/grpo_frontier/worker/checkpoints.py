@@ -4,15 +4,15 @@ import shutil
 import time
 
 from grpo_frontier.worker.build import Trainer
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 
 
 class CheckpointSchedule:
     """Every process makes the same calls, and gets the first one's answers."""
 
-    def __init__(self, trainer: Trainer, journal: Journal) -> None:
+    def __init__(self, trainer: Trainer, logger: RunLogger) -> None:
         self._train, self._world = trainer.spec.train, trainer.collector.world
-        self._journal, self._trainer = journal, trainer
+        self._logger, self._trainer = logger, trainer
         self._saved_at = self._asked_at = time.monotonic()
         self._longest_wait = 0.0  # between two steps' ends, with any evaluation
 
@@ -38,18 +38,18 @@ class CheckpointSchedule:
 
     def clear_unless_kept(self) -> None:
         is_kept = self._train.keep_checkpoint or self._train.checkpoint_every
-        if self._journal.writes and not is_kept:
-            shutil.rmtree(self._journal.folder.checkpoints_dir, ignore_errors=True)
+        if self._logger.writes and not is_kept:
+            shutil.rmtree(self._logger.folder.checkpoints_dir, ignore_errors=True)
 
     def _has_room(self, before_the_model: bool) -> bool:
         """A checkpoint that nobody asked for must not fill the disk, and so end the run."""
         layout, policy = self._trainer.engine.layout, self._trainer.policy
         needed = sum(kind.nbytes for state in layout.values() for kind in state.values())
         needed += 4 * sum(weight.numel() for weight in policy.parameters()) * before_the_model
-        free = self._world.gather([shutil.disk_usage(self._journal.folder.path).free])[0]
+        free = self._world.gather([shutil.disk_usage(self._logger.folder.path).free])[0]
         if free < needed:
-            self._journal.notice(
+            self._logger.notice(
                 f"A checkpoint was left out, since it needs {needed / 1e9:.3g} GB of free space in "
-                f"{self._journal.folder.path}. Free some, and the next one will be written."
+                f"{self._logger.folder.path}. Free some, and the next one will be written."
             )
         return free >= needed

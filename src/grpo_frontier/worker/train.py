@@ -22,7 +22,7 @@ from grpo_frontier.worker.measure.quantization import probe_quantization
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
 from grpo_frontier.worker.model.saving import save_model
 from grpo_frontier.worker.runtime.guard import Guard
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.safe_stop import SafeStop
 from grpo_frontier.worker.runtime.trimmer import keep_trimmed
 from grpo_frontier.worker.runtime.world import World, join_world
@@ -32,23 +32,23 @@ from grpo_frontier.worker.update.batching import Batch
 
 def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
     world = join_world(spec, guard.interrupter)
-    journal = Journal(folder, writes=world.rank == 0)
+    logger = RunLogger(folder, writes=world.rank == 0)
     for message in advice_for(spec, world.card):
-        journal.notice(message)
+        logger.notice(message)
 
     def enter(phase: str) -> None:
         guard.check_memory()  # the last phase's peak, before it is forgotten
         guard.phase = phase
-        journal.emit("phase", phase=phase)
+        logger.emit("phase", phase=phase)
 
     meters = Meters(world.device, enter)
     guard.on_cpu, guard.last_peaks = world.device.type == "cpu", meters.read
     if guard.on_cpu:
         keep_trimmed(lambda: guard.phase)
     if spec.eval.only:
-        evaluate_alone(spec, world, journal, meters)
+        evaluate_alone(spec, world, logger, meters)
     else:
-        run = Run(spec, world, journal, meters)
+        run = Run(spec, world, logger, meters)
         guard.safe_stop = run.stop
         run.run()
     guard.finish()
@@ -56,11 +56,11 @@ def train(spec: RunSpec, folder: RunFolder, guard: Guard) -> None:
 
 class Run:
     def __init__(
-        self, spec: RunSpec, world: World, journal: Journal, meters: Meters, make: Factories = REAL
+        self, spec: RunSpec, world: World, logger: RunLogger, meters: Meters, make: Factories = REAL
     ) -> None:
-        self.spec, self.world, self.journal, self.meters = spec, world, journal, meters
+        self.spec, self.world, self.logger, self.meters = spec, world, logger, meters
         with meters.phase("load"):
-            self.trainer = assemble(spec, world, journal, make)
+            self.trainer = assemble(spec, world, logger, make)
         self.spec = self.trainer.spec
         self.stop = SafeStop(
             world,
@@ -72,23 +72,23 @@ class Run:
 
     def run(self) -> None:
         train, done = self.spec.train, self.trainer.steps_done
-        advisor = Advisor(self.spec, self.journal.notice)
+        advisor = Advisor(self.spec, self.logger.notice)
         if self.spec.resume:
-            self.journal.go_back_to(done, train.steps)
-        evaluations = Evaluations(self.trainer, self.journal, self.meters, self.stop)
+            self.logger.go_back_to(done, train.steps)
+        evaluations = Evaluations(self.trainer, self.logger, self.meters, self.stop)
         evaluations.before_training()
-        checkpoints = CheckpointSchedule(self.trainer, self.journal)
+        checkpoints = CheckpointSchedule(self.trainer, self.logger)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
             metrics = self.step(step) | self.measure()
-            self.journal.emit("step", step, metrics=metrics)
+            self.logger.emit("step", step, metrics=metrics)
             self.mark_whole(step)
             advisor.watch(metrics)
             if checkpoints.is_due(step):
                 self.stop.save()
             evaluations.after_step(step)
-        self.journal.sum_up()
-        self.journal.emit("setup", effective=self.trainer.collector.sampler.effective)
+        self.logger.sum_up()
+        self.logger.emit("setup", effective=self.trainer.collector.sampler.effective)
         if train.save_model:
             self.save_model()
         if self.stop.has_unsaved and checkpoints.is_due_at_the_end():
@@ -108,9 +108,9 @@ class Run:
         lr_share = self.trainer.lr_share(step)
         lr = self.spec.train.lr * lr_share
 
-        with phase("rollout"), engine.whole_weights(), self.stop.droppable():
+        with phase("rollout"), engine.whole_weights(), self.stop.interruptible():
             rollouts, metrics = self.trainer.collector.next_batch(step)
-        self.journal.samples(step, "train", rollouts)
+        self.logger.samples(step, "train", rollouts)
         ref_logp = self.reference_logp(rollouts)
         with phase("update"):
             batch = updater.with_old_logp(rollouts, ref_logp)
@@ -119,7 +119,7 @@ class Run:
         outcomes, norms = [], []
         for mini_batch in updater.mini_batches(batch):
             with phase("update"):
-                objective = updater.weigh(mini_batch)
+                objective = updater.build_objective(mini_batch)
                 outcomes.append(updater.backward(mini_batch, objective, lr))
             with phase("optimizer"):
                 norms.append(engine.step(lr))
@@ -153,7 +153,7 @@ class Run:
         with self.meters.unmetered("probe"), trainer.engine.whole_weights():
             try:
                 scale = trainer.engine.get_scalars().get("loss_scale", 1.0)
-                objective = trainer.updater.weigh(batch).scaled(scale)
+                objective = trainer.updater.build_objective(batch).scaled(scale)
                 found = probe(trainer.policy, self.spec, batch.rollouts, objective, step)
                 if trainer.policy.origin.originals and not trainer.findings.quantize_kls:
                     found.extend(
@@ -162,32 +162,30 @@ class Run:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self.journal.notice(
-                    "A probe ran out of memory and was skipped. Lower probe.tokens."
-                )
+                self.logger.notice("A probe ran out of memory and was skipped. Lower probe.tokens.")
                 return {}
         trainer.findings.extend(found)
-        self.journal.emit("summary", metrics=trainer.findings.metrics())
+        self.logger.emit("summary", metrics=trainer.findings.metrics())
         return found.metrics()
 
     def measure(self) -> dict[str, float]:
-        return record_peaks(self.meters, self.world, self.journal)
+        return record_peaks(self.meters, self.world, self.logger)
 
     def save_checkpoint(self) -> None:
-        folder, step = self.journal.folder.checkpoints_dir, self.stop.whole_step
+        folder, step = self.logger.folder.checkpoints_dir, self.stop.whole_step
         progress = replace(self.trainer.progress(step), cursor=self.cursor, scalars=self.scalars)
         with self.meters.phase("save"):
             probe_state = self.trainer.update_probe.state()
-            checkpoint.save(folder, progress, self.trainer.engine, self.journal.writes, probe_state)
-        self.journal.emit("checkpoint", step)
+            checkpoint.save(folder, progress, self.trainer.engine, self.logger.writes, probe_state)
+        self.logger.emit("checkpoint", step)
 
     def save_model(self) -> None:
-        policy, engine, journal = self.trainer.policy, self.trainer.engine, self.journal
+        policy, engine, logger = self.trainer.policy, self.trainer.engine, self.logger
         with self.meters.phase("save"), engine.whole_weights():
-            if journal.writes:
-                folder = journal.folder.model_dir
-                save_model(policy, self.trainer.source, self.spec, folder, journal.notice)
-        journal.emit("model", self.stop.whole_step)
+            if logger.writes:
+                folder = logger.folder.model_dir
+                save_model(policy, self.trainer.source, self.spec, folder, logger.notice)
+        logger.emit("model", self.stop.whole_step)
 
 
 def _require_finite(norm: float, step: int, spec: RunSpec) -> None:

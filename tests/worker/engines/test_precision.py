@@ -13,7 +13,7 @@ from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model.precision import highest_precision
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
 from tests.models import (
@@ -83,8 +83,8 @@ def test_the_update_probe_gets_no_gradient_that_an_overflow_dropped(tmp_path):
 
 def test_the_gradient_is_probed_at_the_runs_loss_scale(tmp_path):
     spec = quick_spec(PLAIN_SGD | FP16)
-    world, journal = World(torch.device("cpu")), Journal(RunFolder(tmp_path), writes=True)
-    run = Run(spec, world, journal, Meters(world.device, lambda phase: None))
+    world, logger = World(torch.device("cpu")), RunLogger(RunFolder(tmp_path), writes=True)
+    run = Run(spec, world, logger, Meters(world.device, lambda phase: None))
     batch = batch_of(run.trainer, fixed_rollouts([1e-4 * (n % 3) for n in range(12)]))
     assert run.probe(1, batch)["gradient/error"] < 1e-3
     run.trainer.engine.set_scalars({"loss_scale": 2.0**50, "quiet_updates": 0})

@@ -12,7 +12,7 @@ from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.evaluation.alone import evaluate_alone
 from grpo_frontier.worker.export import export
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from tests.models import make_trainer, plain_model, quick_spec, save_tiny
 from tests.worker.model.checks import assert_scores, save, save_adapter, scores, train_once
@@ -89,7 +89,7 @@ def test_a_run_keeps_to_its_commits_when_the_hub_moves(start, commits, cache, tm
     scoring = RunFolder(tmp_path / "scoring")
     scoring.write_spec(quick_spec(changes | {"model.name": str(run.model_dir), "eval.only": True}))
     cpu = torch.device("cpu")
-    evaluate_alone(scoring.read_spec(), World(cpu), Journal(scoring, True), Meters(cpu, print))
+    evaluate_alone(scoring.read_spec(), World(cpu), RunLogger(scoring, True), Meters(cpu, print))
     assert expected.items() <= scoring.result().effective.items()
 
     make_trainer(tmp_path / "new", changes)

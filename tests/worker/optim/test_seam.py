@@ -16,8 +16,8 @@ class Stateless(Optimizer):
     def state_for(self, shape):
         return {}
 
-    def update(self, pieces, lr, divisor):
-        for weight, gradient, *_ in pieces:
+    def update(self, chunks, lr, divisor):
+        for weight, gradient, *_ in chunks:
             weight -= lr * gradient / divisor
 
 
@@ -27,8 +27,8 @@ class Narrow(Stateless):
     def state_for(self, shape):
         return {"mean": TensorType(shape, torch.bfloat16), "votes": TensorType(shape, torch.int8)}
 
-    def update(self, pieces, lr, divisor):
-        for weight, gradient, state, *_ in pieces:
+    def update(self, chunks, lr, divisor):
+        for weight, gradient, state, *_ in chunks:
             state["mean"] += gradient / divisor
             state["votes"] += gradient.sign().char()
             weight -= lr * (state["mean"].float() + 0.1 * state["votes"].float())
@@ -41,8 +41,8 @@ class Factored(Optimizer):
         kept = {"rows": TensorType((shape[0], 1), torch.float64)} if len(shape) == 2 else {}
         return kept | {"steps": TensorType((), torch.int64), "last": TensorType(shape, torch.half)}
 
-    def update(self, pieces, lr, divisor):
-        for weight, gradient, state, *_ in pieces:
+    def update(self, chunks, lr, divisor):
+        for weight, gradient, state, *_ in chunks:
             state["steps"] += 1
             if "rows" in state:
                 state["rows"] += gradient.square().sum(1, keepdim=True)

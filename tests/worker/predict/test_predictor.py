@@ -24,7 +24,7 @@ from grpo_frontier.spec.cards import find_card
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import shapes, varlen
 from grpo_frontier.worker.predict.predictor import Predictor
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
 from tests.models import plain_model, quick_spec, save_tiny
@@ -80,7 +80,7 @@ def assert_traced(predictor, spec, tmp_path):
     prediction, cpu = predictor.predict(spec), torch.device("cpu")
     folder = RunFolder(tmp_path)
     folder.write_spec(spec)
-    parts = (spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda _: None))
+    parts = (spec, World(cpu), RunLogger(folder, writes=True), Meters(cpu, lambda _: None))
     tensors = prediction.summary[PEAK] - prediction.parts[RUNTIME] - prediction.parts[SLACK]
     assert tensors == pytest.approx(tensor_peak(lambda: Run(*parts).run()) / 2**20, rel=0.02)
 

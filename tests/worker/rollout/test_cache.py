@@ -10,7 +10,7 @@ from grpo_frontier.spec import RolloutIsSpec, sizing
 from grpo_frontier.worker.model import tree_layout, varlen
 from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.rollout.samplers.native import kernels
-from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache
+from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition, KVCache
 from grpo_frontier.worker.types import Prompt
 from grpo_frontier.worker.update.weights import sampler_mismatch
 from tests.attention import assert_kernel_is_exact, needs_grouped_varlen, varlen_by_definition
@@ -81,10 +81,10 @@ def test_every_division_fits_the_pool_and_training_gets_all_its_slots():
         tokens = sizing.cache_tokens(spec.train, spec.rollout, longest)
         slots = sizing.slots(spec.train, spec.rollout)
         for group_size in range(1, size + 1):
-            division = Division.of(tokens, slots, group_size, new - 1, longest)
-            assert division.of_prompt(division.prompts - 1, longest).stop <= tokens
-            assert group_size <= division.rows <= division.prompts * group_size
-        assert division.rows == slots
+            partition = CachePartition.of(tokens, slots, group_size, new - 1, longest)
+            assert partition.of_prompt(partition.prompts - 1, longest).stop <= tokens
+            assert group_size <= partition.rows <= partition.prompts * group_size
+        assert partition.rows == slots
 
 
 @pytest.mark.parametrize("setting", ["none", "exponential"])

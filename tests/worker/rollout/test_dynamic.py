@@ -7,7 +7,7 @@ from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.main_reward import main_reward
 from grpo_frontier.worker.evaluation.scores import evaluate
 from grpo_frontier.worker.measure.step_metrics import reward_metrics
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.types import Rollouts, Scores
 from tests.tools import scripted_collector
 
@@ -85,7 +85,7 @@ def test_the_main_reward_and_not_a_format_listed_first_decides_what_passes(colle
     (tmp_path / "my.py").write_text(f"{REWARD}\ndef tidy_format(completions): return [1, 1]")
     changes = {"eval.samples": 2, "task.eval_size": 1}
     collector = _collector(["01"], ["my.py:tidy_format", "my.py:written"], **changes)
-    metrics = evaluate(collector, Journal(RunFolder(tmp_path), writes=False), 0, 0)
+    metrics = evaluate(collector, RunLogger(RunFolder(tmp_path), writes=False), 0, 0)
     assert (metrics["eval/pass_at/1"], metrics["eval/reward"]) == (0.5, 1.5)
 
 

@@ -13,7 +13,7 @@ from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.rollout.samplers.native import graphs
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets, spaced
 from grpo_frontier.worker.rollout.samplers.sampling import choose
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.update.weights import sampler_mismatch
@@ -279,7 +279,7 @@ def test_graphs_that_an_evaluation_captures_count_in_the_capture_time(
     }
     spec, folder, cpu = quick_spec(changes), RunFolder(tmp_path), torch.device("cpu")
     folder.write_spec(spec)
-    run = Run(spec, World(cpu), Journal(folder, writes=True), Meters(cpu, lambda phase: None))
+    run = Run(spec, World(cpu), RunLogger(folder, writes=True), Meters(cpu, lambda phase: None))
     run.trainer.collector.sampler.new_capture = Tracer if keep else lambda: lambda step: step
     run.run()
     assert folder.result().summary["cuda_graph/capture_s"] == captures

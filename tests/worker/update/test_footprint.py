@@ -52,7 +52,7 @@ def test_an_update_waits_for_the_device_once(changes, padded, tmp_path, monkeypa
     small = {"model.name": padded, "train.micro_batch_tokens": 16, "head.chunk_tokens": 4}
     trainer = make_trainer(tmp_path, small | changes)
     batch = batch_of(trainer, fixed_rollouts())
-    weights, syncs = trainer.updater.weigh(batch), Syncs(trainer.policy.parameters())
+    weights, syncs = trainer.updater.build_objective(batch), Syncs(trainer.policy.parameters())
     for module in (policy, tree_layout, objective):
         monkeypatch.setattr(module, "send", lambda tensor, _: syncs.place(tensor))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: syncs.fetch(tensor))
@@ -99,7 +99,7 @@ def test_an_automatic_micro_batch_uses_much_of_the_free_memory_and_no_more(chang
     )
     chosen = RunFolder(tmp_path).result().effective["train.micro_batch_tokens"]
     batch, outcomes = batch_of(trainer, trainer.collector.next_batch(1)[0]), []
-    weights = trainer.updater.weigh(batch)
+    weights = trainer.updater.build_objective(batch)
     peak = tensor_peak(lambda: outcomes.append(trainer.updater.backward(batch, weights, 0.0)))
     assert chosen - 48 < outcomes[0].largest_micro_batch <= chosen
     assert 0.3 * free < peak < free

@@ -155,7 +155,7 @@ def assert_same_updates(trainer, rollouts, updates):
     for batch, (weights, expected, loss) in zip(steps, updates, strict=True):
         trainer.policy.model.load_state_dict(weights)
         trainer.policy.zero_grad()
-        outcome = updater.backward(batch, updater.weigh(batch), 0.0)
+        outcome = updater.backward(batch, updater.build_objective(batch), 0.0)
         assert outcome.loss == pytest.approx(loss, abs=1e-5)
         # Both are 0 where a whole mini-batch is clipped.
         assert (gradient_of(trainer.policy.model) - expected).norm() <= 1e-5 * expected.norm()

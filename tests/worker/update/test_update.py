@@ -11,7 +11,7 @@ from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
 from grpo_frontier.worker.update.activations import saved_on_host
@@ -271,7 +271,7 @@ def test_a_step_runs_no_sequence_more_often_than_its_settings_need(
 ):
     spec = quick_spec(changes | {"probe.every": 0})
     meters = Meters(torch.device("cpu"), lambda phase: None)
-    run = Run(spec, World(torch.device("cpu")), Journal(RunFolder(tmp_path), True), meters)
+    run = Run(spec, World(torch.device("cpu")), RunLogger(RunFolder(tmp_path), True), meters)
     run.trainer.collector.next_batch = lambda step: (fixed_rollouts(), {})
     seen, features = [], Policy.features
     monkeypatch.setattr(Policy, "features", lambda p, b: seen.extend(b.inputs) or features(p, b))

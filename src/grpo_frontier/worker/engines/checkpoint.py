@@ -202,14 +202,14 @@ def _plan_shards(layout: Layout) -> dict[str, list[tuple[str, str]]]:
     """
     limit = min(_SHARD_BYTES, sum(types[WEIGHT].nbytes for types in layout.values()) // 2)
     shards: list[list[tuple[str, str]]] = []
-    room = 0
+    free_bytes = 0
     for parameter, types in layout.items():
         for name, kind in types.items():
-            if not shards or kind.nbytes > room:
+            if not shards or kind.nbytes > free_bytes:
                 shards.append([])
-                room = limit
+                free_bytes = limit
             shards[-1].append((parameter, name))
-            room -= kind.nbytes
+            free_bytes -= kind.nbytes
     return {f"{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
 
 

@@ -20,12 +20,12 @@ from grpo_frontier.worker.model.source import ModelSource, explaining_failure, o
 from grpo_frontier.worker.rollout.collect import Collector
 from grpo_frontier.worker.rollout.samplers import Stopping, check_sampler, make_sampler
 from grpo_frontier.worker.runtime import machine
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 
 
-def evaluate_alone(spec: RunSpec, world: World, journal: Journal, meters: Meters) -> None:
+def evaluate_alone(spec: RunSpec, world: World, logger: RunLogger, meters: Meters) -> None:
     if (named := RunFolder(Path(spec.model.name).expanduser())).spec_file.is_file():
         raise BadInput(
             f"{spec.model.name} is a run folder. Set model.name={named.model_dir}, or score it "
@@ -33,29 +33,29 @@ def evaluate_alone(spec: RunSpec, world: World, journal: Journal, meters: Meters
         )
     run = RunFolder.of_model(spec.model.name)
     with meters.phase("load"):
-        collector = _assemble(spec, run, world, journal)
+        collector = _assemble(spec, run, world, logger)
     with meters.phase("rollout"):
-        metrics = evaluate(collector, journal, 0, _steps_trained(spec, run))
+        metrics = evaluate(collector, logger, 0, _steps_trained(spec, run))
     if REWARD not in metrics:
-        journal.notice("No completion got a reward, so there is no score. Check task.rewards.")
-    journal.emit("setup", effective=collector.sampler.effective)
-    record_as_last(journal, metrics)
-    record_peaks(meters, world, journal)
+        logger.notice("No completion got a reward, so there is no score. Check task.rewards.")
+    logger.emit("setup", effective=collector.sampler.effective)
+    record_as_last(logger, metrics)
+    record_peaks(meters, world, logger)
 
 
-def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journal) -> Collector:
+def _assemble(spec: RunSpec, run: RunFolder | None, world: World, logger: RunLogger) -> Collector:
     hardware, versions = machine.describe_hardware(world.device), machine.describe_versions()
-    journal.emit("setup", hardware=hardware, versions=versions)
+    logger.emit("setup", hardware=hardware, versions=versions)
     spec = resolve(spec, world.card)
     check_sampler(spec, world.device.type == "cuda")
     loading, source, adapter = _what_to_load(spec, run)
-    task = load_task(spec, source.tokenizer, run or journal.folder)  # with the run's own date
+    task = load_task(spec, source.tokenizer, run or logger.folder)  # with the run's own date
     for message in task.notices:
-        journal.notice(message)
+        logger.notice(message)
     if not task.held_out:
         raise BadInput("No prompt is held out. Name the rows to score with task.eval_path.")
     if run and (seen := _among_training_rows(spec.task, len(task.held_out), run)):
-        journal.notice(
+        logger.notice(
             f"{seen:,} of these {len(task.held_out):,} prompts were among that run's training "
             "rows, so this is no held-out score. Give other rows as task.eval_path."
         )
@@ -63,14 +63,14 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, journal: Journ
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
     # No loss is computed, so any model will do, and nothing is probed.
     loading = replace(loading, head=HeadSpec("full"), probe=ProbeSpec(every=0))
-    policy = load_policy(loading, source, world.device, longest, journal.notice)
+    policy = load_policy(loading, source, world.device, longest, logger.notice)
     if adapter:
         with explaining_failure(spec.model):
             set_adapter_tensors(policy.model, adapter)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     effective = describe_policy(spec, policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
-    journal.emit("setup", effective=effective | source.commits | dict(task.facts))
-    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, journal.notice)
+    logger.emit("setup", effective=effective | source.commits | dict(task.facts))
+    sampler = make_sampler(policy, spec, stopping, task.longest_prompt, logger.notice)
     return Collector(spec, sampler, task, world)
 
 

@@ -8,28 +8,28 @@ from grpo_frontier.worker.build import Trainer
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model.saving import recover, save_model
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.safe_stop import SafeStop
 
 
 class Evaluations:
     """Every process makes the same calls. The first one reads the folder, and tells the others."""
 
-    def __init__(self, trainer: Trainer, journal: Journal, meters: Meters, stop: SafeStop) -> None:
-        self._trainer, self._journal, self._meters, self._stop = trainer, journal, meters, stop
+    def __init__(self, trainer: Trainer, logger: RunLogger, meters: Meters, stop: SafeStop) -> None:
+        self._trainer, self._logger, self._meters, self._stop = trainer, logger, meters, stop
         self._spec, self._world = trainer.spec, trainer.collector.world
         self._best: tuple[int, float] | None = None  # its step and reward
 
     def before_training(self) -> None:
-        folder, done = self._journal.folder, self._trainer.steps_done
+        folder, done = self._logger.folder, self._trainer.steps_done
         if not self._trainer.task.held_out:
             return
         if not done:
             reward = self._evaluate(0).get(REWARD, math.nan)
-            self._journal.emit("summary", metrics={"reward/eval_before": reward})
+            self._logger.emit("summary", metrics={"reward/eval_before": reward})
             return
         known = []
-        if self._journal.writes:
+        if self._logger.writes:
             recover(folder.best_model_dir)
             known = [(folder.best_score(), folder.evaluations().get(done))]
         ((self._best, recorded),) = self._world.gather(known)
@@ -46,12 +46,12 @@ class Evaluations:
 
     def after_training(self) -> None:
         if self._trainer.task.held_out:
-            record_as_last(self._journal, self._evaluate(self._spec.train.steps))
+            record_as_last(self._logger, self._evaluate(self._spec.train.steps))
 
     def _evaluate(self, step: int) -> dict[str, float]:
         engine = self._trainer.engine
-        with self._meters.phase("rollout"), engine.whole_weights(), self._stop.droppable():
-            metrics = evaluate(self._trainer.collector, self._journal, step, step)
+        with self._meters.phase("rollout"), engine.whole_weights(), self._stop.interruptible():
+            metrics = evaluate(self._trainer.collector, self._logger, step, step)
         self._keep_if_best(step, metrics)
         return metrics
 
@@ -61,14 +61,14 @@ class Evaluations:
         if self._best is None or metrics[REWARD] > self._best[1]:
             self._best = step, metrics[REWARD]
             with self._meters.phase("save"), self._trainer.engine.whole_weights():
-                if self._journal.writes:
+                if self._logger.writes:
                     self._save(*self._best)
         best = {"eval/best_step": self._best[0], "eval/best_reward": self._best[1]}
-        self._journal.emit("summary", metrics=best)
+        self._logger.emit("summary", metrics=best)
 
     def _save(self, step: int, reward: float) -> None:
         """The score goes in the model's own folder, so that no kill can part them."""
-        run, trainer = self._journal.folder, self._trainer
+        run, trainer = self._logger.folder, self._trainer
 
         def add_score(folder: Path) -> None:
             write_json(folder / run.best_score_file.name, {"step": step, "reward": reward})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.runtime.journal import Journal, spread
+from grpo_frontier.worker.runtime.run_logger import RunLogger, spread
 
 REWARD = "eval/reward"
 _CAPTURE = "cuda_graph/capture_s"
@@ -24,7 +24,7 @@ class Tally:
 
 
 def evaluate(
-    collector: Collector, journal: Journal, step: int, steps_trained: int
+    collector: Collector, logger: RunLogger, step: int, steps_trained: int
 ) -> dict[str, float]:
     """Record an evaluation at `step`, and return its metrics. Each takes the same random draws."""
     spec, held_out = collector.spec, collector.task.held_out
@@ -46,18 +46,18 @@ def evaluate(
                 tally.rewarded += 1
                 tally.passed += passes[row]
         if spec.eval.only:
-            journal.samples(step, "held_out", rollouts, range(len(rollouts.completions)))
+            logger.samples(step, "held_out", rollouts, range(len(rollouts.completions)))
         elif members.start == 0:
             places = [place * size for place, prompt in enumerate(prompts) if prompt in shown]
-            journal.samples(step, "held_out", rollouts, places)
+            logger.samples(step, "held_out", rollouts, places)
     metrics = held_out_metrics(tallies, spec.eval.draws)
-    journal.emit("eval", step, metrics=metrics | costs)
+    logger.emit("eval", step, metrics=metrics | costs)
     return metrics
 
 
-def record_as_last(journal: Journal, metrics: dict[str, float]) -> None:
-    journal.emit("summary", metrics=metrics | {"reward/eval_after": metrics.get(REWARD, math.nan)})
-    journal.sum_up()
+def record_as_last(logger: RunLogger, metrics: dict[str, float]) -> None:
+    logger.emit("summary", metrics=metrics | {"reward/eval_after": metrics.get(REWARD, math.nan)})
+    logger.sum_up()
 
 
 def held_out_metrics(tallies: Sequence[Tally], samples: int) -> dict[str, float]:

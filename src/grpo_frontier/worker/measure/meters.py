@@ -10,8 +10,8 @@ import torch
 
 from grpo_frontier.metrics import PHASES, Summary, describe
 from grpo_frontier.worker.runtime import gpu_memory
-from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib, trim_heap
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 
 
@@ -99,10 +99,10 @@ class Meters:
         return metrics
 
 
-def record_peaks(meters: Meters, world: World, journal: Journal) -> dict[str, float]:
+def record_peaks(meters: Meters, world: World, logger: RunLogger) -> dict[str, float]:
     """Returns the worst process's peaks and times since the last call."""
     taken = world.gather([meters.take()])
     worst = {name: max(metrics[name] for metrics in taken) for name in taken[0]}
     if peaks := {name: x for name, x in worst.items() if describe(name).summary is Summary.PEAK}:
-        journal.emit("peaks", metrics=peaks)
+        logger.emit("peaks", metrics=peaks)
     return worst

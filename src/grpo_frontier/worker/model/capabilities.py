@@ -14,9 +14,9 @@ from torch import Tensor
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, CannotPack, Layout
+from grpo_frontier.worker.model.fused_layers import FusedLayers, projections
 from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.model.shortcuts import Shortcuts, projections
 from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 
 _CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -158,8 +158,8 @@ def _check_rule(call: Call, tokens: int, longest: int) -> None:
 
 
 @torch.no_grad()
-def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
-    """Those of the sampler's shortcuts under which the model gives its own answers."""
+def find_fused_layers(policy: Policy, with_copies: bool) -> FusedLayers:
+    """The kinds of fused layer with which the model still gives its own answers."""
     model = policy.model
 
     def run() -> Tensor:
@@ -167,9 +167,9 @@ def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
         positions = torch.arange(len(ids), device=ids.device) * 3
         return policy.run_row(ids, positions, policy.layout_of(tree))
 
-    def hold(shortcuts: Shortcuts) -> bool:
+    def hold(fused_layers: FusedLayers) -> bool:
         try:
-            with shortcuts.for_checking(model).in_use():
+            with fused_layers.for_checking(model).in_use():
                 return close(run(), expected, model.dtype, in_float32=1e-3)
         except _CANNOT_RUN as error:
             if is_out_of_memory(error):
@@ -178,7 +178,7 @@ def find_shortcuts(policy: Policy, with_copies: bool) -> Shortcuts:
 
     with projections.adapters_disturbed(model):
         for ids in _attempts(model, 7):  # noqa: B007 (`run` reads them)
-            found, expected = Shortcuts.suggested_by(model, run, with_copies)
+            found, expected = FusedLayers.suggested_by(model, run, with_copies)
             if hold(found):
                 return found
         return found.only(hold)

@@ -79,7 +79,9 @@ def _checked(
         _name_unused_keys(spec, notice)
     policy = Policy(model, spec, transform, packed, origin)
     if packed and is_native:
-        policy.shortcuts = capabilities.find_shortcuts(policy, sizing.copies_weights(spec.rollout))
+        policy.fused_layers = capabilities.find_fused_layers(
+            policy, sizing.copies_weights(spec.rollout)
+        )
     return policy
 
 

@@ -18,8 +18,8 @@ from grpo_frontier.ops.objective import Objective
 from grpo_frontier.ops.transfer import send
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout
+from grpo_frontier.worker.model.fused_layers import FusedLayers
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.model.shortcuts import Shortcuts
 from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 from grpo_frontier.worker.types import MicroBatch
 
@@ -91,7 +91,9 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.packed, self.splits = model, packed, transform is not None
         self.origin = origin
-        self.shortcuts = Shortcuts()  # for sampling; `loading` finds those that the model allows
+        self.fused_layers = (
+            FusedLayers()
+        )  # for sampling; `loading` finds those that the model allows
         self.device: torch.device = model.device
         self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
         self._transform = replace(

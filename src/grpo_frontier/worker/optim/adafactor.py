@@ -12,7 +12,7 @@ from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.optim.types import (
     Divisor,
     Optimizer,
-    Piece,
+    ParameterChunk,
     TensorType,
     gradient_run,
     runs_of,
@@ -34,10 +34,10 @@ class Adafactor(Optimizer):
             "exp_avg_sq_col": TensorType((*shape[:-2], shape[-1]), torch.float32),
         }
 
-    def update(self, pieces: list[Piece], lr: float, divisor: Divisor) -> None:
+    def update(self, chunks: list[ParameterChunk], lr: float, divisor: Divisor) -> None:
         share = (self.updates + 1) ** -_DECAY_POWER
-        for piece in pieces:
-            parts = _matrices(piece)
+        for chunk in chunks:
+            parts = _matrices(chunk)
             factors = [_track(part, divisor, share) for part in parts]
             # The whole tensor's update is cut to a root mean square of at most 1.
             squares = [
@@ -45,7 +45,7 @@ class Adafactor(Optimizer):
                 for part, own in zip(parts, factors, strict=True)
                 for run in runs_of(part.weight, len(own[1]))
             ]
-            rate = lr / (torch.stack(squares).sum() / piece.weight.numel()).sqrt().clamp(min=1)
+            rate = lr / (torch.stack(squares).sum() / chunk.weight.numel()).sqrt().clamp(min=1)
             for part, (rows, columns) in zip(parts, factors, strict=True):
                 for run, weights, gradient in self.in_float32(part, divisor, len(columns)):
                     if self._weight_decay:
@@ -58,27 +58,27 @@ def _is_factored(shape: tuple[int, ...]) -> bool:
     return len(shape) >= 2 and min(shape[-2:]) > 1
 
 
-def _matrices(piece: Piece) -> list[Piece]:
-    if piece.weight.dim() == 2 or not _is_factored(piece.weight.shape):
-        return [piece]
-    weight, gradient = (tensor.flatten(0, -3) for tensor in (piece.weight, piece.gradient))
-    state = {name: means.flatten(0, -2) for name, means in piece.state.items()}
+def _matrices(chunk: ParameterChunk) -> list[ParameterChunk]:
+    if chunk.weight.dim() == 2 or not _is_factored(chunk.weight.shape):
+        return [chunk]
+    weight, gradient = (tensor.flatten(0, -3) for tensor in (chunk.weight, chunk.gradient))
+    state = {name: means.flatten(0, -2) for name, means in chunk.state.items()}
     return [
-        Piece(w, g, {name: s[i] for name, s in state.items()}, piece.first + i * w.numel())
+        ParameterChunk(w, g, {name: s[i] for name, s in state.items()}, chunk.first + i * w.numel())
         for i, (w, g) in enumerate(zip(weight, gradient, strict=True))
     ]
 
 
-def _track(piece: Piece, divisor: Divisor, share: float) -> tuple[Tensor, Tensor]:
+def _track(chunk: ParameterChunk, divisor: Divisor, share: float) -> tuple[Tensor, Tensor]:
     """Update the means. Returns a factor for each row and each column: their product is 1 / √v."""
-    if not _is_factored(piece.weight.shape):  # it is taken as one row
-        squares = gradient_run(piece, slice(None), divisor).square_().add_(_EPSILON)
-        means = piece.state["exp_avg_sq"].view(-1).lerp_(squares, share)
+    if not _is_factored(chunk.weight.shape):  # it is taken as one row
+        squares = gradient_run(chunk, slice(None), divisor).square_().add_(_EPSILON)
+        means = chunk.state["exp_avg_sq"].view(-1).lerp_(squares, share)
         return means.new_ones(1), means.rsqrt()
-    rows, columns = piece.state["exp_avg_sq_row"], piece.state["exp_avg_sq_col"]
+    rows, columns = chunk.state["exp_avg_sq_row"], chunk.state["exp_avg_sq_col"]
     by_row, by_column = [], torch.zeros_like(columns)
-    for run in runs_of(piece.weight, len(columns)):
-        squares = gradient_run(piece, run, divisor).square_().view(-1, len(columns))
+    for run in runs_of(chunk.weight, len(columns)):
+        squares = gradient_run(chunk, run, divisor).square_().view(-1, len(columns))
         by_row.append(squares.mean(1))
         by_column += squares.sum(0)
     rows.lerp_(torch.cat(by_row) + _EPSILON, share)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.optim.types import Divisor, Optimizer, Piece, TensorType
+from grpo_frontier.worker.optim.types import Divisor, Optimizer, ParameterChunk, TensorType
 
 _EPSILON = 1e-8
 
@@ -21,26 +21,26 @@ class AdamW(Optimizer):
     def state_for(self, shape: tuple[int, ...]) -> dict[str, TensorType]:
         return dict.fromkeys(("exp_avg", "exp_avg_sq"), TensorType(shape, torch.float32))
 
-    def update(self, pieces: list[Piece], lr: float, divisor: Divisor) -> None:
-        if all(piece.weight.dtype == torch.float32 for piece in pieces):
-            self._fused(pieces, lr, divisor)
+    def update(self, chunks: list[ParameterChunk], lr: float, divisor: Divisor) -> None:
+        if all(chunk.weight.dtype == torch.float32 for chunk in chunks):
+            self._fused(chunks, lr, divisor)
             return
-        for piece in pieces:
-            for run, weights, gradient in self.in_float32(piece, divisor):
-                moments = {name: values[run] for name, values in piece.state.items()}
-                self._fused([Piece(weights, gradient, moments)], lr)
+        for chunk in chunks:
+            for run, weights, gradient in self.in_float32(chunk, divisor):
+                moments = {name: values[run] for name, values in chunk.state.items()}
+                self._fused([ParameterChunk(weights, gradient, moments)], lr)
 
-    def _fused(self, pieces: list[Piece], lr: float, divisor: Divisor = 1.0) -> None:
-        """For pieces that are float32 throughout."""
-        device = pieces[0].weight.device
+    def _fused(self, chunks: list[ParameterChunk], lr: float, divisor: Divisor = 1.0) -> None:
+        """For chunks that are float32 throughout."""
+        device = chunks[0].weight.device
         divides = isinstance(divisor, Tensor) or divisor != 1
         adamw(
-            [piece.weight for piece in pieces],
-            [piece.gradient for piece in pieces],
-            [piece.state["exp_avg"] for piece in pieces],
-            [piece.state["exp_avg_sq"] for piece in pieces],
+            [chunk.weight for chunk in chunks],
+            [chunk.gradient for chunk in chunks],
+            [chunk.state["exp_avg"] for chunk in chunks],
+            [chunk.state["exp_avg_sq"] for chunk in chunks],
             [],
-            list(torch.full((len(pieces),), float(self.updates), device=device)),
+            list(torch.full((len(chunks),), float(self.updates), device=device)),
             fused=True,
             grad_scale=torch.as_tensor(divisor, device=device) if divides else None,
             amsgrad=False,

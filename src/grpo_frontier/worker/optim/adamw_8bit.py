@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.optim.adamw import AdamW
 from grpo_frontier.worker.optim.rounding import Draws
-from grpo_frontier.worker.optim.types import Divisor, Optimizer, Piece, TensorType
+from grpo_frontier.worker.optim.types import Divisor, Optimizer, ParameterChunk, TensorType
 
 _BLOCK = 64
 
@@ -34,16 +34,18 @@ class AdamW8bit(AdamW):
             "exp_avg_rms_scales": TensorType((blocks,), torch.float32),
         }
 
-    def update(self, pieces: list[Piece], lr: float, divisor: Divisor) -> None:
-        for piece in pieces:
-            for run, weights, gradient in self.in_float32(piece, divisor, _BLOCK):
-                stored_mean, stored_root = (_at(piece, n, run) for n in ("exp_avg", "exp_avg_rms"))
+    def update(self, chunks: list[ParameterChunk], lr: float, divisor: Divisor) -> None:
+        for chunk in chunks:
+            for run, weights, gradient in self.in_float32(chunk, divisor, _BLOCK):
+                stored_mean, stored_root = (_at(chunk, n, run) for n in ("exp_avg", "exp_avg_rms"))
                 mean = _decode(*stored_mean)[: len(weights)]
                 square = _decode(*stored_root)[: len(weights)].square_()
-                self._fused([Piece(weights, gradient, {"exp_avg": mean, "exp_avg_sq": square})], lr)
+                self._fused(
+                    [ParameterChunk(weights, gradient, {"exp_avg": mean, "exp_avg_sq": square})], lr
+                )
                 # At β₂ = 0.999 a step moves the second moment by less than half a code, so rounding
                 # to the nearest would freeze it.
-                where = self.updates, piece.first + run.start
+                where = self.updates, chunk.first + run.start
                 _encode(mean, *stored_mean, self._mean_draws.like(mean, *where))
                 _encode(square.sqrt_(), *stored_root, self._root_draws.like(square, *where))
                 stored_root[0].clamp_(min=1)  # the mean is divided by it
@@ -52,10 +54,10 @@ class AdamW8bit(AdamW):
         return Optimizer.for_deepspeed(self, parameters)
 
 
-def _at(piece: Piece, moment: str, run: slice) -> tuple[Tensor, Tensor]:
+def _at(chunk: ParameterChunk, moment: str, run: slice) -> tuple[Tensor, Tensor]:
     """The codes [blocks, 64] and scales [blocks, 1] of a run of elements."""
     blocks = slice(run.start // _BLOCK, -(-run.stop // _BLOCK))
-    codes, scales = piece.state[f"{moment}_codes"], piece.state[f"{moment}_scales"]
+    codes, scales = chunk.state[f"{moment}_codes"], chunk.state[f"{moment}_scales"]
     return codes.view(-1, _BLOCK)[blocks], scales[blocks, None]
 
 

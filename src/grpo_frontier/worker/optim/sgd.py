@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from grpo_frontier.spec import TrainSpec
-from grpo_frontier.worker.optim.types import Divisor, Optimizer, Piece, TensorType
+from grpo_frontier.worker.optim.types import Divisor, Optimizer, ParameterChunk, TensorType
 
 
 class SGD(Optimizer):
@@ -16,9 +16,9 @@ class SGD(Optimizer):
     def state_for(self, shape: tuple[int, ...]) -> dict[str, TensorType]:
         return {}
 
-    def update(self, pieces: list[Piece], lr: float, divisor: Divisor) -> None:
-        for piece in pieces:
-            for _, weights, gradient in self.in_float32(piece, divisor):
+    def update(self, chunks: list[ParameterChunk], lr: float, divisor: Divisor) -> None:
+        for chunk in chunks:
+            for _, weights, gradient in self.in_float32(chunk, divisor):
                 if self._weight_decay:
                     gradient.add_(weights, alpha=self._weight_decay)
                 weights.sub_(gradient, alpha=lr)

@@ -62,7 +62,7 @@ class Gradients:
     divisor: Divisor = 1.0
 
 
-class Piece(NamedTuple):
+class ParameterChunk(NamedTuple):
     """A weight, its gradient and its state, or for an elementwise rule a flat run of each."""
 
     weight: Tensor
@@ -78,9 +78,9 @@ def runs_of(tensor: Tensor, multiple: int = 1) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def gradient_run(piece: Piece, run: slice, divisor: Divisor) -> Tensor:
+def gradient_run(chunk: ParameterChunk, run: slice, divisor: Divisor) -> Tensor:
     """A float32 copy, which the caller may overwrite."""
-    return piece.gradient.view(-1)[run].to(torch.float32, copy=True).div_(divisor)
+    return chunk.gradient.view(-1)[run].to(torch.float32, copy=True).div_(divisor)
 
 
 class Optimizer(ABC):
@@ -99,7 +99,7 @@ class Optimizer(ABC):
         """The state that a parameter of this shape needs, by name."""
 
     @abstractmethod
-    def update(self, pieces: list[Piece], lr: float, divisor: Divisor) -> None:
+    def update(self, chunks: list[ParameterChunk], lr: float, divisor: Divisor) -> None:
         """Change these weights and their state in place, by each gradient over `divisor`.
 
         A weight or a gradient may have 16 bits. `in_float32` takes care of that.
@@ -128,28 +128,28 @@ class Optimizer(ABC):
     def apply(self, gradients: Gradients, lr: float, only: str | None = None) -> None:
         """A step, or one parameter's part of it, without counting it."""
         for window in self.storage.windows(only):
-            self.update([self._piece(span, gradients) for span in window], lr, gradients.divisor)
+            self.update([self._chunk(span, gradients) for span in window], lr, gradients.divisor)
 
     def in_float32(
-        self, piece: Piece, divisor: Divisor, multiple: int = 1
+        self, chunk: ParameterChunk, divisor: Divisor, multiple: int = 1
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each run of a piece: where it lies, its weights to be changed, and its gradient.
+        """Each run of a chunk: where it lies, its weights to be changed, and its gradient.
 
         16-bit weights are widened for the caller, and rounded back when it asks for the next run.
         """
-        for run in runs_of(piece.weight, multiple):
-            stored = piece.weight.view(-1)[run]
+        for run in runs_of(chunk.weight, multiple):
+            stored = chunk.weight.view(-1)[run]
             weights = stored.float()
-            yield run, weights, gradient_run(piece, run, divisor)
+            yield run, weights, gradient_run(chunk, run, divisor)
             if weights is not stored:
-                self.rounding.store(stored, weights, self.updates, piece.first + run.start)
+                self.rounding.store(stored, weights, self.updates, chunk.first + run.start)
 
-    def _piece(self, span: Span, gradients: Gradients) -> Piece:
+    def _chunk(self, span: Span, gradients: Gradients) -> ParameterChunk:
         weight, gradient = self._weights[span.parameter], gradients.tensors[span.parameter]
         first = self._starts[span.parameter] + (span.elements.start or 0)
         if self.elementwise:
             weight, gradient = weight.view(-1)[span.elements], gradient.view(-1)[span.elements]
-            return Piece(weight, gradient, span.state, first)
+            return ParameterChunk(weight, gradient, span.state, first)
         types = self.layout[span.parameter]
         state = {name: flat.view(types[name].shape) for name, flat in span.state.items()}
-        return Piece(weight, gradient, state, first)
+        return ParameterChunk(weight, gradient, state, first)

@@ -65,7 +65,7 @@ class AbridgedSampler(NativeSampler):
     def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
         if not self._seen or shape.bucket in self._wanted:
             self._wanted.discard(shape.bucket)
-            super().run_step(step, replace(shape, row_span=shape.division.row_length), tree)
+            super().run_step(step, replace(shape, row_span=shape.partition.row_length), tree)
             for pool in itertools.chain.from_iterable(step.cache.layers):
                 self._fakes.label(pool, CACHE)
         self._seen.append(shape.bucket)

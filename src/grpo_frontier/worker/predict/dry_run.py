@@ -41,15 +41,15 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
         with fakes:
             run = _TracedRun(parts, *given)
             run.run()
-        result = run.journal.folder.result()
+        result = run.logger.folder.result()
     return trace.so_far(), result.effective, result.summary
 
 
 class _TracedRun(Run):
     def __init__(self, parts: TracedParts, *given: Any) -> None:
         self._parts, self._trace = parts, parts.trace
-        spec, world, journal = given
-        super().__init__(spec, world, journal, _Phases(parts.trace), parts.factories())
+        spec, world, logger = given
+        super().__init__(spec, world, logger, _Phases(parts.trace), parts.factories())
 
     def step(self, step: int) -> dict[str, float]:
         self._parts.in_last_step = step == self.spec.train.steps

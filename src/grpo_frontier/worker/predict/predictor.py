@@ -14,7 +14,7 @@ from grpo_frontier.spec.cards import CONTEXT_GIB, Card
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
 from grpo_frontier.worker.predict.dry_run import dry_run
-from grpo_frontier.worker.predict.miniature import Capabilities, run_miniature
+from grpo_frontier.worker.predict.narrow_run import Capabilities, run_narrow_copy
 from grpo_frontier.worker.predict.replay import Heap, Peak, replay
 from grpo_frontier.worker.predict.subject import read_subject
 from grpo_frontier.worker.predict.traced_parts import Setting
@@ -46,7 +46,7 @@ class Predictor:
     """For any number of settings of one model, task and number of processes.
 
     Make it in a fresh process that has imported no more than a worker does: what that process holds
-    after a miniature run is taken as the run's own share of the host's memory.
+    after a narrow run is taken as the run's own share of the host's memory.
     """
 
     def __init__(self, spec: RunSpec, card: Card | None, is_here: bool = False) -> None:
@@ -63,8 +63,10 @@ class Predictor:
         spec = resolve(subject.adapt(spec), card)
         capabilities, limits = self._prepare(spec), self._limits(spec)
         runtime = self._runtime_mib
-        room = MIB * (limits[PEAK] if card else min(limits.values()) - runtime)
-        setting = Setting(spec, subject.source, subject.longest_prompt, capabilities, card, room)
+        free_bytes = MIB * (limits[PEAK] if card else min(limits.values()) - runtime)
+        setting = Setting(
+            spec, subject.source, subject.longest_prompt, capabilities, card, free_bytes
+        )
         trace, effective, counted = dry_run(setting)
 
         host = replay(trace, Heap())
@@ -73,7 +75,7 @@ class Predictor:
         peaks, by_phase = host, host_mib
         if card:
             try:
-                peaks = replay(trace, CudaAllocator(room))
+                peaks = replay(trace, CudaAllocator(free_bytes))
             except OutOfMemory:
                 peaks = replay(trace, CudaAllocator())
             by_phase = {phase: peak.held / MIB for phase, peak in peaks.items()}
@@ -109,7 +111,7 @@ class Predictor:
         )
         if key not in self._capabilities:
             before = _settled_mib()
-            self._capabilities[key] = run_miniature(spec, self._subject.source, not self._card)
+            self._capabilities[key] = run_narrow_copy(spec, self._subject.source, not self._card)
             self._runtime_mib += max(0, _settled_mib() - before)
         return self._capabilities[key]
 

@@ -15,7 +15,7 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import BudgetSpec, RunSpec, sizing
 from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
 from grpo_frontier.worker.predict.libraries import StandIns
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 
 
@@ -53,9 +53,9 @@ class _FirstRank(World):
 @contextmanager
 def short_run(
     spec: RunSpec, device: torch.device
-) -> Iterator[tuple[StandIns, RunSpec, World, Journal]]:
+) -> Iterator[tuple[StandIns, RunSpec, World, RunLogger]]:
     """What a `Run` needs to train inside this process, as the first of its ranks."""
-    most = spec.train.prompts * spec.train.group_size  # a miniature's batch is very small
+    most = spec.train.prompts * spec.train.group_size  # a narrow run's batch is very small
     spec = replace(spec, train=replace(spec.train, mini_batches=min(spec.train.mini_batches, most)))
     with_deepspeed = bool(sizing.zero_stage(spec.offload, spec.train))
     if with_deepspeed:
@@ -68,7 +68,7 @@ def short_run(
         stand_ins.for_a_short_run(with_deepspeed)
         folder = RunFolder(scratch)
         folder.write_spec(spec)
-        yield stand_ins, spec, _FirstRank(device, 0, spec.train.processes), Journal(folder, True)
+        yield stand_ins, spec, _FirstRank(device, 0, spec.train.processes), RunLogger(folder, True)
 
 
 def _join_absent_ranks(size: int) -> None:

@@ -16,14 +16,14 @@ from grpo_frontier.prediction import ACTIVATIONS, HEAD, WEIGHTS
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import capabilities, loading, quantized, weights
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
+from grpo_frontier.worker.model.fused_layers import FusedLayers, Prepared
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.reference import Reference, make_reference
-from grpo_frontier.worker.model.shortcuts import Prepared, Shortcuts
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.predict.gpu_kernels import TRITON_PASSES, GpuKernels
-from grpo_frontier.worker.predict.miniature import Capabilities
+from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
 
 
@@ -69,12 +69,12 @@ def traced_policy(
     longest: int,
     notice: Callable[[str], None],
 ) -> Policy:
-    """As `load_policy`. Its checks need values, so the miniature has `found` their answers."""
+    """As `load_policy`. Its checks need values, so a narrow run has `found` their answers."""
 
-    class TracedShortcuts(Shortcuts):
-        def prepare(self, model: torch.nn.Module, room: int) -> Prepared:
+    class TracedFusedLayers(FusedLayers):
+        def prepare(self, model: torch.nn.Module, free_bytes: int) -> Prepared:
             with trace.labelled(WEIGHTS):
-                return super().prepare(model, room)
+                return super().prepare(model, free_bytes)
 
     loading.check_length(source.config, spec, longest)
     model, origin = weights.load_weights(spec, replace(source, has_weights=False), device, notice)
@@ -89,7 +89,7 @@ def traced_policy(
     if found.packed:
         model.set_attn_implementation(IMPLEMENTATION)
     policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
-    policy.shortcuts = TracedShortcuts(**vars(found.shortcuts))
+    policy.fused_layers = TracedFusedLayers(**vars(found.fused_layers))
     if found.packed and not policy.on_cuda:
         with trace.labelled(ACTIVATIONS):
             _hold_what_checks_do(policy)
@@ -101,7 +101,7 @@ def _hold_what_checks_do(policy: Policy) -> None:
     tree, ids = PrefixTree.of([list(range(7))]), torch.arange(7)
     with suppress(CannotPack):
         capabilities.check_packed(policy.model, tree, ids, len(ids))
-    with torch.no_grad(), policy.shortcuts.for_checking(policy.model).in_use():
+    with torch.no_grad(), policy.fused_layers.for_checking(policy.model).in_use():
         policy.run_row(ids, ids, policy.layout_of(tree))
 
 

@@ -23,7 +23,7 @@ from grpo_frontier.worker.optim.types import Layout, Storage
 from grpo_frontier.worker.predict import abridged
 from grpo_frontier.worker.predict.fake_tensors import FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
-from grpo_frontier.worker.predict.miniature import Capabilities
+from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.predict.traced_model import traced_policy, traced_reference
 from grpo_frontier.worker.rollout.samplers import Sampler, Stopping

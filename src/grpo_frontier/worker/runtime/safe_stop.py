@@ -48,7 +48,7 @@ class SafeStop:
         self._world.gather([])  # a process that ends takes the others with it
 
     @contextmanager
-    def droppable(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """Around work that changes no weight, and whose only collective is `World.gather`."""
         interrupter, self._is_sampling = self._interrupter, True
         self._meet()  # after which the first process is known to have written its checkpoint

@@ -23,7 +23,12 @@ from grpo_frontier.stops import (
     stopped_by,
     with_warnings,
 )
-from grpo_frontier.worker.runtime.family import GRACE_S, Family, exit_with, fork_under_a_reaper
+from grpo_frontier.worker.runtime.process_tree import (
+    GRACE_S,
+    ProcessTree,
+    exit_with,
+    fork_under_a_reaper,
+)
 from grpo_frontier.worker.runtime.ranks import Ranks
 from grpo_frontier.worker.runtime.stop_flags import StopFlags
 
@@ -44,10 +49,10 @@ class Watchdog:
     def fork(self, claim: IO[bytes] | None) -> None:
         """Returns in the process that is to train. The claim on the folder stays with this one."""
         self._ranks.forget_earlier_meeting()
-        watchdog, family = os.getpid(), Family()
-        if family.child:
+        watchdog, tree = os.getpid(), ProcessTree()
+        if tree.child:
             self._ranks.start()
-            exit_with(self._watch(family))
+            exit_with(self._watch(tree))
         if claim:
             claim.close()
         fork_under_a_reaper(watchdog)
@@ -58,36 +63,36 @@ class Watchdog:
         """For the training process, which then has a moment to record its last peaks."""
         return bool(self.flags.must_end)
 
-    def _watch(self, family: Family) -> int:
+    def _watch(self, tree: ProcessTree) -> int:
         """Returns the worker's exit code."""
         kill_at = math.inf
-        for _ in family.while_running():
-            if not self.flags.must_end and (reason := self._reason_to_stop(family)):
+        for _ in tree.while_running():
+            if not self.flags.must_end and (reason := self._reason_to_stop(tree)):
                 is_orphan = self._is_parent_gone() and not self._ranks.is_first
-                if is_orphan or not self._lets_it_save(family, *reason):
-                    family.remember()
+                if is_orphan or not self._lets_it_save(tree, *reason):
+                    tree.remember()
                     kill_at = time.monotonic() + GRACE_S
                     if is_orphan:
-                        family.kill_child()  # the first rank's death is for others to name
+                        tree.kill_child()  # the first rank's death is for others to name
                     else:
                         self._end(*reason)
             if time.monotonic() >= kill_at:
-                family.kill_child()
-        if -family.code in self._handlers and not self.flags.must_end:
-            self._end("interrupted", stopped_by(-family.code))
-        elif family.code < 0 and self._ranks.is_first:
+                tree.kill_child()
+        if -tree.code in self._handlers and not self.flags.must_end:
+            self._end("interrupted", stopped_by(-tree.code))
+        elif tree.code < 0 and self._ranks.is_first:
             with suppress(OSError):  # under torchrun or nohup, no command is there to record it
-                self._folder.record_end("crashed", killed_by(-family.code))
+                self._folder.record_end("crashed", killed_by(-tree.code))
         self._ranks.stop()
-        family.end()
-        if family.code >= 0 or not self.flags.must_end:
-            return family.code
+        tree.end()
+        if tree.code >= 0 or not self.flags.must_end:
+            return tree.code
         if self._ranks.is_first:
             with suppress(OSError):
                 return int(self._folder.conclude().status != "ok")
         return 1
 
-    def _reason_to_stop(self, family: Family) -> tuple[Status, str] | None:
+    def _reason_to_stop(self, tree: ProcessTree) -> tuple[Status, str] | None:
         if self._signals.count:
             return "interrupted", self._signals.reason
         if self.flags.signal:
@@ -96,16 +101,16 @@ class Watchdog:
             return "timeout", f"The run went over budget.minutes={self._minutes:g}."
         if self._is_parent_gone():
             return "interrupted", _PARENT_GONE
-        if failure := self._ranks.failure(family.other_codes):
+        if failure := self._ranks.failure(tree.other_codes):
             return "crashed", failure
         return None
 
     def _is_parent_gone(self) -> bool:
         return bool(self._ranks.parent) and os.getppid() != self._ranks.parent
 
-    def _lets_it_save(self, family: Family, status: Status, message: str) -> bool:
+    def _lets_it_save(self, tree: ProcessTree, status: Status, message: str) -> bool:
         """Asks the training process to, once. False when there is no point in waiting for it."""
-        if not self._grace_s or self._ranks.failure(family.other_codes):
+        if not self._grace_s or self._ranks.failure(tree.other_codes):
             return False
         if not self.flags.asked:
             with suppress(OSError):  # a full disk

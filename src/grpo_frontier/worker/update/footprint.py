@@ -16,8 +16,8 @@ from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS
-from grpo_frontier.worker.runtime.journal import Journal
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.update.activations import layers_of
 
@@ -110,17 +110,17 @@ def size_micro_batches(
     longest_prompt: int,
     policy: Policy,
     world: World,
-    journal: Journal,
+    logger: RunLogger,
 ) -> int:
     """For `train.micro_batch_tokens=0`: the size that has room in so many `free` bytes."""
     key = "train.micro_batch_tokens"
     fitting = footprint.tokens_in(free, spec, longest_prompt)
-    earlier = journal.folder.effective().get(key) if spec.resume else None
+    earlier = logger.folder.effective().get(key) if spec.resume else None
     longest = sizing.cache_length(spec.rollout, longest_prompt)
     mine = sizing.micro_batch_tokens(spec.train, longest, fitting, policy.on_cuda, earlier)
     tokens = min(world.gather([mine]))
     if spec.optimizer.in_backward:
-        journal.notice(
+        logger.notice(
             "With optimizer.in_backward each micro-batch is an update, so the free memory now "
             f"changes what is learned. To repeat this run, set {key}={tokens}."
         )

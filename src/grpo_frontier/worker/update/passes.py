@@ -50,13 +50,13 @@ class Updater:
         wanted = torch.ones_like(rollouts.truncated)
         if not weights.depend_on_the_policy(self.spec):
             first = next(self.mini_batches(batch))
-            wanted = ~_with_gradient(rollouts, self.weigh(first))
+            wanted = ~_with_gradient(rollouts, self.build_objective(first))
         return replace(batch, old=self._score_now(rollouts, wanted)) if wanted.any() else batch
 
     def mini_batches(self, batch: Batch) -> Iterator[Batch]:
         return mini_batches(batch, self.spec.train)
 
-    def weigh(self, batch: Batch) -> Objective:
+    def build_objective(self, batch: Batch) -> Objective:
         entropy = batch.old.entropy
         if self.spec.algo.top_entropy_quantile < 1 and not batch.on_policy:
             entropy = self._score_now(batch.rollouts, batch.members).entropy

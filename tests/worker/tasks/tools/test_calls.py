@@ -318,7 +318,7 @@ def test_a_call_that_never_returns_does_not_keep_python_from_ending():
     program = (
         "import threading\n"
         "from grpo_frontier.worker.tasks.tools.threads import *\n"
-        "print(side_by_side([(Lane(EventLoop()), [threading.Event().wait])], 1, 0.1))"
+        "print(side_by_side([(RolloutThread(EventLoop()), [threading.Event().wait])], 1, 0.1))"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=200)
     assert (done.returncode, done.stderr) == (0, b"")

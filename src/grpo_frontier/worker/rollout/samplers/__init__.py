@@ -35,10 +35,10 @@ def make_sampler(
     stopping: Stopping,
     longest_prompt: int,
     notice: Callable[[str], None],
-    room: int = 0,
+    free_bytes: int = 0,
 ) -> Sampler:
     if spec.sampler.name == "vllm":
         return VllmSampler(policy, spec, stopping, longest_prompt)
     if policy.packed:
-        return NativeSampler(policy, spec, stopping, longest_prompt, notice, room)
+        return NativeSampler(policy, spec, stopping, longest_prompt, notice, free_bytes)
     return TransformersSampler(policy, spec, stopping)

@@ -12,7 +12,7 @@ from grpo_frontier.worker.rollout.samplers.types import Request
 from grpo_frontier.worker.types import Completion
 
 NOISE_BITS = 24  # as many as a float32 holds
-_SHARPEST = 1e30  # leaves weight only on the largest logit, and is still a float32
+_MAX_FACTOR = 1e30  # leaves weight only on the largest logit, and is still a float32
 
 _TAG = re.compile(r"</?(?:think|answer)>")
 # The ends of turns, which a base model's config does not list, and numbered spare tokens, whose
@@ -88,12 +88,12 @@ class RequestState:
         """A greedy request draws 0, which takes the first of several equally likely tokens."""
         return 0 if self.request.temperature == 0 else self._stream.getrandbits(NOISE_BITS)
 
-    def sharpness(self, spec: RolloutSpec) -> float:
+    def inverse_temperature(self, spec: RolloutSpec) -> float:
         """The factor that takes logits from the run's temperature to the request's."""
         if self.request.temperature is None:
             return 1.0
-        factor = spec.temperature / max(self.request.temperature, 1 / _SHARPEST)
-        return min(max(factor, 1 / _SHARPEST), _SHARPEST)
+        factor = spec.temperature / max(self.request.temperature, 1 / _MAX_FACTOR)
+        return min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR)
 
     def add(self, token: float, logp: float, kept_mass: float) -> None:
         if not math.isfinite(logp):

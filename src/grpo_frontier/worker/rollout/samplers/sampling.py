@@ -10,16 +10,17 @@ _TRIED_FOR_TOP_P = (256, 4096)
 
 
 def choose(
-    logits: Tensor, noise: Tensor, spec: RolloutSpec, sharpness: Tensor | float = 1.0
+    logits: Tensor, noise: Tensor, spec: RolloutSpec, inverse_temperature: Tensor | float = 1.0
 ) -> Tensor:
-    """Tokens from `logits` [rows, V] × `sharpness` [rows, 1], one for each `noise` [rows, draws].
+    """Sample a token from `logits` [rows, V] for each entry of `noise` [rows, draws].
 
+    `inverse_temperature` [rows, 1] multiplies the logits.
     Returns [rows, draws, 3]: the token, its log-prob, and the mass that top-k and top-p kept.
     The log-prob is that of the whole distribution, which is the one the trainer scores, so
     truncation shows in the kept mass and not as a false mismatch.
     """
     largest = logits.amax(1, keepdim=True)
-    weights = (logits - largest).mul_(sharpness).exp_()
+    weights = (logits - largest).mul_(inverse_temperature).exp_()
     total = weights.sum(1, keepdim=True)
     kept = torch.ones_like(total)
     if spec.top_k or spec.top_p < 1:
@@ -31,7 +32,7 @@ def choose(
     tokens = torch.searchsorted(cumulative, level, right=True).clamp(max=logits.shape[1] - 1)
     if logits.is_cuda:  # a parallel sum can rise, by rounding, at a token of no weight
         tokens = tokens.where(weights.gather(1, tokens) > 0, weights.argmax(1, keepdim=True))
-    logp = (logits.gather(1, tokens) - largest) * sharpness - total.log()
+    logp = (logits.gather(1, tokens) - largest) * inverse_temperature - total.log()
     return torch.stack([tokens.double(), logp, kept.expand_as(logp)], 2)
 
 

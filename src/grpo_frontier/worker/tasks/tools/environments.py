@@ -14,7 +14,7 @@ import numpy as np
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.worker.tasks.data.examples import REFERENCE
 from grpo_frontier.worker.tasks.tools.functions import as_text
-from grpo_frontier.worker.tasks.tools.threads import EventLoop, Job, Lane, side_by_side
+from grpo_frontier.worker.tasks.tools.threads import EventLoop, Job, RolloutThread, side_by_side
 from grpo_frontier.worker.tasks.user_rewards import describe
 from grpo_frontier.worker.types import Prompt
 
@@ -26,7 +26,7 @@ class Instance:
     """The user's object, and the thread that runs all of its sync code."""
 
     environment: Any
-    lane: Lane
+    thread: RolloutThread
 
     @property
     def tools(self) -> list[Callable[..., Any]]:
@@ -71,7 +71,7 @@ class Environments:
     def take(self, prompts: Sequence[Prompt]) -> list[Instance]:
         """One for each. An object with a call that timed out may still be busy, and is dropped."""
         for pool in self._pools.values():
-            pool[:] = [instance for instance in pool if not instance.lane.was_abandoned]
+            pool[:] = [instance for instance in pool if not instance.thread.was_abandoned]
         taken, counts = [], Counter[Any]()
         for kind in (self.kind_of(prompt.columns) for prompt in prompts):
             if counts[kind] == len(self._pools[kind]):
@@ -88,7 +88,7 @@ class Environments:
         jobs = list(map(_seeded_reset, resets, map(self._row, prompts), seeds))
         is_async = all(map(inspect.iscoroutinefunction, resets))
         at_once = self._at_once if is_async else min(1, self._at_once)
-        values = self._run("reset", [instance.lane for instance in instances], jobs, at_once)
+        values = self._run("reset", [instance.thread for instance in instances], jobs, at_once)
         try:
             return ["" if value is None else as_text(value) for value in values]
         except TypeError as error:
@@ -97,7 +97,7 @@ class Environments:
     def rewards(self, instances: Sequence[Instance]) -> dict[str, list[Any]]:
         """By class: what `get_reward` returns, and None for the rollouts of other classes."""
         jobs = [getattr(one.environment, "get_reward", lambda: None) for one in instances]
-        values = self._run("get_reward", [one.lane for one in instances], jobs, self._at_once)
+        values = self._run("get_reward", [one.thread for one in instances], jobs, self._at_once)
         return {
             name: [
                 v if i.reward_name == name else None for i, v in zip(instances, values, strict=True)
@@ -111,21 +111,23 @@ class Environments:
         return {name: value for name, value in row.items() if name not in hidden}
 
     def _make(self, kind: Any) -> Instance:
-        lane = Lane(self._loop, lasts=True)
-        (environment,) = self._run("constructor", [lane], [self._factories[kind]], self._at_once)
+        thread = RolloutThread(self._loop, lasts=True)
+        (environment,) = self._run("constructor", [thread], [self._factories[kind]], self._at_once)
         if not callable(getattr(environment, "reset", None)):
             raise BadInput(
                 f"The environment {self._entry} has no method reset. Add one that takes the "
                 "row's columns as keywords, and returns text for the prompt or None."
             )
-        return Instance(environment, lane)
+        return Instance(environment, thread)
 
-    def _run(self, what: str, lanes: list[Lane], jobs: Sequence[Job], at_once: int) -> list[Any]:
+    def _run(
+        self, what: str, threads: list[RolloutThread], jobs: Sequence[Job], at_once: int
+    ) -> list[Any]:
         """A failure stops the run, as a reward's does, unless a call that timed out may be why."""
-        work = [(lane, [job]) for lane, job in zip(lanes, jobs, strict=True)]
+        work = [(thread, [job]) for thread, job in zip(threads, jobs, strict=True)]
         results = [result for (result,) in side_by_side(work, at_once)]
-        for lane, result in zip(lanes, results, strict=True):
-            if not (error := result.error) or lane.was_abandoned:
+        for thread, result in zip(threads, results, strict=True):
+            if not (error := result.error) or thread.was_abandoned:
                 continue
             if is_out_of_memory(error):
                 raise error

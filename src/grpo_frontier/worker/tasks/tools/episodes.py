@@ -13,7 +13,7 @@ from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.tools.chat import ToolChat
 from grpo_frontier.worker.tasks.tools.environments import Instance
 from grpo_frontier.worker.tasks.tools.functions import Malformed, Tools, as_text, job_of
-from grpo_frontier.worker.tasks.tools.threads import Job, Lane, Result, side_by_side
+from grpo_frontier.worker.tasks.tools.threads import Job, Result, RolloutThread, side_by_side
 from grpo_frontier.worker.tasks.tools.toolbox import Toolbox
 from grpo_frontier.worker.tasks.types import Turn
 from grpo_frontier.worker.types import Completion, Conversation, Prompt
@@ -152,7 +152,9 @@ class ToolEpisodes:
         for turn, made in zip(turns, calls, strict=True):
             instance = self._episodes[turn.episode].instance
             jobs = [job for _, job in made if not isinstance(job, Malformed)]
-            work.append((instance.lane if instance else Lane(self._use.toolbox.loop), jobs))
+            work.append(
+                (instance.thread if instance else RolloutThread(self._use.toolbox.loop), jobs)
+            )
         return side_by_side(work, self._spec.tool_concurrency, self._spec.tool_timeout)
 
     def _answer(self, turn: Turn, calls: list[_Call], ran: Iterator[Result]) -> list[int] | None:

@@ -54,7 +54,7 @@ class EventLoop:
             )
 
 
-class Lane:
+class RolloutThread:
     """A thread for one rollout. An SQLite connection, for one, works only where it was made."""
 
     def __init__(self, loop: EventLoop, lasts: bool = False) -> None:
@@ -100,35 +100,35 @@ class Lane:
 
 
 def side_by_side(
-    work: Sequence[tuple[Lane, Sequence[Job]]], at_once: int, seconds: float | None = None
+    work: Sequence[tuple[RolloutThread, Sequence[Job]]], at_once: int, seconds: float | None = None
 ) -> list[list[Result]]:
-    """Each lane's jobs, in their order. A job's time runs from its own start.
+    """Each thread's jobs, in their order. A job's time runs from its own start.
 
     With none `at_once`, they run in this thread, and without a time limit.
     """
     if not at_once:
-        return [[lane.run_here(job) for job in jobs] for lane, jobs in work]
+        return [[thread.run_here(job) for job in jobs] for thread, jobs in work]
     results: list[list[Result]] = [[] for _ in work]
     waiting = deque(index for index, (_, jobs) in enumerate(work) if jobs)
     running: dict[Future[Result], tuple[int, float]] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
-            lane, jobs = work[index := waiting.popleft()]
-            running[lane.start(jobs[len(results[index])])] = index, time.monotonic()
+            thread, jobs = work[index := waiting.popleft()]
+            running[thread.start(jobs[len(results[index])])] = index, time.monotonic()
         oldest = min(start for _, start in running.values())
         wait(running, seconds and oldest + seconds - time.monotonic(), FIRST_COMPLETED)
         for future, (index, start) in list(running.items()):
-            lane, jobs = work[index]
+            thread, jobs = work[index]
             if seconds and time.monotonic() - start >= seconds and future.cancel():
-                lane.abandon()
+                thread.abandon()
             elif not future.done():
                 continue
             del running[future]
             results[index].append(Result(timed_out=True) if future.cancelled() else future.result())
             if len(results[index]) < len(jobs):
                 waiting.appendleft(index)
-            elif not lane.lasts:
-                lane.end_thread()
+            elif not thread.lasts:
+                thread.end_thread()
     return results
 
 

@@ -14,7 +14,7 @@ _DTYPES = {"same": None, "bfloat16": torch.bfloat16, "float8": torch.float8_e4m3
 
 
 @dataclass(frozen=True)
-class Division:
+class CachePartition:
     """How the pool is divided for groups of one size: first the rows' slots, then the prompts'."""
 
     group_size: int
@@ -26,7 +26,7 @@ class Division:
     @staticmethod
     def of(
         tokens: int, slots: int, group_size: int, row_length: int, prompt_length: int
-    ) -> "Division":
+    ) -> "CachePartition":
         """Smaller groups, as an evaluation has, get fewer rows and never more memory."""
 
         def groups(rows: int) -> int:
@@ -39,7 +39,7 @@ class Division:
         prompts = min(
             (tokens - rows * row_length) // prompt_length, sizing.prompt_slots(rows, group_size)
         )
-        return Division(group_size, rows, row_length, prompts, prompt_length)
+        return CachePartition(group_size, rows, row_length, prompts, prompt_length)
 
     def of_row(self, slot: int, length: int) -> range:
         """Where the first tokens of a completion lie."""
@@ -58,7 +58,7 @@ class KVCache:
         self._dtype = _DTYPES[dtype]
         self.layers: list[list[Tensor]] = []  # keys and values, each [tokens + 1, kv heads, d]
 
-    def write(self, layer: int, places: Tensor, call: Call) -> list[Tensor]:
+    def write(self, layer: int, slot_mapping: Tensor, call: Call) -> list[Tensor]:
         """Store the call's keys and values. Returns the layer's whole pools."""
         states = [x[0].transpose(0, 1) for x in (call.key, call.value)]
         if layer == len(self.layers):
@@ -69,7 +69,7 @@ class KVCache:
         for pool, new in zip(self.layers[layer], states, strict=True):
             if pool.itemsize == 1:  # float8 has no infinity, and would round an outlier to NaN
                 new = new.clamp(-(top := torch.finfo(pool.dtype).max), top)
-            _indexable(pool).index_copy_(0, places, _indexable(in_dtype(new, pool.dtype)))
+            _indexable(pool).index_copy_(0, slot_mapping, _indexable(in_dtype(new, pool.dtype)))
         return self.layers[layer]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:

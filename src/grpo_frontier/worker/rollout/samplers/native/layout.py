@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.worker.model.attention import Call, Layout, attend, tree_mask
-from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache, in_dtype
+from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition, KVCache, in_dtype
 from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, Reach
 
 
@@ -36,7 +36,7 @@ class Decoding:
     """
 
     choose_kernel: ChooseKernel
-    division: Division
+    partition: CachePartition
     row_span: int  # how much of each slot to read
     prompt_span: int
     positions: Tensor  # by row
@@ -49,11 +49,11 @@ class Decoding:
     _shares: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict)
 
     def __call__(self, call: Call, pools: list[Tensor]) -> Tensor:
-        division, count = self.division, len(self.lengths)
+        partition, count = self.partition, len(self.lengths)
         query = call.query[0, :, :count].transpose(0, 1).unflatten(1, (call.key.shape[1], -1))
         if needs_widening(query):
             query = query.float()
-        longest = division.prompt_length + division.row_length
+        longest = partition.prompt_length + partition.row_length
         window = call.window if call.window and call.window < longest else None
         in_row, in_prompt = self._reach(window)
         heads, value_size = tuple(query.shape[1:]), call.value.shape[-1]
@@ -66,9 +66,9 @@ class Decoding:
             )
             return kernel(queries, keys, values, reach, call.scale or heads[2] ** -0.5)
 
-        own, own_lse = over(query[:, None], 0, division.row_length, in_row)
-        first_prompt = division.of_prompt(0, 0).start
-        shared = over(self._grouped(query), first_prompt, division.prompt_length, in_prompt)
+        own, own_lse = over(query[:, None], 0, partition.row_length, in_row)
+        first_prompt = partition.of_prompt(0, 0).start
+        shared = over(self._grouped(query), first_prompt, partition.prompt_length, in_prompt)
         output, lse = (x[self.prompt_of, self.member_of] for x in shared)
         share = torch.sigmoid(own_lse[:, 0] - lse, out=self._share_like(lse, query.dtype))
         output = output.lerp_(own[:, 0], share[..., None])
@@ -101,7 +101,7 @@ class Decoding:
 @dataclass
 class StepLayout:
     cache: KVCache
-    places: Tensor  # by token: where the cache takes it
+    slot_mapping: Tensor  # by token: where the cache takes it
     decoding: Decoding | None = None  # of the first tokens
     prompts: Layout | None = None  # attention among the tokens from `prompts_from` on
     prompts_from: int = 0
@@ -109,7 +109,7 @@ class StepLayout:
     _layer: int = 0
 
     def __call__(self, call: Call) -> Tensor:
-        pools = self.cache.write(self._layer, self.places, call)
+        pools = self.cache.write(self._layer, self.slot_mapping, call)
         self._layer += 1
         if self.prompts is None:
             assert self.decoding

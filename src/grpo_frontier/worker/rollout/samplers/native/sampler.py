@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from grpo_frontier.spec import RunSpec, sizing
-from grpo_frontier.worker.model import shortcuts
+from grpo_frontier.worker.model import fused_layers
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.rollout.samplers.native import schedule
 from grpo_frontier.worker.rollout.samplers.native.buckets import plan_buckets
-from grpo_frontier.worker.rollout.samplers.native.cache import Division
+from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition
 from grpo_frontier.worker.rollout.samplers.native.graphs import (
     CannotGraph,
     Capture,
@@ -38,9 +38,9 @@ class NativeSampler:
         stopping: Stopping,
         longest_prompt: int,
         notice: Callable[[str], None],
-        room: int = 0,
+        free_bytes: int = 0,
     ) -> None:
-        """`room` is the bytes that copies of the weights may take while it samples."""
+        """`free_bytes` is the bytes that copies of the weights may take while it samples."""
         self._policy, self._spec, self._stopping, self._notice = policy, spec, stopping, notice
         self._slots = sizing.slots(spec.train, spec.rollout)
         self._buckets = plan_buckets(spec.cuda_graph, self._slots)
@@ -50,9 +50,9 @@ class NativeSampler:
         self._cache_tokens = sizing.cache_tokens(
             spec.train, spec.rollout, longest_prompt, spec.is_multi_turn
         )
-        self._room = room
-        self._prepared: shortcuts.Prepared | None = None
-        self._prepared_room = 0
+        self._free_bytes = free_bytes
+        self._prepared: fused_layers.Prepared | None = None
+        self._prepared_for_bytes = 0
         self._copied = 0  # bytes
         self._step: Step | None = None
         self._graphs: Graphs | None = None
@@ -64,13 +64,15 @@ class NativeSampler:
 
     @property
     def effective(self) -> dict[str, Any]:
-        names = self._policy.shortcuts.names
+        names = self._policy.fused_layers.names
         return {
             "rollout.sampler": "static",
             "rollout.max_sequences": self._slots,
             "rollout.keep_cache": self._keep,
             "rollout.cache_tokens": self._cache_tokens,
-            "rollout.shortcuts": " ".join(name for name in names if self._room or name != "copies"),
+            "rollout.shortcuts": " ".join(
+                name for name in names if self._free_bytes or name != "copies"
+            ),
             "rollout.copied_weights_mib": round(self._copied / 2**20, 1),
             "cuda_graph.planned": " ".join(map(str, self._buckets)),
             "cuda_graph.captured": self._captures["cuda_graph/captured"],
@@ -89,22 +91,26 @@ class NativeSampler:
         waiting = schedule.groups_of(states)
         if not waiting:
             return []
-        step, prepared = self._prepare(0 if any(r.repeatable for r in requests) else self._room)
-        division = self._divide(max(map(len, waiting)), requests)
+        step, prepared = self._prepare(
+            0 if any(r.repeatable for r in requests) else self._free_bytes
+        )
+        partition = self._divide(max(map(len, waiting)), requests)
         running: list[Row] = []  # by slot
         with prepared.in_use():
             while waiting or running:
                 prefills = schedule.admit(
-                    waiting, running, division, self._step_tokens, self._spec.is_multi_turn
+                    waiting, running, partition, self._step_tokens, self._spec.is_multi_turn
                 )
                 tree = PrefixTree.of([row.first.request.prompt for row in prefills])
-                places, shared = schedule.place_prompts(prefills, tree, division)
-                self.run_step(step, step.load(division, running, prefills, tree, places), tree)
+                slot_mapping, shared = schedule.place_prompts(prefills, tree, partition)
+                self.run_step(
+                    step, step.load(partition, running, prefills, tree, slot_mapping), tree
+                )
                 step.cache.copy(*shared)
 
                 running += prefills
                 self.take_draws(step, running)
-                running, moved = schedule.regroup(running, division)
+                running, moved = schedule.regroup(running, partition)
                 step.cache.copy(*moved)
         return [state.completion() for state in states]
 
@@ -133,7 +139,7 @@ class NativeSampler:
             metrics["cuda_graph/replays"] = counts["replays"]
         return metrics
 
-    def _prepare(self, room: int) -> tuple[Step, shortcuts.Prepared]:
+    def _prepare(self, free_bytes: int) -> tuple[Step, fused_layers.Prepared]:
         if self._step is None:
             earlier_turns = self._spec.rollout.max_new_tokens if self._spec.is_multi_turn else 0
             tokens = max(self._step_tokens, self._slots + self._longest_prompt + earlier_turns)
@@ -145,10 +151,10 @@ class NativeSampler:
                 tokens,
                 self.choose_kernel,
             )
-        if self._prepared is None or room != self._prepared_room:
+        if self._prepared is None or free_bytes != self._prepared_for_bytes:
             self._drop_copies()
-            self._prepared_room = room
-            self._prepared = self._policy.shortcuts.prepare(self._policy.model, room)
+            self._prepared_for_bytes = free_bytes
+            self._prepared = self._policy.fused_layers.prepare(self._policy.model, free_bytes)
             self._copied = max(self._copied, self._prepared.copied_bytes)
         if self._buckets and self.new_capture and self._graphs is None:
             self._graphs = Graphs(self._step, self.new_capture())
@@ -159,11 +165,11 @@ class NativeSampler:
         if self._prepared and self._prepared.copied_bytes:
             self._prepared = self._graphs = None
 
-    def _divide(self, group_size: int, requests: Sequence[Request]) -> Division:
+    def _divide(self, group_size: int, requests: Sequence[Request]) -> CachePartition:
         context = max(len(request.prompt) for request in requests)
         new_tokens = max(request.max_new_tokens for request in requests)
         lengths = sizing.slot_lengths(self._spec.rollout, self._longest_prompt, context, new_tokens)
-        return Division.of(self._cache_tokens, self._slots, group_size, *lengths)
+        return CachePartition.of(self._cache_tokens, self._slots, group_size, *lengths)
 
     def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
         exact = shape.bucket

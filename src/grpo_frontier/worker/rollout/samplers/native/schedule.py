@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from grpo_frontier.worker.model.prefix_tree import PrefixTree, common_prefix
-from grpo_frontier.worker.rollout.samplers.native.cache import Division
+from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition
 from grpo_frontier.worker.rollout.samplers.native.step import Row
 from grpo_frontier.worker.rollout.samplers.requests import RequestState
 
@@ -19,7 +19,7 @@ def groups_of(states: Sequence[RequestState]) -> deque[list[RequestState]]:
 def admit(
     waiting: deque[list[RequestState]],
     running: list[Row],
-    division: Division,
+    partition: CachePartition,
     step_tokens: int,
     multi_turn: bool,
 ) -> list[Row]:
@@ -30,33 +30,33 @@ def admit(
     prefills: list[Row] = []
     states, tokens = sum(len(row.states) for row in running), len(running)
     taken = {row.prompt_slot for row in running}
-    for slot in (slot for slot in range(division.prompts) if slot not in taken):
+    for slot in (slot for slot in range(partition.prompts) if slot not in taken):
         if not waiting:
             break
         states, tokens = states + len(waiting[0]), tokens + waiting[0][0].length
         if multi_turn and prefills:
             tokens -= common_prefix(prefills[-1].first.request.prompt, waiting[0][0].request.prompt)
-        if states > division.rows or (prefills and tokens > step_tokens):
+        if states > partition.rows or (prefills and tokens > step_tokens):
             break
         prefills.append(Row(waiting.popleft(), slot))
     return prefills
 
 
 def place_prompts(
-    prefills: list[Row], tree: PrefixTree, division: Division
+    prefills: list[Row], tree: PrefixTree, partition: CachePartition
 ) -> tuple[list[int], Copies]:
     """Each node's place. One that prompts share goes to the first, and is copied to the others."""
     places: dict[int, int] = {}
     sources, targets = [], []
     for row, path in zip(prefills, tree.paths, strict=True):
-        for node, place in zip(path, division.of_prompt(row.prompt_slot, len(path)), strict=True):
+        for node, place in zip(path, partition.of_prompt(row.prompt_slot, len(path)), strict=True):
             if places.setdefault(node, place) != place:
                 sources.append(places[node])
                 targets.append(place)
     return [places[node] for node in range(len(tree.tokens))], (sources, targets)
 
 
-def regroup(running: list[Row], division: Division) -> tuple[list[Row], Copies]:
+def regroup(running: list[Row], partition: CachePartition) -> tuple[list[Row], Copies]:
     """Drop what is done, split rows whose requests now differ, and close the slots' gaps."""
     rows: dict[tuple[int, int], Row] = {}
     for slot, row in enumerate(running):
@@ -77,6 +77,6 @@ def regroup(running: list[Row], division: Division) -> tuple[list[Row], Copies]:
     gaps = [slot for slot in range(len(rows)) if slot not in placed]
     for gap, (slot, row) in zip(gaps, moving, strict=True):
         placed[gap], cached = row, len(row.first.ids) - 1
-        sources += division.of_row(slot, cached)
-        targets += division.of_row(gap, cached)
+        sources += partition.of_row(slot, cached)
+        targets += partition.of_row(gap, cached)
     return [placed[slot] for slot in range(len(rows))], (sources, targets)

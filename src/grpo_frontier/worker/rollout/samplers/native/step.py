@@ -11,7 +11,7 @@ from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, span_bucket
-from grpo_frontier.worker.rollout.samplers.native.cache import Division, KVCache
+from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition, KVCache
 from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel
 from grpo_frontier.worker.rollout.samplers.native.layout import Decoding, MaskedTree, StepLayout
 from grpo_frontier.worker.rollout.samplers.requests import RequestState
@@ -37,19 +37,19 @@ class Shape:
     """All that decides the shapes in a step, and so which graph can take it."""
 
     bucket: Bucket
-    division: Division
+    partition: CachePartition
     row_span: int
     prompt_span: int
     grid: tuple[int, int]  # the prompts that are read, and the most rows that one has
 
     def padded_to(self, bucket: Bucket) -> "Shape":
-        division = self.division
+        partition = self.partition
         return replace(
             self,
             bucket=bucket,
-            row_span=span_bucket(self.row_span, division.row_length),
-            prompt_span=span_bucket(self.prompt_span, division.prompt_length),
-            grid=(division.prompts, division.group_size),
+            row_span=span_bucket(self.row_span, partition.row_length),
+            prompt_span=span_bucket(self.prompt_span, partition.prompt_length),
+            grid=(partition.prompts, partition.group_size),
         )
 
 
@@ -92,33 +92,34 @@ class Step:
         self._blank[_Line.PLACE] = self.cache.discard
         self._blank[[_Line.LENGTH, _Line.PROMPT_LENGTH]] = 1
         self.inputs = self._blank.to(policy.device, copy=True)
-        self.sharpness = self.inputs.new_ones(slots, 1, dtype=torch.float32)
+        self.inverse_temperature = self.inputs.new_ones(slots, 1, dtype=torch.float32)
         self.outputs = self.inputs.new_zeros(slots, draws, 3, dtype=torch.float64)
         self.some_logits = self.inputs.new_zeros(slots, _SEEN_LOGITS, dtype=torch.float32)
 
     def load(
         self,
-        division: Division,
+        partition: CachePartition,
         running: list[Row],
         prefills: list[Row],
         tree: PrefixTree,
-        places: list[int],
+        slot_mapping: list[int],
     ) -> Shape:
-        """A token for each running row, then the `tree` of new prompts, cached at `places`."""
+        """A token for each running row, then the `tree` of new prompts, at `slot_mapping`."""
         count, draws, rows = len(running), self.outputs.shape[1], running + prefills
         lengths = [len(row.first.ids) for row in running]
-        members, member_of = [0] * (division.prompts * division.group_size), []
-        prompt_lengths, sizes = [1] * division.prompts, Counter[int]()
+        members, member_of = [0] * (partition.prompts * partition.group_size), []
+        prompt_lengths, sizes = [1] * partition.prompts, Counter[int]()
         for index, row in enumerate(running):
             member_of.append(sizes[row.prompt_slot])
             sizes[row.prompt_slot] += 1
-            members[row.prompt_slot * division.group_size + member_of[-1]] = index
+            members[row.prompt_slot * partition.group_size + member_of[-1]] = index
             prompt_lengths[row.prompt_slot] = len(row.first.request.prompt)
         lines = {
             _Line.ID: [row.first.ids[-1] for row in running] + tree.tokens,
             _Line.POSITION: [row.first.length - 1 for row in running] + tree.positions,
             _Line.END: [*range(1, count + 1), *(count + end for end in tree.ends)],
-            _Line.PLACE: [division.of_row(*pair)[-1] for pair in enumerate(lengths)] + places,
+            _Line.PLACE: [partition.of_row(*pair)[-1] for pair in enumerate(lengths)]
+            + slot_mapping,
             _Line.EXTENDS: [1] * count,
             _Line.LENGTH: lengths,
             _Line.PROMPT_OF: [row.prompt_slot for row in running],
@@ -133,12 +134,12 @@ class Step:
             staged[line, : len(values)] = values
         staged[_Line.NOISE :, : len(rows)].T[:] = noise
         self.inputs.copy_(torch.from_numpy(staged))
-        factors = [[row.first.sharpness(self._spec)] for row in rows]
-        self.sharpness[: len(rows)].copy_(torch.tensor(factors))
+        factors = [[row.first.inverse_temperature(self._spec)] for row in rows]
+        self.inverse_temperature[: len(rows)].copy_(torch.tensor(factors))
 
         bucket = Bucket(count + len(tree.tokens), len(prefills), count)
         grid = max(sizes, default=-1) + 1, max(sizes.values(), default=0)
-        return Shape(bucket, division, max(lengths, default=0), max(prompt_lengths), grid)
+        return Shape(bucket, partition, max(lengths, default=0), max(prompt_lengths), grid)
 
     def run_padded(self, shape: Shape) -> None:
         """Reads nothing but the buffers, the cache and the weights, so it can be captured."""
@@ -155,13 +156,13 @@ class Step:
         self._run(self._layout(shape, prompts, shape.bucket.decodes), shape.bucket)
 
     def _layout(self, shape: Shape, prompts: Layout | None = None, start: int = 0) -> StepLayout:
-        places, decoding = self.inputs[_Line.PLACE, : shape.bucket.tokens], None
+        slot_mapping, decoding = self.inputs[_Line.PLACE, : shape.bucket.tokens], None
         if shape.bucket.decodes:
             by_row, (count, size) = self.inputs[:, : shape.bucket.decodes], shape.grid
-            members = self.inputs[_Line.MEMBERS, : count * shape.division.group_size]
+            members = self.inputs[_Line.MEMBERS, : count * shape.partition.group_size]
             decoding = Decoding(
                 self._choose_kernel,
-                shape.division,
+                shape.partition,
                 shape.row_span,
                 shape.prompt_span,
                 positions=by_row[_Line.POSITION],
@@ -171,7 +172,7 @@ class Step:
                 members=members.view(count, -1)[:, :size],
                 prompt_lengths=self.inputs[_Line.PROMPT_LENGTH, :count],
             )
-        return StepLayout(self.cache, places, decoding, prompts, start)
+        return StepLayout(self.cache, slot_mapping, decoding, prompts, start)
 
     def _run(self, layout: StepLayout, bucket: Bucket) -> torch.Tensor:
         rows, lines = bucket.decodes + bucket.prefills, self.inputs[:, : bucket.tokens]
@@ -179,5 +180,7 @@ class Step:
         if bucket.prefills:
             features = features.index_select(0, self.inputs[_Line.LAST, :rows])
         logits, noise = self._policy.logits(features), self.inputs[_Line.NOISE :, :rows].T
-        self.outputs[:rows] = choose(logits, noise.contiguous(), self._spec, self.sharpness[:rows])
+        self.outputs[:rows] = choose(
+            logits, noise.contiguous(), self._spec, self.inverse_temperature[:rows]
+        )
         return logits

@@ -131,7 +131,7 @@ class VllmSampler:
         """Stop strings are looked for here, by the rule of every sampler, so vLLM sees no text."""
         rollout = self._spec.rollout
         ends = {i for i in self._stopping.end_ids if self._stopping.is_finished([i], 2)}
-        self._scale, self._kept = states[0].sharpness(rollout) / rollout.temperature, []
+        self._scale, self._kept = states[0].inverse_temperature(rollout) / rollout.temperature, []
         prompts = [state.request.prompt for state in states]
         settings = [arguments.sampling_arguments(s.request, rollout, ends) for s in states]
         for number, new in self._engine.run(prompts, settings, streams=bool(rollout.stop)):

@@ -20,7 +20,7 @@ _KILL_ROUNDS = 10  # a process may start others while it is being killed
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Family:
+class ProcessTree:
     """A child, and every process that descends from it."""
 
     def __init__(self) -> None:
@@ -65,18 +65,18 @@ class Family:
 
 
 def fork_under_a_reaper(parent: int) -> None:
-    """Returns in a child. This process stays, to end the family if `parent` is killed."""
-    family = Family()
-    if not family.child:
+    """Returns in a child. This process stays, to end the tree if `parent` is killed."""
+    tree = ProcessTree()
+    if not tree.child:
         die_with_parent()
         return
     os.setpgid(0, 0)  # so that it survives a SIGKILL to the whole group
-    for _ in family.while_running():
+    for _ in tree.while_running():
         if os.getppid() != parent:
-            family.remember()
-            family.kill_child()
-    family.end()
-    exit_with(family.code)
+            tree.remember()
+            tree.kill_child()
+    tree.end()
+    exit_with(tree.code)
 
 
 def exit_with(code: int) -> NoReturn:

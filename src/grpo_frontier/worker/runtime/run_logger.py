@@ -18,7 +18,7 @@ def spread(count: int) -> range:
     return range(0, count, -(-count // _SAMPLES))
 
 
-class Journal:
+class RunLogger:
     def __init__(self, folder: RunFolder, writes: bool) -> None:
         self.folder, self.writes = folder, writes
 

@@ -21,9 +21,9 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.model.fused_layers import FusedLayers
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.shortcuts import Shortcuts
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.predict.libraries import nothing
 from grpo_frontier.worker.predict.short_run import short_run, worst_case
@@ -58,10 +58,10 @@ _AT_MOST = {
 class Capabilities:
     transform: LogitTransform | None
     packed: bool
-    shortcuts: Shortcuts
+    fused_layers: FusedLayers
 
 
-def run_miniature(spec: RunSpec, source: ModelSource, trains: bool) -> Capabilities:
+def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabilities:
     """For a GPU it only loads, since the libraries that would train there are not the CPU's."""
     small = worst_case(spec, longest_prompt=6, steps=1)
     small = replace(
@@ -77,18 +77,18 @@ def run_miniature(spec: RunSpec, source: ModelSource, trains: bool) -> Capabilit
     narrow = ModelSource(source.base, None, None, config, shapes.byte_tokenizer(), vocab, False)
 
     def with_the_real_length(small: RunSpec, *given: Any) -> Policy:
-        """The shortcuts that are looked for depend on how long completions are."""
+        """Which fused layers are looked for depends on how long completions are."""
         return load_policy(replace(small, rollout=spec.rollout), *given)
 
     cpu, make = torch.device("cpu"), Factories(lambda *_: narrow, with_the_real_length)
-    with short_run(small, cpu) as (_, small, world, journal):
-        run = Run(small, world, journal, Meters(cpu, nothing), make)
+    with short_run(small, cpu) as (_, small, world, logger):
+        run = Run(small, world, logger, Meters(cpu, nothing), make)
         if trains:
             run.run()
             _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))
     policy = run.trainer.policy
     return Capabilities(
-        policy.head().transform if policy.splits else None, policy.packed, policy.shortcuts
+        policy.head().transform if policy.splits else None, policy.packed, policy.fused_layers
     )
 
 

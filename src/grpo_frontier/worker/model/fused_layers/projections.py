@@ -152,12 +152,14 @@ class _Joined:
         return matmul.packed(weight, _PACKED_FOR_ROWS) if matmul.can_pack(weight) else weight, bias
 
 
-def copied(model: nn.Module, groups: Sequence[Sequence[str]], room: int) -> tuple[Forwards, int]:
-    """Copies of as many groups as fit in `room` bytes, and their size."""
+def copied(
+    model: nn.Module, groups: Sequence[Sequence[str]], free_bytes: int
+) -> tuple[Forwards, int]:
+    """Copies of as many groups as fit in `free_bytes` bytes, and their size."""
     forwards: Forwards = {}
     size = 0
-    for names, layers in _worth_copying(model, groups if room > 0 else ()):
-        if size + (more := sum(layer.base.weight.nbytes for layer in layers)) <= room:
+    for names, layers in _worth_copying(model, groups if free_bytes > 0 else ()):
+        if size + (more := sum(layer.base.weight.nbytes for layer in layers)) <= free_bytes:
             forwards |= _forwards(names, _Joined(layers, keep=True))
             size += more
     return forwards, size

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from grpo_frontier.worker.model.shortcuts import norms, projections, rotary
+from grpo_frontier.worker.model.fused_layers import norms, projections, rotary
 
 # An object, the name of one of its attributes, and the function to put there.
 Replacement = tuple[Any, str, Callable[..., Any]]
@@ -38,7 +38,7 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Shortcuts:
+class FusedLayers:
     """Modules are given by their names."""
 
     rms_norm: dict[str, norms.Norm] = field(default_factory=dict)
@@ -49,29 +49,29 @@ class Shortcuts:
     @staticmethod
     def suggested_by(
         model: nn.Module, run: Callable[[], Tensor], with_copies: bool
-    ) -> tuple["Shortcuts", Tensor]:
+    ) -> tuple["FusedLayers", Tensor]:
         """What looks possible and is still to be checked, and what `run` gives without it."""
         with projections.watching_inputs(model) as groups:
             expected = run()
         copies = tuple(map(tuple, groups)) if with_copies else ()
         lora = tuple(projections.adapters(model))
-        return Shortcuts(norms.find(model), rotary.find(model), lora, copies), expected
+        return FusedLayers(norms.find(model), rotary.find(model), lora, copies), expected
 
     @property
     def names(self) -> list[str]:
         return [kind.name for kind in fields(self) if getattr(self, kind.name)]
 
-    def only(self, holds: Callable[["Shortcuts"], bool]) -> "Shortcuts":
+    def only(self, holds: Callable[["FusedLayers"], bool]) -> "FusedLayers":
         """Without each kind that fails beside those before it."""
         kept: dict[str, Any] = {}
         for name in self.names:
-            if holds(Shortcuts(**kept, **{name: getattr(self, name)})):
+            if holds(FusedLayers(**kept, **{name: getattr(self, name)})):
                 kept[name] = getattr(self, name)
-        return Shortcuts(**kept)
+        return FusedLayers(**kept)
 
-    def prepare(self, model: nn.Module, room: int) -> Prepared:
-        """For the weights as they are now, of which at most `room` bytes are copied."""
-        copies, copied = projections.copied(model, self.copies, room)
+    def prepare(self, model: nn.Module, free_bytes: int) -> Prepared:
+        """For the weights as they are now, of which at most `free_bytes` bytes are copied."""
+        copies, copied = projections.copied(model, self.copies, free_bytes)
         return Prepared(self._replacements(model, copies), copied)
 
     def for_checking(self, model: nn.Module) -> Prepared:

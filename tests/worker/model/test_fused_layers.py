@@ -8,9 +8,9 @@ from grpo_frontier.ops import matmul
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.evaluation.scores import evaluate
 from grpo_frontier.worker.model import capabilities
-from grpo_frontier.worker.model.shortcuts import norms
+from grpo_frontier.worker.model.fused_layers import norms
 from grpo_frontier.worker.rollout.samplers.native.step import Step
-from grpo_frontier.worker.runtime.journal import Journal
+from grpo_frontier.worker.runtime.run_logger import RunLogger
 from tests.models import make_trainer, plain_logps, plain_model, save_tiny
 from tests.operators import Operators
 from tests.tensors import tensor_peak
@@ -46,10 +46,10 @@ def assert_sampler_agrees_with_trainer(trainer, within=1e-4):
         ("gpt2", "copies"),
     ],
 )
-def test_a_family_takes_the_shortcuts_that_it_allows(family, expected, tmp_path):
+def test_a_family_takes_the_fused_layers_that_it_allows(family, expected, tmp_path):
     name = save_tiny(tmp_path / "model", family, edit=uneven_norms)
     trainer = make_trainer(tmp_path, LONG | {"model.name": name})
-    trainer.collector.sampler._room = 2**30
+    trainer.collector.sampler._free_bytes = 2**30
     rollouts, effective = sampled(trainer), trainer.collector.sampler.effective
     assert effective["rollout.shortcuts"] == expected
     with torch.no_grad():
@@ -57,17 +57,17 @@ def test_a_family_takes_the_shortcuts_that_it_allows(family, expected, tmp_path)
     torch.testing.assert_close(rollouts.sampler_logp, exact.float(), atol=1e-4, rtol=0)
 
 
-def test_a_shortcut_that_changes_the_models_answers_is_dropped_alone(tmp_path, monkeypatch):
+def test_a_fused_layer_that_changes_the_models_answers_is_dropped_alone(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path, LONG | {"model.name": save_tiny(tmp_path / "model")})
     find = norms.find
     monkeypatch.setattr(
         norms, "find", lambda model: {k: replace(v, eps=0.1) for k, v in find(model).items()}
     )
-    assert capabilities.find_shortcuts(trainer.policy, True).names == ["rotary", "copies"]
+    assert capabilities.find_fused_layers(trainer.policy, True).names == ["rotary", "copies"]
 
 
-@pytest.mark.parametrize("room", [0, 2**30])
-def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(room, tmp_path):
+@pytest.mark.parametrize("free_bytes", [0, 2**30])
+def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(free_bytes, tmp_path):
     name = save_tiny(tmp_path / "model", "qwen2", edit=uneven_norms)
     changes = {
         "model.name": name,
@@ -80,18 +80,18 @@ def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(room, tmp_pa
         trainer.policy.model,
         modeling_qwen2.apply_rotary_pos_emb,
     )
-    sampler._room = room
+    sampler._free_bytes = free_bytes
     assert not any(w.any() for key, w in model.named_parameters() if "lora_B" in key)
     for _ in range(2):
         train_once(trainer)
         before = {key: weight.clone() for key, weight in model.state_dict().items()}
         assert_sampler_agrees_with_trainer(trainer)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert len(trainer.policy.shortcuts.lora) == 5
-    assert ("copies" in sampler.effective["rollout.shortcuts"]) == bool(room)
-    joined = [len(group) for group in trainer.policy.shortcuts.copies]
+    assert len(trainer.policy.fused_layers.lora) == 5
+    assert ("copies" in sampler.effective["rollout.shortcuts"]) == bool(free_bytes)
+    joined = [len(group) for group in trainer.policy.fused_layers.copies]
     assert joined == [3, 1, 2, 1] * 2 + [1]
-    assert bool(sampler._copied) == bool(room)
+    assert bool(sampler._copied) == bool(free_bytes)
     assert not any("forward" in vars(module) for module in model.modules())
     assert modeling_qwen2.apply_rotary_pos_emb is rotary
 
@@ -114,7 +114,7 @@ def test_packed_weights_follow_updates_and_stay_within_what_an_update_holds(lean
 
 @pytest.mark.parametrize("changes", [{"cuda_graph.name": "linear"}, {"rollout.max_new_tokens": 31}])
 def test_nothing_is_copied_under_kept_graphs_or_for_short_completions(changes, tmp_path):
-    assert make_trainer(tmp_path, LONG | changes).collector.sampler._room == 0
+    assert make_trainer(tmp_path, LONG | changes).collector.sampler._free_bytes == 0
 
 
 def test_a_decode_step_at_the_depth_of_qwen3_takes_at_most_800_operators(tmp_path, monkeypatch):
@@ -135,8 +135,8 @@ def test_a_decode_step_at_the_depth_of_qwen3_takes_at_most_800_operators(tmp_pat
     for module in trainer.policy.modules():  # as on a GPU, whatever this CPU can multiply
         if isinstance(module, torch.nn.Linear):
             module.__class__ = torch.nn.Linear
-    trainer.policy.shortcuts = capabilities.find_shortcuts(trainer.policy, True)
-    trainer.collector.sampler._room = 2**30
+    trainer.policy.fused_layers = capabilities.find_fused_layers(trainer.policy, True)
+    trainer.collector.sampler._free_bytes = 2**30
     sampled(trainer)
     assert 28 * 20 < counts[-1].total() <= 800, counts[-1]
 
@@ -149,8 +149,8 @@ def test_an_evaluation_is_the_same_to_the_bit_whatever_room_training_has(tmp_pat
     sampler = trainer.collector.sampler
     generate = sampler.generate
     sampler.generate = lambda requests: seen.append(generate(requests)) or seen[-1]
-    for sampler._room in (0, 2**30):
-        evaluate(trainer.collector, Journal(RunFolder(tmp_path), writes=True), 1, 1)
+    for sampler._free_bytes in (0, 2**30):
+        evaluate(trainer.collector, RunLogger(RunFolder(tmp_path), writes=True), 1, 1)
         sampled(trainer)
     assert seen[0] == seen[2]
     assert seen[1] != seen[3]
