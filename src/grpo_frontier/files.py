@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,48 @@ def replace_file(path: Path, data: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write, which takes the place of `folder` once it is whole on the disk."""
+    recover_folder(folder)
+    partial, previous = _beside(folder)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        for path in partial.rglob("*"):
+            if path.is_file():  # safetensors makes its files private, whatever the umask
+                path.chmod(partial.stat().st_mode & 0o666)
+            _flush(path)
+        _flush(partial)
+        if folder.exists():
+            folder.rename(previous)
+        partial.rename(folder)
+        _flush(folder.parent)
+    finally:
+        recover_folder(folder)
+
+
+def recover_folder(folder: Path) -> None:
+    """Clear up after `replacing_folder`, wherever it was stopped."""
+    partial, previous = _beside(folder)
+    if previous.exists() and not folder.exists():
+        previous.rename(folder)
+    for leftover in (partial, previous):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _beside(folder: Path) -> tuple[Path, Path]:
+    return folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.previous")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def append_to_file(path: Path, lines: bytes) -> None:

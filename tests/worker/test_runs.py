@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 import torch
 
+from grpo_frontier import files
 from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
 from grpo_frontier.stops import GRACE_VARIABLE
 from grpo_frontier.worker import train
-from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.plain import PlainEngine
 from grpo_frontier.worker.measure import meters
 from grpo_frontier.worker.update.passes import Updater
@@ -255,14 +255,14 @@ def test_an_interrupt_loses_no_recorded_step(tmp_path):
 
 
 def die_in_the_second_checkpoint():
-    flush = checkpoint._flush
+    flush = files._flush
 
-    def dying(*paths):
-        if (paths[-1].parent / "step-1").exists():
+    def dying(path):
+        if path.name == ".step-2.partial":
             os.kill(os.getpid(), signal.SIGKILL)
-        flush(*paths)
+        flush(path)
 
-    checkpoint._flush = dying
+    files._flush = dying
 
 
 def limit_file_size():
@@ -303,7 +303,7 @@ def test_a_killed_run_resumes_to_the_same_bits_under_each_optimizer(tmp_path, ch
 def test_a_kill_or_a_full_disk_during_a_checkpoint_loses_nothing_older(tmp_path):
     changes = {"train.checkpoint_every": 1, "train.steps": 3}
     folder = run(tmp_path / "hurt", changes, die_in_the_second_checkpoint, status="crashed")
-    assert {path.name for path in folder.checkpoints_dir.iterdir()} == {"step-1", ".partial"}
+    assert {path.name for path in folder.checkpoints_dir.iterdir()} == {"step-1", ".step-2.partial"}
 
     changes["resume"] = str(folder.path)
     run(folder.path, changes, limit_file_size, status="crashed")

@@ -6,15 +6,13 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from hydra._internal.core_plugins.bash_completion import BashCompletion
-from hydra._internal.core_plugins.fish_completion import FishCompletion
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer, config_root
+from grpo_frontier.lab.config.hydra_internals import SHELLS, completions
 
-_SHELLS = {"bash": BashCompletion, "zsh": BashCompletion, "fish": FishCompletion}
 _WITH_OVERRIDES = ("run", "predict", "eval", "preview")
 _NAME, _FOLDER = ("-cn", "--config-name"), ("-cd", "--config-dir")
 
@@ -22,13 +20,13 @@ _NAME, _FOLDER = ("-cn", "--config-name"), ("-cd", "--config-dir")
 def complete(words: list[str], commands: Iterable[str]) -> int:
     """`words` is what Hydra's -sc takes, as install=bash."""
     action, _, shell = " ".join(words).partition("=")
-    if action not in ("install", "uninstall", "query") or shell not in _SHELLS:
+    if action not in ("install", "uninstall", "query") or shell not in SHELLS:
         raise BadInput(
-            f"-sc takes install=SHELL or uninstall=SHELL, for {', '.join(_SHELLS)}. "
+            f"-sc takes install=SHELL or uninstall=SHELL, for {', '.join(SHELLS)}. "
             'Turn completion on with: eval "$(grpo-frontier -sc install=bash)"'
         )
     if action != "query":
-        getattr(_SHELLS[shell](Composer.open().loader), action)()
+        getattr(SHELLS[shell](Composer.open().loader), action)()
         return 0
     line = os.environ.get("COMP_LINE", "")
     line = line[: int(os.environ.get("COMP_POINT") or len(line))]
@@ -55,7 +53,7 @@ def _candidates(line: str, commands: Iterable[str]) -> list[str]:
     # Of the earlier words, only a group's option can change what there is to choose from.
     groups = composer.loader.list_groups("")
     chosen = [text for text in before if text.partition("=")[0] in groups and "," not in text]
-    found = BashCompletion(composer.loader)._query(composer.name, " ".join([*chosen, word]))
+    found = completions(composer.loader, composer.name, " ".join([*chosen, word]))
     values = composer.values(chosen)  # Hydra would go on into a list, as in task.tools.
     lists = {f"{key}.": f"{key}=" for key, value in values.items() if isinstance(value, list)}
     return [lists.get(text, text) for text in found if text != "preset/"]

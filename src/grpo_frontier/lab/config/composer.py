@@ -14,9 +14,7 @@ from typing import Any, Self
 
 import yaml
 from hydra import version
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobRuntime, setup_globals
@@ -28,8 +26,8 @@ from omegaconf.errors import OmegaConfBaseException
 import grpo_frontier
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hints, presets
+from grpo_frontier.lab.config.hydra_internals import open_loader
 from grpo_frontier.lab.config.interpolation import interpolated
-from grpo_frontier.lab.config.loader import Loader
 from grpo_frontier.lab.config.mappings import merged
 from grpo_frontier.lab.config.models import model_size
 from grpo_frontier.lab.config.overrides import (
@@ -103,11 +101,8 @@ class Composer:
         if name not in (BASE_CONFIG, *known):
             raise BadInput(f"There is no config or sweep named {name}. {suggest(name, known)}")
 
-        path = create_config_search_path(str(config_root() / "conf"))
-        for folder in folders:
-            provider = "sweeps" if folder is folders[-1] else "command-line"
-            path.prepend(provider, f"file://{folder.resolve()}", SearchPathQuery(provider="schema"))
-        return cls(Loader(path), name)
+        *own_folders, sweeps = folders
+        return cls(open_loader(config_root() / "conf", sweeps, own_folders), name)
 
     def config(self, overrides: Sequence[str]) -> DictConfig:
         """Hydra's config under these overrides, leaving out sweeps and the run's plain keys."""

@@ -4,15 +4,14 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hydra_keys, unused
 from grpo_frontier.lab.config.composer import Composer, explained, plain_data, resolved, spec_of
+from grpo_frontier.lab.config.hydra_internals import sweep_context
 from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import for_hydra_alone, parse, value_of
 from grpo_frontier.lab.config.space import check_grid, split
@@ -83,7 +82,7 @@ def _sweep(
         check_grid(split([*space, *settings], composer.loader)[1])
         settings = [for_hydra_alone(text) for text in settings]
     instance = Plugins.instance().instantiate_sweeper(
-        hydra_context=HydraContext(composer.loader, Callbacks(config)),
+        hydra_context=sweep_context(composer.loader, config),
         task_function=_run_job,
         config=config,
     )

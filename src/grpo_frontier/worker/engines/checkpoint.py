@@ -7,7 +7,6 @@ reference from the starting model, so neither is stored.
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -18,6 +17,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.files import replacing_folder
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.engines import checkpoint_format_1 as format_1
@@ -138,26 +138,16 @@ def save(
             for parameter, name in shard:
                 engine.get_state(parameter, name)  # under ZeRO, each process holds a part of it
         return
-    partial, final = folder / ".partial", folder / f"step-{progress.step}"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    final = folder / f"step-{progress.step}"
+    with replacing_folder(final) as partial:
         contents = {"tensors": _described(engine.layout), "shards": list(shards)}
         (partial / _STATE).write_text(json.dumps({"format": FORMAT} | asdict(progress) | contents))
         for file, shard in shards.items():
             _write_shard(partial / file, shard, engine)
         if probe_state:
             safetensors.torch.save_file(probe_state, partial / _PROBE)
-        files = sorted(partial.iterdir())
-        for path in files:
-            shutil.copymode(partial / _STATE, path)  # safetensors makes its files private
-        sums = (f"{_digest(path)}  {path.name}\n" for path in files)
+        sums = [f"{_digest(path)}  {path.name}\n" for path in sorted(partial.iterdir())]
         (partial / _SUMS).write_text("".join(sums))
-        _flush(*partial.iterdir(), partial)
-        partial.rename(final)
-        _flush(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     for older in set(folder.glob("step-*")) - {final}:
         shutil.rmtree(older)
 
@@ -229,12 +219,3 @@ def _described(layout: Layout) -> dict[str, tuple[list[int], str]]:
 def _digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

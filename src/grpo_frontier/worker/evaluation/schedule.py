@@ -3,11 +3,12 @@
 import math
 from pathlib import Path
 
+from grpo_frontier.files import recover_folder
 from grpo_frontier.records import write_json
 from grpo_frontier.worker.build import Trainer
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.model.saving import recover, save_model
+from grpo_frontier.worker.model.saving import save_model
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.safe_stop import SafeStop
 
@@ -30,7 +31,7 @@ class Evaluations:
             return
         known = []
         if self._logger.writes:
-            recover(folder.best_model_dir)
+            recover_folder(folder.best_model_dir)
             known = [(folder.best_score(), folder.evaluations().get(done))]
         ((self._best, recorded),) = self._world.gather(known)
         if recorded is None:  # the run may have stopped between a checkpoint and its evaluation

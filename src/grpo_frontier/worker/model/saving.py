@@ -2,14 +2,15 @@
 
 import copy
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from grpo_frontier.files import replacing_folder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import lora, multimodal
 from grpo_frontier.worker.model.policy import Policy
@@ -41,7 +42,7 @@ def save_model(
     tokenizer.chat_template = origin.chat_template or tokenizer.chat_template
     source = replace(source, tokenizer=tokenizer)
     merges = may_merge and spec.model.dtype == "float32" and not origin.is_quantized
-    with replacing(folder) as partial:
+    with replacing_folder(folder) as partial:
         if spec.lora.rank and spec.model.init == "pretrained":
             _save_for_original_base(policy, source, partial / "adapter")
         if spec.lora.rank and (origin.adapter or spec.model.init != "pretrained"):
@@ -55,37 +56,6 @@ def save_model(
                 "plain weights that can be moved, run grpo-frontier export with --merge."
             )
         add_files(partial)
-
-
-@contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write, which takes the place of `folder` once it is whole."""
-    recover(folder)
-    partial, previous = _beside(folder)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        for file in filter(Path.is_file, partial.rglob("*")):
-            # safetensors makes its files private, whatever the umask. A new folder follows it.
-            file.chmod(partial.stat().st_mode & 0o666)
-        if folder.exists():
-            folder.rename(previous)
-        partial.rename(folder)
-    finally:
-        recover(folder)
-
-
-def recover(folder: Path) -> None:
-    """Clear up after `replacing`, wherever it was stopped."""
-    partial, previous = _beside(folder)
-    if previous.exists() and not folder.exists():
-        previous.rename(folder)
-    for leftover in (partial, previous):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def _beside(folder: Path) -> tuple[Path, Path]:
-    return folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.previous")
 
 
 def _save_for_original_base(policy: Policy, source: ModelSource, folder: Path) -> None:

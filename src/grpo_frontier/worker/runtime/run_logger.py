@@ -61,7 +61,8 @@ class RunLogger:
             return
         folder = self.folder
         blank_torn_lines(folder.events_file)
-        shutil.rmtree(folder.checkpoints_dir / ".partial", ignore_errors=True)
+        for unfinished in folder.checkpoints_dir.glob("*.partial"):
+            shutil.rmtree(unfinished)
         folder.emit("resume", step)
         # The first and the last evaluation are always made again.
         evaluated = {n for n in folder.evaluations() if n != step or 0 < step < last_step}
