@@ -36,6 +36,9 @@ STORED = Path(__file__).parents[1] / "stored"
 
 def unpack(version, lab):
     """Into the lab's folder, with each database made from its dump."""
+    from mlflow.tracking._tracking_service import utils
+
+    utils._artifact_repos_cache.clear()  # it is kept by run id, which every copy of a sample shares
     source = STORED / version
     target = lab.path if (source / "outputs").exists() else lab.outputs
     shutil.copytree(source, target, dirs_exist_ok=True)

@@ -100,7 +100,7 @@ def test_a_run_goes_on_when_its_output_cannot_be_written(bare_lab, obstacle, mon
 def test_a_token_reaches_no_file_and_no_output(lab):
     token = "s3cr3t-t0k3n-value"
     done = lab.run("train.steps=1", f"task.system_prompt={token}", HF_TOKEN=token)
-    assert "started with ***" in lab.folders()[0].log_file.read_text()
+    assert "started with ${oc.env:HF_TOKEN}" in lab.folders()[0].log_file.read_text()
     assert token not in done.out + done.err
     assert lab.folders()[0].read_spec().task.system_prompt == "${oc.env:HF_TOKEN}"
     assert [file for file, data in contents(lab.outputs).items() if token.encode() in data] == []
