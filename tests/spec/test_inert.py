@@ -114,7 +114,7 @@ UNDER_DEEPSPEED = [{"train.processes": 2}, {"offload.zero_stage": 1}, {"offload.
 
 def with_inert_keys_changed(context):
     spec = quick_spec(BASE | context)
-    changes = {key: OTHER[key] for key in spec.inert() - REFUSED if key not in context}
+    changes = {key: OTHER[key] for key in spec.inert().keys() - REFUSED if key not in context}
     if "task.reward_weights" in changes:
         changes["task.reward_weights"] = [1.0] * len(changes.get("task.rewards", spec.task.rewards))
     if "task.main_reward" in changes:
@@ -185,7 +185,7 @@ def test_the_comparison_sees_a_key_that_changes_only_a_metric(outcome):
 
 def test_tools_that_run_one_at_a_time_have_no_timeout_but_keep_their_turns():
     idle = quick_spec(SUMS | {"task.tools": ["calculator"], "rollout.tool_concurrency": 0}).inert()
-    assert idle & {"rollout.tool_timeout", "rollout.max_turns"} == {"rollout.tool_timeout"}
+    assert idle.keys() & {"rollout.tool_timeout", "rollout.max_turns"} == {"rollout.tool_timeout"}
 
 
 def neighbours(spec):

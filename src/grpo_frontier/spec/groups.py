@@ -4,7 +4,7 @@ The values here are frozen. Each says what a stored run did if it lacks that key
 sweeps are named by how they differ from them.
 
 `check` refuses combinations that cannot work. `inert` names the keys that have no effect given the
-others, which keeps them out of a run's identity.
+others, which keeps them out of a run's identity, and says why.
 """
 
 from dataclasses import dataclass
@@ -12,13 +12,17 @@ from dataclasses import dataclass
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting
 
+# For each inert key, the words that follow "has no effect" in a notice. A key with None gets no
+# notice: it is obeyed, as a label or a scratch folder is, but its value does not tell runs apart.
+Inert = dict[str, str | None]
+
 
 class Group:
     def check(self) -> None:
         """Raise `BadInput` if the keys of this group contradict each other."""
 
-    def inert(self) -> set[str]:
-        return set()
+    def inert(self) -> Inert:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,8 @@ class ModelSpec(Group):
         if self.revision and self.name == "tiny":
             raise BadInput("model.revision is for a model on the hub, and tiny is built in.")
 
-    def inert(self) -> set[str]:
-        return {"master_weights"} if self.dtype == "float32" else set()
+    def inert(self) -> Inert:
+        return {"master_weights": "with model.dtype=float32"} if self.dtype == "float32" else {}
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,8 @@ class LoraSpec(Group):
     alpha: float = setting(32.0, above=0)
     targets: list[str] = setting([])
 
-    def inert(self) -> set[str]:
-        return set() if self.rank else {"alpha", "targets"}
+    def inert(self) -> Inert:
+        return {} if self.rank else dict.fromkeys(("alpha", "targets"), "without LoRA (lora=r16)")
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,9 @@ class HeadSpec(Group):
     chunk_tokens: int = setting(0, at_least=0)
     k: int = setting(256, at_least=1)
 
-    def inert(self) -> set[str]:
-        return {"full": {"chunk_tokens", "k"}, "sparse": set()}.get(self.name, {"k"})
+    def inert(self) -> Inert:
+        keys: Inert = {} if self.name == "sparse" else {"k": "without head=sparse"}
+        return keys | ({"chunk_tokens": "with head=full"} if self.name == "full" else {})
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,10 @@ class EntropySpec(Group):
         """The estimator in effect: k=0 means exact."""
         return "exact" if self.k == 0 and self.name != "none" else self.name
 
-    def inert(self) -> set[str]:
-        return {"k"} if self.estimator in ("exact", "none") else set()
+    def inert(self) -> Inert:
+        if self.name in ("exact", "none"):
+            return {"k": "without entropy=topk or topk_tail"}
+        return {} if self.k else {"k": None}
 
 
 @dataclass(frozen=True)
@@ -111,9 +118,13 @@ class AlgoSpec(Group):
     def trains_on_entropy(self) -> bool:
         return self.entropy_coef != 0 or self.top_entropy_quantile < 1
 
-    def inert(self) -> set[str]:
-        keys = {"name"} if self.beta else {"name", "kl_times_ratio"}
-        return keys if self.dynamic_sampling else keys | {"max_sampling_rounds"}
+    def inert(self) -> Inert:
+        keys: Inert = {"name": None}
+        if not self.beta:
+            keys["kl_times_ratio"] = "without algo.beta above 0"
+        if not self.dynamic_sampling:
+            keys["max_sampling_rounds"] = "without algo.dynamic_sampling=true"
+        return keys
 
 
 @dataclass(frozen=True)
@@ -181,13 +192,15 @@ class OffloadSpec(Group):
             if conflict:
                 raise BadInput(message)
 
-    def inert(self) -> set[str]:
-        keys = {"name", "disk_dir"}
+    def inert(self) -> Inert:
+        keys: Inert = {"name": None, "disk_dir": None}
+        if not (self.moments_to_disk or self.reference):
+            keys["disk_dir"] = "without offload=disk or an offloaded reference model"
         if not self.streams_state:
-            keys.add("disk_buffer_mib")
+            keys["disk_buffer_mib"] = "without offload=disk or host"
         by_deepspeed = self.optimizer_to_cpu or self.params_to_cpu
         if not (by_deepspeed or self.moments_to_host or self.activations or self.reference):
-            keys.add("pin_memory")
+            keys["pin_memory"] = "unless something is offloaded to the host"
         return keys
 
 
@@ -200,12 +213,15 @@ class CudaGraphSpec(Group):
     sizes: list[int] = setting([], at_least=1)
     mixed_prefill_count: int = setting(16, at_least=0)
 
-    def inert(self) -> set[str]:
+    def inert(self) -> Inert:
         if self.name == "none":
-            return {"count", "max_requests", "max_tokens", "sizes", "mixed_prefill_count"}
-        keys = {"max_requests"} if self.sizes else set()
+            sizes = ("count", "max_requests", "max_tokens", "sizes", "mixed_prefill_count")
+            return dict.fromkeys(sizes, "without cuda_graph=linear or exponential")
+        keys: Inert = {"max_requests": "with cuda_graph.sizes"} if self.sizes else {}
         if self.mixed_prefill_count == 0:
-            keys |= {"max_tokens", "count"} if self.sizes else {"max_tokens"}
+            keys["max_tokens"] = "with cuda_graph.mixed_prefill_count=0"
+            if self.sizes:
+                keys["count"] = "with cuda_graph.sizes and cuda_graph.mixed_prefill_count=0"
         return keys
 
 
@@ -238,8 +254,8 @@ class RolloutIsSpec(Group):
     threshold: float = setting(2.0, at_least=1)
     veto: float = setting(1e-4, at_least=0, below=1)
 
-    def inert(self) -> set[str]:
-        return {"mode"} if self.level == "none" else set()
+    def inert(self) -> Inert:
+        return {"mode": "with rollout_is.level=none"} if self.level == "none" else {}
 
 
 @dataclass(frozen=True)
@@ -303,8 +319,8 @@ class ProbeSpec(Group):
     every: int = setting(5, at_least=0)
     tokens: int = setting(256, at_least=1)
 
-    def inert(self) -> set[str]:
-        return set() if self.every else {"tokens"}
+    def inert(self) -> Inert:
+        return {} if self.every else {"tokens": "with probe.every=0"}
 
 
 @dataclass(frozen=True)

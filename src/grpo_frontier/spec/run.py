@@ -98,25 +98,31 @@ class RunSpec:
         )
         return replace(self, task=synthetic, rollout=replace(self.rollout, max_turns=turns))
 
-    def inert(self) -> set[str]:
-        """The keys whose values change nothing that this run computes or measures."""
-        idle = {f"{name}.{key}" for name, group in self._groups().items() for key in group.inert()}
+    def inert(self) -> groups.Inert:
+        """The keys whose values change nothing that this run computes or measures, and why."""
+        by_group = {name: group.inert() for name, group in self._groups().items()}
         if not self.algo.beta or self.lora.rank:
-            unused = replace(self.offload, reference=False).inert() | {"reference"}
-            idle |= {f"offload.{key}" for key in unused}
+            by_group["offload"] = replace(self.offload, reference=False).inert() | {
+                "reference": "without a separate reference model: algo.beta above 0, and no LoRA"
+            }
+        idle = flatten(by_group)
         if not sizing.zero_stage(self.offload, self.train):
-            idle |= {"offload.reduce_bucket_mib", "offload.gather_bucket_mib"}
+            why = "without DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
+            idle |= {"offload.reduce_bucket_mib": why, "offload.gather_bucket_mib": why}
         if not self.task.evaluates:
-            idle |= {"eval.every", "eval.samples", "eval.temperature", "eval.keep_best"}
-        if not self.task.has_tools:
-            idle |= {"rollout.max_tool_tokens", "rollout.tool_timeout", "rollout.tool_concurrency"}
-            idle |= set() if self.task.name == "synthetic" else {"rollout.max_turns"}
+            for key in ("every", "samples", "temperature", "keep_best"):
+                idle[f"eval.{key}"] = "without held-out prompts: task.eval_size above 0"
         if not self.rollout.tool_concurrency:
-            idle.add("rollout.tool_timeout")
+            idle["rollout.tool_timeout"] = "with rollout.tool_concurrency=0"
+        if not self.task.has_tools:
+            turns = () if self.task.name == "synthetic" else ("max_turns",)
+            for key in ("max_tool_tokens", "tool_timeout", "tool_concurrency", *turns):
+                idle[f"rollout.{key}"] = "without task.tools or task.environment"
         if not self.model.rounds_updates:
-            idle.add("optimizer.rounding")
+            idle["optimizer.rounding"] = "without 16-bit weights and model.master_weights=false"
         if not self.optimizer.is_adam:
-            idle |= {"train.adam_beta1", "train.adam_beta2"}
+            why = "without optimizer=adamw or adamw_8bit"
+            idle |= {"train.adam_beta1": why, "train.adam_beta2": why}
         return idle
 
     def lossy(self) -> dict[str, Any]:
@@ -142,7 +148,7 @@ class RunSpec:
 
     def active(self) -> dict[str, Any]:
         """The flat settings that shape the run: no paths, labels or keys without effect."""
-        left_out = self.inert() | _PATHS | _SAFEGUARDS
+        left_out = self.inert().keys() | _PATHS | _SAFEGUARDS
         flat = flatten(self.to_dict()) | {"entropy.name": self.entropy.estimator}
         if self.cuda_graph.name == "exponential" and self.cuda_graph.mixed_prefill_count:
             flat["cuda_graph.mixed_prefill_count"] = 1  # its grid only asks whether this is 0

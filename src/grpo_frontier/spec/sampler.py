@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting
-from grpo_frontier.spec.groups import CudaGraphSpec, Group
+from grpo_frontier.spec.groups import CudaGraphSpec, Group, Inert
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,8 @@ class SamplerSpec(Group):
     name: str = setting("native", choices=("native", "vllm"))
     memory_share: float | None = setting(None, above=0, below=1)
 
-    def inert(self) -> set[str]:
-        return set() if self.name == "vllm" else {"memory_share"}
+    def inert(self) -> Inert:
+        return {} if self.name == "vllm" else {"memory_share": "without sampler=vllm"}
 
     def check_beside(self, others: Mapping[str, Any]) -> None:
         """`others` are a run's dotted keys."""

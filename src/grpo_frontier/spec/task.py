@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting, suggest
-from grpo_frontier.spec.groups import Group
+from grpo_frontier.spec.groups import Group, Inert
 
 ANSWER_REWARDS = ("number", "math", "exact", "choice")  # these compare with the row's answer
 BUILT_IN_REWARDS = (*ANSWER_REWARDS, "r1_format", "length_penalty")
@@ -123,17 +123,18 @@ class TaskSpec(Group):
         if self.name == "environment" and not self.environment:
             raise BadInput("task=environment needs one. Set task.environment=file.py:Class.")
 
-    def inert(self) -> set[str]:
+    def inert(self) -> Inert:
         if self.name == "synthetic":
             read = {"name", "eval_size", "max_prompt_tokens", "distinct_prompts"}
-            return {item.name for item in fields(self)} - read
-        keys = {"distinct_prompts", *(_READING_KEYS if self.name in RESERVED else ())}
+            return {key.name: "with task=synthetic" for key in fields(self) if key.name not in read}
+        unread = ("distinct_prompts", *(_READING_KEYS if self.name in RESERVED else ()))
+        keys: Inert = dict.fromkeys(unread, f"with task={self.name}")
         if not self.needs_answers:
-            keys.add("require_finished")
+            keys["require_finished"] = "without a built-in reward that compares answers"
         if "length_penalty" not in self.rewards:
-            keys.add("free_tokens")
+            keys["free_tokens"] = "without the reward length_penalty"
         if all(weight == 1 for weight in self.reward_weights):
-            keys.add("reward_weights")
+            keys["reward_weights"] = None
         return keys
 
     def _check_source(self) -> None:

@@ -23,11 +23,12 @@ def notes(done):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        ("entropy.k=64", "entropy.k=64 has no effect. It needs entropy=topk"),
-        ("lora.alpha=8", "lora.alpha=8 has no effect. It needs LoRA"),
-        ("offload.disk_dir=/scratch", "It needs offload=disk"),
+        ("entropy.k=64", "entropy.k=64 has no effect without entropy=topk"),
+        ("lora.alpha=8", "lora.alpha=8 has no effect without LoRA"),
+        ("offload.disk_dir=/scratch", "without offload=disk"),
         ("offload.reference=true algo.beta=0.1 lora.rank=4", "and no LoRA"),
         ("task.split=test", "task.split=test has no effect with task=arithmetic"),
+        ("sampler.memory_share=0.5", "has no effect without sampler=vllm."),
         ("algo.clip_high=0.3", "train.updates_per_batch above 1"),
         ("entropy.name=topk entropy.k=0 task.reward_weights=[1] lora.rank=4 lora.alpha=8", None),
         ("offload.moments_to_disk=true offload.disk_dir=/scratch", None),

@@ -100,7 +100,7 @@ def test_a_setting_that_cannot_run_is_given_up_after_two_values():
         (["train.lr=0"], {"tune": ["train.lr"]}, "train.lr=0.0 is not a positive number"),
         ([], {"tune": ["train.schedule"]}, "not a positive number"),
         ([], {"tune": ["train.share_prefixes"]}, "not a positive number"),
-        ([], {"tune": ["lora.alpha"]}, "has no effect. It needs LoRA"),
+        ([], {"tune": ["lora.alpha"]}, "has no effect without LoRA"),
         (["seed=3"], {"tune": ["seed"]}, "no setting of the training"),
         ([], {"tune": ["train.lr", "train.lr"]}, "twice"),
         (["eval.only=true"], {"tune": ["rollout.temperature"]}, "does not train"),
@@ -130,7 +130,7 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
     assert [plan.spec(plan.point_of(trial)).lora.rank for trial in trials] == [2, 2, 4, 4, 2, 2]
     assert plan.notices() == [
         "In b, lora.rank=2 has no effect, because lora.rank=4 comes after it.",
-        "In b, head.k=8 has no effect. It needs head=sparse.",
+        "In b, head.k=8 has no effect without head=sparse.",
         "c is left out, since it is the same as an earlier setting.",
     ]
 

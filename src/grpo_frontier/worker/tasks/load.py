@@ -74,11 +74,9 @@ def _date_of_run(folder: RunFolder | None) -> datetime:
 def _ignored_keys(spec: TaskSpec) -> list[str]:
     """Notices for keys that were set and that this task does not read."""
     # The options of `task` set require_finished themselves, and weights of 1 are obeyed.
-    inert = spec.inert() - {"require_finished", "reward_weights", "join_columns"}
-    causes = dict.fromkeys(sorted(inert), f"with task={spec.name}")
+    obeyed = ("require_finished", "reward_weights", "join_columns")
+    causes = {key: why for key, why in sorted(spec.inert().items()) if key not in obeyed}
     if spec.name != "synthetic":
-        if "free_tokens" in causes:
-            causes["free_tokens"] = "without the reward length_penalty"
         if not {"number", "math"} & set(spec.rewards):
             causes["decimal_mark"] = "without the reward number or math"
         if not spec.evaluates:
