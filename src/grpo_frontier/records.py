@@ -14,7 +14,6 @@ from typing import IO, Any, Literal, NamedTuple, Self, cast
 from grpo_frontier.errors import BadInput
 from grpo_frontier.files import append_to_file, is_disk_full, lock, replace_file
 from grpo_frontier.metrics import METRICS, Summary, describe
-from grpo_frontier.metrics import OVER_THE_RUN as OVER_THE_RUN
 from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
 

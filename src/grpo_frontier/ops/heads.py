@@ -15,8 +15,6 @@ from grpo_frontier.ops.head.fused import Recomputed, TokenLoss, one_pass_loss, s
 from grpo_frontier.ops.logit_transform import LogitTransform, wide
 from grpo_frontier.ops.widening import linear
 
-__all__ = ["HeadOptions", "TokenLoss", "head_loss", "logit_stats", "token_stats"]
-
 HEADS = ("fused", "full", "chunked", "sparse")
 
 
@@ -79,10 +77,10 @@ def head_loss(
 
 
 def logit_stats(
-    raw: Tensor, targets: Tensor, link: LogitTransform, estimator: Estimator
+    raw: Tensor, targets: Tensor, transform: LogitTransform, estimator: Estimator
 ) -> TokenStats:
-    """The same under ordinary autograd, from outputs [N, V] that `link` turns into logits."""
-    logp = link(raw).log_softmax(-1)
+    """The same under ordinary autograd, from outputs [N, V] that `transform` makes logits."""
+    logp = transform(raw).log_softmax(-1)
     top = logp.topk(estimator.top).values
     if estimator.name == "topk_tail":
         # log_softmax adds a long flat tail up to 1e-4 wrong on a CPU: enough to break the bounds.

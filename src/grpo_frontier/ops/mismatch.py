@@ -17,11 +17,6 @@ class Mismatch:
     weights: Tensor  # per token, after truncation or masking and the veto
     metrics: dict[str, float]
 
-    @property
-    def figures(self) -> dict[str, float]:
-        """The released name of `metrics`."""
-        return self.metrics
-
 
 def mismatch(
     trainer_logp: Tensor,

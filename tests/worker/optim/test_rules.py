@@ -7,8 +7,9 @@ import torch
 from transformers.optimization import Adafactor
 
 from grpo_frontier.worker.model.quantized import import_bitsandbytes
-from grpo_frontier.worker.optim import Gradients, make_optimizer
+from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.optim.storage import MemoryStorage, OnDisk, OnHost, StreamedStorage
+from grpo_frontier.worker.optim.types import Gradients
 from tests.models import quick_spec
 from tests.tensors import relative
 

@@ -1,5 +1,5 @@
-"""The public home of `SweepRecord`, which the rest of the lab finds in `results`."""
+"""Where the manual tells users to import `SweepRecord` from. The lab takes it from `results`."""
 
-from grpo_frontier.lab.results.sweep import MEASURED, SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import SweepRecord
 
-__all__ = ["MEASURED", "SWEEP_FILE", "SweepRecord", "Trial"]
+__all__ = ["SweepRecord"]

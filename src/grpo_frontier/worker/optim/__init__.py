@@ -10,9 +10,9 @@ from grpo_frontier.worker.optim.adamw import AdamW
 from grpo_frontier.worker.optim.adamw_8bit import AdamW8bit
 from grpo_frontier.worker.optim.rounding import Nearest, Stochastic
 from grpo_frontier.worker.optim.sgd import SGD
-from grpo_frontier.worker.optim.types import Gradients, Optimizer, TensorType
+from grpo_frontier.worker.optim.types import Optimizer, TensorType
 
-__all__ = ["Gradients", "Optimizer", "TensorType", "make_optimizer"]
+__all__ = ["Optimizer", "TensorType", "make_optimizer"]
 
 _RULES: dict[str, Callable[[RunSpec], Optimizer]] = {
     "adamw": lambda spec: AdamW(spec.train),
