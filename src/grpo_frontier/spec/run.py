@@ -146,6 +146,9 @@ class RunSpec:
         flat = flatten(self.to_dict())
         return {key: flat[key] for key, changes in changes_update.items() if changes}
 
+    def is_lossier_than(self, other: Self) -> bool:
+        return bool(self.lossy().items() - other.lossy().items())
+
     def active(self) -> dict[str, Any]:
         """The flat settings that shape the run: no paths, labels or keys without effect."""
         left_out = self.inert().keys() | _PATHS | _SAFEGUARDS

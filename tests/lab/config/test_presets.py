@@ -6,10 +6,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
-from grpo_frontier.lab.predict.levers import exact_levers
 from grpo_frontier.lab.report.commands import _exact_presets
 from grpo_frontier.lab.runs.resume import _changes
 from grpo_frontier.lab.sweep.fit.trials import as_tried
+from grpo_frontier.spec import levers
 
 BOTH = "preset=[gpu,minimal]"
 FOR_A_GPU = {"model.dtype": "auto", "cuda_graph.name": "linear"}
@@ -24,7 +24,7 @@ def test_fit_can_shrink_an_automatic_micro_batch_and_fixes_the_one_that_it_tried
     spec = composer.spec(["preset=gpu"])
     assert spec == composer.spec([]).with_values(FOR_A_GPU | {"train.micro_batch_tokens": 0})
     key = "train.micro_batch_tokens"
-    (lever,) = (lever for lever in exact_levers(spec, 100, on_gpu=True) if lever.key == key)
+    lever = levers.table(spec, 100, on_gpu=True)[key]
     one_sequence = 100 + spec.rollout.max_new_tokens - 1  # its last token is never fed back
     assert (lever.leaner, lever.faster) == ([one_sequence], [])
     assert as_tried(["preset=gpu"], spec, {"update/largest_micro_batch": 900})[1:] == [f"{key}=900"]

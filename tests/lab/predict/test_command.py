@@ -8,9 +8,9 @@ import pytest
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
-from grpo_frontier.lab.predict import levers
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.prediction import HOST_PEAK, PEAK, Prediction
+from grpo_frontier.spec import levers
 from tests.lab.harness import finished, printed_commands
 
 TASK = ("task=synthetic", "task.max_prompt_tokens=48")
@@ -79,7 +79,7 @@ def test_a_setting_predicted_far_over_budget_is_recorded_as_predicted_and_not_ru
 
 def test_on_a_gpu_offload_is_ordered_by_what_it_frees_and_micro_batches_reach_the_whole_batch():
     spec = Composer.open().spec(["rollout.max_new_tokens=256"])
-    by_key = {lever.key: lever for lever in levers.exact_levers(spec, 256, on_gpu=True)}
+    by_key = levers.table(spec, 256, on_gpu=True)
     assert by_key["offload"].leaner == ["host", "disk", "optimizer", "params"]
     assert by_key["cuda_graph"].faster == ["linear"]
     assert by_key["train.micro_batch_tokens"].faster[:3] == [9184, 4592, 2296]

@@ -30,6 +30,7 @@ def stopped(make_lab):
     [
         ("train.group_size=4", "train.group_size (it was 8)"),
         ("head=fused", "keeps its head"),
+        ("head.k=8", "head.k (it was 256)"),
         ("preset=minimal", "optimizer.name (it was adamw)"),
         ("lora=r16", "lora.rank (it was 0)"),
         ("seed=1", "seed (it was 0)"),

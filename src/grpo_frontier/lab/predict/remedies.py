@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.presets import names_in
 from grpo_frontier.lab.config.space import Point
-from grpo_frontier.lab.predict import levers
-from grpo_frontier.lab.predict.levers import Leaves, Lever, LossyRecipe
 from grpo_frontier.prediction import HOST_PEAK, PEAK, SLACK, CannotPredict, Prediction
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, table
 
 _MOST_MISSES = 3
 
@@ -33,24 +33,21 @@ class Remedies:
         given: Sequence[str],
         pinned: frozenset[str] = frozenset(),
     ) -> None:
-        self._predict, self._given, self._pinned = predict, given, pinned
+        self._predict, self._pinned = predict, pinned
         self._composed = cache(lambda changes: spec_of(dict(changes)))
         self.asked = predict(self._spec_of({}))
-        self._on_gpu = self.asked.gpu is not None
+        presets = [name for text in given for name in names_in(text)][-2:]
+        self.levers = self._table({}, presets)
 
     def exact(self) -> Remedy | None:
         return self._fewest({}, self.asked)
 
     def lossy(self) -> Iterator[Remedy]:
         """They give up different things, the mildest first. Each takes some seconds to find."""
-        own = self._spec_of({})
-        for recipe in levers.lossy_recipes(own, self._on_gpu, self._given):
-            if remedy := self._with_recipe(recipe, own):
+        recipes = (tuple((k, v) for k in keys for v in self.levers[k].leaner) for keys in RECIPES)
+        for recipe in dict.fromkeys(recipes):
+            if remedy := self._with_recipe(dict(recipe)):
                 yield remedy
-
-    def levers_of(self, point: Point) -> list[Lever]:
-        longest = self.asked.effective["task.longest_prompt"]
-        return levers.exact_levers(self._spec_of(point), longest, self._on_gpu, self._pinned)
 
     def at(self, point: Point) -> Prediction | None:
         """None for a point that cannot run, or cannot be predicted."""
@@ -62,25 +59,29 @@ class Remedies:
     def _spec_of(self, point: Point) -> RunSpec:
         return self._composed(tuple(point.items()))
 
-    def _with_recipe(self, recipe: LossyRecipe, own: RunSpec) -> Remedy | None:
+    def _table(self, point: Point, presets: Sequence[str] = ()) -> dict[str, Lever]:
+        longest = self.asked.effective["task.longest_prompt"]
+        return table(self._spec_of(point), longest, self.asked.gpu is not None, presets)
+
+    def _with_recipe(self, recipe: Point) -> Remedy | None:
         try:
-            if not levers.adds_loss(self._spec_of(recipe.point), own):
+            if not self._spec_of(recipe).is_lossier_than(self._spec_of({})):
                 return None
         except BadInput:
             return None
-        leanest = {lever.key: lever.leaner[-1] for lever in self._leaner(recipe.point)}
-        if self.is_hopeless({}, self.asked, leanest, recipe.leaves):
+        leanest = {lever.key: lever.leaner[-1] for lever in self._leaner(recipe)}
+        if self.is_hopeless({}, self.asked, recipe | leanest):
             return None
-        if (start := self.at(recipe.point)) is None:
+        if (start := self.at(recipe)) is None:
             return None
         if start.fits:
-            return Remedy(recipe.point, start, True)
-        return self._fewest(recipe.point, start)
+            return Remedy(recipe, start, True)
+        return self._fewest(recipe, start)
 
     def _leaner(self, base: Point) -> list[Lever]:
-        """The cheapest in time first."""
-        usable = [lever for lever in self.levers_of(base) if lever.leaner]
-        return [*usable, *levers.head_lever(self._spec_of(base))][::-1]
+        """The cheapest in time first. Though `fit` tries no other head, one may be advised."""
+        usable = exact_levers(self._table(base), self._pinned - {"head"})
+        return [lever for lever in reversed(usable) if lever.leaner]
 
     def _fewest(self, base: Point, start: Prediction) -> Remedy | None:
         """After a few near misses, it stops looking for few changes and tries all that are left."""
@@ -99,19 +100,17 @@ class Remedies:
                 known.append((point, prediction))
         return None
 
-    def is_hopeless(
-        self, base: Point, before: Prediction, point: Point, also: Leaves | None = None
-    ) -> bool:
+    def is_hopeless(self, base: Point, before: Prediction, point: Point) -> bool:
         """Whether some phase would still not fit, if the further changes did all that they can."""
         changes = {key: value for key, value in point.items() if key not in base}
+        spec, levers = self._spec_of(base), self.levers
         if before.gpu and HOST_PEAK in before.over:  # most changes only add to the host's share
-            holds_activations = self._spec_of(base).offload.activations
-            return not (also or holds_activations or changes.get("offload") == "disk")
+            is_lossy = not all(levers[key].is_exact for key in changes)
+            return not (is_lossy or spec.offload.activations or changes.get("offload") == "disk")
         limit = before.limits[PEAK] if before.gpu else min(before.limits.values())
-        spec = self._spec_of(base)
         for phase, parts in before.parts_by_phase.items():
-            shares = [levers.leaves(*change, spec, before, phase) for change in changes.items()]
-            shares += [also or {}, {SLACK: 0.0} if before.gpu else {}]
+            shares = [levers[k].left(value, spec, before, phase) for k, value in changes.items()]
+            shares += [{SLACK: 0.0} if before.gpu else {}]
             left = (mib * math.prod(s.get(part, 1) for s in shares) for part, mib in parts.items())
             if sum(left) > limit:
                 return True

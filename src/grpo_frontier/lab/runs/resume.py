@@ -18,18 +18,16 @@ from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec import RunSpec, flatten, levers
 from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
     *("train.steps", "train.lr", "train.checkpoint_", "train.keep_checkpoint", "train.save_model"),
     *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout"),
-    # where and in what pieces it computes the same update
-    *("train.micro_batch_tokens", "train.activation_checkpointing", "train.share_prefixes"),
-    *("train.processes", "rollout.max_sequences", "rollout.keep_cache", "rollout.tool_concurrency"),
-    *("head.name", "head.chunk_tokens", "offload.", "cuda_graph.", "sampler.memory_share"),
-    *("device", "deterministic"),
+    # where and in what pieces it computes the same update; the table has the same rows for any run
+    *(key for key, lever in levers.table(RunSpec(), 1, on_gpu=False).items() if lever.is_exact),
+    *("device", "deterministic", "rollout.tool_concurrency"),
     # how its rows are read, as long as they come out the same
     *("task.encoding", "task.max_prompt_tokens"),
 )
@@ -152,7 +150,8 @@ def _changes(
     changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}
     changes.pop("resume", None)
 
-    if refused := [key for key in changes if not key.startswith(_MAY_CHANGE)]:
+    # The head is a lever, but head.k changes the update of the sparse one.
+    if refused := [key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE)]:
         listed = ", ".join(f"{key} (it was {literal(was[key])})" for key in refused)
         raise BadInput(
             f"A resumed run keeps what it learns from and how, and this would change {listed}. "

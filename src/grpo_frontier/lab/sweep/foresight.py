@@ -14,6 +14,7 @@ from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.prediction import PEAK, CannotPredict, Prediction
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import CONTEXT_GIB
+from grpo_frontier.spec.levers import exact_levers
 
 
 class Foresight:
@@ -29,7 +30,8 @@ class Foresight:
         plan = self._plan
         try:
             self.remedies = Remedies(self.predictor, self._for_fit, plan.fixed, plan.pinned)
-            reasoning = strategy.by_prediction(self.remedies, self.remedies.levers_of({}))
+            levers = exact_levers(self.remedies.levers, plan.pinned)
+            reasoning = strategy.by_prediction(self.remedies, levers)
         except CannotPredict as part:
             self._note(f"fit cannot model {part}. It tries your settings, and then the leanest.")
             reasoning = strategy.without_prediction(plan.levers, plan.gpu_levers)

@@ -32,7 +32,6 @@ from grpo_frontier.lab.config.space import (
     grid_size,
     split,
 )
-from grpo_frontier.lab.predict.levers import Lever, adds_loss, exact_levers
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import name_from, slug
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
@@ -43,6 +42,7 @@ from grpo_frontier.metrics import REWARD, describe
 from grpo_frontier.redact import expanded
 from grpo_frontier.spec import RunSpec, distinguishing, limits
 from grpo_frontier.spec.defaults import AUTOMATIC
+from grpo_frontier.spec.levers import Lever, exact_levers, table
 
 DEFAULT_TRIALS = 20
 _PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
@@ -103,8 +103,8 @@ class Plan:
 
     @property
     def pinned(self) -> frozenset[str]:
-        """The keys and groups that the user has set, which a fit leaves alone."""
-        return frozenset(parse(text).key_or_group for text in self.fixed)
+        """What a fit leaves alone: the keys and groups that the user has set, and the head."""
+        return frozenset(parse(text).key_or_group for text in self.fixed) | {"head"}
 
     @property
     def prunes(self) -> bool:
@@ -196,7 +196,7 @@ class Plan:
 
     def is_lossier(self, point: Point) -> bool:
         """Whether a point is valid, and has a lossy setting that the user did not give."""
-        return bool(self.key_if_valid(point)) and adds_loss(self.spec(point), self.spec({}))
+        return bool(self.key_if_valid(point)) and self.spec(point).is_lossier_than(self.spec({}))
 
     def matters(self, dimension: Dimension, point: Point) -> bool:
         """Whether the dimension can change the run, given the part of a point chosen so far."""
@@ -386,7 +386,7 @@ class Plan:
                 f"{error} Without its files, `grpo-frontier predict` may still answer."
             ) from None
         anywhere, on_a_cpu = (
-            exact_levers(spec, longest, gpu, self.pinned) for gpu in (True, False)
+            exact_levers(table(spec, longest, gpu), self.pinned) for gpu in (True, False)
         )
         return replace(
             plan,

@@ -6,10 +6,9 @@ from functools import partial
 from itertools import islice
 
 from grpo_frontier.lab.config.space import Point, Value
-from grpo_frontier.lab.predict.levers import Lever
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.prediction import Prediction
+from grpo_frontier.spec.levers import Lever
 
 MOST_TRIALS = 3
 _LEANER = 0.95  # after a trial that did not fit, the next must be predicted this far below it
@@ -37,12 +36,12 @@ def next_trial(reasoning: Reasoning, outcome: Callable[[Point], Trial | None]) -
 
 
 def by_prediction(remedies: Remedies, levers: Sequence[Lever]) -> Reasoning:
-    """The cheapest setting that should fit, then its rivals in speed or else leaner ones."""
+    """The cheapest setting that should fit, then others that may be faster, or else leaner ones."""
     ranking, most = Ranking(remedies, levers), 1.0
     while (best := ranking.cheapest(most)) is not None:
         if (yield best).feasible:
-            for rival in ranking.rivals(best, most):  # noqa: UP028 (it is sent to)
-                yield rival
+            for other in ranking.alternatives(best, most):  # noqa: UP028 (it is sent to)
+                yield other
             return
         most = _LEANER * ranking.load(best)
     near = ranking.cheapest(_NEAR) if most == 1 else None
@@ -68,7 +67,7 @@ class Ranking:
         self._remedies, self._levers = remedies, levers
 
     def load(self, point: Point) -> float:
-        prediction: Prediction | None = self._remedies.at(_without_own(point))
+        prediction = self._remedies.at(_without_own(point))
         return prediction.load if prediction else float("inf")
 
     def leanest(self, but: str = "") -> Point:
@@ -92,12 +91,12 @@ class Ranking:
             point[lever.key] = fitting[0]
         return _without_own(point) if self._fits(point, most) else None
 
-    def rivals(self, best: Point, most: float) -> list[Point]:
+    def alternatives(self, best: Point, most: float) -> list[Point]:
         """Settings that fit too, and that the order of cost may have misjudged."""
-        rivals: list[Point | None] = []
+        found: list[Point | None] = []
         for index, lever in reversed(list(enumerate(self._levers))):
             if best.get(lever.key) in lever.faster:  # it may not be faster on this machine
-                rivals.append(_without_own(best | {lever.key: None}))
+                found.append(_without_own(best | {lever.key: None}))
             elif (
                 lever.key in _WORTH_TRADING
                 and best.get(lever.key) != lever.values[-1]
@@ -105,8 +104,8 @@ class Ranking:
             ):
                 value = lever.values[lever.values.index(best.get(lever.key)) + 1]
                 before = {x.key: best.get(x.key) for x in self._levers[:index]}
-                rivals.append(self.cheapest(most, before | {lever.key: value}))
-        return [point for point in rivals if point is not None and self._fits(point, most)]
+                found.append(self.cheapest(most, before | {lever.key: value}))
+        return [point for point in found if point is not None and self._fits(point, most)]
 
     def _fits_with(self, point: Point, key: str, most: float, value: Value) -> bool:
         return self._fits(point | {key: value}, most)

@@ -16,9 +16,9 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 
+_PREVIEW = "grpo_frontier.worker.preview"
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
-_PREVIEW = "grpo_frontier.worker.preview"
 _TRIAL_STEPS = 3
 
 

@@ -1,0 +1,195 @@
+"""The settings that save memory, in one table.
+
+`predict`, `fit` and the advice after running out of memory choose among them, and a resumed run may
+change the exact ones.
+"""
+
+import bisect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.prediction import (
+    ACTIVATIONS,
+    CACHE,
+    GRADIENTS,
+    GRAPHS,
+    HEAD,
+    STATE,
+    WEIGHTS,
+    Prediction,
+)
+from grpo_frontier.spec import sizing
+from grpo_frontier.spec.run import RunSpec
+
+Value = int | float | bool | str | None  # the right-hand side of an override
+# By part of a peak, the least share of it that a change can leave. An estimate must err low, since
+# a setting that would not fit even then is never predicted.
+Leaves = Mapping[str, float]
+
+_PASSES = ("reference", "update")
+_SMALLEST_CHUNK = 64
+_PLACEMENT_KEYS = ("offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam")
+# The lossy levers that are offered together, the mildest first. On a GPU each takes 16-bit weights
+# too, as nearly every run there does.
+RECIPES = (
+    ("model.dtype",),
+    ("model.dtype", "optimizer"),
+    ("model.dtype", "lora"),
+    ("preset",),
+    ("model.dtype", "lora", "model.quantize"),
+)
+
+
+@dataclass(frozen=True)
+class Lever:
+    key: str  # of its override: a setting, or a group
+    leaner: Sequence[Value] = ()  # each saves more than the last; none where it does not apply
+    # A function takes what `left` does.
+    leaves: Leaves | Callable[..., Leaves] = field(default_factory=dict)
+    phases: Collection[str] | None = None  # those that it helps; None is all
+    faster: Sequence[Value] = ()  # than the user's own value, the fastest first
+    is_exact: bool = True
+    pinned_by: tuple[str, ...] = ()  # a user who sets a key that begins so has made this choice
+
+    @property
+    def values(self) -> list[Value]:
+        """From the fastest to the leanest. None stands for the user's own."""
+        return [*self.faster, None, *self.leaner]
+
+    def left(self, value: Value, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+        """What that value can leave of a phase's peak, which was predicted `before` for `spec`."""
+        if self.phases and phase not in self.phases:
+            return {}
+        return self.leaves(value, spec, before, phase) if callable(self.leaves) else self.leaves
+
+
+def table(
+    spec: RunSpec, longest_prompt: int, on_gpu: bool, presets: Collection[str] = ()
+) -> dict[str, Lever]:
+    """Every lever, with its values for this run. Exact ones that cost the most time come first."""
+    train, offload, head = spec.train, spec.offload, spec.head
+    groups, at_once = sizing.prompts_per_process(train), sizing.slots(train, spec.rollout)
+    fewer = sorted({max(groups // 2, 1) * train.group_size, train.group_size}, reverse=True)
+    may_graph, has_graphs = on_gpu and train.share_prefixes, spec.cuda_graph.name != "none"
+    smaller, larger = _micro_batch_sizes(spec, longest_prompt)
+    keeps_logits = head.name in ("full", "chunked")
+    may_chunk = head.name in ("fused", "sparse") and not 0 < head.chunk_tokens <= _SMALLEST_CHUNK
+    halved = {WEIGHTS: 0.5, ACTIVATIONS: 0.4, HEAD: 0.4, CACHE: 0.5, GRAPHS: 0}
+    adapted = {WEIGHTS: 0.5 if spec.algo.beta else 1, GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0.2}
+    minimal = halved | {GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0, HEAD: 0}
+    exact = [
+        Lever("offload", _places(spec, on_gpu), _left_by_place, pinned_by=_PLACEMENT_KEYS),
+        Lever(
+            "offload.activations",
+            _if(on_gpu and not offload.activations, True),
+            {ACTIVATIONS: 0, HEAD: 0},
+            _PASSES,
+        ),
+        Lever(
+            "train.activation_checkpointing",
+            _if(not train.activation_checkpointing, True),
+            {ACTIVATIONS: 0},
+            _PASSES,
+        ),
+        Lever(
+            "offload.reference",
+            _if("offload.reference" not in spec.inert() and not offload.reference, True),
+            lambda value, spec, before, phase: {WEIGHTS: 1 if phase == "reference" else 0.4},
+        ),
+        Lever(
+            "cuda_graph",
+            _if(may_graph and has_graphs, "none"),
+            lambda value, spec, before, phase: {GRAPHS: 0, CACHE: 1 if phase == "rollout" else 0},
+            faster=_if(may_graph and not has_graphs, "linear"),
+            pinned_by=("cuda_graph.",),
+        ),
+        Lever("rollout.max_sequences", [n for n in fewer if n < at_once], _left_by_sequences),
+        Lever("train.micro_batch_tokens", smaller, _left_by_micro_batch, _PASSES, faster=larger),
+        Lever("head.chunk_tokens", _if(may_chunk, _SMALLEST_CHUNK), {HEAD: 0}, _PASSES),
+        Lever("head", _if(keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
+        # No value of these is tried, so only the user moves them.
+        *map(Lever, ("train.processes", "train.share_prefixes")),
+        *map(Lever, ("rollout.keep_cache", "sampler.memory_share")),
+    ]
+    lossy = [
+        Lever("model.dtype", _if(on_gpu and spec.model.dtype == "float32", "auto"), halved),
+        Lever("optimizer", _if(spec.optimizer.name == "adamw", "adamw_8bit"), {STATE: 0.25}),
+        Lever("lora", _if(not spec.lora.rank, "r16"), adapted),
+        Lever("preset", ["[gpu,minimal]" if "gpu" in presets else "minimal"], minimal),
+        Lever("model.quantize", ["nf4"], {WEIGHTS: 0.05, ACTIVATIONS: 0.2}),
+    ]
+    return {x.key: x for x in (*exact, *(replace(x, is_exact=False) for x in lossy))}
+
+
+def exact_levers(levers: Mapping[str, Lever], pinned: Collection[str] = ()) -> list[Lever]:
+    """Those that can still move, and that the keys which a user has `pinned` leave free."""
+    usable = (x for x in levers.values() if x.is_exact and (x.leaner or x.faster))
+    return [x for x in usable if not any(k == x.key or k.startswith(x.pinned_by) for k in pinned)]
+
+
+def _places(spec: RunSpec, on_gpu: bool) -> list[Value]:
+    """In the order of what they free. On a CPU the host is the device, so only the disk helps."""
+    offload, name = spec.offload, spec.optimizer.name
+    if offload.zero_stage or offload.moments_to_disk:
+        return []
+    places: list[Value] = []
+    if spec.train.processes == 1 and sizing.optimizer_bytes(spec.optimizer):
+        places += [*_if(on_gpu and not offload.moments_to_host, "host"), "disk"]
+    try:
+        spec.with_values({"offload.zero_stage": 2, "offload.moments_to_host": False})
+    except BadInput:
+        return places
+    if on_gpu and not spec.lora.rank:  # an adapter's state is too small to be worth DeepSpeed
+        places += ["optimizer", "params"] if name == "adamw" else ["optimizer_torch"]
+    return places
+
+
+def _left_by_place(place: str, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    has_masters = before.effective["model.dtype"] != "float32" and spec.model.master_weights
+    if place in ("host", "disk"):  # master weights stay on the device
+        return {STATE: 4 / (4 + sizing.optimizer_bytes(spec.optimizer)) if has_masters else 0}
+    if place == "params":  # all weights are whole while a run samples
+        return {STATE: 0, GRADIENTS: 0, WEIGHTS: 1 if phase == "rollout" else 0}
+    return {STATE: 0, GRADIENTS: 1 if has_masters else 0}  # 16-bit ZeRO-2 sums them on the device
+
+
+def _left_by_sequences(count: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    share = count / sizing.slots(spec.train, spec.rollout)
+    sampling = {HEAD: share, ACTIVATIONS: 0} if phase == "rollout" else {}
+    return {CACHE: share, GRAPHS: share} | sampling
+
+
+def _left_by_micro_batch(tokens: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    share = 0.9 * min(1, tokens / before.summary["update/largest_micro_batch"])
+    return {ACTIVATIONS: share, HEAD: share}
+
+
+def _micro_batch_sizes(spec: RunSpec, longest_prompt: int) -> tuple[list[Value], list[Value]]:
+    """Smaller sizes, down to one sequence, and larger ones, from the whole batch down.
+
+    Of sizes that give equally many micro-batches, only the smallest is kept.
+    """
+    if spec.optimizer.in_backward:  # then each micro-batch is a step, so their size is not exact
+        return [], []
+    train, own = spec.train, spec.train.micro_batch_tokens
+
+    def split(tokens: int) -> list[int]:
+        return sizing.worst_micro_batches(train, spec.rollout, longest_prompt, tokens)
+
+    (whole,), counts = split(2**62), {len(split(own)) if own else 0}
+    sizes = []
+    for halvings in range(whole.bit_length()):
+        # The least that gives as few as that share of the batch would.
+        wanted = min(2**halvings, sizing.sequences_per_process(train))
+        size = bisect.bisect_left(range(whole + 1), True, 1, key=lambda n: len(split(n)) <= wanted)
+        if len(parts := split(size)) not in counts:
+            counts.add(len(parts))
+            sizes.append(max(parts))
+    if not own:  # it follows the free memory already, and only a fixed size can be smaller
+        return [*sizes[-1:]], []
+    return [n for n in sizes if n < own], [n for n in sizes if n > own]
+
+
+def _if(condition: bool, value: Value) -> list[Value]:
+    return [value] if condition else []
