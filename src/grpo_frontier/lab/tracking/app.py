@@ -1,10 +1,10 @@
-"""MLflow's server as `ui` runs it: only what shows runs, and keep_view.js ahead of its page.
+"""MLflow's server as `ui` runs it: only the routes that show runs.
 
-pyproject.toml registers it as an `mlflow.app` plugin, for `mlflow server --app-name`.
+pyproject.toml registers it as an `mlflow.app` plugin, for `mlflow server --app-name`. The app that
+it wraps is not in MLflow's documented API, so no other file imports it.
 """
 
 import re
-from pathlib import Path
 from typing import Any
 
 NAME = "grpo-frontier"
@@ -18,18 +18,12 @@ SERVED = re.compile(
     )""",
     re.VERBOSE,
 )
-_NO_ASSISTANT = "<style>[data-assistant-ui] { display: none !important }</style>"
 
 
 def create_app() -> Any:
-    from mlflow.server import app as pages
     from mlflow.server.fastapi_app import app
     from starlette.responses import JSONResponse
 
-    index = Path(pages.static_folder or "", "index.html").read_text(encoding="utf-8")
-    script = Path(__file__).with_name("keep_view.js").read_text(encoding="utf-8")
-    page = index.replace("<script", f"{_NO_ASSISTANT}<script>{script}</script><script", 1)
-    pages.view_functions["serve"] = lambda: page
     refusal = {"error_code": "ENDPOINT_NOT_FOUND", "message": "grpo-frontier ui only shows runs."}
 
     async def showing_runs(scope: Any, receive: Any, send: Any) -> None:

@@ -42,9 +42,7 @@ def serve(output_dir: Path, port: int | None) -> int:
         sync([], output_dir)
     page, sweep = _pages(store)
     if port is None:
-        _link("The runs are on the tracking server:", uri.rstrip("/"), page)
-        _offer(sweep, uri.rstrip("/"))
-        terminal.say('To keep the columns and charts after a reload, press "Override saved view".')
+        _offer("The runs are on the tracking server:", uri.rstrip("/"), page, sweep)
         return 0
 
     with Interrupt() as signals, tempfile.TemporaryFile("w+") as log:
@@ -54,8 +52,8 @@ def serve(output_dir: Path, port: int | None) -> int:
             while server.poll() is None and not signals.count:
                 if not announced and _answers(port):
                     announced = True
-                    _link("Open", f"http://{_HOST}:{port}", page)
-                    _offer(sweep, f"http://{_HOST}:{port}")
+                    _offer("Open", f"http://{_HOST}:{port}", page, sweep)
+                    terminal.say("MLflow's assistant is off here, so close its panel if it opens.")
                     terminal.say("Ctrl-C stops it.")
                 time.sleep(0.2)
         finally:
@@ -74,12 +72,14 @@ def _pages(store: Store) -> tuple[str, SweepPages | None]:
         return views.runs_page(store), None
 
 
-def _offer(sweep: SweepPages | None, root: str) -> None:
+def _offer(words: str, root: str, table: str, sweep: SweepPages | None) -> None:
+    _link(words, root, table)
     if sweep:
         terminal.say(f"The latest sweep is {sweep.name}. Earlier ones are under Views.")
         _link("  charts:", root, sweep.charts)
         if sweep.report:
             _link("  report:", root, sweep.report)
+    terminal.say('To keep the columns and charts after a reload, press "Override saved view".')
 
 
 def _link(words: str, root: str, page: str) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _TAG, _OURS = "mlflow.sharedViewState.", "grpo-frontier-"
 _WORKFLOW = "workflowType=machine_learning"  # without it, the UI is laid out for traces
 _MOST_SWEEPS = 10  # the UI limits how many views an experiment has, and users need some
-_SECTION = "sweep"  # keep_view.js knows our charts by this start of their ids
+_SECTION = "sweep"
 # Held-out reward under the name that the runs of every version have.
 _MEMORY, _REWARD, _TIME = "memory/peak_mib", "reward/eval_after", "time/step_s"
 _LEADING = (_MEMORY, _REWARD, _TIME, "reward/area")
@@ -84,7 +84,7 @@ def _sweep_state(store: Store, parent: "Run") -> dict[str, Any]:
 def _state(
     store: Store, conditions: Sequence[str], objectives: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Every view has the table and the charts, because a browser keeps one view for all its tabs.
+    """Every view has the table and the charts, because a browser keeps one view an experiment.
 
     MLflow leaves out a column or a chart whose metric no run has, except for a scatter plot.
     """
