@@ -180,7 +180,7 @@ def test_the_shipped_sweeps_keep_their_names_and_the_sweeper_its_keys(lab, setti
 
 def test_a_script_reads_every_field_of_a_sweep():
     stored = json.loads((RELEASED_SWEEP / "sweep.json").read_text())
-    record = asdict(SweepRecord.read(RELEASED_SWEEP))
+    record = asdict(SweepRecord.read(str(RELEASED_SWEEP)))
     for trial, was in zip(record["trials"], stored.pop("trials"), strict=True):
         assert was.items() <= trial.items()
     assert stored.items() <= record.items()

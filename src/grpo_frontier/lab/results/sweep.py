@@ -83,9 +83,10 @@ class SweepRecord:
         write_json(folder / SWEEP_FILE, asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        record = read_record(cls, folder / SWEEP_FILE)
+    def read(cls, folder: str | Path) -> Self:
+        file = Path(folder, SWEEP_FILE)
+        record = read_record(cls, file)
         try:
             return replace(record, trials=[Trial(**trial) for trial in record.trials])
         except TypeError as error:
-            raise BadInput(f"{folder / SWEEP_FILE} is damaged: {error}.") from None
+            raise BadInput(f"{file} is damaged: {error}.") from None
