@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.checks import ROOT, Check, Outcome, run_check
 from benchmarks.harness import table
-from grpo_frontier.redact import redact
+from grpo_frontier.spec.redact import redact
 from grpo_frontier.worker.runtime import machine
 
 REHEARSAL_VARIABLE = "GRPO_FRONTIER_REHEARSAL"

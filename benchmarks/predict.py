@@ -19,7 +19,7 @@ from benchmarks import a100
 from benchmarks.harness import print_table, run_worker
 from benchmarks.predict_cases import draw
 from grpo_frontier.lab.predict.client import Predictor
-from grpo_frontier.prediction import PEAK, RUNTIME, SLACK
+from grpo_frontier.spec.prediction import PEAK, RUNTIME, SLACK
 
 MODELS = ("qwen3_0_6b", "qwen3_4b", "qwen3_8b")
 WAYS = {

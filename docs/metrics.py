@@ -1,8 +1,8 @@
-"""Writes the tables in metrics.md from `grpo_frontier.metrics`."""
+"""Writes the tables in metrics.md from `grpo_frontier.records.metrics`."""
 
 from pathlib import Path
 
-from grpo_frontier.metrics import SECTIONS, Metric, Quantity
+from grpo_frontier.records.metrics import SECTIONS, Metric, Quantity
 
 PAGE = Path(__file__).with_name("metrics.md")
 _HEADER = "| Metric | Meaning | Unit | Better | In the summary | Noise |\n" + "|---" * 6 + "|"

@@ -9,7 +9,7 @@ import torch
 
 from docs import configuration, metrics
 from grpo_frontier.lab.config.composer import Composer, config_root
-from grpo_frontier.metrics import METRICS, describe
+from grpo_frontier.records.metrics import METRICS, describe
 from tests.models import gradient_of, plain_model, save_tiny
 from tests.tensors import relative
 

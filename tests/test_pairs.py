@@ -10,8 +10,8 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.prediction import PEAK
 from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.prediction import PEAK
 from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.predict.predictor import Predictor
 from tests import runs

@@ -1,4 +1,4 @@
-from grpo_frontier.redact import expanded, redact
+from grpo_frontier.spec.redact import expanded, redact
 
 
 def test_credentials_are_masked_and_ordinary_text_is_not(monkeypatch):

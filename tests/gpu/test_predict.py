@@ -3,7 +3,7 @@
 import pytest
 
 from grpo_frontier.lab.predict.client import Predictor
-from grpo_frontier.prediction import PEAK
+from grpo_frontier.spec.prediction import PEAK
 from tests.gpu.host import GPU, MINIMAL, ON_DEVICE, REHEARSING, needs, needs_gib, run
 from tests.models import quick_spec, save_tiny
 

@@ -11,7 +11,7 @@ from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.results.samples import read_samples
 from grpo_frontier.lab.runs.show_samples import Choice, show_samples
 from grpo_frontier.lab.sweep.fit import trials
-from grpo_frontier.metrics import describe
+from grpo_frontier.records.metrics import describe
 from grpo_frontier.spec import flatten
 from tests import runs
 from tests.models import quick_spec

@@ -14,11 +14,10 @@ import numpy as np
 import pytest
 import torch
 
-from grpo_frontier import files
-from grpo_frontier.metrics import Summary, describe
-from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.records import RunFolder, RunResult, files
+from grpo_frontier.records.metrics import Summary, describe
+from grpo_frontier.records.stops import GRACE_VARIABLE
 from grpo_frontier.spec import flatten
-from grpo_frontier.stops import GRACE_VARIABLE
 from grpo_frontier.worker import train
 from grpo_frontier.worker.engines.plain import PlainEngine
 from grpo_frontier.worker.measure import meters

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from grpo_frontier.records import RunFolder
-from grpo_frontier.stops import GRACE_VARIABLE
+from grpo_frontier.records.stops import GRACE_VARIABLE
 from grpo_frontier.worker import train
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.in_backward import InBackwardEngine

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from grpo_frontier.cli import reading, running
 from grpo_frontier.cli.options import command_parser
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import is_disk_full
 from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.records.files import is_disk_full
 from grpo_frontier.spec.fields import suggest
 
 _OVERVIEW = """\

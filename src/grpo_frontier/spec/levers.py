@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.prediction import (
+from grpo_frontier.spec import sizing
+from grpo_frontier.spec.prediction import (
     ACTIVATIONS,
     CACHE,
     GRADIENTS,
@@ -19,7 +20,6 @@ from grpo_frontier.prediction import (
     WEIGHTS,
     Prediction,
 )
-from grpo_frontier.spec import sizing
 from grpo_frontier.spec.run import RunSpec
 
 Value = int | float | bool | str | None  # the right-hand side of an override

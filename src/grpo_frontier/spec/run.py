@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.redact import expanded
 from grpo_frontier.spec import groups, limits, sizing
 from grpo_frontier.spec.fields import build, flatten, setting
+from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 

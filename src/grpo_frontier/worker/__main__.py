@@ -8,8 +8,8 @@ from typing import IO
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import FORMAT, RunFolder
+from grpo_frontier.records.stops import grace_seconds
 from grpo_frontier.spec import RunSpec, sizing
-from grpo_frontier.stops import grace_seconds
 from grpo_frontier.worker.runtime.guard import Guard
 from grpo_frontier.worker.runtime.interrupter import Interrupter
 from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import is_disk_full
 from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import expanded, redact
+from grpo_frontier.records.files import is_disk_full
 from grpo_frontier.spec import LoraSpec
 from grpo_frontier.spec.defaults import resolve
+from grpo_frontier.spec.redact import expanded, redact
 from grpo_frontier.worker.runtime.machine import keep_out, prepare_libraries
 
 

@@ -9,8 +9,8 @@ import pytest
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.predict.remedies import Remedies
-from grpo_frontier.prediction import HOST_PEAK, PEAK, Prediction
 from grpo_frontier.spec import levers
+from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, Prediction
 from tests.lab.harness import finished, printed_commands
 
 TASK = ("task=synthetic", "task.max_prompt_tokens=48")

@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpo_frontier import stops
-from grpo_frontier.records import RunFolder
+from grpo_frontier.records import RunFolder, stops
+from grpo_frontier.records.stops import GRACE_VARIABLE, SignalLog
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.stops import GRACE_VARIABLE, SignalLog
 from tests.lab.harness import ROOT, TINY, finished, wait_for
 
 OWN_REWARD = (

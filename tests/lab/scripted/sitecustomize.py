@@ -203,7 +203,7 @@ if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker.predict"]:
 
 if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker"]:
     from grpo_frontier.records import RunFolder
-    from grpo_frontier.stops import grace_seconds
+    from grpo_frontier.records.stops import grace_seconds
 
     run_folder = RunFolder(Path(sys.orig_argv[3]).parent)
     with run_folder.claim():

@@ -8,7 +8,9 @@ import torch
 
 from benchmarks import a100
 from grpo_frontier.lab.predict.client import Predictor as FreshPredictor
-from grpo_frontier.prediction import (
+from grpo_frontier.records import RunFolder
+from grpo_frontier.spec.cards import find_card
+from grpo_frontier.spec.prediction import (
     CACHE,
     GRADIENTS,
     GRAPHS,
@@ -19,8 +21,6 @@ from grpo_frontier.prediction import (
     STATE,
     WEIGHTS,
 )
-from grpo_frontier.records import RunFolder
-from grpo_frontier.spec.cards import find_card
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import shapes, varlen
 from grpo_frontier.worker.predict.predictor import Predictor

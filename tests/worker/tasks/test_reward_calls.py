@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.metrics import describe
+from grpo_frontier.records.metrics import describe
 from grpo_frontier.worker.tasks.user_rewards import import_reward
 from grpo_frontier.worker.types import Completion
 from tests import runs

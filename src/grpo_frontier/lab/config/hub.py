@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from grpo_frontier.redact import expanded
 from grpo_frontier.spec import ModelSpec, RunSpec
+from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.shapes import SHAPES
 
 TIMEOUT_S = 10

@@ -7,8 +7,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.redact import expanded, reference, with_references
 from grpo_frontier.spec.fields import flatten, nested
+from grpo_frontier.spec.redact import expanded, reference, with_references
 
 # Free text, which may hold a secret. Other settings are numbers, choices, or names and paths that
 # the command itself must look up, and those are stored as their values.

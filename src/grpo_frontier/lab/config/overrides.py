@@ -11,9 +11,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Tran
 from hydra.errors import HydraException
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.redact import REFERENCE
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.fields import MAPPING_KEYS
+from grpo_frontier.spec.redact import REFERENCE
 
 
 def _key_types(cls: Any, prefix: str = "") -> dict[str, Any]:

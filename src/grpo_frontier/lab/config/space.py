@@ -15,8 +15,8 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import KEYS, as_typed, in_grammar, parse, setting_of, slot
-from grpo_frontier.redact import redact, with_references
 from grpo_frontier.spec import limits
+from grpo_frontier.spec.redact import redact, with_references
 
 Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all
 Point = dict[str, Value]

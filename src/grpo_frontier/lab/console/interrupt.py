@@ -3,7 +3,7 @@
 import signal
 from typing import Any, Self
 
-from grpo_frontier.stops import SignalLog, with_warnings
+from grpo_frontier.records.stops import SignalLog, with_warnings
 
 EXIT_CODE = 130
 

@@ -16,8 +16,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from grpo_frontier.metrics import describe
-from grpo_frontier.redact import redact
+from grpo_frontier.records.metrics import describe
+from grpo_frontier.spec.redact import redact
 
 
 class _Console(Console):

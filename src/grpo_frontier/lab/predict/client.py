@@ -9,9 +9,9 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.prediction import CannotPredict, Prediction
+from grpo_frontier.records.stops import killed_by
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.stops import killed_by
+from grpo_frontier.spec.prediction import CannotPredict, Prediction
 
 MODULE = "grpo_frontier.worker.predict"
 

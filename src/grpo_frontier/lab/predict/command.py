@@ -19,11 +19,11 @@ from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.console.terminal import say
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
-from grpo_frontier.metrics import PHASES
-from grpo_frontier.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
-from grpo_frontier.redact import redact
+from grpo_frontier.records.metrics import PHASES
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import CONTEXT_GIB, find_card
+from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
+from grpo_frontier.spec.redact import redact
 
 NOT_CHECKED = "It has not been checked on a GPU. `make gpu-check` does that on yours."
 _NOT_MODELLED_ON_GPU = (

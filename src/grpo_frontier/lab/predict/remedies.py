@@ -9,9 +9,9 @@ from functools import cache
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.presets import names_in
 from grpo_frontier.lab.config.space import Point
-from grpo_frontier.prediction import HOST_PEAK, PEAK, SLACK, CannotPredict, Prediction
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, table
+from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, SLACK, CannotPredict, Prediction
 
 _MOST_MISSES = 3
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from grpo_frontier import metrics
 from grpo_frontier.lab.console.terminal import clean, format_metric
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting
 from grpo_frontier.lab.results.comparison import REWARD, SAME_AS_REWARD, Estimate, Scores, compare
+from grpo_frontier.records import metrics
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR = "gradient/error", "entropy/error_mean"

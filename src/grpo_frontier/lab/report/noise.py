@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.metrics import MEMORY, TIME, Quantity
+from grpo_frontier.records.metrics import MEMORY, TIME, Quantity
 
 
 @dataclass(frozen=True)

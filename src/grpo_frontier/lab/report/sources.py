@@ -15,8 +15,8 @@ from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import shareable_result
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
-from grpo_frontier.metrics import Summary, describe
 from grpo_frontier.records import RunFolder, RunResult, Status
+from grpo_frontier.records.metrics import Summary, describe
 from grpo_frontier.spec import BudgetSpec, RunSpec
 
 _RUN_FILES = ("spec.json", "result.json")

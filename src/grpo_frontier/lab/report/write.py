@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import replace_file
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.report import caveats, page, plots, sources, table
@@ -14,6 +13,7 @@ from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.spoken import say_answer
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.records.files import replace_file
 
 PAGE_FILE = "report.html"
 _OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")

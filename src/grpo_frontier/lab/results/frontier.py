@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.results.work import work_of
-from grpo_frontier.metrics import PHASES, describe
 from grpo_frontier.records import RunResult
+from grpo_frontier.records.metrics import PHASES, describe
 
 T = TypeVar("T")
 

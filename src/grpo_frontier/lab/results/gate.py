@@ -10,8 +10,8 @@ from typing import Any
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
-from grpo_frontier.metrics import MEMORY, METRICS, PHASES, REWARD, TIME, Metric
 from grpo_frontier.records import RunResult
+from grpo_frontier.records.metrics import MEMORY, METRICS, PHASES, REWARD, TIME, Metric
 from grpo_frontier.spec import RunSpec, flatten
 
 MEANINGS = {

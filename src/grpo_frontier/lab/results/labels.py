@@ -12,8 +12,8 @@ from typing import Any, Self
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import fingerprints, identity, short_hash
 from grpo_frontier.records import RunFolder, write_json
-from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.redact import redact
 
 FORMAT = 1
 _LONGEST_VALUE = 40

@@ -22,8 +22,8 @@ from grpo_frontier.lab.runs.process import run_module
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import run_new, run_resumed
 from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.redact import redact
 
 
 @seldom_collected()

@@ -15,8 +15,8 @@ from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.devices import WORKER_MODULE
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
-from grpo_frontier.redact import redact
-from grpo_frontier.stops import die_with_parent, grace_seconds, killed_by
+from grpo_frontier.records.stops import die_with_parent, grace_seconds, killed_by
+from grpo_frontier.spec.redact import redact
 
 POLL_S = 0.05
 _GRACE_S = 20  # between asking a worker to stop and killing it, beside its time to save

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import grpo_frontier
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import lock
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints
 from grpo_frontier.lab.config.models import model_size
@@ -18,6 +17,7 @@ from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder
+from grpo_frontier.records.files import lock
 from grpo_frontier.spec import RunSpec, flatten, levers
 from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 

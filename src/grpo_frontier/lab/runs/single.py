@@ -21,8 +21,8 @@ from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
 from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.records.stops import grace_seconds
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.stops import grace_seconds
 
 _ENDINGS = {
     "oom": "ran out of memory",

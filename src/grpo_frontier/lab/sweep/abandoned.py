@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import lock
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
 from grpo_frontier.lab.sweep.archive import close_killed, run_folders
+from grpo_frontier.records.files import lock
 
 _LOCK = ".sweeping.lock"
 

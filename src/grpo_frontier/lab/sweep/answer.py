@@ -23,9 +23,9 @@ from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.live import ui_command
-from grpo_frontier.prediction import PEAK
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import CONTEXT_GIB, OFFERED_GIB
+from grpo_frontier.spec.prediction import PEAK
 
 _USUAL_METRICS = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "reward/eval_after")
 _LONGEST_TABLE = 30  # beyond it a search shows only its frontier

@@ -11,10 +11,10 @@ from grpo_frontier.lab.results.sweep import PREDICTED, Trial
 from grpo_frontier.lab.sweep.fit import strategy
 from grpo_frontier.lab.sweep.fit.trials import with_headroom
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.prediction import PEAK, CannotPredict, Prediction
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import CONTEXT_GIB
 from grpo_frontier.spec.levers import exact_levers
+from grpo_frontier.spec.prediction import PEAK, CannotPredict, Prediction
 
 
 class Foresight:

@@ -27,8 +27,8 @@ from grpo_frontier.lab.sweep.archive import is_measured
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, write_json
+from grpo_frontier.records.stops import GRACE_VARIABLE, SignalLog
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.stops import GRACE_VARIABLE, SignalLog
 
 _LEASE = ".lease"  # a job goes on only while its sweep keeps touching this file
 _RENEW_S = 5

@@ -38,11 +38,11 @@ from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.fit.trials import budget_limits, longest_prompt, worst_case
 from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
-from grpo_frontier.metrics import REWARD, describe
-from grpo_frontier.redact import expanded
+from grpo_frontier.records.metrics import REWARD, describe
 from grpo_frontier.spec import RunSpec, distinguishing, limits
 from grpo_frontier.spec.defaults import AUTOMATIC
 from grpo_frontier.spec.levers import Lever, exact_levers, table
+from grpo_frontier.spec.redact import expanded
 
 DEFAULT_TRIALS = 20
 _PLACES = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep

@@ -21,7 +21,7 @@ from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, PREDICTED, Trial
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.sweep.storage import connect, storage_url
 from grpo_frontier.records import RunResult
-from grpo_frontier.redact import redact
+from grpo_frontier.spec.redact import redact
 
 _NO_OBJECTIVE = {"memory/peak_mib": "minimize"}  # Optuna needs one, even for a plain grid
 _INFEASIBLE = ("oom", "timeout", "diverged", "invalid", PREDICTED)

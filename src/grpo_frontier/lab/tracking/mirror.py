@@ -21,8 +21,8 @@ from grpo_frontier.lab.tracking.names import REWARD_CURVES, curve_name, metric_n
 from grpo_frontier.lab.tracking.samples import PAGE_FILE, TABLE_FILE, read_table
 from grpo_frontier.lab.tracking.store import FilesNotAttached, Store
 from grpo_frontier.records import Event, RunFolder
-from grpo_frontier.redact import redact
 from grpo_frontier.spec import flatten
+from grpo_frontier.spec.redact import redact
 
 _ID = "grpo_frontier.id"
 _MIRRORED = "grpo_frontier.mirrored"  # bytes of events.jsonl when the run was last closed

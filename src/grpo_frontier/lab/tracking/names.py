@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from grpo_frontier.metrics import describe
-from grpo_frontier.redact import redact
+from grpo_frontier.records.metrics import describe
+from grpo_frontier.spec.redact import redact
 
 REWARD_CURVES = ("eval/reward", "reward/mean")  # what a reader looks for first
 _LONGEST_NAME = 240

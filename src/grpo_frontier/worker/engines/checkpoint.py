@@ -17,8 +17,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import replacing_folder
 from grpo_frontier.records import RunFolder
+from grpo_frontier.records.files import replacing_folder
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.engines import checkpoint_format_1 as format_1
 from grpo_frontier.worker.engines.types import WEIGHT, Engine

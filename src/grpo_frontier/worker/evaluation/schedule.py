@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from grpo_frontier.files import recover_folder
 from grpo_frontier.records import write_json
+from grpo_frontier.records.files import recover_folder
 from grpo_frontier.worker.build import Trainer
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters

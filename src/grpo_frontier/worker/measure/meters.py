@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from grpo_frontier.metrics import PHASES, Summary, describe
+from grpo_frontier.records.metrics import PHASES, Summary, describe
 from grpo_frontier.worker.runtime import gpu_memory
 from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib, trim_heap
 from grpo_frontier.worker.runtime.run_logger import RunLogger

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from grpo_frontier.files import replacing_folder
+from grpo_frontier.records.files import replacing_folder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import lora, multimodal
 from grpo_frontier.worker.model.policy import Policy

@@ -14,10 +14,10 @@ from dataclasses import asdict
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.prediction import CannotPredict
+from grpo_frontier.records.stops import die_with_parent
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import find_card
-from grpo_frontier.stops import die_with_parent
+from grpo_frontier.spec.prediction import CannotPredict
 from grpo_frontier.worker.runtime.machine import prepare_libraries
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from grpo_frontier.ops import TokenStats
-from grpo_frontier.prediction import CACHE
+from grpo_frontier.spec.prediction import CACHE
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.optim.types import Span, Storage

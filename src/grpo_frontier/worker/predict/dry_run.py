@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from grpo_frontier.prediction import STATE, WEIGHTS
 from grpo_frontier.spec import ProbeSpec, sizing
+from grpo_frontier.spec.prediction import STATE, WEIGHTS
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.predict.fake_tensors import GPU, HOST, FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import workspace_bytes

@@ -21,7 +21,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from grpo_frontier.prediction import GRADIENTS, HEAD, RUNTIME, CannotPredict
+from grpo_frontier.spec.prediction import GRADIENTS, HEAD, RUNTIME, CannotPredict
 from grpo_frontier.worker.predict import operators
 from grpo_frontier.worker.predict.trace import MAIN_STREAM, Block, Kind, Trace
 

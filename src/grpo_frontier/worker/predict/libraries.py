@@ -18,7 +18,7 @@ import torch.nn.attention.bias
 import transformers.modeling_utils
 from torch import Tensor
 
-from grpo_frontier.prediction import CACHE
+from grpo_frontier.spec.prediction import CACHE
 from grpo_frontier.worker.predict.fake_tensors import GPU, HOST
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels
 from grpo_frontier.worker.predict.trace import Trace

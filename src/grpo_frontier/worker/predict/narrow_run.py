@@ -16,8 +16,8 @@ import torch
 from grpo_frontier.ops import matmul
 from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.ops.widening import needs_widening
-from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.prediction import CannotPredict
 from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import shapes

@@ -7,11 +7,11 @@ import psutil
 import torch
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.metrics import PHASES
-from grpo_frontier.prediction import HOST_PEAK, PARTS, PEAK, RUNTIME, CannotPredict, Prediction
+from grpo_frontier.records.metrics import PHASES
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.cards import CONTEXT_GIB, Card
 from grpo_frontier.spec.defaults import resolve
+from grpo_frontier.spec.prediction import HOST_PEAK, PARTS, PEAK, RUNTIME, CannotPredict, Prediction
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
 from grpo_frontier.worker.predict.dry_run import dry_run
 from grpo_frontier.worker.predict.narrow_run import Capabilities, run_narrow_copy

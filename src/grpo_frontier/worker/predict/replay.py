@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from grpo_frontier.prediction import GRAPHS, SLACK
+from grpo_frontier.spec.prediction import GRAPHS, SLACK
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator
 from grpo_frontier.worker.predict.trace import GRAPH_POOL, Block, Kind, Trace
 from grpo_frontier.worker.runtime.machine import MIB

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import BudgetSpec, RunSpec, sizing
+from grpo_frontier.spec.prediction import CannotPredict
 from grpo_frontier.worker.engines.deepspeed_setup import import_deepspeed
 from grpo_frontier.worker.predict.libraries import StandIns
 from grpo_frontier.worker.runtime.run_logger import RunLogger

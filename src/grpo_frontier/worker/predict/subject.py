@@ -9,8 +9,8 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.prediction import CannotPredict
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.prediction import CannotPredict
 from grpo_frontier.worker.model import quantized, shapes
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
 from grpo_frontier.worker.tasks import load_task

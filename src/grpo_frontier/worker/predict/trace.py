@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
 
-from grpo_frontier.prediction import ACTIVATIONS
+from grpo_frontier.spec.prediction import ACTIVATIONS
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from grpo_frontier.ops import TokenStats
 from grpo_frontier.ops.head import backend
-from grpo_frontier.prediction import ACTIVATIONS, HEAD, WEIGHTS
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.prediction import ACTIVATIONS, HEAD, WEIGHTS
 from grpo_frontier.worker.model import capabilities, loading, quantized, weights
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
 from grpo_frontier.worker.model.fused_layers import FusedLayers, Prepared

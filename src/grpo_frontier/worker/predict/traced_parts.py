@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from grpo_frontier.prediction import ACTIVATIONS, GRADIENTS, HEAD, STATE, WEIGHTS
 from grpo_frontier.spec import OffloadSpec, RunSpec
 from grpo_frontier.spec.cards import Card
+from grpo_frontier.spec.prediction import ACTIVATIONS, GRADIENTS, HEAD, STATE, WEIGHTS
 from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.engines import Engine, make_engine
 from grpo_frontier.worker.model.policy import Policy

@@ -18,8 +18,8 @@ import transformers
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.redact import redact
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.redact import redact
 from grpo_frontier.worker.model.source import open_source
 from grpo_frontier.worker.preview.rewards import RewardCheck, parts_text
 from grpo_frontier.worker.tasks import load_task

@@ -14,11 +14,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from grpo_frontier.errors import BadInput, Diverged, is_out_of_memory
-from grpo_frontier.files import is_disk_full
 from grpo_frontier.records import RunFolder, Status
-from grpo_frontier.redact import redact
+from grpo_frontier.records.files import is_disk_full
+from grpo_frontier.records.stops import stopped_by
 from grpo_frontier.spec import BudgetSpec
-from grpo_frontier.stops import stopped_by
+from grpo_frontier.spec.redact import redact
 from grpo_frontier.worker.runtime.interrupter import Interrupter, Stopped
 from grpo_frontier.worker.runtime.machine import resident_peak_mib
 from grpo_frontier.worker.runtime.ranks import Ranks

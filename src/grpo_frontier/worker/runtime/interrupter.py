@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from grpo_frontier.stops import with_warnings
+from grpo_frontier.records.stops import with_warnings
 from grpo_frontier.worker.runtime.stop_flags import StopFlags
 
 # A real signal also ends a sleep or a wait for the network. This one is ignored by default.

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import psutil
 
-from grpo_frontier.stops import die_with_parent
+from grpo_frontier.records.stops import die_with_parent
 
 GRACE_S = 1.0  # between asking a process to end and killing it
 _POLL_S = 0.02

@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_frontier.files import blank_torn_lines, replace_file, whole_lines
-from grpo_frontier.metrics import METRICS, OVER_THE_RUN
 from grpo_frontier.records import EventKind, RunFolder, append_lines
+from grpo_frontier.records.files import blank_torn_lines, replace_file, whole_lines
+from grpo_frontier.records.metrics import METRICS, OVER_THE_RUN
 from grpo_frontier.worker.types import Rollouts
 
 _SAMPLES = 8  # completions kept from each step and each evaluation

@@ -14,8 +14,7 @@ from contextlib import suppress
 from typing import IO
 
 from grpo_frontier.records import RunFolder, Status
-from grpo_frontier.spec import BudgetSpec
-from grpo_frontier.stops import (
+from grpo_frontier.records.stops import (
     GRACE_VARIABLE,
     SignalLog,
     killed_by,
@@ -23,6 +22,7 @@ from grpo_frontier.stops import (
     stopped_by,
     with_warnings,
 )
+from grpo_frontier.spec import BudgetSpec
 from grpo_frontier.worker.runtime.process_tree import (
     GRACE_S,
     ProcessTree,

@@ -4,7 +4,7 @@ from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.plots.sheet import ALARM, COLOURS, INK, Sheet, inches
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.results.frontier import tightest_phase
-from grpo_frontier.metrics import PHASES
+from grpo_frontier.records.metrics import PHASES
 
 _MOST_ROWS = 20
 _FILL = 0.92  # of a column, for the longest bar

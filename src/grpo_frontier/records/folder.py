@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, Self, cast
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.files import append_to_file, is_disk_full, lock, replace_file
-from grpo_frontier.metrics import METRICS, Summary, describe
-from grpo_frontier.redact import redact
+from grpo_frontier.records.files import append_to_file, is_disk_full, lock, replace_file
+from grpo_frontier.records.metrics import METRICS, Summary, describe
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.redact import redact
 
 FORMAT = 1
 _NO_END = "The worker stopped without a result."
