@@ -129,9 +129,8 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
         policy, optimizer, spec, world, keep, logger.notice, update_probe.sample
     )
     if saved:
-        make.release_memory(
-            world.device
-        )  # or the checkpoint would lie on top of the checks' leftovers
+        # The checks at load leave freed memory behind, and reading a checkpoint would add to it.
+        make.release_memory(world.device)
         checkpoint.restore(saved, engine, policy.origin.frozen)
         update_probe.restore(saved.probe_state())
     tokens = spec.train.micro_batch_tokens

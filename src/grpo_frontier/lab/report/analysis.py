@@ -105,10 +105,12 @@ class Analysis:
 
         if winner := self.beaten.get(setting):
             return winner if level(winner, setting) else None
-        rivals = (
+        alternatives = (
             s for s in self.frontier if s is not setting and s.trial.work == setting.trial.work
         )
-        return next((rival for rival in rivals if level(setting, rival)), None)
+        return next(
+            (alternative for alternative in alternatives if level(setting, alternative)), None
+        )
 
     def state_of(self, setting: Setting) -> str:
         if not setting.trial.feasible:

@@ -19,10 +19,10 @@ class Lead:
 
 
 def lead(settings: Sequence[Setting], measure: Measure) -> Lead | None:
-    rivals = sorted((s for s in settings if measure.name in s.metrics), key=measure.cost)
-    if len(rivals) < 2:
+    alternatives = sorted((s for s in settings if measure.name in s.metrics), key=measure.cost)
+    if len(alternatives) < 2:
         return None
-    best, *others = rivals
+    best, *others = alternatives
     return Lead(measure, best, [s for s in others if measure.verdict(best, s) != Verdict.BETTER])
 
 

@@ -162,8 +162,8 @@ def _card(analysis: Analysis, title: str, setting: Setting) -> Card:
         remarks.append(f"* Its time was taken {setting.time_doubt}.")
     if setting.lossy:
         remarks.append(f"It is lossy through {knobs.name(setting.lossy)}.")
-    if setting in analysis.frontier and (rival := analysis.within_noise_of(setting)):
-        remarks.append(f"What it gains over #{rival.number} is within the noise.")
+    if setting in analysis.frontier and (alternative := analysis.within_noise_of(setting)):
+        remarks.append(f"What it gains over #{alternative.number} is within the noise.")
     return Card(title, setting, shown, remarks)
 
 

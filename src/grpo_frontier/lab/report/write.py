@@ -10,7 +10,7 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.report import caveats, page, plots, sources, table
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.report.spoken import say_answer
+from grpo_frontier.lab.report.terminal_answer import say_answer
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.records.files import replace_file

@@ -11,7 +11,7 @@ from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.predict.remedies import Remedies
-from grpo_frontier.lab.report import sources, spoken
+from grpo_frontier.lab.report import sources, terminal_answer
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.measures import canonical
 from grpo_frontier.lab.report.noise import Noise
@@ -125,7 +125,7 @@ def show(
         say("No setting met the constraints." if finished else "No run finished.", "bold red")
     if record.status == "ok":
         for analysis in analysed:
-            spoken.say_comparisons(analysis, len(analysed) > 1)
+            terminal_answer.say_comparisons(analysis, len(analysed) > 1)
     if page:
         say(f"Read the report:   {page}")
     elif any(trial.runs for trial in record.trials):

@@ -24,10 +24,10 @@ from grpo_frontier.lab.sweep import answer, disk, tuning
 from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned
 from grpo_frontier.lab.sweep.archive import Archive, close_killed, is_unfinished, run_folders
 from grpo_frontier.lab.sweep.fit.trials import with_fastest
-from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.launchers import Placement
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.lab.sweep.running import Bench, RunningTrial
+from grpo_frontier.lab.sweep.predictions import TrialPredictions
+from grpo_frontier.lab.sweep.running import RunningTrial, SweepContext
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.storage import explained_storage_errors, storage_url
@@ -55,19 +55,19 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
         study = Study(archive.path, settings.storage, settings.objectives)
         with interrupt.Interrupt() as signals, Tracker(plan.output_dir, signals) as tracker:
             with Board() as board:
-                foresight = Foresight(plan, placement.is_here, board.note_once)
-                bench = Bench(plan, study, archive, placement, tracker, board, foresight)
+                predictions = TrialPredictions(plan, placement.is_here, board.note_once)
+                sweep = SweepContext(plan, study, archive, placement, tracker, board, predictions)
                 status = "interrupted"
                 try:
-                    status = _Sweep(bench, signals).run(forecast)
+                    status = _Sweep(sweep, signals).run(forecast)
                 finally:
-                    foresight.predictor.close()
+                    predictions.predictor.close()
                     archive.save(archive.record.trials, status)
             has_runs = any(trial.runs for trial in archive.record.trials)
             page = _report(archive.path) if has_runs and status != "interrupted" else None
             tracker.finish(archive.path)  # after the report, which it attaches to the parent run
     tuning.show(archive.record)
-    answer.show(archive.record, plan, archive.path, url, page, foresight.remedies)
+    answer.show(archive.record, plan, archive.path, url, page, predictions.remedies)
     code = {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
     return Outcome(code, asdict(archive.record) | {"folder": str(archive.path.absolute())})
 
@@ -98,15 +98,15 @@ def _report(folder: Path) -> Path | None:
 
 
 class _Sweep:
-    def __init__(self, bench: Bench, signals: interrupt.Interrupt) -> None:
-        self._bench, self._signals = bench, signals
-        self._search = Search(bench.plan, bench.study, bench.foresight)
+    def __init__(self, sweep: SweepContext, signals: interrupt.Interrupt) -> None:
+        self._sweep, self._signals = sweep, signals
+        self._search = Search(sweep.plan, sweep.study, sweep.predictions)
         self._active: list[RunningTrial] = []
         self._done = 0
         self._durations: list[float] = []  # of the trials that this process ran
-        processes = bench.plan.composer.values(bench.plan.fixed)["train.processes"]
-        self._slots = bench.placement.slots(processes)
-        bench.study.storage.meanwhile = self._while_storage_is_away
+        processes = sweep.plan.composer.values(sweep.plan.fixed)["train.processes"]
+        self._slots = sweep.placement.slots(processes)
+        sweep.study.storage.meanwhile = self._while_storage_is_away
 
     def run(self, forecast: str | None) -> str:
         """Returns the sweep's status."""
@@ -123,31 +123,31 @@ class _Sweep:
         return "ok" if any(trial.feasible for trial in trials) else "failed"
 
     def _begin(self) -> None:
-        bench = self._bench
-        for path in close_abandoned(bench.plan.output_dir):
-            bench.tracker.finish(path)
+        sweep = self._sweep
+        for path in close_abandoned(sweep.plan.output_dir):
+            sweep.tracker.finish(path)
         self._repair()
         trials = self._save()
-        bench.tracker.follow(bench.archive.path)
+        sweep.tracker.follow(sweep.archive.path)
         in_hand = {name for trial in trials if trial.status == "running" for name in trial.folders}
-        for folder in run_folders(bench.archive.path):  # MLflow may have missed some of them
+        for folder in run_folders(sweep.archive.path):  # MLflow may have missed some of them
             if folder.path.name not in in_hand and folder.result_file.exists():
                 self._mirror(folder)
         done = [t for t in self._search.settled(trials).values() if t.status != "running"]
-        for notice in bench.plan.notices():
+        for notice in sweep.plan.notices():
             terminal.note(notice)
-        answer.introduce(bench.plan, bench.archive, len(done))
+        answer.introduce(sweep.plan, sweep.archive, len(done))
         self._done = len(done)
-        tuning.introduce(bench.plan)
+        tuning.introduce(sweep.plan)
 
     def _work(self) -> None:
         ask_at = 0.0
         while True:
-            if total := self._bench.plan.total:
-                self._bench.board.show_sweep(self._done, total, self._seconds_left())
+            if total := self._sweep.plan.total:
+                self._sweep.board.show_sweep(self._done, total, self._seconds_left())
             for running in list(self._active):
                 if self._signals.count:
-                    self._bench.board.note_once(_STOPPING)
+                    self._sweep.board.note_once(_STOPPING)
                     running.stop(self._signals.reason)
                 if self._signals.insists:
                     running.kill()
@@ -160,10 +160,10 @@ class _Sweep:
                     return
             elif len(self._active) < self._slots and time.monotonic() >= ask_at:
                 self._repair()
-                self._bench.plan.check_data()
-                busy = any(trial.status == "running" for trial in self._bench.study.trials())
+                self._sweep.plan.check_data()
+                busy = any(trial.status == "running" for trial in self._sweep.study.trials())
                 if claim := self._search.next():
-                    self._active.append(RunningTrial(self._bench, claim))
+                    self._active.append(RunningTrial(self._sweep, claim))
                     continue
                 if not busy and not self._active:
                     return
@@ -181,7 +181,7 @@ class _Sweep:
 
     def _mirror(self, folder: RunFolder) -> None:
         """A run that will go on stays open in MLflow, at most until this command ends."""
-        tracker = self._bench.tracker
+        tracker = self._sweep.tracker
         (tracker.follow if is_unfinished(folder) else tracker.finish)(folder.path)
 
     def _while_storage_is_away(self) -> None:
@@ -191,8 +191,8 @@ class _Sweep:
             running.tend()
 
     def _repair(self) -> None:
-        for lost in self._bench.study.repair():
-            for folder in (RunFolder(self._bench.archive.path / name) for name in lost.folders):
+        for lost in self._sweep.study.repair():
+            for folder in (RunFolder(self._sweep.archive.path / name) for name in lost.folders):
                 if folder.spec_file.exists():  # else it ran on a machine with its own output_dir
                     close_killed(folder)
                     self._mirror(folder)
@@ -200,18 +200,18 @@ class _Sweep:
                 terminal.note(f"The process that was running {lost.name} was killed.")
 
     def _save(self) -> list[Trial]:
-        bench = self._bench
-        trials = with_frontier(current(bench.study.trials()), bench.plan.settings.objectives)
-        if bench.plan.worst_case and list(bench.plan.settings.objectives) == ["time/step_s"]:
-            trials = with_fastest(trials, bench.archive.path)
-        bench.archive.save(trials)
+        sweep = self._sweep
+        trials = with_frontier(current(sweep.study.trials()), sweep.plan.settings.objectives)
+        if sweep.plan.worst_case and list(sweep.plan.settings.objectives) == ["time/step_s"]:
+            trials = with_fastest(trials, sweep.archive.path)
+        sweep.archive.save(trials)
         return trials
 
     def _seconds_left(self) -> float | None:
-        if not self._bench.plan.total or self._signals.count:
+        if not self._sweep.plan.total or self._signals.count:
             return None
         running = [trial.seconds for trial in self._active]
-        left = self._bench.plan.total - self._done
+        left = self._sweep.plan.total - self._done
         return sweep_seconds_left(self._durations, running, left, self._slots)
 
     def _finished(self, trial: Trial, running: RunningTrial) -> None:
@@ -219,25 +219,25 @@ class _Sweep:
         self._done = sum(other.status != "running" for other in settled)
         if not running.reused:
             self._durations.append(running.seconds)
-        if caveat := answer.no_gpu_measured(self._bench.archive.record):
-            self._bench.board.note_once(caveat)
-        record = self._bench.archive.record
-        answer.announce(trial, self._done, self._bench.plan.total, record, running.reused)
+        if caveat := answer.no_gpu_measured(self._sweep.archive.record):
+            self._sweep.board.note_once(caveat)
+        record = self._sweep.archive.record
+        answer.announce(trial, self._done, self._sweep.plan.total, record, running.reused)
         if (left := in_words(self._seconds_left())) and not terminal.can_redraw():
             terminal.say(f"The sweep has {left}.")
-        self._bench.placement.check_launcher()
+        self._sweep.placement.check_launcher()
         if trial.status == "ok":
             self._refuse_mistyped_metrics(trial)
 
     def _refuse_mistyped_metrics(self, trial: Trial) -> None:
         """Only a finished run says which metrics there are."""
-        plan = self._bench.plan
+        plan = self._sweep.plan
         for name in (*plan.settings.objectives, *(item.metric for item in plan.constraints)):
-            if any(name in other.summary for other in self._bench.archive.record.trials):
+            if any(name in other.summary for other in self._sweep.archive.record.trials):
                 continue
             if close := difflib.get_close_matches(name, trial.summary, n=1, cutoff=0.88):
                 raise BadInput(f"Runs report no metric named {name}. Did you mean {close[0]}?")
-            self._bench.board.note_once(
+            self._sweep.board.note_once(
                 f"A run did not measure {name}, so it cannot be on the frontier. "
                 f"It measured: {', '.join(sorted(trial.summary))}."
             )

@@ -18,9 +18,9 @@ from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive, is_measured
 from grpo_frontier.lab.sweep.disk import keeps_checkpoint
 from grpo_frontier.lab.sweep.fit.trials import as_tried
-from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.launchers import Job, Placement
 from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.predictions import TrialPredictions
 from grpo_frontier.lab.sweep.search import Claim
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.sweep.tuning import Tuning
@@ -33,7 +33,7 @@ _PRUNED = "Pruned: its reward was below the median of the finished trials at the
 
 
 @dataclass(frozen=True)
-class Bench:
+class SweepContext:
     """What every trial of a sweep works with."""
 
     plan: Plan
@@ -42,15 +42,15 @@ class Bench:
     placement: Placement
     tracker: Tracker
     board: Board
-    foresight: Foresight
+    predictions: TrialPredictions
 
 
 class RunningTrial:
-    def __init__(self, bench: Bench, claim: Claim) -> None:
-        self._bench, self._handle, self._point = bench, claim.handle, claim.point
-        self._tuning = Tuning(bench.plan, claim.point)
-        self._trial = bench.foresight.before_running(claim.trial, claim.point)
-        self._to_run = [] if self._trial.status == PREDICTED else bench.plan.runs(claim.point)
+    def __init__(self, sweep: SweepContext, claim: Claim) -> None:
+        self._sweep, self._handle, self._point = sweep, claim.handle, claim.point
+        self._tuning = Tuning(sweep.plan, claim.point)
+        self._trial = sweep.predictions.before_running(claim.trial, claim.point)
+        self._to_run = [] if self._trial.status == PREDICTED else sweep.plan.runs(claim.point)
         self._results: list[RunResult] = []
         self._run: tuple[Worker | Job, RunProgress] | None = None
         self._ended: RunResult | None = None  # of the run in hand
@@ -106,61 +106,61 @@ class RunningTrial:
 
     def _start_run(self) -> bool:
         """True if the run's result was there already."""
-        bench, trial, tried = self._bench, self._trial, self._tuning.values
-        bench.plan.check_data()  # a trial's seeds must all see the same
+        sweep, trial, tried = self._sweep, self._trial, self._tuning.values
+        sweep.plan.check_data()  # a trial's seeds must all see the same
         overrides = self._tuning.overrides() if tried else self._to_run[0]
-        spec = bench.plan.run_spec(overrides)
-        name = f"{trial.name} seed={spec.seed}" if bench.plan.seeds else trial.name
+        spec = sweep.plan.run_spec(overrides)
+        name = f"{trial.name} seed={spec.seed}" if sweep.plan.seeds else trial.name
         name = f"{trial.name} tuning {name_from(as_overrides(tried))}" if tried else name
-        on_base = bench.plan.composer.on_base(overrides)
-        label = RunLabel.of(spec, name, on_base, bench.archive.record.name, trial.number)
-        if (earlier := bench.archive.unfinished(spec, label)) and earlier.is_being_run():
-            bench.board.note_once(f"Waiting for the worker that is still at work in {earlier.path}")
+        on_base = sweep.plan.composer.on_base(overrides)
+        label = RunLabel.of(spec, name, on_base, sweep.archive.record.name, trial.number)
+        if (earlier := sweep.archive.unfinished(spec, label)) and earlier.is_being_run():
+            sweep.board.note_once(f"Waiting for the worker that is still at work in {earlier.path}")
             self._keep_study_posted([])
             return False
         # A process's first step is not timed, so two steps that are made apart give no time.
         is_untimed = earlier and (earlier.last_checkpoint(), spec.train.steps) == (1, 2)
-        if earlier and is_untimed and self.reused and bench.plan.judges_time:
+        if earlier and is_untimed and self.reused and sweep.plan.judges_time:
             shutil.rmtree(earlier.checkpoints_dir)
-            bench.tracker.finish(earlier.path)
-        folder, done = bench.archive.folder_for(spec, replace(label, tuning=bool(tried)))
+            sweep.tracker.finish(earlier.path)
+        folder, done = sweep.archive.folder_for(spec, replace(label, tuning=bool(tried)))
         if tried:
             self._trial = self._tuning.started(trial, folder)
         else:
             runs = trial.runs | {folder.path.name: RunLabel.read(folder).id}
             self._trial = replace(trial, runs=runs)
         with suppress(UpdateFinishedTrialError):
-            bench.study.note(self._handle, self._trial)
+            sweep.study.note(self._handle, self._trial)
         self._keep_study_posted(folder.read_events()[0])
         if done:
             self._take(folder, RunResult.read(folder.path))
-            bench.tracker.finish(folder.path)
+            sweep.tracker.finish(folder.path)
             return True
         self.reused, self._resumed_at = False, folder.last_checkpoint() or 0
         if self._resumed_at:
-            bench.board.note_once(f"{name} resumes from step {self._resumed_at}.")
-        progress = RunProgress(bench.board, folder, name, spec.train.steps)
-        self._run = bench.placement.start(folder, spec, saves=not bench.plan.worst_case), progress
-        bench.tracker.follow(folder.path)
+            sweep.board.note_once(f"{name} resumes from step {self._resumed_at}.")
+        progress = RunProgress(sweep.board, folder, name, spec.train.steps)
+        self._run = sweep.placement.start(folder, spec, saves=not sweep.plan.worst_case), progress
+        sweep.tracker.follow(folder.path)
         return False
 
     def _end_run(self, worker: Worker | Job, progress: RunProgress, result: RunResult) -> None:
         self._run = self._ended = None
         folder = worker.folder
         progress.close()
-        self._bench.placement.release(folder)
+        self._sweep.placement.release(folder)
         self._remove_unwanted(folder, folder.read_spec())
         has_advanced = (folder.last_checkpoint() or 0) > self._resumed_at
         if result.message == JOB_TIMEOUT and has_advanced and not self._stop_reason:
             return  # another job takes it up
         self._take(folder, _with_all_its_hardware(folder, result))
-        self._bench.tracker.finish(folder.path)
+        self._sweep.tracker.finish(folder.path)
 
     def _remove_unwanted(self, folder: RunFolder, spec: RunSpec) -> None:
         """If a budget ended a run before it saved its model, the checkpoint stands for that."""
         is_over = is_measured(folder) and (folder.model_dir.exists() or not spec.train.save_model)
         unwanted = []
-        if self._bench.plan.worst_case:  # written only for the memory that writing them takes
+        if self._sweep.plan.worst_case:  # written only for the memory that writing them takes
             unwanted = [folder.model_dir, folder.best_model_dir, folder.checkpoints_dir]
         elif (is_over or self._stop_reason == _PRUNED) and not keeps_checkpoint(spec):
             unwanted = [folder.checkpoints_dir]
@@ -177,14 +177,14 @@ class RunningTrial:
         self._trial = self._tuning.ended(self._trial, folder, result, counts=not cut_off)
         if cut_off:
             self._trial = replace(self._trial, status=result.status, message=result.message)
-        self._to_run = [] if cut_off else self._bench.plan.runs(self._point | self._trial.tuned)
+        self._to_run = [] if cut_off else self._sweep.plan.runs(self._point | self._trial.tuned)
 
     def _keep_study_posted(self, events: list[Event]) -> None:
         with suppress(UpdateFinishedTrialError):  # another process took this one for dead
             if time.monotonic() > self._beat_at:
                 self._beat_at = time.monotonic() + _BEAT_S
-                self._bench.study.beat(self._handle)
-            if not self._bench.plan.prunes or self._results or self._tuning.values:
+                self._sweep.study.beat(self._handle)
+            if not self._sweep.plan.prunes or self._results or self._tuning.values:
                 return  # the first seed's curve decides
             for event in events:
                 if event.kind == "step" and event.step and "reward/mean" in event.metrics:
@@ -198,15 +198,15 @@ class RunningTrial:
         mean = statistics.fmean(self._rewards.values())
         self._handle.report(mean, step)
         self._best_mean = max(self._best_mean, mean)
-        if not self._run or step < max(2, self._bench.plan.spec(self._point).train.steps // 3):
+        if not self._run or step < max(2, self._sweep.plan.spec(self._point).train.steps // 3):
             return
-        if self._best_mean < self._bench.study.median_at(step):
+        if self._best_mean < self._sweep.study.median_at(step):
             self.stop(_PRUNED)
             if isinstance(self._run[0], Worker):  # it needs no time to save
                 self.kill()
 
     def _finish(self) -> Trial:
-        plan, trial = self._bench.plan, self._trial
+        plan, trial = self._sweep.plan, self._trial
         if self._results:
             trial = judged(trial, self._results, plan.settings.objectives, plan.constraints)
         if plan.worst_case and trial.status == "ok":
@@ -220,7 +220,7 @@ class RunningTrial:
         if self._stop_reason and cut_short:
             status = "pruned" if self._stop_reason == _PRUNED else "interrupted"
             trial = replace(trial, status=status, message=self._stop_reason, broken=[])
-        self._bench.study.tell(self._handle, trial, excesses(trial, plan.constraints))
+        self._sweep.study.tell(self._handle, trial, excesses(trial, plan.constraints))
         return trial
 
 

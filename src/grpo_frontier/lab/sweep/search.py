@@ -19,8 +19,8 @@ from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import Dimension, Point, Value
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, PREDICTED, Trial
 from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
-from grpo_frontier.lab.sweep.foresight import Foresight
 from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan
+from grpo_frontier.lab.sweep.predictions import TrialPredictions
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.spec import limits
 
@@ -41,9 +41,11 @@ def current(trials: list[Trial]) -> list[Trial]:
 
 
 class Search:
-    def __init__(self, plan: Plan, study: Study, foresight: Foresight | None = None) -> None:
+    def __init__(
+        self, plan: Plan, study: Study, predictions: TrialPredictions | None = None
+    ) -> None:
         self._plan, self._study = plan, study
-        self._foresight = foresight or Foresight(plan, True, lambda note: None)
+        self._predictions = predictions or TrialPredictions(plan, True, lambda note: None)
         self._mine: set[int] = set()
         # These lack a result. Running the command again tries them again, once.
         self._unmeasured = {
@@ -92,7 +94,7 @@ class Search:
         if plan.settings.sampler == "grid":
             return next((point for key, point in plan.grid.items() if key not in settled), None)
         if plan.settings.sampler == "fit":
-            return self._foresight.next_of_fit(settled) if len(settled) < MOST_TRIALS else None
+            return self._predictions.next_of_fit(settled) if len(settled) < MOST_TRIALS else None
         owed = (trial for trial in current(trials) if self._is_owed(trial))
         points = ((plan.point_of(trial), trial.key) for trial in owed)
         return next((point for point, key in points if plan.key_if_valid(point) == key), None)

@@ -30,7 +30,7 @@ class InBackwardEngine(PlainEngine):
         super().__init__(*arguments)
         self._size = sum(parameter.numel() for parameter in self._trained.values())
         self._last_norm = 0.0  # of the last update that had a gradient
-        # Its sum may begin in the forward pass, and then lies beside each of the others.
+        # The head's gradient may be summed in the forward pass, so it coexists with each other one.
         head: Any = getattr(self._policy.model.get_output_embeddings(), "weight", None)
         self._head = self._masters.get(head)
         self._waiting: dict[str, None] = {}  # parameters that this micro-batch has not updated

@@ -72,7 +72,7 @@ class PlainEngine:
     def accumulate(
         self, batch: MicroBatch, objective: Objective
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        # Inside the objective, since the fused head takes its gradient in the forward pass.
+        # The loss scale goes into the objective, since the fused head's backward runs in forward.
         loss, logp, entropy = self._policy(batch, objective.scaled(self._scale.value), self._sum_of)
         loss.backward()
         return loss.detach() / self._scale.value, logp, entropy

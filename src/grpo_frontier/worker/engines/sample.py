@@ -47,5 +47,5 @@ def _spread_over(tensor: Tensor, most: int) -> Tensor:
     """The flat indices of that many different elements, or of all."""
     count = tensor.numel()
     places = torch.arange(min(count, most), device=tensor.device)
-    # A prime, so that no row or column is favoured.
+    # The stride is a prime, so the sampled weights favour no row or column.
     return places * 2_654_435_761 % count if count > most else places

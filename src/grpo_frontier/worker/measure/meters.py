@@ -72,8 +72,9 @@ class Meters:
         self._announce(name)
         release_memory(self._device)
         yield
-        release_memory(self._device)  # or the next phase would pay for it
-        reset_peaks(self._device)  # or the budget would
+        # What the unmetered work left must count neither in the next phase nor in the budget.
+        release_memory(self._device)
+        reset_peaks(self._device)
 
     def read(self) -> dict[str, float]:
         """The peaks since `take`, with the phase in progress so far."""

@@ -15,8 +15,9 @@ from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.types import Rollouts
 from grpo_frontier.worker.update.batching import micro_batches
 
-_ROWS = 64  # tokens, and
-_COLUMNS = 2048  # rows of the weight, in float64 at a time
+# Logits are computed in float64 for this many tokens and vocabulary entries at a time.
+_ROWS = 64
+_COLUMNS = 2048
 
 
 @dataclass
@@ -61,7 +62,8 @@ def probe(
     head = replace(head, weight=weight, bias=bias)
     # Before the update every ratio is 1, so a sequence's ratio has its tokens' gradient.
     objective = replace(objective[tokens], sequence=None).to(policy.device)
-    if not objective.advantage.any():  # there is nothing to measure on, so pretend there is
+    # A batch with no advantage has no gradient to compare, so the probe makes some up.
+    if not objective.advantage.any():
         objective = replace(objective, advantage=torch.ones_like(objective.advantage) / len(tokens))
 
     k = spec.entropy.k if spec.entropy.estimator in ("topk", "topk_tail") else 0
@@ -81,7 +83,8 @@ def probe(
         kept += mass.tolist() if k else []
 
     errors = [estimate - truth for estimate, truth in zip(estimates, exact, strict=False)]
-    is_measured = size and math.isfinite(difference)  # or the loss scale is about to be lowered
+    # A gradient that overflowed says nothing of the head, and the loss scale will be lowered.
+    is_measured = size and math.isfinite(difference)
     findings = Findings(errors, kept, [(difference / size) ** 0.5] if is_measured else [])
     if (share := spec.algo.top_entropy_quantile) < 1:
         every = torch.ones(len(exact), dtype=torch.bool)

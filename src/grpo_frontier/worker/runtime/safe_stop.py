@@ -45,7 +45,8 @@ class SafeStop:
         """Tell the other processes that the run ends, and save together."""
         self._world.announce_stop()
         self.save()
-        self._world.gather([])  # a process that ends takes the others with it
+        # All wait here, since the first process to exit would end those that are still saving.
+        self._world.gather([])
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

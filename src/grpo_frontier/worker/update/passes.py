@@ -66,7 +66,7 @@ class Updater:
         """Give the engine the gradient, and fill in the old log-probs that are missing."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
         mine = self.my_micro_batches(rollouts, _indices(trained))
-        # Agreed before any pass, since under ZeRO each pass waits for the other processes.
+        # Under ZeRO each pass waits for the other processes, so all agree on the count first.
         passes = max(1, *self.world.gather([len(mine)])) if self.engine.lockstep else len(mine)
         for _ in self.engine.attempts(lr, passes):
             losses, parts = self._accumulate(mine, objective)

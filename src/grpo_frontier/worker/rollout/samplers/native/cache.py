@@ -62,7 +62,7 @@ class KVCache:
         """Store the call's keys and values. Returns the layer's whole pools."""
         states = [x[0].transpose(0, 1) for x in (call.key, call.value)]
         if layer == len(self.layers):
-            # Zeros: a mask hides stale entries, but not a NaN among them.
+            # The cache starts as zeros, because a mask hides a stale number but not a NaN.
             self.layers.append(
                 [x.new_zeros(self.discard + 1, *x.shape[1:], dtype=self._dtype) for x in states]
             )

@@ -34,7 +34,7 @@ class CudaCapture:
         stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            # A capture that fails does not put the current stream back, and this does.
+            # A failed capture leaves its own stream current, so this restores the earlier one.
             with torch.cuda.stream(stream):
                 _warm_up(run)
                 # thread_local: NCCL's watchdog and the memory meter call CUDA from other threads.
@@ -99,7 +99,7 @@ class Graphs:
             raise CannotGraph(f"this model's forward pass cannot be captured ({cause})") from error
         logits.zero_()
         replay()
-        # Not the draws: rounding alone can flip one of those.
+        # Sampled tokens are not compared, because rounding alone can change one.
         if (logits - expected).norm() > 0.02 * expected.norm():
             raise CannotGraph(f"graph {shape.bucket} differed from the eager step")
         self._replays[shape] = replay

@@ -17,7 +17,7 @@ from grpo_frontier.spec.levers import exact_levers
 from grpo_frontier.spec.prediction import PEAK, CannotPredict, Prediction
 
 
-class Foresight:
+class TrialPredictions:
     def __init__(self, plan: Plan, is_here: bool, note: Callable[[str], None]) -> None:
         """Where runs go to other machines, only `budget.device_gib` says what GPU they get."""
         self._plan, self._note = plan, note
