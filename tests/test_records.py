@@ -1,9 +1,11 @@
 """The run folder's record."""
 
+import errno
 import json
 import math
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.records.files import replacing_folder
 from grpo_frontier.spec import RunSpec, flatten
 
 
@@ -132,3 +135,19 @@ def test_the_last_checkpoint_is_the_one_on_disk_though_a_kill_kept_it_from_the_r
     for name in ("step-9", "step-10", ".partial"):
         (folder.checkpoints_dir / name).mkdir(parents=True)
     assert folder.last_checkpoint() == 10
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.EIO])
+def test_a_folder_is_replaced_where_nothing_can_be_flushed_but_not_after_a_failed_write(
+    number, tmp_path, monkeypatch
+):
+    def fsync(_):
+        raise OSError(number, os.strerror(number))
+
+    (model := tmp_path / "model").mkdir()
+    (model / "weights").write_text("old")
+    monkeypatch.setattr(os, "fsync", fsync)
+    with suppress(OSError), replacing_folder(model) as partial:
+        (partial / "weights").write_text("new")
+    assert (model / "weights").read_text() == ("new" if number == errno.EINVAL else "old")
+    assert list(tmp_path.iterdir()) == [model]

@@ -28,3 +28,12 @@ def test_what_a_setting_refers_to_is_shown_as_its_reference_however_short_a_pass
         monkeypatch.setenv(name, value)
     text = "${oc.env:DBPW} out/${oc.env:EXP}"
     assert redact(expanded(text + " ${oc.env:SPLIT}")) == text + " train"
+
+
+def test_a_word_or_a_number_that_a_setting_refers_to_leaves_a_record_whole(monkeypatch):
+    values = {"KEYWORD": "step", "DB_PASS": "train", "PIN_KEY": "2026", "TOKENIZER": "gpt2"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+        expanded(f"${{oc.env:{name}}}")
+    record = {"kind": "step", "split": "train", "folder": "runs/20261231-gpt2"}
+    assert redact(record) == record

@@ -332,6 +332,17 @@ def test_a_row_that_only_this_release_refuses_does_not_strand_an_older_run(tmp_p
     assert (result.steps, result.effective["task.rows"]) == (3, 5)
 
 
+def test_an_older_run_is_not_resumed_on_a_data_set_that_has_lost_a_row(tmp_path):
+    project = shutil.copytree(Path(__file__).parents[1] / "stored/format-2-file", tmp_path / "p")
+    (data := tmp_path / "data").mkdir()
+    rows = (project / "rows.jsonl").read_text().splitlines(keepends=True)
+    (data / "train.jsonl").write_text("".join(rows[1:]))
+    folder = RunFolder(project / "outputs/runs/lora")
+    changes = flatten(folder.read_spec().to_dict()) | {"resume": str(folder.path), "train.steps": 3}
+    changes |= {"task.path": None, "task.dataset": str(data), "task.rewards": ["number"]}
+    assert "has changed" in run(folder.path, changes, status="crashed").result().message
+
+
 def test_resuming_notices_changed_data_and_a_damaged_checkpoint(tmp_path):
     data = tmp_path / "data.jsonl"
     data.write_text(

@@ -31,7 +31,7 @@ class HeadOptions(TypedDict, total=False):
     chunk_tokens: int | None  # tokens whose logits exist at once; by default, chosen for the device
     sync_free: bool  # never wait for the device, and so skip no token's gradient (False)
     head_k: int  # top logits that carry the sparse head's gradient (256); 0 is all of them
-    passes: ModuleType | None  # over a chunk's logits; by default, the fastest that run here
+    passes: ModuleType | None  # internal: the kernels; by default, the fastest that run here
 
 
 def token_stats(

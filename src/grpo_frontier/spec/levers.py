@@ -1,4 +1,4 @@
-"""The settings that save memory, in one table.
+"""The settings that are tried to save memory, in one table.
 
 `predict`, `fit` and the advice after running out of memory choose among them, and a resumed run may
 change the exact ones.

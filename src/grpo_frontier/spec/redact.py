@@ -15,7 +15,7 @@ MASK = "***"
 REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY)$|^PGPASSWORD$")
-_SECRET_WORD = re.compile(r"(?i)token|pass|pw|secret|key|auth")
+_SECRET_WORD = re.compile(r"(?i)(token|pass(word|wd)?|pwd?|secret|key|auth)$")
 _PATTERNS = (
     re.compile(r"(://[^/\s:@]*:)(?!\$\{)[^/\s]+(?=@)"),  # scheme://user:password@host
     re.compile(r"(?i)([?&][\w-]*(?:token|password|secret|signature|key)=)(?!\$\{)[^&\s\"']+"),
@@ -65,13 +65,15 @@ def reference(name: str) -> str:
 def _secrets() -> list[tuple[str, str]]:
     """Longest first. A short value or a word, such as "postgres", also occurs in ordinary text.
 
-    So it counts only if a setting refers to it, by a name that says it is a secret.
+    So a short one counts only if a setting refers to it by a name that says it is a secret, and if
+    it is neither a word nor a number: masking "step" or "2026" would damage the run's own record.
     """
     found = []
     for name, text in os.environ.items():
         is_distinct = len(text) >= (16 if text.isalpha() else 8)
         if name in _expanded:
-            is_secret = is_distinct or (len(text) > 3 and _SECRET_WORD.search(name))
+            is_mixed = len(text) > 3 and not (text.isalpha() or text.isdigit())
+            is_secret = is_distinct or (is_mixed and _SECRET_WORD.search(name))
         else:
             is_secret = is_distinct and _SECRET_VARIABLE.search(name)
         found += [(name, text)] if is_secret else []

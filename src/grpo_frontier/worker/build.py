@@ -141,9 +141,9 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
             spec, footprint, free, task.longest_prompt, policy, world, logger
         )
     effective["train.micro_batch_tokens"] = tokens
-    room = footprint.room_for_copies(spec, tokens) if footprint else 0
+    copy_budget = footprint.room_for_copies(spec, tokens) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
-    sampler = make.sampler(policy, spec, stopping, task.longest_prompt, logger.notice, room)
+    sampler = make.sampler(policy, spec, stopping, task.longest_prompt, logger.notice, copy_budget)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}
     logger.emit("setup", effective=effective | engine.effective | sampler.effective)
 

@@ -18,10 +18,11 @@ def check(spec: RunSpec, facts: Mapping[str, Any], saved: Progress, logger: RunL
         raise BadInput(f"The checkpoint is at step {saved.step}. Set train.steps to that or more.")
     if saved.data_hash == facts.get("task.data_hash"):
         return
-    # The hash is of the rows as they are read, and another release may read one file differently.
-    # The command has then compared the files themselves.
-    rows = logger.folder.effective().get("task.rows", 0)
-    if saved.release == grpo_frontier.__version__ or facts.get("task.rows", 0) > rows:
+    # The hash is of the rows as they are read, and another release may read one file differently,
+    # or leave out a row. The command has compared a task.path's bytes, but not a task.dataset's.
+    before, now = logger.folder.effective().get("task.rows", 0), facts.get("task.rows", 0)
+    may_be_the_same = now <= before if spec.task.path else now == before
+    if saved.release == grpo_frontier.__version__ or not may_be_the_same:
         raise BadInput(
             f"The data of this run ({spec.task.path or spec.task.name}) has changed since its "
             "checkpoint, or a template or a variable that its prompts are built from has. It would "

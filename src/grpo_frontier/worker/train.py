@@ -1,4 +1,4 @@
-"""The train loop: sample, score, weigh, update, measure."""
+"""The train loop: sample, score, update, measure."""
 
 import math
 from dataclasses import replace

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.models import model_size
+from grpo_frontier.lab.config.models import model_size, parameter_count
 from grpo_frontier.lab.sweep import disk
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.spec.shapes import SHAPES
@@ -101,3 +101,11 @@ def test_a_built_in_shape_has_the_parameters_of_its_model(name):
     assert model_size(ModelSpec(name)).parameters == pytest.approx(
         model.num_parameters(), rel=0.005
     )
+
+
+def test_weights_that_are_here_are_counted_and_not_estimated(tmp_path):
+    config = AutoConfig.for_model("mamba", hidden_size=32, num_hidden_layers=2, vocab_size=16)
+    model = AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    spec = ModelSpec(name=str(tmp_path))
+    assert parameter_count(spec) == model.num_parameters() != model_size(spec).parameters

@@ -49,7 +49,7 @@ def assert_sampler_agrees_with_trainer(trainer, within=1e-4):
 def test_a_family_takes_the_fused_layers_that_it_allows(family, expected, tmp_path):
     name = save_tiny(tmp_path / "model", family, edit=uneven_norms)
     trainer = make_trainer(tmp_path, LONG | {"model.name": name})
-    trainer.collector.sampler._free_bytes = 2**30
+    trainer.collector.sampler._copy_budget = 2**30
     rollouts, effective = sampled(trainer), trainer.collector.sampler.effective
     assert effective["rollout.shortcuts"] == expected
     with torch.no_grad():
@@ -66,8 +66,8 @@ def test_a_fused_layer_that_changes_the_models_answers_is_dropped_alone(tmp_path
     assert capabilities.find_fused_layers(trainer.policy, True).names == ["rotary", "copies"]
 
 
-@pytest.mark.parametrize("free_bytes", [0, 2**30])
-def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(free_bytes, tmp_path):
+@pytest.mark.parametrize("copy_budget", [0, 2**30])
+def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(copy_budget, tmp_path):
     name = save_tiny(tmp_path / "model", "qwen2", edit=uneven_norms)
     changes = {
         "model.name": name,
@@ -80,7 +80,7 @@ def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(free_bytes, 
         trainer.policy.model,
         modeling_qwen2.apply_rotary_pos_emb,
     )
-    sampler._free_bytes = free_bytes
+    sampler._copy_budget = copy_budget
     assert not any(w.any() for key, w in model.named_parameters() if "lora_B" in key)
     for _ in range(2):
         train_once(trainer)
@@ -88,10 +88,10 @@ def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(free_bytes, 
         assert_sampler_agrees_with_trainer(trainer)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert len(trainer.policy.fused_layers.lora) == 5
-    assert ("copies" in sampler.effective["rollout.shortcuts"]) == bool(free_bytes)
+    assert ("copies" in sampler.effective["rollout.shortcuts"]) == bool(copy_budget)
     joined = [len(group) for group in trainer.policy.fused_layers.copies]
     assert joined == [3, 1, 2, 1] * 2 + [1]
-    assert bool(sampler._copied) == bool(free_bytes)
+    assert bool(sampler._copied) == bool(copy_budget)
     assert not any("forward" in vars(module) for module in model.modules())
     assert modeling_qwen2.apply_rotary_pos_emb is rotary
 
@@ -114,7 +114,7 @@ def test_packed_weights_follow_updates_and_stay_within_what_an_update_holds(lean
 
 @pytest.mark.parametrize("changes", [{"cuda_graph.name": "linear"}, {"rollout.max_new_tokens": 31}])
 def test_nothing_is_copied_under_kept_graphs_or_for_short_completions(changes, tmp_path):
-    assert make_trainer(tmp_path, LONG | changes).collector.sampler._free_bytes == 0
+    assert make_trainer(tmp_path, LONG | changes).collector.sampler._copy_budget == 0
 
 
 def test_a_decode_step_at_the_depth_of_qwen3_takes_at_most_800_operators(tmp_path, monkeypatch):
@@ -136,7 +136,7 @@ def test_a_decode_step_at_the_depth_of_qwen3_takes_at_most_800_operators(tmp_pat
         if isinstance(module, torch.nn.Linear):
             module.__class__ = torch.nn.Linear
     trainer.policy.fused_layers = capabilities.find_fused_layers(trainer.policy, True)
-    trainer.collector.sampler._free_bytes = 2**30
+    trainer.collector.sampler._copy_budget = 2**30
     sampled(trainer)
     assert 28 * 20 < counts[-1].total() <= 800, counts[-1]
 
@@ -149,7 +149,7 @@ def test_an_evaluation_is_the_same_to_the_bit_whatever_room_training_has(tmp_pat
     sampler = trainer.collector.sampler
     generate = sampler.generate
     sampler.generate = lambda requests: seen.append(generate(requests)) or seen[-1]
-    for sampler._free_bytes in (0, 2**30):
+    for sampler._copy_budget in (0, 2**30):
         evaluate(trainer.collector, RunLogger(RunFolder(tmp_path), writes=True), 1, 1)
         sampled(trainer)
     assert seen[0] == seen[2]

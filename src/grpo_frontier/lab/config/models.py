@@ -2,10 +2,13 @@
 
 import functools
 import json
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from grpo_frontier.spec import ModelSpec
 from grpo_frontier.spec.defaults import ModelSize
@@ -43,9 +46,28 @@ def model_size(model: ModelSpec) -> ModelSize:
     return ModelSize(width or None, context or None, width * rows or None)
 
 
-def _read(name: str, revision: str | None, file: str) -> dict[str, Any]:
+def parameter_count(model: ModelSpec) -> int | None:
+    """Exact where the weights are on this machine. The estimate can be double for a hybrid."""
+    config = (
+        None
+        if model.name in SHAPES | _SHIPPED
+        else _path(model.name, model.revision, "config.json")
+    )
+    stored = 0
+    for file in Path(config).parent.glob("model*.safetensors") if config else ():
+        with suppress(OSError, SafetensorError), safe_open(file, "numpy") as tensors:
+            names = tensors.keys()
+            stored += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+    return stored or model_size(model).parameters
+
+
+def _path(name: str, revision: str | None, file: str) -> str | None:
     folder = os.path.expanduser(name)
-    path = os.path.join(folder, file) if os.path.isdir(folder) else _from_hub(name, revision, file)
+    return os.path.join(folder, file) if os.path.isdir(folder) else _from_hub(name, revision, file)
+
+
+def _read(name: str, revision: str | None, file: str) -> dict[str, Any]:
+    path = _path(name, revision, file)
     with suppress(OSError, ValueError):
         if path and isinstance(config := json.loads(Path(path).read_bytes()), dict):
             return config

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.models import model_size
+from grpo_frontier.lab.config.models import parameter_count
 from grpo_frontier.spec import RunSpec, sizing
 
 
@@ -27,7 +27,7 @@ def check(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
         path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
     )
     free = shutil.disk_usage(existing).free
-    counts = {model: model_size(model).parameters or 0 for model in {spec.model for spec in specs}}
+    counts = {model: parameter_count(model) or 0 for model in {spec.model for spec in specs}}
     each = statistics.fmean(counts[spec.model] * _bytes_kept(spec) for spec in specs)
     amount = f"about {_size(each)} a run, and {_size(each * runs)} for {runs:,}"
     if not all(counts.values()):

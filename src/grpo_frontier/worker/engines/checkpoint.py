@@ -192,14 +192,14 @@ def _plan_shards(layout: Layout) -> dict[str, list[tuple[str, str]]]:
     """
     limit = min(_SHARD_BYTES, sum(types[WEIGHT].nbytes for types in layout.values()) // 2)
     shards: list[list[tuple[str, str]]] = []
-    free_bytes = 0
+    bytes_left = 0
     for parameter, types in layout.items():
         for name, kind in types.items():
-            if not shards or kind.nbytes > free_bytes:
+            if not shards or kind.nbytes > bytes_left:
                 shards.append([])
-                free_bytes = limit
+                bytes_left = limit
             shards[-1].append((parameter, name))
-            free_bytes -= kind.nbytes
+            bytes_left -= kind.nbytes
     return {f"{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
 
 

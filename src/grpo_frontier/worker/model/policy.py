@@ -91,9 +91,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.packed, self.splits = model, packed, transform is not None
         self.origin = origin
-        self.fused_layers = (
-            FusedLayers()
-        )  # for sampling; `loading` finds those that the model allows
+        self.fused_layers = FusedLayers()  # for sampling; `loading` finds those that work
         self.device: torch.device = model.device
         self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
         self._transform = replace(

@@ -130,9 +130,8 @@ def _load_as_nf4(
     whole = _first_complete(
         classes, lambda c: nf4.load_quantized(partial(make, c), weights, device), notice
     )
-    if not has_random_weights(
-        spec.model, source
-    ):  # it may name more end tokens than the config does
+    # The stored generation config may name more end tokens than the model's config does.
+    if not has_random_weights(spec.model, source):
         whole.generation_config = nf4.stored_generation_config(source) or whole.generation_config
     quantized.prepare_layers(whole, spec.model.name)
     nf4.check_quantized(whole, spec.model.name, notice)

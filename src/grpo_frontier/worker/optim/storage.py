@@ -180,21 +180,21 @@ def _windows(
 ) -> Iterator[list[_Part]]:
     """Consecutive parts of at most `capacity` bytes, unless one that cannot be cut is larger."""
     window: list[_Part] = []
-    free_bytes = capacity
+    bytes_left = capacity
     for parameter, own in places.items():
         nbytes = sum((at.stop - at.start) * at.array[1].itemsize for at in own.values())
         cuts = granule is not None and nbytes > 0
         units = max(at.stop - at.start for at in own.values()) // (granule or 1) if cuts else 1
         unit_bytes, done = nbytes // units, 0
         while done < units:
-            if window and free_bytes < unit_bytes:
+            if window and bytes_left < unit_bytes:
                 yield window
-                window, free_bytes = [], capacity
-            count = min(units - done, free_bytes // unit_bytes) if cuts else 1
+                window, bytes_left = [], capacity
+            count = min(units - done, bytes_left // unit_bytes) if cuts else 1
             run = slice(done * granule, (done + count) * granule) if granule and cuts else _WHOLE
             parts = {name: _cut(at, done, count, units) for name, at in own.items()}
             window.append(_Part(parameter, run, parts))
-            done, free_bytes = done + count, free_bytes - count * unit_bytes
+            done, bytes_left = done + count, bytes_left - count * unit_bytes
     yield window
 
 

@@ -72,9 +72,9 @@ def traced_policy(
     """As `load_policy`. Its checks need values, so a narrow run has `found` their answers."""
 
     class TracedFusedLayers(FusedLayers):
-        def prepare(self, model: torch.nn.Module, free_bytes: int) -> Prepared:
+        def prepare(self, model: torch.nn.Module, copy_budget: int) -> Prepared:
             with trace.labelled(WEIGHTS):
-                return super().prepare(model, free_bytes)
+                return super().prepare(model, copy_budget)
 
     loading.check_length(source.config, spec, longest)
     model, origin = weights.load_weights(spec, replace(source, has_weights=False), device, notice)

@@ -69,9 +69,9 @@ class FusedLayers:
                 kept[name] = getattr(self, name)
         return FusedLayers(**kept)
 
-    def prepare(self, model: nn.Module, free_bytes: int) -> Prepared:
-        """For the weights as they are now, of which at most `free_bytes` bytes are copied."""
-        copies, copied = projections.copied(model, self.copies, free_bytes)
+    def prepare(self, model: nn.Module, copy_budget: int) -> Prepared:
+        """For the weights as they are now, of which at most `copy_budget` bytes are copied."""
+        copies, copied = projections.copied(model, self.copies, copy_budget)
         return Prepared(self._replacements(model, copies), copied)
 
     def for_checking(self, model: nn.Module) -> Prepared:

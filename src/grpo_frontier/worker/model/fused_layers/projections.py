@@ -153,13 +153,13 @@ class _Joined:
 
 
 def copied(
-    model: nn.Module, groups: Sequence[Sequence[str]], free_bytes: int
+    model: nn.Module, groups: Sequence[Sequence[str]], copy_budget: int
 ) -> tuple[Forwards, int]:
-    """Copies of as many groups as fit in `free_bytes` bytes, and their size."""
+    """Copies of as many groups as fit in `copy_budget` bytes, and their size."""
     forwards: Forwards = {}
     size = 0
-    for names, layers in _worth_copying(model, groups if free_bytes > 0 else ()):
-        if size + (more := sum(layer.base.weight.nbytes for layer in layers)) <= free_bytes:
+    for names, layers in _worth_copying(model, groups if copy_budget > 0 else ()):
+        if size + (more := sum(layer.base.weight.nbytes for layer in layers)) <= copy_budget:
             forwards |= _forwards(names, _Joined(layers, keep=True))
             size += more
     return forwards, size

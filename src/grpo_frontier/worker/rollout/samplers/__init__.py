@@ -35,10 +35,10 @@ def make_sampler(
     stopping: Stopping,
     longest_prompt: int,
     notice: Callable[[str], None],
-    free_bytes: int = 0,
+    copy_budget: int = 0,
 ) -> Sampler:
     if spec.sampler.name == "vllm":
         return VllmSampler(policy, spec, stopping, longest_prompt)
     if policy.packed:
-        return NativeSampler(policy, spec, stopping, longest_prompt, notice, free_bytes)
+        return NativeSampler(policy, spec, stopping, longest_prompt, notice, copy_budget)
     return TransformersSampler(policy, spec, stopping)

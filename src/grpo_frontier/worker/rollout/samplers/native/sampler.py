@@ -38,9 +38,9 @@ class NativeSampler:
         stopping: Stopping,
         longest_prompt: int,
         notice: Callable[[str], None],
-        free_bytes: int = 0,
+        copy_budget: int = 0,
     ) -> None:
-        """`free_bytes` is the bytes that copies of the weights may take while it samples."""
+        """`copy_budget` is the bytes that copies of the weights may take while it samples."""
         self._policy, self._spec, self._stopping, self._notice = policy, spec, stopping, notice
         self._slots = sizing.slots(spec.train, spec.rollout)
         self._buckets = plan_buckets(spec.cuda_graph, self._slots)
@@ -50,9 +50,9 @@ class NativeSampler:
         self._cache_tokens = sizing.cache_tokens(
             spec.train, spec.rollout, longest_prompt, spec.is_multi_turn
         )
-        self._free_bytes = free_bytes
+        self._copy_budget = copy_budget
         self._prepared: fused_layers.Prepared | None = None
-        self._prepared_for_bytes = 0
+        self._prepared_budget = 0
         self._copied = 0  # bytes
         self._step: Step | None = None
         self._graphs: Graphs | None = None
@@ -71,7 +71,7 @@ class NativeSampler:
             "rollout.keep_cache": self._keep,
             "rollout.cache_tokens": self._cache_tokens,
             "rollout.shortcuts": " ".join(
-                name for name in names if self._free_bytes or name != "copies"
+                name for name in names if self._copy_budget or name != "copies"
             ),
             "rollout.copied_weights_mib": round(self._copied / 2**20, 1),
             "cuda_graph.planned": " ".join(map(str, self._buckets)),
@@ -92,7 +92,7 @@ class NativeSampler:
         if not waiting:
             return []
         step, prepared = self._prepare(
-            0 if any(r.repeatable for r in requests) else self._free_bytes
+            0 if any(r.repeatable for r in requests) else self._copy_budget
         )
         partition = self._divide(max(map(len, waiting)), requests)
         running: list[Row] = []  # by slot
@@ -139,7 +139,7 @@ class NativeSampler:
             metrics["cuda_graph/replays"] = counts["replays"]
         return metrics
 
-    def _prepare(self, free_bytes: int) -> tuple[Step, fused_layers.Prepared]:
+    def _prepare(self, copy_budget: int) -> tuple[Step, fused_layers.Prepared]:
         if self._step is None:
             earlier_turns = self._spec.rollout.max_new_tokens if self._spec.is_multi_turn else 0
             tokens = max(self._step_tokens, self._slots + self._longest_prompt + earlier_turns)
@@ -151,10 +151,10 @@ class NativeSampler:
                 tokens,
                 self.choose_kernel,
             )
-        if self._prepared is None or free_bytes != self._prepared_for_bytes:
+        if self._prepared is None or copy_budget != self._prepared_budget:
             self._drop_copies()
-            self._prepared_for_bytes = free_bytes
-            self._prepared = self._policy.fused_layers.prepare(self._policy.model, free_bytes)
+            self._prepared_budget = copy_budget
+            self._prepared = self._policy.fused_layers.prepare(self._policy.model, copy_budget)
             self._copied = max(self._copied, self._prepared.copied_bytes)
         if self._buckets and self.new_capture and self._graphs is None:
             self._graphs = Graphs(self._step, self.new_capture())

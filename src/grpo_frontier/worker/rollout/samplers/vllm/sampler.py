@@ -121,9 +121,8 @@ class VllmSampler:
     def take_metrics(self) -> dict[str, float]:
         seconds, self._sync_s = self._sync_s, 0.0
         planned = sum(map(len, arguments.capture_sizes(self._spec)))
-        captured = (
-            0 if self._arguments["enforce_eager"] else planned
-        )  # or it would not have started
+        # vLLM does not start unless it has captured every planned graph.
+        captured = 0 if self._arguments["enforce_eager"] else planned
         graphs = {"cuda_graph/planned": planned, "cuda_graph/captured": captured}
         return graphs | {"rollout/sync_s": seconds}
 
