@@ -11,6 +11,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec
 
 GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Slurm's, of a job's time limit or its preemption
 _USUAL_GRACE_S = 300
 _PR_SET_PDEATHSIG = 1
 _ECHO_S = 0.05  # one stop may come twice, as when it is sent to a whole group and passed on too
@@ -61,7 +62,7 @@ def die_with_parent() -> None:
 
 def with_warnings() -> list[signal.Signals]:
     """The signals that stop a run, and those with which Slurm warns of a job's end."""
-    return [*stop_signals(), signal.SIGUSR1, signal.SIGUSR2]
+    return [*stop_signals(), *WARNINGS]
 
 
 class SignalLog:

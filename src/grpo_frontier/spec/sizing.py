@@ -180,6 +180,11 @@ def optimizer_bytes(optimizer: OptimizerSpec) -> float:
     return {"adamw": 8, "adamw_8bit": 2.125, "adafactor": 0, "sgd": 0}[optimizer.name]
 
 
+def keeps_checkpoint(train: TrainSpec) -> bool:
+    """Whether a run that finishes still has one."""
+    return train.keep_checkpoint or bool(train.checkpoint_every)
+
+
 def checkpoint_bytes(model: ModelSpec, optimizer: OptimizerSpec) -> float:
     """For each trained parameter."""
     return (2 if model.rounds_updates else 4) + optimizer_bytes(optimizer)

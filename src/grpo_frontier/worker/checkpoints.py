@@ -3,6 +3,7 @@
 import shutil
 import time
 
+from grpo_frontier.spec import sizing
 from grpo_frontier.worker.build import Trainer
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 
@@ -37,8 +38,7 @@ class CheckpointSchedule:
         return self._train.keep_checkpoint and self._has_room(before_the_model=False)
 
     def clear_unless_kept(self) -> None:
-        is_kept = self._train.keep_checkpoint or self._train.checkpoint_every
-        if self._logger.writes and not is_kept:
+        if self._logger.writes and not sizing.keeps_checkpoint(self._train):
             shutil.rmtree(self._logger.folder.checkpoints_dir, ignore_errors=True)
 
     def _has_room(self, before_the_model: bool) -> bool:

@@ -8,14 +8,13 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 from hydra import version
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
@@ -39,6 +38,7 @@ from grpo_frontier.lab.config.overrides import (
     value_of,
     written,
 )
+from grpo_frontier.lab.config.schema import register_schema
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 from grpo_frontier.spec.fields import MAPPING_KEYS, build, nested, suggest
@@ -84,7 +84,7 @@ class Composer:
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "grpo-frontier")
-        _register_schema()
+        register_schema()
 
         folders = [config_root() / "sweeps"]
         if config_dir:
@@ -275,24 +275,6 @@ def _reads_only_shipped(loader: ConfigLoader) -> bool:
     places = {item.path.removeprefix("file://") for item in loader.get_search_path().get_path()}
     folders = {str((config_root() / name).resolve()) for name in ("conf", "sweeps")}
     return places <= {*folders, "pkg://hydra.conf", "structured://"}
-
-
-@functools.cache
-def _register_schema() -> None:
-    ConfigStore.instance().store(name="schema", node=_schema(RunSpec))
-
-
-def _schema(cls: Any, prefix: str = "") -> Any:
-    """A copy of the dataclass that is not frozen, and takes `auto` where that has a rule."""
-    copies = []
-    for item in fields(cls):
-        key, kind = prefix + item.name, item.type
-        if is_dataclass(kind):
-            kind = _schema(kind, f"{key}.")
-            copies.append((item.name, kind, field(default_factory=kind)))
-        else:
-            copies.append((item.name, Any if key in AUTOMATIC else kind, copy.copy(item)))
-    return make_dataclass(cls.__name__, copies)
 
 
 def _refuse_shadowed(folder: Path, pattern: str) -> None:

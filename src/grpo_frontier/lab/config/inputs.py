@@ -81,10 +81,8 @@ def _named_files(spec: RunSpec) -> list[tuple[str, str]]:
 
 def _indirect_files(spec: RunSpec) -> list[tuple[str, str]]:
     """What the user's code imports, and the folders that stand where a hub id could."""
-    base, known = (
-        adapter_base(spec.model),
-        {Path(name).expanduser() for _, name in _named_files(spec)},
-    )
+    base = adapter_base(spec.model)
+    known = {Path(name).expanduser() for _, name in _named_files(spec)}
     folders = [("model.name", base and base.name), ("task.dataset", spec.task.dataset)]
     modules = imported_files([source for _, source in _code(spec)])
     return [(key, name) for key, name in folders if name and _exists(name)] + [

@@ -17,7 +17,7 @@ def check(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
         kept["its trained model"] = "train.save_model=false"
     if any(spec.eval.keep_best for spec in specs):
         kept["its best model"] = "eval.keep_best=false"
-    if any(map(keeps_checkpoint, specs)):
+    if any(sizing.keeps_checkpoint(spec.train) for spec in specs):
         kept["its last checkpoint"] = "train.checkpoint_every=0 train.keep_checkpoint=false"
     elif any(spec.budget.minutes and spec.train.save_model for spec in specs):
         kept["a checkpoint if its time runs out"] = "train.checkpoint_on_stop=false"
@@ -42,17 +42,15 @@ def check(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
     return f"{forecast}; {_size(free)} is free. {shrink}"
 
 
-def keeps_checkpoint(spec: RunSpec) -> bool:
-    return spec.train.keep_checkpoint or bool(spec.train.checkpoint_every)
-
-
 def _bytes_kept(spec: RunSpec) -> float:
     """For each parameter of the model. An adapter is too small beside the model to count."""
     model, weights = spec.model, 4 if spec.model.dtype == "float32" else 2
     if spec.lora.rank:
         is_merged = model.dtype == "float32" and model.quantize == "none"
         return weights * (spec.train.save_model and (is_merged or model.init == "random"))
-    checkpoint = sizing.checkpoint_bytes(model, spec.optimizer) * keeps_checkpoint(spec)
+    checkpoint = sizing.checkpoint_bytes(model, spec.optimizer) * sizing.keeps_checkpoint(
+        spec.train
+    )
     if spec.budget.minutes and spec.train.save_model and spec.train.checkpoint_on_stop:
         # It ends in a checkpoint or in a model, and the first is larger.
         checkpoint = checkpoint or sizing.checkpoint_bytes(model, spec.optimizer) - weights

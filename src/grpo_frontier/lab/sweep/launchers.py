@@ -27,12 +27,11 @@ from grpo_frontier.lab.sweep.archive import is_measured
 from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, write_json
-from grpo_frontier.records.stops import GRACE_VARIABLE, SignalLog
+from grpo_frontier.records.stops import GRACE_VARIABLE, WARNINGS, SignalLog
 from grpo_frontier.spec import RunSpec
 
 _LEASE = ".lease"  # a job goes on only while its sweep keeps touching this file
 _RENEW_S = 5
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # of a job's time limit, or of its preemption
 
 
 class Job:
@@ -214,7 +213,7 @@ def _supervise(lease: Path, variables: dict[str, str], config: DictConfig) -> Ex
         return None
     # submitit's handler requeues the job, at which Slurm ends it. So it is held back for the save.
     warnings = SignalLog()
-    handlers = {number: signal.signal(number, warnings.note) for number in _WARNINGS}
+    handlers = {number: signal.signal(number, warnings.note) for number in WARNINGS}
     worker = Worker(folder, variables)
     renewed, seen_at = 0.0, time.monotonic()
     while worker.poll() is None:

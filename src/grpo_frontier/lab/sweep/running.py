@@ -16,7 +16,6 @@ from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, NOT_EXACT, PREDICTED, Trial
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep.archive import Archive, is_measured
-from grpo_frontier.lab.sweep.disk import keeps_checkpoint
 from grpo_frontier.lab.sweep.fit.trials import as_tried
 from grpo_frontier.lab.sweep.launchers import Job, Placement
 from grpo_frontier.lab.sweep.plan import Plan
@@ -27,6 +26,7 @@ from grpo_frontier.lab.sweep.tuning import Tuning
 from grpo_frontier.lab.tracking.live import Tracker
 from grpo_frontier.records import Event, RunFolder, RunResult
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.sizing import keeps_checkpoint
 
 _BEAT_S = 20
 _PRUNED = "Pruned: its reward was below the median of the finished trials at the same step."
@@ -162,7 +162,7 @@ class RunningTrial:
         unwanted = []
         if self._sweep.plan.worst_case:  # written only for the memory that writing them takes
             unwanted = [folder.model_dir, folder.best_model_dir, folder.checkpoints_dir]
-        elif (is_over or self._stop_reason == _PRUNED) and not keeps_checkpoint(spec):
+        elif (is_over or self._stop_reason == _PRUNED) and not keeps_checkpoint(spec.train):
             unwanted = [folder.checkpoints_dir]
         for path in unwanted:
             shutil.rmtree(path, ignore_errors=True)

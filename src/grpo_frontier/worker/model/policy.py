@@ -53,7 +53,7 @@ class Head:
         sum_of: GradientSum | None = None,
     ) -> tuple[Tensor, TokenStats]:
         if self.weight is not None and objective.is_per_token:
-            direct = sum_of and self.options["head"] in ("fused", "sparse")
+            direct = sum_of and self.options["head"] in backend.FUSED
             total = sum_of(self.weight) if sum_of and direct else None
             return head_loss(
                 features, self.weight, targets, objective, weight_grad=total, **self._keywords()

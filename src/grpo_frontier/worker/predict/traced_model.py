@@ -42,7 +42,7 @@ class _TracedHead(Head):
 
 class _TracedPolicy(Policy):
     def __init__(self, trace: Trace, kernels: GpuKernels | None, *given: Any) -> None:
-        self._trace, self._kernels, self._head_name = trace, kernels, given[1].head.name
+        self._trace, self._kernels = trace, kernels
         super().__init__(*given)
 
     def head(self) -> Head:
@@ -50,7 +50,7 @@ class _TracedPolicy(Policy):
 
     def head_passes(self, weight: Tensor) -> ModuleType | None:
         if self._kernels:
-            return TRITON_PASSES if self._head_name in backend.FUSED else None
+            return TRITON_PASSES if self._options["head"] in backend.FUSED else None
         return super().head_passes(weight)
 
     def layout_of(self, tree: PrefixTree) -> Layout:

@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.attention import Call
@@ -58,7 +59,7 @@ class Footprint:
             fixed //= layers
             activations = activations // layers + layers * width * value_bytes
         fixed += 4 * vocab * width
-        if policy.splits and spec.head.name in ("fused", "sparse"):
+        if policy.splits and spec.head.name in backend.FUSED:
             fixed += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
         else:
             activations += 4 * 4 * vocab  # logits, log-probs, probabilities and a gradient
