@@ -1,5 +1,6 @@
 """Tiny models made on the spot, and trainers around them."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -13,7 +14,7 @@ from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import Completion, Prompt, Rollouts, Scores
-from grpo_frontier.worker.update.batching import Batch
+from grpo_frontier.worker.update.batching import Batch, Update
 
 END = 256
 
@@ -120,7 +121,7 @@ def batch_of(trainer, rollouts, ref_logp=None, old_logp=None):
     """As a step's first update gets it, or with `old_logp` as a later one does."""
     if old_logp is None:
         return trainer.updater.with_old_logp(rollouts, ref_logp)
-    return Batch(rollouts, ref_logp, TokenStats(old_logp, None), on_policy=False)
+    return Batch(rollouts, ref_logp, TokenStats(old_logp, None), Update(on_policy=False))
 
 
 def accumulate(trainer, rollouts, ref_logp=None, old_logp=None, lr=0.0):
@@ -129,5 +130,7 @@ def accumulate(trainer, rollouts, ref_logp=None, old_logp=None, lr=0.0):
     batch = batch_of(trainer, rollouts, ref_logp, old_logp)
     objective = trainer.updater.build_objective(batch)
     outcome = trainer.updater.backward(batch, objective, lr)
-    update = SimpleNamespace(**vars(outcome), batch=batch, objective=objective)
+    update = SimpleNamespace(
+        **vars(outcome), batch=replace(batch, old=outcome.old), objective=objective
+    )
     return update, gradient_of(trainer.policy.model)

@@ -77,6 +77,11 @@ class HeadSpec(Group):
     chunk_tokens: int = setting(0, at_least=0)
     k: int = setting(256, at_least=1)
 
+    @property
+    def keeps_logits(self) -> bool:
+        """For the backward pass. The other heads hold only a chunk of them at a time."""
+        return self.name in ("full", "chunked")
+
     def inert(self) -> Inert:
         keys: Inert = {} if self.name == "sparse" else {"k": "without head=sparse"}
         return keys | ({"chunk_tokens": "with head=full"} if self.name == "full" else {})

@@ -73,8 +73,7 @@ def table(
     fewer = sorted({max(groups // 2, 1) * train.group_size, train.group_size}, reverse=True)
     may_graph, has_graphs = on_gpu and train.share_prefixes, spec.cuda_graph.name != "none"
     smaller, larger = _micro_batch_sizes(spec, longest_prompt)
-    keeps_logits = head.name in ("full", "chunked")
-    may_chunk = head.name in ("fused", "sparse") and not 0 < head.chunk_tokens <= _SMALLEST_CHUNK
+    may_chunk = not head.keeps_logits and not 0 < head.chunk_tokens <= _SMALLEST_CHUNK
     halved = {WEIGHTS: 0.5, ACTIVATIONS: 0.4, HEAD: 0.4, CACHE: 0.5, GRAPHS: 0}
     adapted = {WEIGHTS: 0.5 if spec.algo.beta else 1, GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0.2}
     minimal = halved | {GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0, HEAD: 0}
@@ -107,7 +106,7 @@ def table(
         Lever("rollout.max_sequences", [n for n in fewer if n < at_once], _left_by_sequences),
         Lever("train.micro_batch_tokens", smaller, _left_by_micro_batch, _PASSES, faster=larger),
         Lever("head.chunk_tokens", _if(may_chunk, _SMALLEST_CHUNK), {HEAD: 0}, _PASSES),
-        Lever("head", _if(keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
+        Lever("head", _if(head.keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
         # No value of these is tried, so only the user moves them.
         *map(Lever, ("train.processes", "train.share_prefixes")),
         *map(Lever, ("rollout.keep_cache", "sampler.memory_share")),

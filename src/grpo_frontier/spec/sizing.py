@@ -3,6 +3,9 @@
 The worker allocates by these, and whatever reasons about a run without running it reads them too.
 """
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from grpo_frontier.spec.groups import (
     CudaGraphSpec,
     HeadSpec,
@@ -138,21 +141,43 @@ def micro_batch_tokens(
     return ceiling if fitting >= ceiling else max((n for n in sizes if n <= fitting), default=64)
 
 
+class Extent(NamedTuple):
+    """A sequence's tokens, as far as they decide its micro-batch."""
+
+    length: int  # that the model gets
+    shared: int  # of those, with the sequence before it
+    scored: int  # that the head gets
+
+
+def pack(sequences: Iterable[Extent], limit: int, shares_prefixes: bool) -> list[tuple[int, int]]:
+    """For each micro-batch, how many of the next sequences it takes, and its size in tokens.
+
+    Neither the model nor the head gets more than `limit` tokens, except from a lone sequence.
+    Without shared prefixes, each sequence is padded to the last, so they must come shortest first.
+    """
+    packed: list[tuple[int, int]] = []
+    count = computed = scored = 0
+    for one in sequences:
+        count, scored = count + 1, scored + one.scored
+        computed = computed + one.length - one.shared if shares_prefixes else count * one.length
+        if packed and max(computed, scored) <= limit:
+            packed.pop()
+        else:
+            count, computed, scored = 1, one.length, one.scored
+        packed.append((count, max(computed, scored)))
+    return packed
+
+
 def worst_micro_batches(
     train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, tokens: int
 ) -> list[int]:
     """The sizes of one process's micro-batches in a mini-batch of sequences at full length."""
-    sizes: list[int] = []
-    computed = scored = 0
-    for sequence in range(-(-sequences_per_process(train) // train.mini_batches)):
-        shares_prompt = train.share_prefixes and sequence % train.group_size
-        computed += rollout.max_new_tokens - 1 + (0 if shares_prompt else longest_prompt)
-        scored += rollout.max_new_tokens
-        if not sizes or max(computed, scored) > tokens:
-            sizes.append(0)
-            computed, scored = longest_prompt + rollout.max_new_tokens - 1, rollout.max_new_tokens
-        sizes[-1] = max(computed, scored)
-    return sizes
+    length = cache_length(rollout, longest_prompt) - 1  # the last token is only a target
+    sequences = (
+        Extent(length, longest_prompt if number % train.group_size else 0, rollout.max_new_tokens)
+        for number in range(-(-sequences_per_process(train) // train.mini_batches))
+    )
+    return [size for _, size in pack(sequences, tokens, train.share_prefixes)]
 
 
 def chunk_tokens(head: HeadSpec, vocab: int, weight_bytes: int, on_cuda: bool) -> int:

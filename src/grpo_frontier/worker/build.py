@@ -23,7 +23,7 @@ from grpo_frontier.worker.measure.update_probe import UpdateProbe
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
-from grpo_frontier.worker.model.reference import Reference, make_reference
+from grpo_frontier.worker.model.reference import make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source, recorded_commits
 from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.optim.schedule import share_of_peak
@@ -52,7 +52,7 @@ class Trainer:
     source: ModelSource
     task: Task
     policy: Policy
-    reference: Reference | None
+    reference: Policy | None
     engine: Engine
     collector: Collector
     updater: Updater
@@ -89,7 +89,7 @@ class Factories:
 
     source: Callable[..., ModelSource] = open_source
     policy: Callable[..., Policy] = load_policy
-    reference: Callable[..., tuple[Reference | None, str]] = make_reference
+    reference: Callable[..., tuple[Policy | None, str]] = make_reference
     backing: Callable[[OffloadSpec, Path], Callable[[int], Backing]] = _backing
     engine: Callable[..., Engine] = make_engine
     sampler: Callable[..., Sampler] = make_sampler
@@ -119,15 +119,13 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     effective = _effective(spec, policy, world, logger) | source.commits | dict(task.facts)
     footprint = _footprint(spec, policy, task)
     scratch = Path(spec.offload.disk_dir or logger.folder.path).expanduser()
-    reference, place = make.reference(policy, spec, scratch, lambda: engine.whole_weights())
+    reference, place = make.reference(policy, spec, scratch)
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
     update_probe = UpdateProbe(spec, trained_parameters(policy), world)
     optimizer = make_optimizer(spec)
     keep = place_state(spec.offload, world.device, optimizer, make.backing(spec.offload, scratch))
-    engine: Engine = make.engine(
-        policy, optimizer, spec, world, keep, logger.notice, update_probe.sample
-    )
+    engine = make.engine(policy, optimizer, spec, world, keep, logger.notice, update_probe.sample)
     if saved:
         # The checks at load leave freed memory behind, and reading a checkpoint would add to it.
         make.release_memory(world.device)
@@ -136,12 +134,12 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     tokens = spec.train.micro_batch_tokens
     if footprint and not tokens:
         make.release_memory(world.device)
-        free = make.free_bytes(world.device, spec)
+        free = make.free_bytes(world.device, spec) - engine.gradient_bytes - engine.late_state_bytes
         tokens = size_micro_batches(
             spec, footprint, free, task.longest_prompt, policy, world, logger
         )
     effective["train.micro_batch_tokens"] = tokens
-    copy_budget = footprint.room_for_copies(spec, tokens) if footprint else 0
+    copy_budget = footprint.copy_budget(spec, engine, tokens) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     sampler = make.sampler(policy, spec, stopping, task.longest_prompt, logger.notice, copy_budget)
     effective |= {"reference": place, "rollout.end_ids": sorted(stopping.end_ids)}

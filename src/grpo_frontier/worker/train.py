@@ -108,7 +108,7 @@ class Run:
         lr_share = self.trainer.lr_share(step)
         lr = self.spec.train.lr * lr_share
 
-        with phase("rollout"), engine.whole_weights(), self.stop.interruptible():
+        with phase("rollout"), self.trainer.policy.placement.model(), self.stop.interruptible():
             rollouts, metrics = self.trainer.collector.next_batch(step)
         self.logger.samples(step, "train", rollouts)
         ref_logp = self.reference_logp(rollouts)
@@ -117,10 +117,11 @@ class Run:
         metrics |= self.probe(step, batch)
 
         outcomes, norms = [], []
-        for mini_batch in updater.mini_batches(batch):
+        for update in updater.updates():
             with phase("update"):
-                objective = updater.build_objective(mini_batch)
-                outcomes.append(updater.backward(mini_batch, objective, lr))
+                batch = replace(batch, update=update)
+                outcomes.append(updater.backward(batch, updater.build_objective(batch), lr))
+                batch = replace(batch, old=outcomes[-1].old)
             with phase("optimizer"):
                 norms.append(engine.step(lr))
             _require_finite(norms[-1], step, self.spec)
@@ -133,8 +134,8 @@ class Run:
     def reference_logp(self, rollouts: Rollouts) -> Tensor | None:
         if self.trainer.reference is None:
             return None
-        with self.meters.phase("reference"), self.trainer.reference() as reference:
-            return self.trainer.updater.reference_logp(reference, rollouts)
+        with self.meters.phase("reference"):
+            return self.trainer.updater.reference_logp(self.trainer.reference, rollouts)
 
     def is_probed(self, step: int) -> bool:
         return bool(self.spec.probe.every) and (step - 1) % self.spec.probe.every == 0
@@ -150,7 +151,7 @@ class Run:
         if not self.is_probed(step):
             return {}
         trainer = self.trainer
-        with self.meters.unmetered("probe"), trainer.engine.whole_weights():
+        with self.meters.unmetered("probe"), trainer.policy.placement.model():
             try:
                 scale = trainer.engine.get_scalars().get("loss_scale", 1.0)
                 objective = trainer.updater.build_objective(batch).scaled(scale)
@@ -180,8 +181,8 @@ class Run:
         self.logger.emit("checkpoint", step)
 
     def save_model(self) -> None:
-        policy, engine, logger = self.trainer.policy, self.trainer.engine, self.logger
-        with self.meters.phase("save"), engine.whole_weights():
+        policy, logger = self.trainer.policy, self.logger
+        with self.meters.phase("save"), policy.placement.model():
             if logger.writes:
                 folder = logger.folder.model_dir
                 save_model(policy, self.trainer.source, self.spec, folder, logger.notice)

@@ -190,8 +190,8 @@ def test_lora_gives_pefts_gradient_and_its_reference_is_the_base(targets, tmp_pa
     config = LoraConfig(r=4, lora_alpha=32, target_modules=targets or "all-linear")
     model = get_peft_model(plain_model(name), config).base_model.model
     model.load_state_dict(trainer.policy.model.state_dict())
-    with trainer.reference() as reference:
-        assert relative(scores(trainer, reference), plain_scores(plain_model(name))) < 1e-6
+    with trainer.reference.placement.model():
+        assert relative(scores(trainer, trainer.reference), plain_scores(plain_model(name))) < 1e-6
     assert_same_as_plain(trainer, model)
 
     trained = scores(trainer)
@@ -213,8 +213,8 @@ def test_a_run_that_starts_from_an_adapter_has_it_in_its_reference(rank, tmp_pat
     assert relative(scores(trainer), plain_scores(adapted)) < 1e-5
     train_once(trainer)
     assert relative(scores(trainer), plain_scores(adapted)) > 1e-3
-    with trainer.reference() as reference:
-        assert relative(scores(trainer, reference), plain_scores(adapted)) < 1e-5
+    with trainer.reference.placement.model():
+        assert relative(scores(trainer, trainer.reference), plain_scores(adapted)) < 1e-5
 
 
 def test_a_mistyped_lora_target_is_refused_with_the_real_ones(tmp_path):

@@ -111,8 +111,8 @@ def test_it_trains_as_the_rounded_model_and_what_is_saved_loads_on_either_base(t
     again = make_trainer(tmp_path, changes | {"model.name": adapter, "algo.beta": 0.1})
     assert relative(scores(again), trained) < 1e-6
     train_once(again)
-    with again.reference() as reference:
-        assert relative(scores(again, reference), trained) < 1e-6
+    with again.reference.placement.model():
+        assert relative(scores(again, again.reference), trained) < 1e-6
     original = PeftModel.from_pretrained(plain_model(name), tmp_path / "saved")
     assert probed_kls(again) == pytest.approx(exact_kls(adapted, original), rel=1e-3)
     trained = scores(again)

@@ -81,8 +81,8 @@ def test_a_qlora_adapter_is_kept_exactly_and_what_is_saved_loads(tmp_path):
         trainer = make_trainer(tmp_path, {"model.name": start, "lora.rank": 2, "algo.beta": 0.1})
         train_once(trainer)
         if start != name:
-            with trainer.reference() as reference:
-                assert relative(scores(trainer, reference), plain_scores(adapted)) < 1e-5
+            with trainer.reference.placement.model():
+                assert relative(scores(trainer, trainer.reference), plain_scores(adapted)) < 1e-5
         trained = scores(trainer)
         save(trainer, tmp_path / "saved")
         # In training mode, which changes nothing else here, bitsandbytes computes in float32.

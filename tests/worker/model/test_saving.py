@@ -148,8 +148,8 @@ def test_a_saved_model_is_where_the_next_run_starts_even_if_it_has_moved(kind, t
     assert relative(changes_to_weights(second.policy.model), start) < 1e-6
     assert second.engine.layout == first.engine.layout
     train_once(second)
-    with second.reference() as reference:
-        assert scores(second, reference).equal(scores(first))
+    with second.reference.placement.model():
+        assert scores(second, second.reference).equal(scores(first))
     assert not scores(second).equal(scores(first))
     assert {name for name, p in second.policy.named_parameters() if p.requires_grad} == {
         *first.engine.layout

@@ -14,7 +14,6 @@ from grpo_frontier.spec import flatten
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.tasks.data.examples import as_chat
 from grpo_frontier.worker.tasks.tools.calculator import calculator
-from grpo_frontier.worker.update.batching import mini_batches
 from tests.models import (
     accumulate,
     fixed_rollouts,
@@ -116,8 +115,7 @@ def test_loss_and_gradient_match_trl(algo, extras, tmp_path):
             None,
         )
         if trainer.reference:
-            with trainer.reference() as reference:
-                ref_logp = trainer.updater.reference_logp(reference, rollouts)
+            ref_logp = trainer.updater.reference_logp(trainer.reference, rollouts)
         for weights, expected, loss in updates:
             trainer.policy.model.load_state_dict(weights)
             outcome, gradient = accumulate(trainer, rollouts, ref_logp, old_logp)
@@ -149,13 +147,14 @@ def assert_same_updates(trainer, rollouts, updates):
     """Each optimizer step of the train loop, from the weights that TRL had before it."""
     updater, ref_logp, clipped = trainer.updater, None, []
     if trainer.reference:
-        with trainer.reference() as reference:
-            ref_logp = updater.reference_logp(reference, rollouts)
-    steps = mini_batches(updater.with_old_logp(rollouts, ref_logp), trainer.spec.train)
-    for batch, (weights, expected, loss) in zip(steps, updates, strict=True):
+        ref_logp = updater.reference_logp(trainer.reference, rollouts)
+    batch = updater.with_old_logp(rollouts, ref_logp)
+    for update, (weights, expected, loss) in zip(updater.updates(), updates, strict=True):
+        batch = replace(batch, update=update)
         trainer.policy.model.load_state_dict(weights)
         trainer.policy.zero_grad()
         outcome = updater.backward(batch, updater.build_objective(batch), 0.0)
+        batch = replace(batch, old=outcome.old)
         assert outcome.loss == pytest.approx(loss, abs=1e-5)
         # Both are 0 where a whole mini-batch is clipped.
         assert (gradient_of(trainer.policy.model) - expected).norm() <= 1e-5 * expected.norm()

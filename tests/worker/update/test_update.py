@@ -112,8 +112,7 @@ def test_dropout_is_off_so_kl_is_0_before_the_first_update(llama, tmp_path):
     trainer, rollouts = make_trainer(tmp_path, changes), fixed_rollouts()
 
     def kl():
-        with trainer.reference() as reference:
-            ref_logp = trainer.updater.reference_logp(reference, rollouts)
+        ref_logp = trainer.updater.reference_logp(trainer.reference, rollouts)
         batch = accumulate(trainer, rollouts, ref_logp)[0].batch
         return policy_metrics(trainer.updater.spec, batch)["kl"]
 
@@ -126,8 +125,8 @@ def test_the_reference_pass_takes_no_entropy(tmp_path):
     trainer = make_trainer(
         tmp_path, {"algo.beta": 0.1, "entropy.name": "topk", "head.name": "full"}
     )
-    with torch.profiler.profile() as recorded, trainer.reference() as reference:
-        trainer.updater.reference_logp(reference, fixed_rollouts())
+    with torch.profiler.profile() as recorded:
+        trainer.updater.reference_logp(trainer.reference, fixed_rollouts())
     operations = {event.name for event in recorded.events()}
     assert "aten::log_softmax" in operations
     assert "aten::exp" not in operations

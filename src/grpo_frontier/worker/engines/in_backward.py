@@ -28,6 +28,7 @@ from grpo_frontier.worker.types import MicroBatch
 class InBackwardEngine(PlainEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.gradient_bytes = 0
         self._size = sum(parameter.numel() for parameter in self._trained.values())
         self._last_norm = 0.0  # of the last update that had a gradient
         # The head's gradient may be summed in the forward pass, so it coexists with each other one.
@@ -84,7 +85,7 @@ class InBackwardEngine(PlainEngine):
         gradient, scale = self._take_gradient(name), self._scale.value
         held = [gradient, None if self._head is None else self._head.grad]
         nbytes = sum(total.nbytes for total in held if total is not None)
-        self._gradient_bytes = max(self._gradient_bytes, nbytes)
+        self._held_gradients = max(self._held_gradients, nbytes)
 
         self._seen = self._seen + torch.stack(squares_of(gradient)).double().sum() / scale**2
         self._seen_weights += gradient.numel()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +11,13 @@ from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.engines.loss_scale import LossScale
 from grpo_frontier.worker.engines.sample import WeightSample
-from grpo_frontier.worker.engines.types import WEIGHT, bytes_on, layout_of, trained_parameters
+from grpo_frontier.worker.engines.types import (
+    WEIGHT,
+    bytes_on,
+    gradient_bytes,
+    layout_of,
+    trained_parameters,
+)
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim.types import Gradients, Layout, Optimizer, Storage, runs_of
@@ -25,7 +30,8 @@ class PlainEngine:
     The optimizer updates the master, and its `grad` is the gradient's sum.
     """
 
-    lockstep = has_changed = False
+    lockstep = has_changed = keeps_gradients = False
+    late_state_bytes = 0
 
     def __init__(
         self,
@@ -49,7 +55,8 @@ class PlainEngine:
                 parameter.register_post_accumulate_grad_hook(self._widen_gradient)
         masters = {name: self._masters[parameter] for name, parameter in self._trained.items()}
         optimizer.attach(masters, place)
-        self._gradient_bytes = 0  # the most that existed at once
+        self.gradient_bytes = gradient_bytes(self.layout)
+        self._held_gradients = 0  # the most bytes of them that existed at once
         self.effective: dict[str, Any] = {
             "engine": "plain",
             "offload.moments_to_disk": spec.offload.moments_to_disk,
@@ -82,7 +89,7 @@ class PlainEngine:
         scale = self._scale.value
         norm = self._norm() / scale
         gradients = {name: self._take_gradient(name) for name in self._trained}
-        self._gradient_bytes = sum(gradient.nbytes for gradient in gradients.values())
+        self._held_gradients = sum(gradient.nbytes for gradient in gradients.values())
         if math.isfinite(norm):
             self.has_changed = True
             for name, gradient in gradients.items():
@@ -93,9 +100,6 @@ class PlainEngine:
                 self._follow_master(name)
             self._scale.count_update()
         return norm
-
-    def whole_weights(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def get_state(self, parameter: str, name: str) -> Tensor:
         if name == WEIGHT:
@@ -130,7 +134,7 @@ class PlainEngine:
             *self._masters.values(),
             *self.optimizer.storage.resident,
         ]
-        total = bytes_on(self._policy.device, held) + self._gradient_bytes
+        total = bytes_on(self._policy.device, held) + self._held_gradients
         count = quantized.parameter_count(model)
         metrics = self._scale.take_metrics() | self.optimizer.rounding.take_metrics()
         return metrics | {"memory/state_bytes_per_parameter": total / count}

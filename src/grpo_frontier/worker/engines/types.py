@@ -1,14 +1,13 @@
 """What the trainer needs from an engine."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from grpo_frontier.ops.objective import Objective
-from grpo_frontier.worker.engines.sample import WeightSample
 from grpo_frontier.worker.optim import Optimizer, TensorType
 from grpo_frontier.worker.optim.types import Layout
 from grpo_frontier.worker.types import MicroBatch
@@ -22,6 +21,7 @@ HOST_IS_THE_DEVICE = (
 class Engine(Protocol):
     """Keeps master weights and gradient sums, and places the optimizer's state.
 
+    One that moves the weights themselves also gives the policy a `Placement`.
     Every process makes the same calls in the same order, and each sees whole tensors.
     """
 
@@ -30,7 +30,9 @@ class Engine(Protocol):
     effective: dict[str, Any]
     optimizer: Optimizer
     layout: Layout  # all that `get_state` gives: each trained parameter's weight and state
-    sample: WeightSample  # every gradient that is applied is added to it
+    gradient_bytes: int  # of the sums that an update needs on the device
+    keeps_gradients: bool  # their memory stays taken between updates
+    late_state_bytes: int  # of the optimizer's state, which it allocates only at the first step
 
     def attempts(self, lr: float, micro_batches: int) -> Iterator[None]:
         """Yields when an update's micro-batches are to be accumulated: again after an overflow."""
@@ -42,9 +44,6 @@ class Engine(Protocol):
 
     def step(self, lr: float) -> float:
         """Clip and update, unless the gradient is not finite. Returns its unclipped norm."""
-
-    def whole_weights(self) -> AbstractContextManager[object]:
-        """Inside, the policy runs without gradient, whatever the other processes do."""
 
     def get_state(self, parameter: str, name: str) -> Tensor: ...
 
@@ -73,6 +72,12 @@ def layout_of(trained: dict[str, nn.Parameter], optimizer: Optimizer, masters: b
         for name, parameter in trained.items()
     }
     return {name: {WEIGHT: w, **optimizer.state_for(w.shape)} for name, w in weights.items()}
+
+
+def gradient_bytes(layout: Layout) -> int:
+    """A gradient is summed in the type of the weight that the optimizer updates."""
+    weights = (state[WEIGHT] for state in layout.values())
+    return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights)
 
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:

@@ -1,14 +1,12 @@
 """DeepSpeed's ZeRO: state sharded among processes, or moved to the host."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.spec import RunSpec, sizing
@@ -18,20 +16,21 @@ from grpo_frontier.worker.engines.types import (
     HOST_IS_THE_DEVICE,
     WEIGHT,
     bytes_on,
+    gradient_bytes,
     layout_of,
     trained_parameters,
 )
+from grpo_frontier.worker.engines.zero_placement import Sharded
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.runtime.world import PATIENCE, World
 from grpo_frontier.worker.types import MicroBatch
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-
 
 class ZeroEngine:
-    lockstep, has_changed = True, False
+    lockstep = keeps_gradients = True
+    has_changed = False
 
     def __init__(
         self,
@@ -44,17 +43,17 @@ class ZeroEngine:
     ) -> None:
         self._policy, self._world, self.optimizer = policy, world, optimizer
         self._deepspeed = deepspeed = deepspeed_setup.import_deepspeed(world.device)
-        self._stage = sizing.zero_stage(spec.offload, spec.train)
+        stage = sizing.zero_stage(spec.offload, spec.train)
         self._trained = trained_parameters(policy)
         self.layout = layout_of(self._trained, optimizer, masters=True)
         self._count, self._state_bytes = quantized.parameter_count(policy), 0
-        self.sample = sample
         for name, parameter in self._trained.items():
             parameter.register_hook(partial(sample.add_gradient, name, factor=1 / world.size))
         self._sharded = optimizer.for_deepspeed(list(self._trained.values()))
         if spec.offload.cpu_adam:
             self._sharded = deepspeed_setup.as_cpu_adam(self._sharded, notice)
-        self._own_hooks = self._hooks()
+        if stage == 3:
+            policy.placement = Sharded(policy, deepspeed)
         if spec.budget.device_gib:
             deepspeed_setup.limit_free_memory(spec.budget.device_gib)
         # DeepSpeed makes a process group of its own, which waits only as long as torch's default.
@@ -62,15 +61,19 @@ class ZeroEngine:
         self._engine, *_ = deepspeed.initialize(
             model=policy,
             optimizer=self._sharded,
-            config=deepspeed_setup.deepspeed_config(spec, self._stage, world.device),
+            config=deepspeed_setup.deepspeed_config(spec, stage, world.device),
         )
         self._engine.data_parallel_group.set_timeout(PATIENCE)
         on_cuda = world.device.type == "cuda"
+        frees_device = on_cuda and spec.offload.optimizer_to_cpu
+        self.gradient_bytes = gradient_bytes(self.layout)
+        state = self.gradient_bytes / 4 * sizing.optimizer_bytes(spec.optimizer) / world.size
+        self.late_state_bytes = 0 if frees_device else int(state)
         self.effective: dict[str, Any] = {
             "engine": "deepspeed",
             "optimizer": type(self._sharded).__name__,
-            "offload.zero_stage": self._stage,
-            "offload.frees_device_memory": on_cuda and spec.offload.optimizer_to_cpu,
+            "offload.zero_stage": stage,
+            "offload.frees_device_memory": frees_device,
         }
         if not on_cuda and (spec.offload.optimizer_to_cpu or spec.offload.params_to_cpu):
             notice(HOST_IS_THE_DEVICE)
@@ -100,21 +103,6 @@ class ZeroEngine:
             return math.inf
         self.optimizer.updates += 1
         return float(self._engine.get_global_grad_norm())
-
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        if self._stage < 3:
-            yield
-            return
-        # ZeRO-3's hooks communicate at every layer, and sampling takes a different number of steps
-        # in each process. Gather once, and set the hooks aside.
-        with self._deepspeed.zero.GatheredParameters(list(self._policy.parameters())):
-            zero_hooks = self._hooks()
-            self._set_hooks(self._own_hooks)
-            try:
-                yield
-            finally:
-                self._set_hooks(zero_hooks)
 
     def get_state(self, parameter: str, name: str) -> Tensor:
         utils, weight = self._deepspeed.utils, self._trained[parameter]
@@ -156,19 +144,6 @@ class ZeroEngine:
         """Weights, and all that ZeRO holds: masters, gradient sums and its buffers for them."""
         weights = [getattr(p, "ds_tensor", p) for p in quantized.held_tensors(self._policy)]
         return bytes_on(self._world.device, _tensors_in([weights, vars(self._engine.optimizer)]))
-
-    def _hooks(self) -> list[tuple[nn.Module, str, Any]]:
-        return [
-            (m, name, OrderedDict(getattr(m, name)))
-            for m in self._policy.modules()
-            for name in _HOOKS
-        ]
-
-    @staticmethod
-    def _set_hooks(hooks: list[tuple[nn.Module, str, Any]]) -> None:
-        for module, name, registered in hooks:
-            getattr(module, name).clear()
-            getattr(module, name).update(registered)
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:

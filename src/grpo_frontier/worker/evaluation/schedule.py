@@ -50,8 +50,8 @@ class Evaluations:
             record_as_last(self._logger, self._evaluate(self._spec.train.steps))
 
     def _evaluate(self, step: int) -> dict[str, float]:
-        engine = self._trainer.engine
-        with self._meters.phase("rollout"), engine.whole_weights(), self._stop.interruptible():
+        placement = self._trainer.policy.placement
+        with self._meters.phase("rollout"), placement.model(), self._stop.interruptible():
             metrics = evaluate(self._trainer.collector, self._logger, step, step)
         self._keep_if_best(step, metrics)
         return metrics
@@ -61,7 +61,7 @@ class Evaluations:
             return
         if self._best is None or metrics[REWARD] > self._best[1]:
             self._best = step, metrics[REWARD]
-            with self._meters.phase("save"), self._trainer.engine.whole_weights():
+            with self._meters.phase("save"), self._trainer.policy.placement.model():
                 if self._logger.writes:
                     self._save(*self._best)
         best = {"eval/best_step": self._best[0], "eval/best_reward": self._best[1]}

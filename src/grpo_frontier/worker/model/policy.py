@@ -19,6 +19,7 @@ from grpo_frontier.ops.transfer import send
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.fused_layers import FusedLayers
+from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 from grpo_frontier.worker.types import MicroBatch
@@ -89,8 +90,8 @@ class Policy(nn.Module):
         origin: Any = None,
     ) -> None:
         super().__init__()
-        self.model, self.packed, self.splits = model, packed, transform is not None
-        self.origin = origin
+        self.model, self.packed, self.has_linear_head = model, packed, transform is not None
+        self.origin, self.placement = origin, Placement()
         self.fused_layers = FusedLayers()  # for sampling; `loading` finds those that work
         self.device: torch.device = model.device
         self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
@@ -104,7 +105,7 @@ class Policy(nn.Module):
             head_k=spec.head.k,
             sync_free=True,
         )
-        if self.splits:
+        if self.has_linear_head:
             weight = model.get_output_embeddings().weight
             size = backend.logit_bytes(weight, spec.head.name, self.head_passes(weight))
             self._options["chunk_tokens"] = sizing.chunk_tokens(
@@ -141,7 +142,7 @@ class Policy(nn.Module):
         return loss, stats.logp[back], None if stats.entropy is None else stats.entropy[back]
 
     def head(self) -> Head:
-        if not self.splits:
+        if not self.has_linear_head:
             return Head(None, None, self._transform, self._options)
         weight, bias = head_weights(self.model)
         options: HeadOptions = {**self._options, "passes": self.head_passes(weight)}
@@ -170,12 +171,14 @@ class Policy(nn.Module):
     def logits(self, features: Tensor) -> Tensor:
         """At the run's temperature, in float32."""
         return self._transform(
-            self.model.get_output_embeddings()(features) if self.splits else features
+            self.model.get_output_embeddings()(features) if self.has_linear_head else features
         )
 
     def _run(self, ids: Tensor, **more: Any) -> Tensor:
-        output = call_model(backbone(self.model) if self.splits else self.model, ids, **more)
-        return output[0] if self.splits else output.logits
+        output = call_model(
+            backbone(self.model) if self.has_linear_head else self.model, ids, **more
+        )
+        return output[0] if self.has_linear_head else output.logits
 
     def _ids(self, values: list[Any]) -> Tensor:
         return send(torch.tensor(values), self.device)

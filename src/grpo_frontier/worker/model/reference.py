@@ -2,9 +2,9 @@
 
 import copy
 import mmap
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +13,27 @@ from torch import Tensor, nn
 
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model.lora import adapter_off
+from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.runtime.scratch import scratch_file, write_tensor
 
-# `with reference() as policy:` makes it ready to run.
-Reference = Callable[[], AbstractContextManager[Policy]]
 
-
-def make_reference(
-    policy: Policy,
-    spec: RunSpec,
-    scratch: Path,
-    whole_weights: Callable[[], AbstractContextManager[object]],
-) -> tuple[Reference | None, str]:
+def make_reference(policy: Policy, spec: RunSpec, scratch: Path) -> tuple[Policy | None, str]:
     """The reference and where it lives. Call it before an engine takes the weights over."""
     if not spec.algo.beta:
         return None, "absent"
     if spec.lora.rank:
-        return partial(_adapter_off, policy, whole_weights), "adapter off"
+        reference = copy.copy(policy)
+        reference.placement = _AdapterOff(policy)
+        return reference, "adapter off"
     weights = [weight.detach() for weight in policy.parameters()]
     if not spec.offload.reference:
-        resident = _copy_with(policy, [weight.clone() for weight in weights])
-        return lambda: nullcontext(resident), "resident"
+        return _copy_with(policy, [weight.clone() for weight in weights]), "resident"
     if policy.on_cuda:
         host = [w.cpu().pin_memory() if spec.offload.pin_memory else w.cpu() for w in weights]
-        return partial(_from_host, _copy_with(policy, host), host), "host"
+        reference = _copy_with(policy, host)
+        reference.placement = _OnHost(list(reference.parameters()), host, policy.device)
+        return reference, "host"
 
     sizes = [-(-w.nbytes // 64) * 64 for w in weights]  # each starts on a cache line
     offsets = [sum(sizes[:i]) for i in range(len(sizes))]
@@ -49,7 +45,9 @@ def make_reference(
         torch.frombuffer(mapped, dtype=w.dtype, count=w.numel(), offset=offset).view(w.shape)
         for w, offset in zip(weights, offsets, strict=True)
     ]
-    return partial(_from_disk, _copy_with(policy, views), mapped), "disk"
+    reference = _copy_with(policy, views)
+    reference.placement = _OnDisk(mapped)
+    return reference, "disk"
 
 
 def _copy_with(policy: Policy, weights: list[Tensor]) -> Policy:
@@ -58,28 +56,40 @@ def _copy_with(policy: Policy, weights: list[Tensor]) -> Policy:
     return copy.deepcopy(policy, replaced | {id(policy.origin): None})
 
 
-@contextmanager
-def _adapter_off(
-    policy: Policy, whole_weights: Callable[[], AbstractContextManager[object]]
-) -> Iterator[Policy]:
-    with whole_weights(), adapter_off(policy):
-        yield policy
+@dataclass
+class _AdapterOff(Placement):
+    policy: Policy
+
+    @contextmanager
+    def model(self) -> Iterator[None]:
+        with self.policy.placement.model(), adapter_off(self.policy):
+            yield
 
 
-@contextmanager
-def _from_host(reference: Policy, host: list[Tensor]) -> Iterator[Policy]:
-    for weight, stored in zip(reference.parameters(), host, strict=True):
-        weight.data = stored.to(reference.device, non_blocking=True)
-    try:
-        yield reference
-    finally:
-        for weight, stored in zip(reference.parameters(), host, strict=True):
-            weight.data = stored
+@dataclass
+class _OnHost(Placement):
+    parameters: list[nn.Parameter]
+    on_host: list[Tensor]
+    device: torch.device
+
+    @contextmanager
+    def model(self) -> Iterator[None]:
+        for parameter, stored in zip(self.parameters, self.on_host, strict=True):
+            parameter.data = stored.to(self.device, non_blocking=True)
+        try:
+            yield
+        finally:
+            for parameter, stored in zip(self.parameters, self.on_host, strict=True):
+                parameter.data = stored
 
 
-@contextmanager
-def _from_disk(reference: Policy, mapped: mmap.mmap) -> Iterator[Policy]:
-    try:
-        yield reference
-    finally:
-        mapped.madvise(mmap.MADV_DONTNEED)  # the pages are read back when next touched
+@dataclass
+class _OnDisk(Placement):
+    mapped: mmap.mmap
+
+    @contextmanager
+    def model(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.mapped.madvise(mmap.MADV_DONTNEED)  # the pages are read back when next touched

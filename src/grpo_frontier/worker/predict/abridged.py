@@ -25,7 +25,7 @@ from grpo_frontier.worker.rollout.samplers.native.sampler import NativeSampler
 from grpo_frontier.worker.rollout.samplers.native.step import Row, Shape, Step
 from grpo_frontier.worker.rollout.samplers.transformers_generate import TransformersSampler
 from grpo_frontier.worker.types import Completion, MicroBatch, Rollouts
-from grpo_frontier.worker.update.batching import Batch
+from grpo_frontier.worker.update.batching import Update
 from grpo_frontier.worker.update.passes import Updater
 
 _IDS = 250  # that any vocabulary has
@@ -125,8 +125,8 @@ class AbridgedUpdater(Updater):
     is_traced: IsTraced
     lengths_vary: bool  # then one micro-batch is as full as shorter sequences could make it
 
-    def mini_batches(self, batch: Batch) -> Iterator[Batch]:
-        return itertools.islice(super().mini_batches(batch), 2)
+    def updates(self) -> Iterator[Update]:
+        return itertools.islice(super().updates(), 2)
 
     def my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
         batches = super().my_micro_batches(rollouts, sequences)

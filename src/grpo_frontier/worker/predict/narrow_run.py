@@ -87,9 +87,8 @@ def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabil
             run.run()
             _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))
     policy = run.trainer.policy
-    return Capabilities(
-        policy.head().transform if policy.splits else None, policy.packed, policy.fused_layers
-    )
+    transform = policy.head().transform if policy.has_linear_head else None
+    return Capabilities(transform, policy.packed, policy.fused_layers)
 
 
 def _multiply_at_full_width(config: Any, dtype: torch.dtype) -> None:

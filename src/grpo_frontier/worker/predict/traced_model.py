@@ -1,7 +1,8 @@
 """A policy and a reference on fake tensors, whose allocations the trace can tell apart."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -17,9 +18,10 @@ from grpo_frontier.spec.prediction import ACTIVATIONS, HEAD, WEIGHTS
 from grpo_frontier.worker.model import capabilities, loading, quantized, weights
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
 from grpo_frontier.worker.model.fused_layers import FusedLayers, Prepared
+from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.model.reference import Reference, make_reference
+from grpo_frontier.worker.model.reference import make_reference
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.predict.gpu_kernels import TRITON_PASSES, GpuKernels
@@ -106,22 +108,21 @@ def _hold_what_checks_do(policy: Policy) -> None:
 
 
 def traced_reference(
-    trace: Trace,
-    policy: Policy,
-    spec: RunSpec,
-    scratch: Path,
-    whole_weights: Callable[[], AbstractContextManager[object]],
-) -> tuple[Reference | None, str]:
+    trace: Trace, policy: Policy, spec: RunSpec, scratch: Path
+) -> tuple[Policy | None, str]:
     """As `make_reference`, but that one on a disk is only the pages that it maps."""
     if policy.on_cuda or "offload.reference" in spec.inert() or not spec.offload.reference:
-        return make_reference(policy, spec, scratch, whole_weights)
+        return make_reference(policy, spec, scratch)
     nbytes = sum(weight.nbytes for weight in policy.parameters())
 
-    @contextmanager
-    def mapped_from_disk() -> Iterator[Policy]:
-        pages = trace.allocate(nbytes, False, WEIGHTS)
-        with whole_weights():
-            yield policy
-        trace.free(pages)
+    class MappedFromDisk(Placement):
+        @contextmanager
+        def model(self) -> Iterator[None]:
+            pages = trace.allocate(nbytes, False, WEIGHTS)
+            with policy.placement.model():
+                yield
+            trace.free(pages)
 
-    return mapped_from_disk, "disk"
+    reference = copy.copy(policy)
+    reference.placement = MappedFromDisk()
+    return reference, "disk"

@@ -16,6 +16,7 @@ from grpo_frontier.spec.cards import Card
 from grpo_frontier.spec.prediction import ACTIVATIONS, GRADIENTS, HEAD, STATE, WEIGHTS
 from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.engines import Engine, make_engine
+from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.optim import Optimizer
@@ -89,6 +90,7 @@ class TracedParts:
         engine = make_engine(policy, optimizer, spec, world, place_few, *given)
         for weight in policy.parameters():  # DeepSpeed moves them
             self._fakes.label(getattr(weight, "ds_tensor", weight), WEIGHTS)
+        policy.placement = _TracedPlacement(policy.placement, self.trace)
         return cast(Engine, _TracedEngine(engine, self.trace))
 
     def _sampler(self, policy: Policy, spec: RunSpec, stopping: Stopping, *given: Any) -> Sampler:
@@ -124,11 +126,19 @@ class _TracedEngine:
             block.part = GRADIENTS if block.part in (ACTIVATIONS, HEAD) else block.part
         return output
 
+
+@dataclass
+class _TracedPlacement(Placement):
+    """What a placement fetches is weights."""
+
+    placement: Placement
+    trace: Trace
+
     @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        start = len(self._trace.events)
-        with self._engine.whole_weights():
-            for block in self._trace.live_since(start):
+    def model(self) -> Iterator[None]:
+        start = len(self.trace.events)
+        with self.placement.model():
+            for block in self.trace.live_since(start):
                 block.part = WEIGHTS
             yield
 

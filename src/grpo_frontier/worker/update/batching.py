@@ -1,7 +1,8 @@
 """What an optimizer step trains on, and its division into micro-batches."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import islice, pairwise
 
 import torch
 from torch import Tensor
@@ -13,33 +14,39 @@ from grpo_frontier.worker.types import MicroBatch, Rollouts
 
 
 @dataclass(frozen=True)
+class Update:
+    """One of the optimizer steps that are taken on a batch."""
+
+    on_policy: bool = True  # no optimizer step has been taken since sampling
+    sequences: range | None = None  # of its mini-batch; None is all of them
+    epoch: int = 0  # how many passes over the batch came before
+
+
+@dataclass(frozen=True)
 class Batch:
-    """Rollouts, and what the reference and the old policy made of their tokens."""
+    """Rollouts, what the reference and the old policy made of their tokens, and the next update."""
 
     rollouts: Rollouts
     ref_logp: Tensor | None
     # Of the policy that was sampled from. The first update's forward pass computes most of these
-    # anyway, so they are NaN until it fills them in.
+    # anyway, so they are NaN until its `Outcome` has them.
     old: TokenStats
-    on_policy: bool = True  # no optimizer step has been taken since sampling
-    sequences: range | None = None  # of a mini-batch; None is all of them
-    epoch: int = 0  # how many passes over the batch came before
+    update: Update
 
     @property
     def members(self) -> Tensor:
-        """Which sequences this update trains on."""
-        places = torch.arange(len(self.rollouts.completions))
-        if self.sequences is None:
+        """Which sequences the update trains on."""
+        places, sequences = torch.arange(len(self.rollouts.completions)), self.update.sequences
+        if sequences is None:
             return places >= 0
-        return (places >= self.sequences.start) & (places < self.sequences.stop)
+        return (places >= sequences.start) & (places < sequences.stop)
 
 
-def mini_batches(batch: Batch, train: TrainSpec) -> Iterator[Batch]:
-    """One for each optimizer step."""
+def updates(train: TrainSpec) -> Iterator[Update]:
     for epoch in range(train.updates_per_batch):
         for number in range(train.mini_batches):
             sequences = sizing.mini_batch(train, number) if train.mini_batches > 1 else None
-            yield replace(batch, on_policy=not (epoch or number), sequences=sequences, epoch=epoch)
+            yield Update(not (epoch or number), sequences, epoch)
 
 
 def micro_batches(
@@ -49,23 +56,13 @@ def micro_batches(
     alone = [_alone(rollouts, sequence) for sequence in sequences]
     # Sorted, sequences lie beside those that they share most with, or need least padding for.
     alone.sort(key=lambda one: one.inputs[0] if packed else [len(one.inputs[0])])
-    groups: list[list[MicroBatch]] = []
-    sizes: list[int] = []
-    computed = scored = 0
-    for one in alone:
-        (row,) = one.inputs
-        if groups and packed:
-            computed += len(row) - common_prefix(groups[-1][-1].inputs[0], row)
-        elif groups:
-            computed = len(row) * (len(groups[-1]) + 1)
-        scored += len(one.targets)
-        if not groups or max(computed, scored) > budget:
-            groups.append([])
-            sizes.append(0)
-            computed, scored = len(row), len(one.targets)
-        groups[-1].append(one)
-        sizes[-1] = max(computed, scored)
-    return [_joined(group, size) for group, size in zip(groups, sizes, strict=True)]
+    rows = pairwise([[], *(one.inputs[0] for one in alone)])
+    extents = (
+        sizing.Extent(len(row), common_prefix(before, row), len(one.targets))
+        for one, (before, row) in zip(alone, rows, strict=True)
+    )
+    left = iter(alone)
+    return [_joined([*islice(left, n)], size) for n, size in sizing.pack(extents, budget, packed)]
 
 
 def _alone(rollouts: Rollouts, sequence: int) -> MicroBatch:

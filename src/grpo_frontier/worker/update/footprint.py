@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.worker.engines import Engine
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
@@ -31,13 +31,11 @@ _SAMPLING_LOGITS = 6  # float32 tensors of that size while tokens are drawn
 class Footprint:
     """In bytes."""
 
-    gradients: int
     activations: int  # for each token
     keys_and_values: int  # for each token, as attention takes them
     fixed: int  # whatever the micro-batch: the head's buffers, and weights that a layer computes
     cache: int
     sampling: int  # besides the cache
-    late_state: int  # of the optimizer, which DeepSpeed allocates at the first step
 
     @staticmethod
     def measure(policy: Policy, spec: RunSpec, longest_prompt: int) -> "Footprint":
@@ -51,7 +49,7 @@ class Footprint:
         kv_values = sum(kv for kv, _ in calls)
         embeddings = policy.model.get_input_embeddings().weight
         (vocab, width), value_bytes = embeddings.shape, embeddings.itemsize
-        on_cuda, trained = embeddings.is_cuda, [p for p in policy.parameters() if p.requires_grad]
+        on_cuda = embeddings.is_cuda
         layers = max(1, len(list(layers_of(policy.model))))
         if spec.offload.activations and on_cuda:
             fixed, activations = fixed // layers, activations // layers + 1
@@ -59,48 +57,40 @@ class Footprint:
             fixed //= layers
             activations = activations // layers + layers * width * value_bytes
         fixed += 4 * vocab * width
-        if policy.splits and spec.head.name in backend.FUSED:
+        if policy.has_linear_head and not spec.head.keeps_logits:
             fixed += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
         else:
             activations += 4 * 4 * vocab  # logits, log-probs, probabilities and a gradient
 
-        count = sum(weight.numel() for weight in trained)
-        gradients = count * (value_bytes if spec.model.rounds_updates else 4)
-        is_late = sizing.zero_stage(spec.offload, spec.train) and not (
-            on_cuda and spec.offload.optimizer_to_cpu
-        )
-        state = count * sizing.optimizer_bytes(spec.optimizer) / spec.train.processes
         cached = kv_values * sizing.cache_bytes(spec.rollout, value_bytes)
         cache = sizing.cache_tokens(spec.train, spec.rollout, longest_prompt, spec.is_multi_turn)
         return Footprint(
-            gradients=0 if spec.optimizer.in_backward else gradients,
             activations=activations,
             keys_and_values=value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls),
             fixed=fixed,
             cache=cached * cache,
             sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
-            late_state=int(state) if is_late else 0,
         )
 
     def tokens_in(self, free: int, spec: RunSpec, longest_prompt: int) -> int:
-        """How many a micro-batch can have, if so many bytes are free after loading."""
-        left = free - self.gradients - self.fixed - self.late_state
+        """How many a micro-batch can have, if so many bytes are free beside the engine's."""
+        left = free - self.fixed
         if sizing.keeps_cache(spec.rollout, spec.cuda_graph):
             left -= self.cache + self.sampling
         # Attention keeps a copy of the prompt's keys and values for each block of tokens.
         per_token = self.activations + self.keys_and_values * longest_prompt / BLOCK_TOKENS
         return max(0, int(_USED_SHARE * left / per_token))
 
-    def room_for_copies(self, spec: RunSpec, micro_batch_tokens: int) -> int:
-        """What sampling can hold, and still stay under the update's peak."""
+    def copy_budget(self, spec: RunSpec, engine: Engine, micro_batch_tokens: int) -> int:
+        """The bytes of weights that sampling can copy, and still stay under the update's peak."""
         keeps = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
-        if sizing.zero_stage(spec.offload, spec.train):  # its gradients are shards, or stay put
+        if engine.keeps_gradients:
             return 0
-        if keeps and spec.cuda_graph.name != "none":  # a graph would need them to stay too
+        if keeps and spec.cuda_graph.name != "none":  # a kept graph would keep the copies too
             return 0
         most = sizing.sequences_per_process(spec.train) * spec.rollout.max_new_tokens
         tokens = min(micro_batch_tokens, most) // 2  # short completions may fill no more
-        update = self.gradients + tokens * self.activations
+        update = engine.gradient_bytes + tokens * self.activations
         return max(0, update - self.sampling - (0 if keeps else self.cache))
 
 

@@ -16,7 +16,7 @@ from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import MicroBatch, Rollouts
 from grpo_frontier.worker.update import weights
 from grpo_frontier.worker.update.activations import saved_on_host
-from grpo_frontier.worker.update.batching import Batch, micro_batches, mini_batches
+from grpo_frontier.worker.update.batching import Batch, Update, micro_batches, updates
 
 # Results of one or more micro-batches: where its tokens lie, their log-probs and their entropies.
 _Part = tuple[Tensor, Tensor, Tensor | None]
@@ -31,6 +31,7 @@ class Outcome:
     trained: Tensor  # which sequences had a gradient, and so took the pass
     largest_micro_batch: int  # in tokens
     epoch: int
+    old: TokenStats  # the batch's own, and this pass's where the batch had none yet
 
 
 @dataclass(frozen=True)
@@ -46,24 +47,25 @@ class Updater:
 
     def with_old_logp(self, rollouts: Rollouts, ref_logp: Tensor | None) -> Batch:
         """Score what the first update needs beforehand or will skip. It scores the rest itself."""
-        batch = Batch(rollouts, ref_logp, self.unknown_stats(rollouts))
+        batch = Batch(rollouts, ref_logp, self.unknown_stats(rollouts), next(self.updates()))
         wanted = torch.ones_like(rollouts.truncated)
         if not weights.depend_on_the_policy(self.spec):
-            first = next(self.mini_batches(batch))
-            wanted = ~_with_gradient(rollouts, self.build_objective(first))
-        return replace(batch, old=self._score_now(rollouts, wanted)) if wanted.any() else batch
+            wanted = ~_with_gradient(rollouts, self.build_objective(batch))
+        if not wanted.any():
+            return batch
+        return replace(batch, old=self._score(self.policy, rollouts, _indices(wanted)))
 
-    def mini_batches(self, batch: Batch) -> Iterator[Batch]:
-        return mini_batches(batch, self.spec.train)
+    def updates(self) -> Iterator[Update]:
+        return updates(self.spec.train)
 
     def build_objective(self, batch: Batch) -> Objective:
         entropy = batch.old.entropy
-        if self.spec.algo.top_entropy_quantile < 1 and not batch.on_policy:
-            entropy = self._score_now(batch.rollouts, batch.members).entropy
+        if self.spec.algo.top_entropy_quantile < 1 and not batch.update.on_policy:
+            entropy = self._score(self.policy, batch.rollouts, _indices(batch.members)).entropy
         return weights.objective_of(self.spec, batch, entropy)
 
     def backward(self, batch: Batch, objective: Objective, lr: float) -> Outcome:
-        """Give the engine the gradient, and fill in the old log-probs that are missing."""
+        """Give the engine the gradient."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
         mine = self.my_micro_batches(rollouts, _indices(trained))
         # Under ZeRO each pass waits for the other processes, so all agree on the count first.
@@ -74,11 +76,11 @@ class Updater:
             self._idle_pass(rollouts, objective)
         loss, parts = _on_cpu(losses, parts)
         stats = self.gather_stats(rollouts, parts)
-        _fill_in(batch.old, stats)
         largest = max((micro_batch.size for micro_batch in mine), default=0)
         shares, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
         clipped = objective.is_clipped(stats.logp)[batch.members[rollouts.sequence_of_token]]
-        return Outcome(sum(shares), float(clipped.float().mean()), trained, max(sizes), batch.epoch)
+        share, old = float(clipped.float().mean()), _completed(batch.old, stats)
+        return Outcome(sum(shares), share, trained, max(sizes), batch.update.epoch, old)
 
     def _accumulate(
         self, mine: list[MicroBatch], objective: Objective
@@ -98,19 +100,16 @@ class Updater:
         (shortest,) = micro_batches(rollouts, [int(rollouts.lengths.argmin())], 1, packed=False)
         self.engine.accumulate(shortest, idle)
 
-    def _score_now(self, rollouts: Rollouts, wanted: Tensor) -> TokenStats:
-        with self.engine.whole_weights():
-            return self._score(self.policy, rollouts, _indices(wanted))
-
     @torch.no_grad()
     def _score(
         self, policy: Policy, rollouts: Rollouts, sequences: Iterable[int], entropy: bool = True
     ) -> TokenStats:
-        head = policy.head() if entropy else policy.head().without_entropy()
         parts = []
-        for micro_batch in self.my_micro_batches(rollouts, list(sequences)):
-            stats = head.stats(*policy.features(micro_batch))
-            parts.append((micro_batch.tokens, stats.logp, stats.entropy))
+        with policy.placement.model():
+            head = policy.head() if entropy else policy.head().without_entropy()
+            for micro_batch in self.my_micro_batches(rollouts, list(sequences)):
+                stats = head.stats(*policy.features(micro_batch))
+                parts.append((micro_batch.tokens, stats.logp, stats.entropy))
         return self.gather_stats(rollouts, _on_cpu([], parts)[1])
 
     def my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
@@ -143,11 +142,11 @@ def _with_gradient(rollouts: Rollouts, objective: Objective) -> Tensor:
     return found
 
 
-def _fill_in(old: TokenStats, new: TokenStats) -> None:
+def _completed(old: TokenStats, new: TokenStats) -> TokenStats:
     missing = old.logp.isnan()
-    old.logp[missing] = new.logp[missing]
-    if old.entropy is not None and new.entropy is not None:
-        old.entropy[missing] = new.entropy[missing]
+    if old.entropy is None or new.entropy is None:
+        return TokenStats(new.logp.where(missing, old.logp), old.entropy)
+    return TokenStats(new.logp.where(missing, old.logp), new.entropy.where(missing, old.entropy))
 
 
 def _indices(mask: Tensor) -> list[int]:

@@ -23,7 +23,7 @@ def objective_of(spec: RunSpec, batch: Batch, entropy: Tensor | None) -> Objecti
     sequence = rollouts.sequence_of_token
     active = ~(rollouts.truncated & algo.mask_truncated)
     weight = token_weights(rollouts.lengths, active, algo.normalize, spec.rollout.max_new_tokens)
-    if batch.sequences is not None:
+    if batch.update.sequences is not None:
         active = active & batch.members
         weight = weight * active[sequence] * spec.train.mini_batches
     kept = active[sequence]
@@ -37,7 +37,7 @@ def objective_of(spec: RunSpec, batch: Batch, entropy: Tensor | None) -> Objecti
         advantage=advantage * weight * kept,
         kl_weight=algo.beta * weight,
         entropy_weight=bonus,
-        old_logp=None if batch.on_policy else batch.old.logp,  # None: the pass's own, detached
+        old_logp=None if batch.update.on_policy else batch.old.logp,
         ref_logp=batch.ref_logp,
         sequence=sequence if algo.ratio == "sequence" else None,
         clip_low=algo.clip_low,
