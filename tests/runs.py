@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import sys
 import time
-from functools import partial
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -43,15 +42,7 @@ def as_rank(rank, store, size=2):
 
 
 def run_two_ranks(path, changes):
-    """As `run` with train.processes=2, but the second rank too is forked and need not import."""
-    changes = changes | {"train.processes": 2}
-    started = [start(path, changes, partial(as_rank, rank, path / ".store")) for rank in range(2)]
-    try:
-        codes, result = [finish(process, 240) for _, process in started], started[0][0].result()
-    finally:
-        started[1][1].kill()
-    assert (result.status, codes) == ("ok", [0, 0]), result.message
-    return started[0][0]
+    return run(path, changes | {"train.processes": 2})
 
 
 def finish(process, seconds=600):

@@ -18,7 +18,7 @@ from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.engines.in_backward import InBackwardEngine
 from grpo_frontier.worker.evaluation import schedule
 from grpo_frontier.worker.rollout.collect import Collector
-from grpo_frontier.worker.runtime import watchdog
+from grpo_frontier.worker.runtime import process_tree
 from grpo_frontier.worker.update.passes import Updater
 from tests.runs import as_rank, curve, finish, run, start, wait_for
 
@@ -45,7 +45,7 @@ def stop_in(path, place, call, send=os.kill, number=signal.SIGINT, then="go on",
     """For `prepare`: that call of that function signals the worker, and then acts as told."""
     (owner, name), calls, worker = PLACES[place], itertools.count(1), os.getpid()
     original = getattr(owner, name)
-    watchdog.GRACE_S = 0.2
+    process_tree.GRACE_S = 0.2
     if grace:
         os.environ[GRACE_VARIABLE] = grace
 
@@ -182,8 +182,8 @@ def as_rank_with(rank, store, prepare):
 
 
 def start_ranks(path, changes, prepares=(None, None)):
-    """The folder, and a process for each of the run's ranks."""
-    if changes.get("train.processes", 1) == 1:
+    """The folder, and its workers: one, or one for each rank if those are prepared apart."""
+    if not any(prepares):
         folder, process = start(path, changes)
         return folder, [process]
     (store := path / ".store").unlink(missing_ok=True)

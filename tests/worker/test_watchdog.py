@@ -27,7 +27,7 @@ def prepare(pids_file, then):
     watchdog.time = SimpleNamespace(
         monotonic=lambda: time.monotonic() + 3600 if stuck.exists() else began
     )
-    process_tree.GRACE_S = watchdog.GRACE_S = 0.1
+    process_tree.GRACE_S = 0.1
     if then:
         then()
 
@@ -111,7 +111,7 @@ def test_the_watchdog_records_a_crash_where_no_command_does(scene, generation):
     scene.start_stuck()
     trainer = psutil.Process(scene.pids()[0])
     (trainer, trainer.parent())[generation].kill()
-    assert finish(scene.process) == -signal.SIGKILL
+    assert finish(scene.process) == 1
     result = RunResult.read(scene.folder.path)
     assert (result.status, result.phase, scene.survivors()) == ("crashed", "rollout", [])
     assert "killed by SIGKILL" in result.message

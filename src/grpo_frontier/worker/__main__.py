@@ -31,23 +31,20 @@ def main() -> None:
         ranks = Ranks(folder, spec.train.processes)
         grace_s = grace_seconds(spec)
         watchdog = Watchdog(folder, spec.budget, ranks, grace_s)
-        watchdog.fork(_begin(folder, spec) if ranks.is_first else None)
+        rank = watchdog.fork(_begin(folder, spec) if 0 in ranks.own else None)
     except BadInput as error:
         print(error, file=sys.stderr)
         sys.exit(2)
     except OSError as error:
         sys.exit(folder.cannot_write(error))
 
+    guard = Guard(folder, spec.budget, rank, Interrupter(watchdog.flags), saves=grace_s > 0)
     prepare_libraries()
     if not sizing.zero_stage(spec.offload, spec.train):
         # Saving a model would import it just because it is installed, at a cost of 130 MiB.
         keep_out("deepspeed")
-    guard = Guard(folder, spec.budget, ranks, Interrupter(watchdog.flags))
     try:
-        if grace_s:
-            guard.interrupter.listen()
-        guard.watch(watchdog.wants_an_end)
-        ranks.check_count()
+        guard.interrupter.listen(watchdog.usual_handlers)
         from grpo_frontier.worker.train import train  # torch: slow, and reads the settings above
 
         train(spec, folder, guard)

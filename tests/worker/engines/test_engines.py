@@ -264,11 +264,6 @@ def test_a_rank_waits_for_a_slow_one_beyond_torchs_default_timeout(tmp_path):
     assert [finish(process, 240) for _, process in started] == [0, 0]
 
 
-def runs_the_module(process):
-    """As a rank does. The tests' first rank is forked."""
-    return "grpo_frontier.worker" in process.cmdline()
-
-
 @pytest.mark.extended
 def test_ranks_listen_on_loopback_only_survive_a_reward_and_end_the_run_if_one_dies(tmp_path):
     reward = {"task.name": "arithmetic", "task.max_prompt_tokens": 256, "train.steps": 10**6}
@@ -276,8 +271,8 @@ def test_ranks_listen_on_loopback_only_survive_a_reward_and_end_the_run_if_one_d
     folder, process = start(tmp_path, TWO | reward)
     try:
         wait_for(lambda: folder.curves() or not process.is_alive())
-        reaper, watchdog = sorted(psutil.Process(process.pid).children(), key=runs_the_module)
-        (first,), (second,) = reaper.children(), watchdog.children()[0].children()
+        (reaper,) = psutil.Process(process.pid).children()
+        first, second = sorted(reaper.children(), key=lambda rank: rank.pid)
         listening = [
             c for p in (first, second) for c in p.net_connections() if c.status == "LISTEN"
         ]
@@ -288,10 +283,8 @@ def test_ranks_listen_on_loopback_only_survive_a_reward_and_end_the_run_if_one_d
     finally:
         process.kill()
     result = RunResult.read(tmp_path)
-    assert (result.status, result.message) == (
-        "crashed",
-        "The process of rank 1 ended with signal SIGKILL.",
-    )
+    assert result.status == "crashed"
+    assert result.message.startswith("Rank 1: The worker was killed by SIGKILL.")
 
 
 def test_a_lock_left_by_a_killed_build_does_not_hang_the_next(tmp_path):

@@ -20,7 +20,7 @@ class SafeStop:
         self._world, self._interrupter = world, world.interrupter
         self._is_whole, self._write = is_whole, write
         self.whole_step = self.saved_step = steps_done
-        self._is_sampling = self._is_saving = False
+        self.is_alone, self._is_sampling, self._is_saving = world.size == 1, False, False
 
     @property
     def has_unsaved(self) -> bool:
@@ -31,8 +31,7 @@ class SafeStop:
 
         Outside sampling, other processes may wait in a collective that this one would never join.
         """
-        is_alone = self._world.size == 1
-        return (is_alone or self._is_sampling) and self._is_whole() and not self._is_saving
+        return (self.is_alone or self._is_sampling) and self._is_whole() and not self._is_saving
 
     def save(self) -> None:
         """Every process calls it."""
@@ -58,16 +57,17 @@ class SafeStop:
             interrupter.is_allowed = True
             yield
         except Exception as error:
-            if interrupter.is_asked:  # the same signal may have killed a reward's process
+            if interrupter.flags.signal:  # the same signal may have killed a reward's process
                 raise Stopped from error
             raise
         finally:
             interrupter.is_allowed = False
-        # The watchdog sets `asked` and then reads this, so one of us sees what the other wrote.
+        # The watchdog sets `signal` and then reads this, so one of us sees what the other wrote.
         interrupter.flags.has_unsaved = True
         self._meet()
         self._is_sampling = False
 
     def _meet(self) -> None:
-        self._interrupter.check()
+        if self._interrupter.flags.signal:
+            raise Stopped
         self._world.gather([])

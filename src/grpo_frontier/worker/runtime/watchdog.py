@@ -1,14 +1,14 @@
 """Stops a run from outside its interpreter, which a reward may hold for ever in C code.
 
-The process that was started forks before torch is imported, and stays behind as the watchdog: it
-keeps the time and takes the signals. It lets the training process save what it would lose, and
-ends it otherwise. Between the two is a reaper, in case the watchdog is killed.
+    watchdog        keeps the time, takes the signals and writes the result
+      reaper        ends everything below it if the watchdog is killed
+        each rank   trains
+
+The process that was started is the watchdog. It forks the others before torch is imported.
 """
 
-import math
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
 from typing import IO
@@ -17,120 +17,103 @@ from grpo_frontier.records import RunFolder, Status
 from grpo_frontier.records.stops import (
     GRACE_VARIABLE,
     SignalLog,
+    die_with_parent,
     killed_by,
-    stop_signals,
     stopped_by,
     with_warnings,
 )
 from grpo_frontier.spec import BudgetSpec
-from grpo_frontier.worker.runtime.process_tree import (
-    GRACE_S,
-    ProcessTree,
-    exit_with,
-    fork_under_a_reaper,
-)
+from grpo_frontier.worker.runtime.guard import log
+from grpo_frontier.worker.runtime.interrupter import shared_flags
+from grpo_frontier.worker.runtime.process_tree import ProcessTree
 from grpo_frontier.worker.runtime.ranks import Ranks
-from grpo_frontier.worker.runtime.stop_flags import StopFlags
 
-_PARENT_GONE = "The process that started this run is gone."
+Reason = tuple[Status, str]
 
 
 class Watchdog:
     def __init__(self, folder: RunFolder, budget: BudgetSpec, ranks: Ranks, grace_s: float) -> None:
         self._folder, self._minutes, self._ranks = folder, budget.minutes, ranks
-        self._started, self._grace_s, self._save_by = time.monotonic(), grace_s, math.inf
-        self.flags = StopFlags()
-        self._signals = SignalLog()
-        self._handlers = {
-            number: signal.signal(number, self._signals.note)
-            for number in (with_warnings() if grace_s else stop_signals())
-        }
+        self._started, self._grace_s = time.monotonic(), grace_s
+        self.flags, self._signals = shared_flags(), SignalLog()
+        self.usual_handlers = {n: signal.signal(n, self._signals.note) for n in with_warnings()}
 
-    def fork(self, claim: IO[bytes] | None) -> None:
-        """Returns in the process that is to train. The claim on the folder stays with this one."""
-        self._ranks.forget_earlier_meeting()
+    def fork(self, claim: IO[bytes] | None) -> int:
+        """Returns the rank in each process that is to train. This one keeps the folder's claim."""
+        self._ranks.remove_store()
         watchdog, tree = os.getpid(), ProcessTree()
-        if tree.child:
-            self._ranks.start()
-            exit_with(self._watch(tree))
+        if tree.fork(1) is None:
+            os._exit(self._watch(tree))
         if claim:
             claim.close()
-        fork_under_a_reaper(watchdog)
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        tree = ProcessTree()
+        if (number := tree.fork(len(self._ranks.own))) is None:
+            self._reap(tree, watchdog)
+            os._exit(0)
+        die_with_parent()
+        self._ranks.become(rank := self._ranks.own[number])
+        return rank
 
-    def wants_an_end(self) -> bool:
-        """For the training process, which then has a moment to record its last peaks."""
-        return bool(self.flags.must_end)
+    def _reap(self, tree: ProcessTree, watchdog: int) -> None:
+        os.setpgid(0, 0)  # so that it survives a SIGKILL to the whole group
+        while tree.is_running() and os.getppid() == watchdog:
+            pass
+        self.flags.last_rank, self.flags.exit_code = self._ranks.own[tree.last], tree.code
+        tree.end()
 
     def _watch(self, tree: ProcessTree) -> int:
         """Returns the worker's exit code."""
-        kill_at = math.inf
-        for _ in tree.while_running():
-            if not self.flags.must_end and (reason := self._reason_to_stop(tree)):
-                is_orphan = self._is_parent_gone() and not self._ranks.is_first
-                if is_orphan or not self._lets_it_save(tree, *reason):
-                    tree.remember()
-                    kill_at = time.monotonic() + GRACE_S
-                    if is_orphan:
-                        tree.kill_child()  # the first rank's death is for others to name
-                    else:
-                        self._end(*reason)
-            if time.monotonic() >= kill_at:
-                tree.kill_child()
-        if -tree.code in self._handlers and not self.flags.must_end:
-            self._end("interrupted", stopped_by(-tree.code))
-        elif tree.code < 0 and self._ranks.is_first:
-            with suppress(OSError):  # under torchrun or nohup, no command is there to record it
-                self._folder.record_end("crashed", killed_by(-tree.code))
-        self._ranks.stop()
+        stop = self._wait_for_a_stop(tree)
+        must_kill = stop is not None and not self._lets_it_save(tree, stop)
         tree.end()
-        if tree.code >= 0 or not self.flags.must_end:
-            return tree.code
-        if self._ranks.is_first:
-            with suppress(OSError):
-                return int(self._folder.conclude().status != "ok")
-        return 1
+        code, is_first = tree.code or self.flags.exit_code, 0 in self._ranks.own
+        if not (is_first or must_kill or code):
+            return 0
+        # A rank that ended in an orderly way has recorded its own end, and that one stands.
+        status, message = stop if stop and must_kill else ("crashed", self._death(code))
+        try:
+            self._ranks.remove_store()
+            self._folder.record_end(status, message)
+            result = self._folder.conclude() if is_first else self._folder.result()
+        except OSError as error:
+            log(self._folder.cannot_write(error))
+            return 1
+        if result.message and (stop or code < 0):
+            log(result.message)
+        return 0 if result.status == "ok" else 2 if result.bad_input else 1
 
-    def _reason_to_stop(self, tree: ProcessTree) -> tuple[Status, str] | None:
-        if self._signals.count:
-            return "interrupted", self._signals.reason
-        if self.flags.signal:
-            return "interrupted", stopped_by(self.flags.signal)
-        if self._minutes and time.monotonic() - self._started > self._minutes * 60:
-            return "timeout", f"The run went over budget.minutes={self._minutes:g}."
-        if self._is_parent_gone():
-            return "interrupted", _PARENT_GONE
-        if failure := self._ranks.failure(tree.other_codes):
-            return "crashed", failure
+    def _wait_for_a_stop(self, tree: ProcessTree) -> Reason | None:
+        """None if the run ends by itself."""
+        parent = self._ranks.parent
+        while tree.is_running():
+            if self._signals.count:
+                return "interrupted", self._signals.reason
+            if self.flags.signal:
+                return "interrupted", stopped_by(self.flags.signal)
+            if self._minutes and time.monotonic() - self._started > self._minutes * 60:
+                return "timeout", f"The run went over budget.minutes={self._minutes:g}."
+            if parent and os.getppid() != parent:
+                return "interrupted", "The process that started this run is gone."
         return None
 
-    def _is_parent_gone(self) -> bool:
-        return bool(self._ranks.parent) and os.getppid() != self._ranks.parent
-
-    def _lets_it_save(self, tree: ProcessTree, status: Status, message: str) -> bool:
-        """Asks the training process to, once. False when there is no point in waiting for it."""
-        if not self._grace_s or self._ranks.failure(tree.other_codes):
+    def _lets_it_save(self, tree: ProcessTree, stop: Reason) -> bool:
+        """Asks the ranks to save, and waits while that is worthwhile. Whether they have ended."""
+        if not self._grace_s:
             return False
-        if not self.flags.asked:
-            with suppress(OSError):  # a full disk
-                self._folder.record_stop(status, message)
-            self._save_by = time.monotonic() + self._grace_s
-            self.flags.asked = True
-            self._ranks.ask_to_stop()
-        if self._signals.insists or not self.flags.has_unsaved:
-            return False
-        if time.monotonic() < self._save_by:
-            return True
-        if self._ranks.is_first:
-            late = f"The run had not saved after {self._grace_s:g} s, and was killed."
-            with suppress(OSError):
-                self._folder.emit("notice", message=f"{late} {GRACE_VARIABLE} sets that time.")
-        return False
-
-    def _end(self, status: Status, message: str) -> None:
         with suppress(OSError):  # a full disk
-            self._folder.record_end(status, message)
-        with suppress(OSError):  # the process that read our output may be the one that is gone
-            print(message, file=sys.stderr)
-        self.flags.must_end = True
+            self._folder.record_stop(*stop)
+        self.flags.signal = self.flags.signal or signal.SIGTERM
+        save_by = time.monotonic() + self._grace_s
+        while tree.is_running():
+            if self._signals.insists or not self.flags.has_unsaved:
+                return False
+            if time.monotonic() >= save_by:
+                late = f"The run had not saved after {self._grace_s:g} s, and was killed."
+                with suppress(OSError):
+                    self._folder.emit("notice", message=f"{late} {GRACE_VARIABLE} sets that time.")
+                return False
+        return True
+
+    def _death(self, code: int) -> str:
+        how = killed_by(-code) if code < 0 else f"The worker exited with code {code} and no result."
+        return f"Rank {self.flags.last_rank}: {how}" if self._ranks.count > 1 else how
