@@ -76,6 +76,10 @@ KINDS = {
     "whole modules": (TIED, lora(modules_to_save=["lm_head", "mlp"])),
     "biases": ({"attention_bias": True}, lora(bias="all")),
     "dora": ({}, lora(target_modules="all-linear", use_dora=True)),
+    "nothing of low rank": (
+        TIED,
+        lora(target_modules="all-linear", use_dora=True, modules_to_save=["lm_head"]),
+    ),
     "pissa": ({}, lora(init_lora_weights="pissa")),
     "ia3": ({}, IA3Config(task_type="CAUSAL_LM")),
     "conv1d": ({"model_type": "gpt2"}, lora(target_modules=["c_attn"])),
@@ -112,12 +116,26 @@ def test_an_adapter_of_either_class_of_a_vision_model_is_applied(made_on, tmp_pa
     )  # its vision tensors are not dropped either
 
 
-def test_an_adapter_with_the_names_of_transformers_4_is_applied(tmp_path):
-    base = save_composite(tmp_path / "base", "gemma3")
-    expected = save_adapter(tmp_path / "adapter", whole_model(base), lora())
-    edit_tensors(tmp_path / "adapter", renaming("model.language_model", "language_model.model"))
-    edit_tensors(tmp_path / "adapter", renaming("model.vision_tower", "vision_tower.vision_model"))
+@pytest.mark.parametrize("targets", [["q_proj"], ["LAYERS.0.self_attn.q_proj"], "LAYERS.*q_proj"])
+def test_an_adapter_with_the_names_of_transformers_4_is_applied(targets, tmp_path):
+    new, old = "model.language_model", "language_model.model"
+    base, folder = save_composite(tmp_path / "base", "gemma3"), tmp_path / "adapter"
+    options = {"target_modules": targets, "alpha_pattern": {"LAYERS.0.self_attn.q_proj": 30}}
+    options["modules_to_save"] = ["LAYERS.1.mlp", "lm_head"]
+
+    def named(start):
+        return json.loads(json.dumps(options).replace("LAYERS", f"{start}.layers"))
+
+    expected = save_adapter(folder, whole_model(base), lora(**named(new)))
+    edit_config(folder, **named(old))
+    edit_tensors(folder, renaming(new, old))
+    edit_tensors(folder, renaming("model.lm_head", "model.language_model.lm_head"))
+    edit_tensors(folder, renaming("model.vision_tower", "vision_tower.vision_model"))
     start_train_and_save(tmp_path, expected, AutoPeftModelForCausalLM.from_pretrained)
+
+    edit_config(folder, alpha_pattern={r"^language_model\.model\..*q_proj": 30})
+    with pytest.raises(BadInput, match="alpha_pattern .* matches no module"):
+        make_trainer(tmp_path, {"model.name": str(folder)})
 
 
 @pytest.fixture(scope="module")
@@ -131,9 +149,7 @@ def plain_adapter(tmp_path_factory):
     "names",
     [
         ("base_model.model.", "base_model.model._orig_mod."),
-        ("base_model.model.", ""),
         ("model.layers", "model.language_model.layers"),
-        (".weight", ".default.weight"),
     ],
 )
 def test_wrappers_in_an_adapters_names_do_not_matter(names, plain_adapter, tmp_path):
@@ -156,7 +172,7 @@ KEY = "base_model.model.model.layers.1.self_attn.q_proj.lora_B.weight"
         (lambda t: {key: t[key] for key in t if key != KEY}, f"has no {KEY}"),
         (lambda t: t | {KEY: torch.ones(64, 2)}, r"size mismatch .*layers\.1\.self_attn\.q_proj"),
         (lambda t: t | {KEY: t[KEY] * torch.nan}, f"{KEY} is not finite"),
-        (lambda t: {}, "holds no tensors"),
+        (lambda t: {}, r"has no .*layers\.0\.self_attn\.q_proj"),
     ],
 )
 def test_an_adapter_with_a_tensor_unmatched_is_refused_by_key(
@@ -171,7 +187,7 @@ def test_an_adapter_with_a_tensor_unmatched_is_refused_by_key(
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"target_modules": ["query"]}, r"layers\.0\.self_attn\.q_proj\.lora_A"),
+        ({"target_modules": ["query"]}, "query.* not found"),
         ({"modules_to_save": ["lm_head"]}, r"has no .*lm_head\.weight"),
         ({"base_model_name_or_path": None}, "names no base model"),
         ({"base_model_name_or_path": "/gone/base"}, "/gone/base, is not a folder"),

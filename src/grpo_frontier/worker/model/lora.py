@@ -5,11 +5,11 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +17,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import LoraSpec
 from grpo_frontier.worker.model import multimodal
 from grpo_frontier.worker.model.adapter_names import is_within, module_names, without_wrappers
+from grpo_frontier.worker.runtime.scratch import read_tensor, write_tensor
 
 # PEFT's names for the adapter that trains, and for the frozen one that the run may start from.
 TRAINED, START = "default", "start"
@@ -86,28 +87,22 @@ def add_factors(model: Any, parts: Sequence[LowRank], adapter: str, whole: set[s
     in `whole` get no factors: the adapter holds a copy of them instead.
     """
     from peft import LoraConfig
+    from peft.utils.constants import DUMMY_TARGET_MODULES
 
     names = module_names(model)
     pieces: dict[Target, list[Factors]] = {}
     for target, factors in (item for part in parts for item in part.items()):
         if not is_within(target[0], whole):
             pieces.setdefault(target, []).append(factors)
-    # PEFT wants a LoRA layer even if every module is stored whole: one that adds nothing.
-    spare = (
-        key
-        for key, name in names.items()
-        if isinstance(model.get_submodule(name), nn.Linear | nn.Embedding)
-        and not is_within(key, whole)
-    )
-    targets = list(pieces) or [(next(spare), None)]
     rank = max((sum(f.down.shape[1] for f in both) for both in pieces.values()), default=1)
     outermost = [name for name in whole if not is_within(name.rpartition(".")[0], whole)]
+    modules = [names[module] for module, parameter in pieces if not parameter]
+    parameters = [f"{names[module]}.{parameter}" for module, parameter in pieces if parameter]
     config = LoraConfig(
         r=rank,
         lora_alpha=rank,
-        target_modules=[names[module] for module, parameter in targets if not parameter],
-        target_parameters=[f"{names[m]}.{parameter}" for m, parameter in targets if parameter]
-        or None,
+        target_modules=modules if pieces else DUMMY_TARGET_MODULES,  # Every module may be whole.
+        target_parameters=parameters or None,
         modules_to_save=sorted(names[module] for module in outermost) or None,
     )
     # PEFT warns of tied weights, which the factors already allow for, and draws new ones.
@@ -235,20 +230,17 @@ def merge_adapters(
 
 @contextmanager
 def weights_restored(model: nn.Module, scratch: Path) -> Iterator[None]:
-    """The adapted weights wait in files meanwhile: subtracting would not give their bits back."""
+    """The adapted weights wait in a file meanwhile: subtracting would not give their bits back."""
     weights = [adapted_weight(layer).detach() for layer in tuner_layers(model).values()]
-    with TemporaryDirectory(dir=scratch) as folder:
-        for number, weight in enumerate(weights):
-            safetensors.torch.save_file({"weight": weight.contiguous()}, f"{folder}/{number}")
+    places = list(zip(weights, accumulate((w.nbytes for w in weights), initial=0), strict=False))
+    with TemporaryFile(dir=scratch) as file:
+        for weight, offset in places:
+            write_tensor(file, weight, offset)
         try:
             yield
         finally:
-            for number, weight in enumerate(weights):
-                stored = torch.empty(weight.shape, dtype=weight.dtype)
-                with open(f"{folder}/{number}", "rb") as file:
-                    file.seek(8 + int.from_bytes(file.read(8), "little"))  # past the header
-                    file.readinto(stored.view(torch.uint8).numpy().data)
-                weight.copy_(stored)
+            for weight, offset in places:
+                weight.copy_(read_tensor(file, weight.new_empty(weight.shape), offset))
 
 
 def untie_adapted_ends(model: Any, merges: Callable[[str], bool] = lambda module: True) -> None:

@@ -66,7 +66,7 @@ def _save_for_original_base(policy: Policy, source: ModelSource, folder: Path) -
     trained = lora.low_rank_factors(model)
     lora.merge_adapters([model, whole], start.rewrites, in_place=False)
     # It loads on the class that the starting adapter was made on.
-    host = whole if start.has_our_names else model
+    host = model if start.is_for_text_class else whole
     save_joined(host, [start.factors, trained], start.rewritten, source, folder)
 
 

@@ -1,6 +1,8 @@
 """Making a saved adapter part of the starting model: all of it, or the run is refused."""
 
 import copy
+import re
+import textwrap
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +12,22 @@ from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model import capabilities, quantized
+from grpo_frontier.worker.model import capabilities, lora, multimodal, quantized
 from grpo_frontier.worker.model.adapter_files import AdapterFiles
-from grpo_frontier.worker.model.adapter_names import is_within, match_names, without_wrappers
-from grpo_frontier.worker.model.lora import (
-    START,
-    LowRank,
-    add_factors,
-    low_rank_factors,
-    tuner_layers,
-    untie_adapted_ends,
-    use_adapters,
+from grpo_frontier.worker.model.adapter_names import (
+    PREFIX,
+    is_within,
+    key_mapping,
+    renamed,
+    without_wrappers,
 )
 
 # PEFT's other ways to start an adapter also change the base's weights, each time that it loads.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_FIELDS_WITH_NAMES = (
+    *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
+    *("rank_pattern", "alpha_pattern"),
+)
 _MOST_ROUNDING = 0.05  # the error of a merged change, relative to the change
 
 
@@ -32,9 +35,9 @@ _MOST_ROUNDING = 0.05  # the error of a merged change, relative to the change
 class StartAdapter:
     """What it changed, by names without wrappers. An adapter that replaces it must do the same."""
 
-    factors: LowRank
+    factors: lora.LowRank
     rewritten: set[str]  # the modules whose change is not of low rank
-    has_our_names: bool  # it was made on the class that it was applied to
+    is_for_text_class: bool  # it was made on the text model of a text-and-vision checkpoint
     changes_base: bool  # some of it is in the weights, and not beside them as START
 
     def rewrites(self, module: str) -> bool:
@@ -42,17 +45,16 @@ class StartAdapter:
 
 
 def apply_adapter(
-    model: Any, files: AdapterFiles, base: str, resized: bool, spec: RunSpec
+    whole: Any, files: AdapterFiles, base: str, resized: bool, spec: RunSpec
 ) -> StartAdapter:
     try:
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of what is refused here
-            start, rounding = _apply(model, files, resized, spec)
+            start, rounding = _apply(whole, files, resized, spec)
     except (KeyError, RuntimeError, TypeError, ValueError, BadInput) as error:
         if is_out_of_memory(error):
             raise
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        lines = [line.strip().rstrip(".") for line in cause.strip().splitlines()]
-        cause = lines[1] if lines[0].startswith("Error(s) in loading") else lines[0]
+        cause = textwrap.shorten(cause, 300).rstrip(".")
         raise BadInput(
             f"The adapter {files.name} cannot be applied to {base}: {cause}. Check "
             "base_model_name_or_path in its adapter_config.json, or merge it into the model that "
@@ -71,25 +73,27 @@ def apply_adapter(
 
 @torch.no_grad()
 def _apply(
-    model: Any, files: AdapterFiles, resized: bool, spec: RunSpec
+    whole: Any, files: AdapterFiles, resized: bool, spec: RunSpec
 ) -> tuple[StartAdapter, float]:
     """Also returns what merging rounded away."""
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    config, given = files.config(), files.tensors()
+    config, tensors = files.config(), files.tensors()
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise BadInput(f"{config.peft_type.value} adds to the prompt, and changes no weights")
-    tensors = match_names(config, given, model)
+    if damaged := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise BadInput(f"{damaged[0]} is not finite")
+    model = _class_made_on(whole, config, tensors)
     rewritten = _overwritten(model, tensors)
     if resized:  # any new rows that it does not bring were drawn at random
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         rewritten |= {name for name, module in model.named_modules() if module in ends}
 
-    adapted = _loaded(model, config, tensors, dict(zip(tensors, given, strict=True)))
+    adapted = _loaded(model, config, files, tensors)
     expected = capabilities.some_logits(model)
     keeps_base = getattr(config, "init_lora_weights", True) in _INITS_THAT_KEEP_THE_BASE
-    factors = low_rank_factors(model) if keeps_base else {}
-    layers, low_rank = tuner_layers(model), {name for name, _ in factors}
+    factors = lora.low_rank_factors(model) if keeps_base else {}
+    layers, low_rank = lora.tuner_layers(model), {name for name, _ in factors}
     rewritten |= {name for name in layers if without_wrappers(name) not in low_rank}
     rewritten |= {n for n, m in model.named_modules() if isinstance(m, AuxiliaryTrainingWrapper)}
     rewritten = set(map(without_wrappers, rewritten))
@@ -100,7 +104,7 @@ def _apply(
     is_narrow = model.dtype != torch.float32
     is_frozen = spec.lora.rank or spec.eval.only
     keeps = is_narrow and is_frozen and spec.sampler.name != "vllm"  # vLLM takes merged weights
-    kept: LowRank = {}
+    kept: lora.LowRank = {}
     merged = []
     for name, layer in layers.items():
         target = without_wrappers(name), None
@@ -110,15 +114,17 @@ def _apply(
         elif not hasattr(layer, "parameter_name"):  # PEFT merges those in every forward pass too
             merged.append(layer)
     rounding = _rounding(merged, model.dtype) if is_narrow else 0.0
-    untie_adapted_ends(model)
+    lora.untie_adapted_ends(model)
     adapted.merge_and_unload()
     if kept:
-        add_factors(model, [kept], START, set())
-        use_adapters(model, START)
+        lora.add_factors(model, [kept], lora.START, set())
+        lora.use_adapters(model, lora.START)
     if not capabilities.close(capabilities.some_logits(model), expected, model.dtype):
         raise BadInput("merging it into the weights changes what it computes")
+    if model is not whole:  # The two share their decoder, but the head may have been replaced.
+        whole.set_output_embeddings(model.get_output_embeddings())
     changes_base = bool(rewritten) or len(kept) < len(factors)
-    return StartAdapter(factors, rewritten, tensors.keys() == given.keys(), changes_base), rounding
+    return StartAdapter(factors, rewritten, model is not whole, changes_base), rounding
 
 
 def _rounding(layers: list[Any], dtype: torch.dtype) -> float:
@@ -145,41 +151,50 @@ def _overwritten(model: nn.Module, tensors: dict[str, Tensor]) -> set[str]:
     return {name.rpartition(".")[0] for name, weight in named if weight in changed}
 
 
-def _loaded(model: Any, config: Any, tensors: dict[str, Tensor], saved_as: dict[str, str]) -> Any:
-    from peft import NoMatchingPeftModuleError, PeftModel, set_peft_model_state_dict
-    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+def _class_made_on(whole: Any, config: Any, tensors: dict[str, Tensor]) -> Any:
+    """The class that has the tensors' names. Failing that `whole`, and `config` is renamed."""
+    keys = [key.removeprefix(PREFIX) for key in tensors]
+    for model in (whole, multimodal.text_model(whole)):
+        mapping = key_mapping(model)
+        if all(renamed(key, mapping) == key for key in keys):
+            return model
+    mapping, modules = key_mapping(whole), [name for name, _ in whole.named_modules()]
 
-    def unmatched(keys: list[str]) -> BadInput:
-        key = keys[0].replace(".default", "")
-        return BadInput(
-            f"{len(keys)} of its tensors match nothing there, such as {saved_as.get(key, key)}"
-        )
+    def matches(name: str) -> bool:
+        return any(map(re.compile(rf"(.*\.)?({name})").fullmatch, modules))
 
-    if not tensors:
-        raise BadInput("it holds no tensors")
-    for key, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise BadInput(f"{saved_as[key]} is not finite")
+    def fitted(name: str) -> str:
+        return name if matches(name) else renamed(name, mapping)
+
+    for field in _FIELDS_WITH_NAMES:
+        if isinstance(names := getattr(config, field, None), dict):
+            setattr(config, field, {fitted(name): value for name, value in names.items()})
+        elif names:
+            setattr(
+                config, field, fitted(names) if isinstance(names, str) else [*map(fitted, names)]
+            )
+    # A wrong rank shows in a tensor's shape, but a wrong alpha would go unnoticed.
+    if lost := [name for name in getattr(config, "alpha_pattern", ()) if not matches(name)]:
+        raise BadInput(f"its alpha_pattern {lost[0]} matches no module")
+    return whole
+
+
+def _loaded(model: Any, config: Any, files: AdapterFiles, tensors: dict[str, Tensor]) -> Any:
+    from peft import PeftModel
+
     config.task_type, config.inference_mode = None, True  # or PEFT might add a classifier
-    try:
-        adapted = PeftModel(model, config).eval()
-    except NoMatchingPeftModuleError:
-        raise unmatched(list(tensors)) from None
-    except ValueError as error:
-        raise BadInput(f"{saved_as[next(iter(tensors))]} finds no place ({error})") from error
-    result = set_peft_model_state_dict(adapted, tensors)
-    mark, state = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type], adapted.state_dict(keep_vars=True)
-    held = {key.replace(".default", ""): value for key, value in state.items()}
-
-    def is_repeat(key: str) -> bool:
-        """PEFT saves resized embeddings under two names, and reads one."""
-        return key in held and key in tensors and held[key].equal(tensors[key].to(held[key]))
-
-    if left := [key for key in result.unexpected_keys if not is_repeat(key)]:
-        raise unmatched(left)
-    # A tensor that layers share is saved once, under any one of its names.
-    filled = {id(state[key]) for key in state.keys() - set(result.missing_keys)}
-    for key in result.missing_keys:
-        if mark in key and ".default" in key and id(state[key]) not in filled:
-            raise BadInput(f"it has no {key.replace('.default', '')}")
+    options = {"key_mapping": key_mapping(model), "revision": files.revision}
+    adapted = PeftModel(model, config).eval()
+    result = adapted.load_adapter(files.name, lora.TRAINED, torch_device="cpu", **options)
+    # PEFT saves resized embeddings under two names, and reads only one of them.
+    held = {_saved(key): x for key, x in adapted.state_dict().items() if _saved(key) in tensors}
+    repeats = {key for key, value in held.items() if value.equal(tensors[key].to(value))}
+    if left := [key for key in result.unexpected_keys if key not in repeats]:
+        raise BadInput(f"{len(left)} of its tensors match nothing there, such as {_saved(left[0])}")
+    if result.missing_keys:
+        raise BadInput(f"it has no {_saved(result.missing_keys[0])}")
     return adapted
+
+
+def _saved(key: str) -> str:
+    return key.replace(f".{lora.TRAINED}", "")
