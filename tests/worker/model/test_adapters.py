@@ -134,7 +134,7 @@ def test_an_adapter_with_the_names_of_transformers_4_is_applied(targets, tmp_pat
     start_train_and_save(tmp_path, expected, AutoPeftModelForCausalLM.from_pretrained)
 
     edit_config(folder, alpha_pattern={r"^language_model\.model\..*q_proj": 30})
-    with pytest.raises(BadInput, match="alpha_pattern .* matches no module"):
+    with pytest.raises(BadInput, match=r"alpha_pattern .* matches no module"):
         make_trainer(tmp_path, {"model.name": str(folder)})
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records.metrics import describe
-from grpo_frontier.worker.tasks.user_rewards import import_reward
+from grpo_frontier.worker.tasks.user_rewards import import_function
 from grpo_frontier.worker.types import Completion
 from tests import runs
 
@@ -108,7 +108,7 @@ def f(method):
 def test_a_rewards_functions_reach_a_pool_under_any_start_method(write, source):
     file = Path(write(POOLED, source if source.endswith(".py") else f"{source}.py"))
     write("ONE = 1", str(file.with_name("beside_the_pool.py")))
-    function = import_reward(f"{source}:f", {})
+    function = import_function("reward", f"{source}:f", {})
     # A fresh interpreter, as a spawned one is, and one that leaves pytest's forkserver alone.
     program = (
         "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "

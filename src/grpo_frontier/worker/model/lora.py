@@ -105,7 +105,7 @@ def add_factors(model: Any, parts: Sequence[LowRank], adapter: str, whole: set[s
         target_parameters=parameters or None,
         modules_to_save=sorted(names[module] for module in outermost) or None,
     )
-    # PEFT warns of tied weights, which the factors already allow for, and draws new ones.
+    # PEFT warns of tied weights, which the factors allow for, and draws factors that we overwrite.
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         _inject(copy.deepcopy(config), model, adapter)
     for target, (down, up, scaling) in plain_loras(model, adapter).items():
@@ -164,7 +164,7 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
 
 
 def low_rank_factors(model: nn.Module, adapter: str = TRAINED) -> LowRank:
-    """Each plain LoRA's, on the host."""
+    """A float32 copy of each plain LoRA on the host, with its scaling folded in."""
     factors = {}
     for key, (down, up, scaling) in plain_loras(model, adapter).items():
         factors[key] = Factors(down.detach().float().cpu(), up.detach().float().cpu() * scaling)
@@ -174,7 +174,7 @@ def low_rank_factors(model: nn.Module, adapter: str = TRAINED) -> LowRank:
 def plain_loras(
     model: nn.Module, adapter: str = TRAINED
 ) -> dict[Target, tuple[Tensor, Tensor, float]]:
-    """Views of their weights, in the shapes of `Factors`, and their scaling."""
+    """For each plain LoRA, views of its weights in the shapes of `Factors`, and its scaling."""
     from peft.tuners.adalora import AdaLoraLayer
     from peft.tuners.lora import LoraLayer
 

@@ -115,7 +115,7 @@ def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool)
 
 
 def _end_ids(model: Any, source: ModelSource) -> set[int]:
-    """Those at which the run's completions stopped. `generate` reads only the last owner's."""
+    """The ids at which completions stopped. `generate` reads only the generation config's."""
     return _ids(source.tokenizer, model.config.get_text_config(), model.generation_config)
 
 
@@ -125,7 +125,7 @@ def _ids(*owners: Any) -> set[int]:
 
 
 def _copies(policy: Policy, to_host: bool) -> tuple[Any, Any]:
-    """Of the text model and of the whole one, to take apart. Only `to_host` copies weights."""
+    """Copies of the text model and the whole one, which share its weights unless `to_host`."""
     copies: dict[Any, Any] = {None: None}
 
     def of_weight(weight: Any) -> Any:

@@ -35,7 +35,7 @@ class ModelSource:
 
     @property
     def commits(self) -> dict[str, str]:
-        """For a run's effective settings: that of each hub repository, an adapter's first."""
+        """The commit of each hub repository, an adapter's first, as effective settings."""
         found = filter(None, (self.adapter.revision if self.adapter else None, self.revision))
         return dict(zip(("model.commit", "model.base_commit"), found, strict=False))
 

@@ -169,10 +169,10 @@ def _class_made_on(whole: Any, config: Any, tensors: dict[str, Tensor]) -> Any:
     for field in _FIELDS_WITH_NAMES:
         if isinstance(names := getattr(config, field, None), dict):
             setattr(config, field, {fitted(name): value for name, value in names.items()})
+        elif isinstance(names, str):
+            setattr(config, field, fitted(names))
         elif names:
-            setattr(
-                config, field, fitted(names) if isinstance(names, str) else [*map(fitted, names)]
-            )
+            setattr(config, field, [fitted(name) for name in names])
     # A wrong rank shows in a tensor's shape, but a wrong alpha would go unnoticed.
     if lost := [name for name in getattr(config, "alpha_pattern", ()) if not matches(name)]:
         raise BadInput(f"its alpha_pattern {lost[0]} matches no module")

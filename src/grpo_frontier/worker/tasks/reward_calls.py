@@ -2,9 +2,8 @@
 
 import asyncio
 import copy
-import functools
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
@@ -37,28 +36,19 @@ class Batch:
     environments: list[Any]  # the objects themselves, which are never copied
 
 
-@dataclass(frozen=True)
 class UserReward:
-    entry: str  # as task.rewards gives it
-    function: Callable[..., Any]
-
-    @functools.cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
+    def __init__(self, entry: str, function: Callable[..., Any]) -> None:
+        self.entry, self.function = entry, function  # `entry` is as task.rewards gives it
         try:
-            return list(inspect.signature(self.function).parameters.values())
-        except ValueError:  # compiled functions may not tell
-            return [inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)]
-
-    @functools.cached_property
-    def _named(self) -> dict[str, inspect.Parameter]:
-        kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-        return {item.name: item for item in self._parameters if item.kind not in kinds}
-
-    @functools.cached_property
-    def _verl_suffix(self) -> str | None:
-        """What follows verl's names: nothing, or `s` for a batch. None for TRL's signature."""
-        found = (suffix for suffix in ("", "s") if f"solution_str{suffix}" in self._named)
-        return None if "completions" in self._named else next(found, None)
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # A compiled function may have no signature.
+            parameters = [inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)]
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        self._named = {p.name: p for p in parameters if p.kind not in starred}
+        # What follows verl's names: nothing, or `s` for a batch. It is None for TRL's signature.
+        suffixes = (suffix for suffix in ("", "s") if f"solution_str{suffix}" in self._named)
+        self._verl_suffix = None if "completions" in self._named else next(suffixes, None)
 
     def expect(self, given: Collection[str]) -> None:
         """Refuse a function that needs an argument which nothing fills."""
@@ -84,23 +74,16 @@ class UserReward:
             rows = zip(*keywords.values(), strict=True)
             calls = [dict(zip(keywords, row, strict=True)) for row in rows]
         hooks = (batch.trainer_state, log.log_metric, log.log_extra)
-        shared = {
-            name: hook
-            for name, hook in zip(_FOR_THE_BATCH, hooks, strict=True)
-            if suffix is None or name in self._named
-        }
-        if batch.environments and (suffix is None or ENVIRONMENTS in self._named):
-            shared[ENVIRONMENTS] = batch.environments
-        with self._explaining():
+        shared = dict(zip(_FOR_THE_BATCH, hooks, strict=True))
+        shared |= {ENVIRONMENTS: batch.environments} if batch.environments else {}
+        if suffix is not None:  # verl passes none of these, so they go only where they are named.
+            shared = {name: value for name, value in shared.items() if name in self._named}
+        with self.explaining():
             # Copies, so that a function that edits its arguments changes no one else's.
             return [
                 self.function(**copy.deepcopy(self._matched(one)) | self._matched(shared))
                 for one in calls
             ]
-
-    async def wait(self, result: Awaitable[Any]) -> Any:
-        with self._explaining():
-            return await result
 
     def values(self, results: list[Any], count: int, log: RewardLog) -> Values:
         """One for each completion. What verl's mapping holds beside `score` is logged."""
@@ -130,9 +113,8 @@ class UserReward:
         return [checked_number(self.entry, x, place, rule) for place, x in enumerate(items, 1)]
 
     def _matched(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """What it takes. A column `Ground Truth` fills a parameter `ground_truth`."""
-        takes_all = any(item.kind is item.VAR_KEYWORD for item in self._parameters)
-        arguments = dict(keywords) if takes_all else {}
+        """Those that the function takes. A column `Ground Truth` fills `ground_truth`."""
+        arguments = dict(keywords) if self._takes_all else {}
         folded = {fold(name): value for name, value in keywords.items()}
         for name in self._named:
             if fold(name) in folded:
@@ -140,7 +122,7 @@ class UserReward:
         return arguments
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -168,7 +150,8 @@ async def side_by_side(started: list[tuple[UserReward, list[Any]]]) -> None:
     """Replace each awaitable by its result. The first failure cancels the others."""
 
     async def fill(reward: UserReward, results: list[Any], place: int) -> None:
-        results[place] = await reward.wait(results[place])
+        with reward.explaining():
+            results[place] = await results[place]
 
     try:
         async with asyncio.TaskGroup() as group:

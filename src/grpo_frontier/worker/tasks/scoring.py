@@ -32,7 +32,7 @@ from grpo_frontier.worker.tasks.reward_calls import (
 from grpo_frontier.worker.tasks.reward_log import RewardLog
 from grpo_frontier.worker.tasks.tools.environments import Instance
 from grpo_frontier.worker.tasks.tools.toolbox import Toolbox
-from grpo_frontier.worker.tasks.user_rewards import import_reward
+from grpo_frontier.worker.tasks.user_rewards import import_function
 from grpo_frontier.worker.types import Completion, Prompt, Scores
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
@@ -62,7 +62,7 @@ class Scorer:
         for i, (entry, name) in enumerate(zip(spec.task.rewards, names, strict=True)):
             if entry not in BUILT_IN_REWARDS:
                 name = name if names.count(name) == 1 else f"{name}_{i + 1}"
-                self._users[name] = UserReward(entry, import_reward(entry, files))
+                self._users[name] = UserReward(entry, import_function("reward", entry, files))
             self._names.append(name)
         for name in self._environments.reward_names if self._environments else ():
             if name in self._names:
@@ -150,7 +150,7 @@ class Scorer:
         )
 
     def _counted(self, completion: Completion) -> str:
-        """What may earn for its answer. The last number of a stump is only where it was cut."""
+        """The text to read an answer from. A cut-off completion's last number is no answer."""
         require_finished = self._spec.task.require_finished
         if not completion.truncated or require_finished is False:
             return completion.text

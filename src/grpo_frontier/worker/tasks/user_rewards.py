@@ -17,10 +17,6 @@ from grpo_frontier.worker.tasks.data.readers.record import first_line
 _KEYS = {"reward": "task.rewards", "tool": "task.tools", "environment": "task.environment"}
 
 
-def import_reward(entry: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:
-    return import_function("reward", entry, files)
-
-
 def import_function(kind: str, entry: str, files: dict[Path, ModuleType]) -> Callable[..., Any]:
     found = import_named(kind, entry, files)
     if not callable(found) or isinstance(found, type):

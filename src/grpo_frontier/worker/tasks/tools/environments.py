@@ -69,7 +69,7 @@ class Environments:
         return kind
 
     def take(self, prompts: Sequence[Prompt]) -> list[Instance]:
-        """One for each. An object with a call that timed out may still be busy, and is dropped."""
+        """An object for each prompt. One whose call timed out may still be busy, and is dropped."""
         for pool in self._pools.values():
             pool[:] = [instance for instance in pool if not instance.thread.was_abandoned]
         taken, counts = [], Counter[Any]()

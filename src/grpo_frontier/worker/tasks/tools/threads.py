@@ -46,7 +46,7 @@ class EventLoop:
         return asyncio.run_coroutine_threadsafe(_awaited(awaitable), self._loop)
 
     def wait_until_free(self) -> None:
-        """A call that blocks it cannot be cancelled, and no other would start."""
+        """A call that blocks the loop cannot be cancelled, and keeps all others from starting."""
         if not wait([self.start(asyncio.sleep(0))], _BLOCKED_S).done:
             raise BadInput(
                 f"An async tool has blocked the event loop for {_BLOCKED_S:g} s past its time "
@@ -93,7 +93,7 @@ class RolloutThread:
         self._loop.wait_until_free()
 
     def end_thread(self) -> None:
-        """It is left to finish. The next job gets another."""
+        """The thread is left to finish its job, and the next job gets a new thread."""
         if self._jobs is not None:
             self._end()
             self._jobs = None
@@ -104,7 +104,7 @@ def side_by_side(
 ) -> list[list[Result]]:
     """Each thread's jobs, in their order. A job's time runs from its own start.
 
-    With none `at_once`, they run in this thread, and without a time limit.
+    If `at_once` is 0, they run in this thread, and without a time limit.
     """
     if not at_once:
         return [[thread.run_here(job) for job in jobs] for thread, jobs in work]
