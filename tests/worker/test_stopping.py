@@ -167,10 +167,8 @@ def test_a_stop_while_loading_evaluating_or_saving_loses_nothing(tmp_path):
     ]:
         found.append(stopped(path, changes, place, call, then=then, grace="inf").last_checkpoint())
     assert found == [None, None, 1, 1, 3, 5]
-    folder, whole = (
-        stopped(path, changes, "model", 1, status="ok"),
-        run(tmp_path / "whole", changes),
-    )
+    assert stopped(path, changes, "model", 1).model_step() == 5
+    folder, whole = to_the_end(path, changes), run(tmp_path / "whole", changes)
     assert_same_run(folder, whole)
     assert folder.best_score() == whole.best_score()
 
