@@ -1,16 +1,8 @@
 """What a run leaves behind, and how it is written. The worker and the lab share it."""
 
-from grpo_frontier.records.folder import (
-    FORMAT,
-    Event,
-    EventKind,
-    RunFolder,
-    RunResult,
-    Status,
-    append_lines,
-    exported_step,
-    write_json,
-)
+from grpo_frontier.records.events import Event, EventKind, Status
+from grpo_frontier.records.folder import RunFolder, RunResult, checkpoint_state, exported_step
+from grpo_frontier.records.json_files import FORMAT, append_lines, write_json
 
 __all__ = [
     "FORMAT",
@@ -20,6 +12,7 @@ __all__ = [
     "RunResult",
     "Status",
     "append_lines",
+    "checkpoint_state",
     "exported_step",
     "write_json",
 ]
