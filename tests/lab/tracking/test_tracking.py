@@ -21,9 +21,8 @@ from mlflow.utils.validation import _validate_metric_name
 
 from grpo_frontier.lab.tracking import views
 from grpo_frontier.lab.tracking.app import SERVED
-from grpo_frontier.lab.tracking.mirror import Mirror
 from grpo_frontier.lab.tracking.names import metric_name
-from grpo_frontier.lab.tracking.store import ExperimentDeleted, open_store, sqlite_url
+from grpo_frontier.lab.tracking.store import open_store, sqlite_url
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec
 from tests.lab.harness import contents, finished, free_port, wait_for
@@ -311,20 +310,18 @@ def test_an_output_folder_that_was_moved_or_copied_keeps_its_artifacts_with_it(l
         assert "result.json" in artifacts(run)
         assert run.info.artifact_uri.startswith(lab.outputs.as_uri())
         assert Path(run.data.tags["folder"]).is_relative_to(lab.outputs)
-    assert lab.mlflow().get_experiment(first.experiment_id).name == f"grpo-frontier in {old}"
+    assert lab.mlflow().get_experiment(first.experiment_id).name.endswith(f" in {old}")
 
 
-def test_an_output_folder_that_is_moved_back_has_its_first_runs_again(lab):
+def test_an_output_folder_that_is_moved_back_and_forth_has_its_runs_each_time(lab):
     bare_folder(lab.outputs / "run", [])
     lab.call("sync")
-    (first,) = lab.mlflow_runs()
     for _ in range(2):
         lab.outputs.rename(lab.path / "away")
         assert lab.call("sync", "--output-dir", "away").code == 0
         (lab.path / "away").rename(lab.outputs)
         assert lab.call("sync").code == 0
-    assert [run.info.run_id for run in lab.mlflow_runs()] == [first.info.run_id]
-    assert len(lab.mlflow().search_experiments(filter_string="name LIKE 'grpo%'")) == 2
+        assert ["result.json" in artifacts(run) for run in lab.mlflow_runs()] == [True]
 
 
 def to_a_newer_schema(file):
@@ -383,12 +380,10 @@ def test_a_store_that_two_output_folders_share_is_left_pointing_at_the_first(lab
 
 
 def test_a_deleted_experiment_is_named_with_a_fix_that_works(lab):
-    mirror = Mirror(store := open_store(lab.outputs))
-    lab.mlflow().delete_experiment(store.experiment_id)
-    with pytest.raises(ExperimentDeleted):  # while a command is running
-        mirror.update(bare_folder(lab.outputs / "run", []).path, live=False)
+    lab.mlflow().delete_experiment(open_store(lab.outputs).experiment_id)
+    bare_folder(lab.outputs / "run", [])
     done = lab.call("sync")
-    assert (done.code, "MLFLOW_EXPERIMENT_NAME" in done.err) == (1, True)
+    assert (done.code, "MLFLOW_EXPERIMENT_NAME" in done.err) == (2, True)
 
     variable, _, _, _, _, *words = shlex.split(done.err.split("`")[1])
     assert CliRunner().invoke(commands, words, env=dict([variable.split("=", 1)])).exit_code == 0

@@ -9,13 +9,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
-from grpo_frontier.lab.tracking.folders import find_folders
-from grpo_frontier.lab.tracking.store import (
-    ExperimentDeleted,
-    FilesNotAttached,
-    open_store,
-    tracking_uri,
-)
+from grpo_frontier.lab.tracking.store import open_store, tracking_uri
 from grpo_frontier.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -31,17 +25,9 @@ def ui_command(output_dir: Path) -> str:
 
 def brief(error: BaseException) -> str:
     """MLflow's errors run to many lines of SQL or of retries."""
-    if isinstance(error, ExperimentDeleted):
+    if isinstance(error, BadInput):
         return str(error)
     return " ".join(str(error).split())[:200] or type(error).__name__
-
-
-def not_attached(error: FilesNotAttached, output_dir: Path) -> str:
-    return (
-        f"MLflow has each status and metric, but cannot store files in {error} "
-        f"({brief(error.__cause__ or error)}). Make that writable, and then attach them with: "
-        + _command_for("sync", output_dir)
-    )
 
 
 class Tracker:
@@ -51,7 +37,8 @@ class Tracker:
         self._guard = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
-        self._warned = self._warned_of_files = False
+        self._warned = False
+        self._noted: set[str] = set()
         self._progress_at = time.monotonic()
         self._mirror: Mirror | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -59,12 +46,12 @@ class Tracker:
     def follow(self, path: Path) -> None:
         """Keep a run's or a sweep's folder mirrored from now on."""
         with self._guard:
-            self._pending.setdefault(path, True)
+            self._pending.setdefault(path.resolve(), True)
 
     def finish(self, path: Path) -> None:
         """Mirror the folder once more, as ended."""
         with self._guard:
-            self._pending[path] = False
+            self._pending[path.resolve()] = False
         self._wake.set()
 
     def __enter__(self) -> Self:
@@ -111,15 +98,8 @@ class Tracker:
             from grpo_frontier.lab.tracking.mirror import Mirror
 
             self._mirror = Mirror(store)
-            if store.was_reset:
-                found = find_folders([self._output_dir])
-                with self._guard:
-                    followed = {path.resolve() for path in self._pending}
-                    self._pending |= {
-                        path: False
-                        for path, live in found.items()
-                        if not live and path not in followed
-                    }
+            with self._guard:
+                self._pending = dict.fromkeys(store.lost, False) | self._pending
         with self._guard:
             pending = list(self._pending.items())
         # A sweep goes last, because it tags its runs.
@@ -129,12 +109,9 @@ class Tracker:
             try:
                 self._mirror.update(path, live)
             except BadInput as error:
-                terminal.note(f"Left out of MLflow: {error}")
-                live = False
-            except FilesNotAttached as error:
-                if not self._warned_of_files:
-                    self._warned_of_files = True
-                    terminal.note(not_attached(error, self._output_dir))
+                if str(error) not in self._noted:
+                    self._noted.add(str(error))
+                    terminal.note(f"Part of this is left out of MLflow. {error}")
             self._progress_at = time.monotonic()
             if not live:
                 with self._guard:

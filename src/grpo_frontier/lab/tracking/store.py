@@ -16,8 +16,10 @@ from urllib.parse import quote, unquote, urlparse
 
 from filelock import FileLock
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.shareable import is_text_asked_for
+from grpo_frontier.lab.tracking.folders import find_folders
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -36,32 +38,13 @@ _DEFAULTS = {
 _UNPOOLED = {"MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool"}
 
 
-class ExperimentDeleted(Exception):
-    """The message names the fix."""
-
-
-class FilesNotAttached(Exception):
-    """A run's status, settings and metrics reached MLflow, and its artifacts did not."""
-
-
 @dataclass(frozen=True)
 class Store:
     client: "MlflowClient"
     experiment_id: str
     lock: FileLock  # around "find it or create it", for the processes that share an output_dir
     takes_text: bool  # more than is shareable: it lies in the output folder, or the user asked
-    was_reset: bool  # opening it left it without the runs that it had
-
-    def require_experiment(self) -> None:
-        experiment = self.client.get_experiment(self.experiment_id)
-        if experiment.lifecycle_stage == "deleted":
-            mlflow = shlex.join([sys.executable, "-m", "mlflow", "experiments", "restore"])
-            raise ExperimentDeleted(
-                f"The experiment {experiment.name} was deleted, and MLflow keeps its name taken. "
-                "Set MLFLOW_EXPERIMENT_NAME to a new name, or restore it with "
-                f"`MLFLOW_TRACKING_URI={shlex.quote(self.client.tracking_uri)} {mlflow} "
-                f"--experiment-id {self.experiment_id}`"
-            )
+    lost: list[Path]  # the folders to mirror again, if opening it left it without their runs
 
 
 def tracking_uri(output_dir: Path) -> str:
@@ -94,10 +77,17 @@ def open_store(output_dir: Path) -> Store:
         client = MlflowClient(uri)
         moved = is_own and _follow_move(client, name, artifacts)
         experiment = _experiment(client, name, None if is_server(uri) else artifacts.as_uri())
+    if experiment.lifecycle_stage == "deleted":
+        restore = [sys.executable, "-m", "mlflow", "experiments", "restore", "--experiment-id"]
+        raise BadInput(
+            f"The experiment {name} was deleted, and MLflow keeps its name taken. Set "
+            "MLFLOW_EXPERIMENT_NAME to a new name, or restore it with "
+            f"`MLFLOW_TRACKING_URI={shlex.join([uri, *restore, experiment.experiment_id])}`"
+        )
     is_private = is_own and _artifact_folder(experiment) == artifacts
-    store = Store(client, experiment.experiment_id, lock, asked or is_private, emptied or moved)
-    store.require_experiment()
-    return store
+    found = find_folders([output_dir]) if emptied or moved else {}
+    lost = [folder for folder, live in found.items() if not live]
+    return Store(client, experiment.experiment_id, lock, asked or is_private, lost)
 
 
 def _sqlite_file(uri: str) -> Path | None:
@@ -139,19 +129,15 @@ def _upgrade(database: Path) -> bool:
 
 
 def _follow_move(client: "MlflowClient", name: str, artifacts: Path) -> bool:
-    """MLflow cannot change where an experiment's files lie, so each place that the output folder
-    has had gets an experiment of its own. The one of the present place has the plain name."""
+    """MLflow cannot move an experiment's files, so a moved output folder starts a new one."""
     found = client.get_experiment_by_name(name)
     if found is None or found.lifecycle_stage == "deleted":
         return False
     old = _artifact_folder(found)
     if old is None or old.name != artifacts.name or old == artifacts:
         return False
-    client.rename_experiment(found.experiment_id, retired := f"{name} in {old.parent}")
-    if earlier := client.get_experiment_by_name(f"{name} in {artifacts.parent}"):
-        if earlier.lifecycle_stage == "deleted":
-            client.restore_experiment(earlier.experiment_id)
-        client.rename_experiment(earlier.experiment_id, name)
+    retired = f"{name} {found.experiment_id} in {old.parent}"
+    client.rename_experiment(found.experiment_id, retired)
     terminal.note(
         f"{artifacts.parent} was moved or copied here, so its runs are mirrored again. "
         f'What MLflow had of them is in the experiment "{retired}".'

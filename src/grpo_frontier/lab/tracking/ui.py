@@ -1,6 +1,7 @@
 """`grpo-frontier ui`: a light MLflow UI on this machine only."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,13 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-import psutil
-
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.tracking import app, views
-from grpo_frontier.lab.tracking.folders import find_folders
 from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
 from grpo_frontier.lab.tracking.sync import sync
@@ -38,7 +36,7 @@ def serve(output_dir: Path, port: int | None) -> int:
         store = open_store(output_dir)
     except Exception as error:  # whatever MLflow, its database or the network raise
         raise BadInput(f"Cannot open MLflow at {uri}: {brief(error)}") from None
-    if store.was_reset and find_folders([output_dir]):
+    if store.lost:
         sync([], output_dir)
     page, sweep = _pages(store)
     if port is None:
@@ -57,7 +55,9 @@ def serve(output_dir: Path, port: int | None) -> int:
                     terminal.say("Ctrl-C stops it.")
                 time.sleep(0.2)
         finally:
-            _stop(server)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(server.pid, signal.SIGKILL)  # with the web server that it started
+            server.wait()
         if signals.count:
             return 0
         log.seek(0)
@@ -105,22 +105,10 @@ def _start(uri: str, port: int, log: IO[str]) -> "subprocess.Popen[bytes]":
         "MLFLOW_LOGGING_LEVEL": "WARNING",
     }
     command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", *options]
-    return subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+    return subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
 
 
 def _answers(port: int) -> bool:
     with suppress(OSError), socket.create_connection((_HOST, port), timeout=1):
         return True
     return False
-
-
-def _stop(server: "subprocess.Popen[bytes]") -> None:
-    family = []
-    with suppress(psutil.Error):
-        family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
-    for process in family:
-        with suppress(psutil.Error):
-            process.terminate()
-    for process in psutil.wait_procs(family, timeout=5)[1]:
-        with suppress(psutil.Error):
-            process.kill()
