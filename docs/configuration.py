@@ -4,7 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from grpo_frontier.lab.config.composer import Composer, config_root
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.loader import config_root
 
 PAGE = Path(__file__).with_name("configuration.md")
 HEADING = "## Every key\n"

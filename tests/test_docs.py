@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from docs import configuration, metrics
-from grpo_frontier.lab.config.composer import Composer, config_root
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.loader import config_root
 from grpo_frontier.records.metrics import METRICS, describe
 from tests.models import gradient_of, plain_model, save_tiny
 from tests.tensors import relative

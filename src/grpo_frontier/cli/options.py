@@ -35,19 +35,17 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
 def read_config_options(
     parser: argparse.ArgumentParser, words: list[str]
 ) -> tuple[argparse.Namespace, "Composer"]:
-    from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
+    from grpo_frontier.lab.config.composer import Composer
+    from grpo_frontier.lab.config.loader import BASE_CONFIG
 
     given, unknown = parser.parse_known_intermixed_args(words)
     names, folders = given.config_name or [BASE_CONFIG], given.config_dir or [None]
-    if len(set(names)) > 1:
-        raise BadInput(
-            f"-cn is given more than once ({', '.join(names)}), and takes one config. To combine "
-            "them, list both under `defaults:` in a YAML file of your own."
-        )
-    if len(set(folders)) > 1:
-        raise BadInput(
-            f"-cd is given more than once ({', '.join(folders)}). Put your configs in one folder."
-        )
+    for flag, values in (("-cn", names), ("-cd", folders)):
+        if len(set(values)) > 1:
+            raise BadInput(
+                f"{flag} is given more than once ({', '.join(values)}), and takes one value. To "
+                "combine configs, list them under `defaults:` in a YAML file of your own."
+            )
     composer = Composer.open(names[0], folders[0] and Path(folders[0]))
     if unknown:
         flag = unknown[0].partition("=")[0]

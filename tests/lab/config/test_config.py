@@ -1,12 +1,13 @@
 import pytest
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.types import RunMode
+from hydra import compose, initialize_config_dir
 
 from grpo_frontier import __version__
-from grpo_frontier.lab.config.composer import Composer, config_root, plain_data, resolved, spec_of
+from grpo_frontier.lab.config.composer import Composer, plain_data, resolved
+from grpo_frontier.lab.config.loader import config_root
 from grpo_frontier.lab.config.overrides import KEYS, literal
-from grpo_frontier.spec import flatten
+from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec.fields import nested
 from tests.lab.harness import finished
 
 CONF = config_root() / "conf"
@@ -18,11 +19,10 @@ def composer():
     return Composer.open()
 
 
-def by_hydra_alone(composer, overrides):
-    loader = ConfigLoaderImpl(composer.loader.get_search_path())
-    data = plain_data(loader.load_configuration("config", overrides, RunMode.RUN), False)
-    del data["hydra"]
-    return spec_of(resolved(flatten(data)))
+def by_hydra_alone(overrides):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        data = plain_data(compose("config", overrides), resolve=False)
+    return RunSpec.from_dict(nested(resolved(flatten(data))))
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -46,31 +46,12 @@ def test_plain_keys_laid_over_a_composition_give_what_hydra_gives(composer):
         "rollout.stop=[END,7]",
         "budget.host_gib=2",
     ]
-    assert composer.spec(overrides) == by_hydra_alone(composer, overrides)
+    assert composer.spec(overrides) == by_hydra_alone(overrides)
 
 
-def test_a_composition_leaves_nothing_in_the_files_that_the_next_one_shares():
-    loader = Composer.open("state").loader
-    plain = ConfigLoaderImpl(loader.get_search_path())
-    elsewhere = "hydra.searchpath=[pkg://grpo_frontier]"
-    for words in (
-        ["preset=[gpu,minimal]", "train.lr=1", "hydra.sweeper.n_trials=3", elsewhere],
-        [],
-    ):
-        ours, hydras = (
-            plain_data(each.load_configuration("state", words, RunMode.RUN), resolve=False)
-            for each in (loader, plain)
-        )
-        assert ours == hydras
-
-
-def test_each_caller_gets_a_config_of_its_own_for_its_working_folder(
-    composer, tmp_path, monkeypatch
-):
+def test_each_caller_gets_a_config_of_its_own(composer):
     composer.config([]).hydra.sweeper.n_trials = 7
-    monkeypatch.chdir(tmp_path)
-    hydra = composer.config([]).hydra
-    assert (hydra.sweeper.n_trials, hydra.runtime.cwd) == (None, str(tmp_path))
+    assert composer.config([]).hydra.sweeper.n_trials is None
 
 
 def test_an_interpolation_sees_the_overridden_value(composer):
@@ -110,24 +91,23 @@ def test_an_option_that_a_users_config_chooses_is_named_in_place_of_its_keys(tmp
         ("+train.stepz=3", "Did you mean train.steps?"),
         ("steps=3", "Did you mean train.steps?"),
         ("entropy=top_k", "Did you mean topk?"),
-        ("model=Qwen/Qwen3-4B", "model.name=Qwen/Qwen3-4B"),
+        ("model=Qwen/Qwen3-4B", "set model.name"),
         ("train.steps=0", "train.steps=0 must be at least 1"),
         ("train.steps=many", "must be a whole number"),
         ("train.lr=nan", "must be a number"),
         ("train.group_size=1", "at least 2"),
         ("train.steps", "Write key=value"),
-        ("train=3", "train"),
+        ("train=3", "train holds several keys"),
         ("train={stepz:3}", "stepz"),
         ("seed=${nothing}", "nothing"),
         ("entropy=exact,topk", "Add -m"),
-        ("hydra.sweeper.parallel=2", "Add -m"),
         ("task=gsm8k task.path=absent.jsonl", "task.path names absent.jsonl, which does not exist"),
         ("task.rewards=[absent.py:score]", "task.rewards names absent.py"),
         ("model.name=./absent", "model.name names ./absent"),
         ("resume=absent", "not a run folder"),
         ("offload.name=disk", "Use offload=disk"),
         ("algo.name=gspo", "Use algo=gspo"),
-        ("~train.lr", "does not support deletion"),
+        ("~train.lr", "No key can be deleted"),
         ("-m task=arithmetic,file", "task=file needs rows"),
         ("-m task.rewards=[length_penalty] task.free_tokens=8,16", "nothing to penalise"),
         ("-cn fitt", "Did you mean fit?"),
@@ -167,11 +147,20 @@ def test_a_users_file_is_read_again_by_each_command_in_a_process(tmp_path):
         assert Composer.open(config_dir=tmp_path).spec(["preset=mine"]).seed == seed
 
 
-def test_a_config_that_is_not_yaml_is_named(lab):
-    (lab.path / "broken.yaml").write_text("train: [1\n")
-    done = lab.run("-cn", "broken.yaml")
-    assert done.code == 2
-    assert "broken.yaml" in done.err
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("train: [1", "mine.yaml"),
+        ("lora: r16", "under `defaults`"),
+        ("train: {learning_rate: 1}", "Here that is train.lr"),
+        ("train: {steps: 1.5}", "train.steps=1.5 must be a whole number"),
+        ("task: {system_prompt: no}", "must be text"),
+    ],
+)
+def test_a_mistake_in_a_users_file_is_named(bare_lab, text, cause):
+    (bare_lab.path / "mine.yaml").write_text(f"defaults: [config, _self_]\n{text}\n")
+    done = bare_lab.run("-cn", "mine.yaml")
+    assert (done.code, cause in done.err) == (2, True), done.err
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,11 @@ def test_a_run_names_what_it_will_not_use_from_a_file_or_the_command_line(bare_l
     assert named == ["hydra.sweeper", "train.steps=3", "entropy.k=64", "head.k=8"]
 
 
+def test_a_sweepers_key_is_named_on_a_single_run(composer):
+    (notice,) = hydra_keys.unused(composer, ["hydra.sweeper.parallel=2"], is_sweep=False)
+    assert notice == "hydra.sweeper has no effect on a single run. Add -m to sweep."
+
+
 def test_a_sweep_names_only_what_changes_none_of_its_runs(bare_lab):
     done = bare_lab.run(
         *("-m", "train.steps=1", "entropy.name=exact,topk", "entropy.k=64", "head.k=4,8"),
@@ -125,11 +130,10 @@ def test_what_would_be_ignored_is_refused_with_the_fix(bare_lab, words, fix):
         ("+trainer.save_freq=5", "Here that is train.checkpoint_every."),
         ("train.temperature=0.7", "Did you mean rollout.temperature or eval.temperature?"),
         ("lora.r=64", "Here that is lora.rank."),
-        ("lora=r64", "Write lora.rank=64."),
-        ("lora=8", "Write lora.rank=8."),
-        ("entropy=topk64", "Write entropy=topk entropy.k=64."),
-        ("offload=zero3", "offload.zero_stage=3"),
-        ("task=rows.csv", "task=file task.path=rows.csv"),
+        ("lora=r64", "set lora.rank."),
+        ("lora=8", "set lora.rank."),
+        ("entropy=topk64", "Did you mean topk? For other values, set entropy.k."),
+        ("task=rows.csv", "task=file, with task.path"),
         ("report_to=wandb", "To see every key"),
         ("lora_dropout=0.1", "To see every key"),
     ],
@@ -137,12 +141,6 @@ def test_what_would_be_ignored_is_refused_with_the_fix(bare_lab, words, fix):
 def test_another_trainers_name_gets_the_key_to_use_here(composer, typed, hint):
     with pytest.raises(BadInput, match=re.escape(hint)):
         composer.check(typed)
-
-
-def test_another_trainers_name_in_a_file_gets_it_too(tmp_path):
-    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\ntrain: {learning_rate: 1}")
-    with pytest.raises(BadInput, match=r"Here that is train\.lr"):
-        Composer.open(str(tmp_path / "mine.yaml")).spec([])
 
 
 def test_each_flag_in_the_manuals_table_leads_to_a_key_of_its_row(composer):

@@ -3,7 +3,6 @@
 import pytest
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
 from grpo_frontier.lab.report.commands import _exact_presets
@@ -51,23 +50,18 @@ def test_a_resume_may_repeat_its_presets_and_keeps_what_one_does_not_set(compose
 
 
 @pytest.mark.parametrize(
-    "text", ["preset=gpu,minimal", "preset=gpu+minimal", "preset=gpu_minimal", "+preset=minimal"]
+    ("text", "hint"),
+    [
+        ("preset=gpu,minimal", "write a list as preset=[a,b]"),
+        ("preset=gpu+minimal", BOTH),
+        ("+preset=minimal", "Multiple values for preset"),
+        ("preset=[gpu,minmal]", "Did you mean minimal"),
+    ],
 )
-def test_other_spellings_are_told_the_right_one(composer, text):
+def test_other_spellings_are_refused(composer, text, hint):
     with pytest.raises(BadInput) as refusal:
         composer.spec([text])
-    assert BOTH in str(refusal.value)
-
-
-def test_a_preset_that_replaces_the_gpu_one_says_how_to_have_both():
-    (notice,) = unused.overridden(["preset=gpu", "preset=minimal"])
-    assert BOTH in notice
-
-
-@pytest.mark.parametrize(("name", "hint"), [("minmal", "Did you mean minimal"), ("3", "gpu, lean")])
-def test_an_unknown_preset_in_a_list_is_named(composer, name, hint):
-    with pytest.raises(BadInput, match=hint):
-        composer.spec([f"preset=[gpu,{name}]"])
+    assert hint in str(refusal.value)
 
 
 @pytest.mark.parametrize("text", [BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal"])

@@ -75,10 +75,11 @@ def test_export_says_what_is_wrong_with_its_folders(bare_lab):
     copy.mkdir()
     (copy / "state.json").touch()
     for words, cause in [
-        (["absent"], "neither a run folder nor a checkpoint"),
+        (["absent"], "not a run folder"),
         ([run.path], "has no checkpoint"),
-        ([copy], f"RUN --checkpoint {copy}"),
-        ([run.path, "--checkpoint", "outputs"], "outputs is not a checkpoint"),
+        ([copy], "RUN --checkpoint DIR"),
+        ([run.path, "--checkpoint", "outputs"], "Cannot read outputs/state.json"),
+        ([run.path, "--checkpoint", copy], "state.json is not valid JSON"),
         ([run.path, "--checkpoint", copy, "--to", "outputs"], "exists already"),
     ]:
         done = bare_lab.call("export", *words)
@@ -115,7 +116,7 @@ def test_each_signal_leaves_a_checkpoint_that_the_printed_commands_continue_and_
         words = offer.split()[-1:]
 
     assert "export" in real_lab.call("eval", folder.path).err
-    assert real_lab.call("export", folder.checkpoints_dir / f"step-{before}").code == 0
+    assert real_lab.call("export", folder.path).code == 0
     assert real_lab.run(*words, f"train.steps={before + 1}").code == 0
     scored = real_lab.call("eval", folder.exported_model_dir(before), "train.processes=1", "--json")
     recorded = folder.evaluations()[before]["eval/reward"]

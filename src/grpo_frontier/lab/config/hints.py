@@ -1,7 +1,6 @@
 """What to write instead of a key or an option that does not exist."""
 
 import difflib
-import re
 from collections.abc import Sequence
 
 from grpo_frontier.spec.fields import suggest
@@ -88,7 +87,16 @@ _ELSEWHERE = {
     "resume": "resume_from_checkpoint resume_from_path",
 }
 _HERE = {name: key for key, names in _ELSEWHERE.items() for name in names.split()}
-_WITH_K = (("entropy", "topk"), ("entropy", "topk_tail"), ("head", "sparse"))
+# An option is a file of ready values, and most wrong ones, as lora=r64, were meant for a key.
+_FOR_ANY_OTHER = {
+    "model": "model.name",
+    "lora": "lora.rank",
+    "task": "task=file, with task.path or task.dataset",
+    "head": "head.k",
+    "entropy": "entropy.k",
+    "offload": "offload.zero_stage",
+    "preset": "a list, as in 'preset=[gpu,minimal]'",
+}
 
 
 def for_key(key: str, known: Sequence[str]) -> str:
@@ -106,20 +114,8 @@ def for_key(key: str, known: Sequence[str]) -> str:
 
 
 def for_option(group: str, value: str, options: Sequence[str]) -> str:
-    """An option is a file of ready values, and most wrong ones were meant for a key of it."""
-    number = re.fullmatch(r"(\D*?)[_-]?(\d+)", value)
-    if group == "lora" and number:
-        return f"Write lora.rank={number[2]}." if int(number[2]) else "Write lora=none."
-    if group == "lora":
-        return f"Choose from: {', '.join(options)}; or give any rank, as in lora.rank=64."
-    if number and (group, number[1]) in _WITH_K:
-        return f"Write {group}={number[1]} {group}.k={number[2]}."
-    if group == "offload" and number and number[2] in ("1", "2", "3"):
-        return f"For a ZeRO stage, write offload.zero_stage={number[2]}."
-    if group == "task" and re.search(r"[./]", value):
-        return f"Write task=file task.path={value}, or task.dataset= for one on the hub."
-    hint = suggest(value, options)
-    return f"{hint} Give any other model as model.name={value}." if group == "model" else hint
+    other = f" For other values, set {_FOR_ANY_OTHER[group]}." if group in _FOR_ANY_OTHER else ""
+    return suggest(value, options) + other
 
 
 def _last(key: str) -> str:

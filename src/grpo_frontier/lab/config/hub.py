@@ -1,11 +1,12 @@
 """The models and data sets that a run takes from the hub, and the commits that those are at."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.spec.redact import expanded
@@ -39,26 +40,31 @@ def pins(model: ModelSpec, commits: Mapping[str, str]) -> dict[str, str]:
     return {key: commits[repo] for key, repo in named if repo in commits}
 
 
-def model_file(name: str, revision: str | None, file: str) -> Path | None:
-    """In a model's folder or in the hub's cache. Nothing is downloaded."""
-    from huggingface_hub import try_to_load_from_cache  # slow to import
-
+def model_file(name: str, revision: str | None, file: str, fetch: bool = False) -> Path | None:
+    """In a model's folder or in the hub's cache. Only with `fetch` is it downloaded."""
     name, revision = expanded([name, revision])
     if _is_folder(name):
         return Path(name, file).expanduser()
     with suppress(OSError, ValueError):
-        if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
+        if isinstance(cached := _hub().try_to_load_from_cache(name, file, revision=revision), str):
             return Path(cached)
-    return None
+    return _downloaded(name, revision, file) if fetch else None
 
 
-def adapter_base(model: ModelSpec) -> Repo | None:
+def model_config(name: str, revision: str | None, file: str, fetch: bool = False) -> dict[str, Any]:
+    """Empty if it cannot be read. The worker says what is wrong with such a model."""
+    path = model_file(name, revision, file, fetch)
+    with suppress(OSError, ValueError):
+        if path and isinstance(config := json.loads(path.read_bytes()), dict):
+            return config
+    return {}
+
+
+def adapter_base(model: ModelSpec, fetch: bool = False) -> Repo | None:
     """If the model is an adapter. The name may be that of a folder."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if file := model_file(model.name, model.revision, "adapter_config.json"):
-            config = json.loads(file.read_bytes())
-            return Repo("model", str(config["base_model_name_or_path"]), config.get("revision"))
-    return None
+    config = model_config(model.name, model.revision, "adapter_config.json", fetch)
+    name = config.get("base_model_name_or_path")
+    return Repo("model", str(name), config.get("revision")) if name else None
 
 
 def _models(model: ModelSpec) -> list[Repo]:
@@ -79,14 +85,25 @@ def _is_folder(name: str) -> bool:
 
 
 def _commit(repo: Repo) -> str | None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import repo_info, resolve_revision
-
     kind, name, revision = expanded(list(repo))
+    where = {"repo_type": kind, "revision": revision}
     # Online, `resolve_revision` has no time limit, and points the cache at files that it lacks.
     with suppress(Exception):  # whatever the network raises
-        return repo_info(name, repo_type=kind, revision=revision, timeout=TIMEOUT_S).sha
+        return cast(str | None, _hub().repo_info(name, **where, timeout=TIMEOUT_S).sha)
     with suppress(Exception):  # it was never downloaded, or has no valid name
-        cached = resolve_revision(name, repo_type=kind, revision=revision, local_files_only=True)
-        return cached.resolved
+        return str(_hub().resolve_revision(name, **where, local_files_only=True).resolved)
     return None
+
+
+@functools.cache  # a failure takes seconds, and a sweep would meet it for each setting
+def _downloaded(name: str, revision: str | None, file: str) -> Path | None:
+    with suppress(OSError, ValueError):
+        return Path(_hub().hf_hub_download(name, file, revision=revision))
+    return None
+
+
+def _hub() -> Any:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # the library reads it as it is imported
+    import huggingface_hub  # slow to import
+
+    return huggingface_hub

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf import DictConfig, OmegaConf
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, plain_data
@@ -25,6 +25,7 @@ _BOOKKEEPING = (
 _OF_A_SWEEP = ("hydra.sweeper.", "hydra.launcher.")
 _OF_A_LAUNCHER = ("hydra.job.name", "hydra.job.chdir", "hydra.job.env_", "hydra.callbacks.")
 _OF_ANOTHER_SWEEPER = ("hydra.sweep.", "hydra.job.", "hydra.callbacks.", "hydra.output_subdir")
+_OURS = re.compile(r"\$\{(?!hydra\.)")  # a ${…} that is not one of Hydra's own settings
 _NO_FOLDER = (".", "./", "", None, "${output_dir}")
 # Values that ask for what happens anyway: no folder of Hydra's, and no change of folder.
 _HARMLESS = {
@@ -54,18 +55,9 @@ def unused(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> list
         for start, fix in _REFUSED.items():
             if key.startswith(start) and not key.startswith(obeyed):
                 raise BadInput(f"{key} has no effect here. {fix}")
-    for item in map(parse, () if is_sweep else overrides):
-        if item.is_hydra_override() and item.value() not in _HARMLESS.get(item.key_or_group, ()):
-            raise BadInput(
-                f"{item.input_line} has no effect on a single run. Add -m, or leave it out."
-            )
     sections = dict.fromkeys(re.sub(r"^(hydra\.(job\.)?\w+).*", r"\1", key) for key in idle)
-    return [
-        f"{name} has no effect on a single run. Add -m to sweep."
-        if f"{name}." in _OF_A_SWEEP
-        else f"{name} has no effect here."
-        for name in sections
-    ]
+    fix = "here" if is_sweep else "on a single run. Add -m to sweep"
+    return [f"{name} has no effect {fix}." for name in sections]
 
 
 def sweep_config(composer: Composer, overrides: Sequence[str]) -> DictConfig:
@@ -87,14 +79,11 @@ def sweep_config(composer: Composer, overrides: Sequence[str]) -> DictConfig:
     scope = OmegaConf.create({"hydra": config.hydra})
     for key, value in values.items():
         OmegaConf.update(scope, key, uninterpolated(value))
-    with flag_override(scope.hydra, "readonly", False):
-        # A launcher is given Hydra's part alone, where only ${hydra.…} can still be looked up.
-        for section, names in (("job", ["name"]), ("launcher", list(scope.hydra.launcher))):
-            raw = plain_data(scope.hydra[section], resolve=False)
-            for name in names:
-                if re.search(r"\$\{(?!hydra\.)", str(raw[name])):
-                    resolved = OmegaConf.create({"value": raw[name]}, parent=scope)
-                    scope.hydra[section][name] = plain_data(resolved)["value"]
+    # A launcher is given Hydra's part alone, where only ${hydra.…} can still be looked up.
+    for key, value in changes.items():
+        if key.startswith(("hydra.launcher.", "hydra.job.name")) and _OURS.search(str(value)):
+            found = plain_data(OmegaConf.create({"value": value}, parent=scope))["value"]
+            OmegaConf.update(scope, key, found)
     return scope
 
 

@@ -23,7 +23,7 @@ def fingerprints(spec: RunSpec) -> dict[str, str]:
 
 
 def own_fingerprints(spec: RunSpec) -> dict[str, str]:
-    """Those of the files that stored runs and sweeps are named after."""
+    """Only of the files that the settings name. Stored runs and sweeps are identified by these."""
     return _digests(spec, _named_files(spec.with_environment()))
 
 
@@ -113,7 +113,7 @@ def _fingerprint(name: str) -> str:
 
 
 def _exists(name: str) -> bool:
-    return os.path.exists(os.path.expanduser(name))  # False too for a template, which is no path
+    return os.path.exists(os.path.expanduser(name))  # unlike Path.exists, it takes any long text
 
 
 def _visible_files(folder: Path) -> list[Path]:

@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.overrides import KEYS
 from grpo_frontier.spec.fields import flatten, nested
 from grpo_frontier.spec.redact import expanded, reference, with_references
 
@@ -21,12 +22,13 @@ _FREE_TEXT = (
 
 def interpolated(values: dict[str, Any]) -> dict[str, Any]:
     """Of dotted keys. Raises OmegaConf's errors."""
+    values = _as_declared(values)
     text, kept = json.dumps(values), values
     if "${" in text:
         OmegaConf.register_new_resolver("env_reference", _reference, replace=True)
-        values = flatten(_plain(OmegaConf.create(nested(values))))
+        values = _as_declared(flatten(_plain(OmegaConf.create(nested(values)))))
         config = OmegaConf.create(nested(json.loads(text.replace("${oc.env:", "${env_reference:"))))
-        kept = {key: _plain(OmegaConf.select(config, key)) for key in _FREE_TEXT}
+        kept = _as_declared({key: _plain(OmegaConf.select(config, key)) for key in _FREE_TEXT})
     for key in _FREE_TEXT:
         if expanded(kept[key]) != values[key]:
             raise BadInput(
@@ -34,6 +36,17 @@ def interpolated(values: dict[str, Any]) -> dict[str, Any]:
                 "inside another resolver, since the value itself is never stored."
             )
     return values | with_references({key: kept[key] for key in _FREE_TEXT})
+
+
+def _as_declared(values: dict[str, Any]) -> dict[str, Any]:
+    """Hydra reads `2024` as a number even where the key holds text, such as a column's name."""
+    return {key: _as_kind(value, KEYS[key]) for key, value in values.items()}
+
+
+def _as_kind(value: Any, kind: Any) -> Any:
+    if isinstance(value, list) and kind == list[str]:
+        return [_as_kind(item, str) for item in value]
+    return str(value) if kind in (str, str | None) and type(value) in (int, float) else value
 
 
 def _plain(value: Any) -> Any:

@@ -1,15 +1,11 @@
 """A model's size, read from its config without importing transformers."""
 
-import functools
-import json
 import math
-import os
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from grpo_frontier.lab.config.hub import adapter_base, model_config, model_file
 from grpo_frontier.spec import ModelSpec
 from grpo_frontier.spec.defaults import ModelSize
 from grpo_frontier.spec.shapes import SHAPES
@@ -25,10 +21,10 @@ def model_size(model: ModelSpec) -> ModelSize:
     """Empty for a model that cannot be found. The worker says what is wrong with that one."""
     if model.name in _SHIPPED:
         return _SHIPPED[model.name]
-    config = SHAPES.get(model.name) or _read(model.name, model.revision, "config.json")
-    if not config and (adapter := _read(model.name, model.revision, "adapter_config.json")):
-        base = str(adapter.get("base_model_name_or_path"))
-        config = _read(base, adapter.get("revision"), "config.json")
+    name, revision = model.name, model.revision
+    config = SHAPES.get(name) or model_config(name, revision, "config.json", fetch=True)
+    if not config and (base := adapter_base(model, fetch=True)):
+        config = model_config(base.name, base.revision, "config.json", fetch=True)
     config = config | (config.get("text_config") or {})
 
     def size(*keys: str) -> int:
@@ -48,38 +44,11 @@ def model_size(model: ModelSpec) -> ModelSize:
 
 def parameter_count(model: ModelSpec) -> int | None:
     """Exact where the weights are on this machine. The estimate can be double for a hybrid."""
-    config = (
-        None
-        if model.name in SHAPES | _SHIPPED
-        else _path(model.name, model.revision, "config.json")
-    )
+    is_known = model.name in SHAPES | _SHIPPED
+    config = None if is_known else model_file(model.name, model.revision, "config.json")
     stored = 0
-    for file in Path(config).parent.glob("model*.safetensors") if config else ():
+    for file in config.parent.glob("model*.safetensors") if config else ():
         with suppress(OSError, SafetensorError), safe_open(file, "numpy") as tensors:
             names = tensors.keys()
             stored += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
     return stored or model_size(model).parameters
-
-
-def _path(name: str, revision: str | None, file: str) -> str | None:
-    folder = os.path.expanduser(name)
-    return os.path.join(folder, file) if os.path.isdir(folder) else _from_hub(name, revision, file)
-
-
-def _read(name: str, revision: str | None, file: str) -> dict[str, Any]:
-    path = _path(name, revision, file)
-    with suppress(OSError, ValueError):
-        if path and isinstance(config := json.loads(Path(path).read_bytes()), dict):
-            return config
-    return {}
-
-
-@functools.cache
-def _from_hub(name: str, revision: str | None, file: str) -> str | None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
-
-    with suppress(OSError, ValueError):
-        cached = try_to_load_from_cache(name, file, revision=revision)
-        return cached if isinstance(cached, str) else hf_hub_download(name, file, revision=revision)
-    return None

@@ -28,10 +28,13 @@ KEYS = _key_types(RunSpec)
 
 _TEXT = (str, str | None)
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(")
+# Each matches quoted text, or a bare run of text: an item ends at a comma or a square bracket, and
+# a word also at a parenthesis or a quote, unless a backslash escapes that.
 _ITEM = re.compile(r"""\s*(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*|[^\[\],]+""", re.DOTALL)
 _WORD = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?:\\.|[^\[\](),'"])+""", re.DOTALL)
 
-# Only a stop string is mostly white space. In a prompt or a path, \n begins \neq or \notes.
+# Stop strings are often line breaks, so \n is read as one there. In a prompt or a path it more
+# likely begins \neq or \notes.
 _WITH_ESCAPES = "rollout.stop"
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 _LETTERS = {character: letter for letter, character in _ESCAPES.items()}
@@ -67,7 +70,7 @@ def in_grammar(text: str) -> str:
 
 
 def for_hydra_alone(text: str) -> str:
-    """The same for Hydra to apply too. It wants ++ before an entry that a mapping lacks."""
+    """An override that Hydra can also apply: it wants ++ before an entry that a mapping lacks."""
     in_mapping = setting_of(parse(text).key_or_group) in MAPPING_KEYS
     return f"++{in_grammar(text).lstrip('+')}" if in_mapping else in_grammar(text)
 

@@ -1,9 +1,7 @@
 """Notices for settings that a user gave and that change nothing."""
 
-import re
 from collections.abc import Iterable, Sequence
 
-from grpo_frontier.lab.config import presets
 from grpo_frontier.lab.config.overrides import KEYS, parse, setting_of, slot
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.groups import Inert
@@ -37,26 +35,9 @@ def overridden(overrides: Sequence[str]) -> list[str]:
     last = _last(overrides)
     return [
         f"{text} has no effect, because {last[slot(text)]} comes after it."
-        + _on_combining(text, last[slot(text)])
         for text in overrides
         if text != last[slot(text)]
     ]
-
-
-def unread_line_breaks(overrides: Sequence[str]) -> list[str]:
-    """A backslash and an n that begin no LaTeX command were probably meant as a line break."""
-    return [
-        "task.system_prompt keeps \\n as a backslash and an n. For a line break, put a real one "
-        "inside the quotes, or set the prompt in a YAML file."
-        for text in overrides
-        if text.startswith("task.system_prompt=") and re.search(r"\\n(?![a-z])", text)
-    ]
-
-
-def _on_combining(earlier: str, later: str) -> str:
-    names = [*presets.names_in(earlier), *presets.names_in(later)]
-    adds_up = "gpu" in names and len(set(names) - {"none"}) > 1
-    return f" {presets.how_to_combine(names)}" if adds_up else ""
 
 
 def _last(overrides: Iterable[str]) -> dict[str, str]:

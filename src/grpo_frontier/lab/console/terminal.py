@@ -49,8 +49,9 @@ def show(renderable: RenderableType) -> None:
         console.print(renderable)
 
 
-def note(text: str) -> None:
-    say(f"Note: {text}", "yellow")
+def note(*texts: str) -> None:
+    for text in texts:
+        say(f"Note: {text}", "yellow")
 
 
 def complain(text: str) -> None:

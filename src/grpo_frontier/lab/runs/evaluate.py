@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import hydra_keys, unused
+from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import changed_files
 from grpo_frontier.lab.config.models import model_size
@@ -16,15 +16,17 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
-from grpo_frontier.lab.runs.launch import note_all, without_hydras
+from grpo_frontier.lab.runs.launch import note_unused
 from grpo_frontier.lab.runs.single import create, start
-from grpo_frontier.records import RunFolder, exported_step
+from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import flatten
 from grpo_frontier.spec.defaults import AUTOMATIC
 
-# A saved model is a folder of weights, wherever the run's own start came from.
-_WHERE_FROM = ("model.name", "model.init", "model.revision")
-_NOT_BROUGHT = ("output_dir", "resume", "budget.", "eval.only", *_WHERE_FROM)
+# These describe the run's own process, and the model that it started from rather than saved.
+_NOT_BROUGHT = (
+    *("output_dir", "resume", "budget.", "eval.only"),
+    *("model.name", "model.init", "model.revision"),
+)
 
 
 @seldom_collected()
@@ -34,7 +36,7 @@ def evaluate(composer: Composer, words: Sequence[str], as_json: bool) -> int:
         given = _overrides(composer, words)
         overrides = _completed(composer, given)
         spec = composer.spec(overrides)
-        note_all(unused.without_effect(given, [spec]))
+        terminal.note(*unused.without_effect(given, [spec]))
         folder = create(spec, overrides, f"eval {name_from(given) if given else ''}".strip())
         code, document = start(folder, spec)
     if as_json:
@@ -55,19 +57,15 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
             "eval scores one model with one value of each key. For a grid, use "
             f"{terminal.command('run', '-m', 'eval.only=true')} with those overrides."
         )
-    settings = without_hydras(overrides) + [written("model.name", model) for model in models]
+    settings = overrides + [written("model.name", model) for model in models]
     if resume := composer.values(settings)["resume"]:
         command = terminal.command("eval", str(resume))
         raise BadInput(f"resume= continues training. To score that run's model: {command}")
-    notices = hydra_keys.unused(composer, overrides, False) + unused.overridden(settings)
-    notices += [
-        f"{text} is for training. Only its model and sampling settings, if any, apply here."
-        for text in settings
-        if text.startswith("preset=")
-    ]
     if "eval.only=false" in map(str.lower, settings):
         raise BadInput(f"eval never trains. Remove eval.only, or use {terminal.command('run')}.")
-    note_all(notices + unused.unread_line_breaks(settings))
+    note_unused(composer, settings, is_sweep=False)
+    if any(text.startswith("preset=") for text in settings):
+        terminal.note("Of a preset, only its model and sampling settings, if any, apply here.")
     return composer.on_base(settings)
 
 
@@ -81,14 +79,14 @@ def _completed(composer: Composer, given: list[str]) -> list[str]:
     # A group's option speaks for its whole group, and for whatever else it changes.
     options = [text for text in given if not is_plain(text)]
     groups = {parse(text).key_or_group for text in options} - {"model"}
-    chosen = composer.values(options, resolve=False)
     if "task" in groups and "task.name" in brought:  # such as the one-token answers of digits
-        of_its_task = composer.values([f"task={brought['task.name']}"], resolve=False)
-        brought = {key: value for key, value in brought.items() if value != of_its_task[key]}
+        of_its_task = composer.set_by([f"task={brought['task.name']}"])
+        brought = {key: x for key, x in brought.items() if x != of_its_task.get(key, ...)}
+    chosen = composer.set_by(options)
     brought = {
         key: value
         for key, value in brought.items()
-        if value != usual[key] and key.partition(".")[0] not in groups and chosen[key] == usual[key]
+        if value != usual[key] and key not in chosen and key.partition(".")[0] not in groups
     }
     overrides = [*(written(*item) for item in brought.items()), *given]
     task = composer.draft(overrides).task
@@ -114,23 +112,12 @@ def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
             return run, stored.model.name
         path = run.model_dir
     if not path.is_dir():
-        raise _no_model(run, path)
+        raise BadInput(
+            f"The run has no saved model in {path}. It saves model/ when it finishes, and "
+            "best_model/ with eval.keep_best=true. To score a checkpoint, save its model first: "
+            + terminal.command("export", str(run.path))
+        )
     return run, str(path.absolute())
-
-
-def _no_model(run: RunFolder, path: Path) -> BadInput:
-    result = run.outcome()
-    if path.name == run.best_model_dir.name:
-        return BadInput(f"There is no {path}. A run saves it with eval.keep_best=true.")
-    if run.best_model_dir.is_dir():
-        fix = f"Score its best one: {terminal.command('eval', str(run.best_model_dir))}"
-    elif result.status == "running":
-        return run.still_going()
-    elif run.last_checkpoint():
-        fix = f"Save that of its checkpoint first: {terminal.command('export', str(run.path))}"
-    else:
-        fix = "A run saves it when it finishes, with train.save_model=true."
-    return BadInput(f"The run in {run.path} has no saved model. {fix}")
 
 
 def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
@@ -144,16 +131,11 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
         for key, value in flatten(stored.to_dict()).items()
         if key not in left_out and not key.startswith(_NOT_BROUGHT)
     }
-    is_best = Path(model).name == run.best_model_dir.name and not stored.eval.only
-    best = run.best_score() if is_best else None
-    recorded = best[1] if best else result.summary.get("reward/eval_after")
-    if step := exported_step(Path(model)):
-        recorded = run.evaluations().get(step, {}).get("eval/reward")
-    score = "" if recorded is None else f", which recorded a held-out reward of {recorded:.3g}"
-    terminal.say(f"Taking the task, seed and sampling settings of {run.path}{score}.")
+    terminal.say(f"Taking the task, seed and sampling settings of {run.path}.")
+    is_last = Path(model).name == run.model_dir.name
     if stored.eval.only:
         settings |= {"model.init": stored.model.init, "model.revision": stored.model.revision}
-    elif result.status != "ok" and not (is_best or step or run.model_step() == result.steps):
+    elif is_last and result.status != "ok" and run.model_step() != result.steps:
         terminal.note("That run has not finished, so this model is from before its last resume.")
     label = RunLabel.read(run)
     with chdir(home := label.home(run)):

@@ -117,7 +117,7 @@ class Worker:
             self._process.terminate()
 
     def kill(self) -> None:
-        """Its reaper is in no group of ours, and ends what a reward started in another."""
+        """Kill its process group. The worker's reaper then ends what a reward started elsewhere."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
 

@@ -1,25 +1,22 @@
 """`resume=<run folder>`: the stored settings, and those that may change."""
 
-import json
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import grpo_frontier
+from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.composer import Composer, resolved
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints
-from grpo_frontier.lab.config.models import model_size
-from grpo_frontier.lab.config.overrides import is_plain, literal, parse, setting_of
+from grpo_frontier.lab.config.overrides import is_plain, literal, parse, uninterpolated
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
-from grpo_frontier.records import RunFolder
+from grpo_frontier.records import RunFolder, checkpoint_state
 from grpo_frontier.records.files import lock
 from grpo_frontier.spec import RunSpec, flatten, levers
-from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
@@ -31,10 +28,6 @@ _MAY_CHANGE = (
     # how its rows are read, as long as they come out the same
     *("task.encoding", "task.max_prompt_tokens"),
 )
-
-
-def has_checkpoint(folder: RunFolder) -> bool:
-    return folder.last_checkpoint() is not None
 
 
 @dataclass(frozen=True)
@@ -57,12 +50,13 @@ class Resumption:
             if not lock(descriptor) or folder.is_being_run():
                 raise folder.still_going()
             stored = folder.read_spec()
+            stored.with_environment()  # refuses a variable that is no longer set
             if stored.eval.only:
                 raise BadInput(
                     f"{path} holds an evaluation, which has no training to resume. "
                     f"Repeat it: {terminal.command('eval', str(path))}"
                 )
-            if not has_checkpoint(folder) and folder.outcome().status == "ok":
+            if folder.last_checkpoint() is None and folder.outcome().status == "ok":
                 raise BadInput(
                     f"{path} has finished, and kept no checkpoint to go on from. To train its "
                     f"model further, start a new run with model.name={folder.model_dir}."
@@ -116,39 +110,31 @@ def _check_inputs(folder: RunFolder, spec: RunSpec, label: RunLabel) -> None:
         )
     # The worker compares the rows as it reads them, but only with this release's checkpoints.
     data = [name for name in changed if name in (spec.task.path, spec.task.eval_path)]
-    if data and _release_of(folder.checkpoint_dir(step)) != grpo_frontier.__version__:
+    if data and checkpoint_state(folder.checkpoint_dir(step)).get("release") != __version__:
         raise BadInput(
             f"The data of this run ({data[0]}) has changed since its checkpoint, so it would not "
             "see the same prompts. Restore it, or start a new run."
         )
 
 
-def _release_of(checkpoint: Path) -> str | None:
-    with suppress(OSError, ValueError):
-        return str(json.loads((checkpoint / "state.json").read_bytes()).get("release"))
-    return None
-
-
 def _changes(
     stored: RunSpec, first: Sequence[str], composer: Composer, overrides: Sequence[str]
 ) -> dict[str, Any]:
     """What the overrides ask for that differs from the stored run, which began with `first`."""
-    # An option that the run began with asks for nothing new, though its file may have changed.
-    overrides = [text for text in overrides if is_plain(text) or text not in first]
-    was, asked = flatten(stored.to_dict()), composer.values(overrides)
-    default = composer.values([], resolve=False)
-    grouped = composer.values([text for text in overrides if not is_plain(text)], resolve=False)
-    keys = {setting_of(parse(text).key_or_group) for text in overrides}
-    # A group's option speaks for the keys it changes, and for the name of the option itself.
-    keys |= {key for key in default if grouped[key] != default[key]}
-    keys |= {f"{key}.name" for key in keys} | ({"lora.rank"} if "lora" in keys else set())
+    # An option that the run began with asks for nothing new, though its file may have changed
+    # since. The exception is one that an earlier resume may have replaced.
+    repeated = [text for text in first if not (is_plain(text) or text.startswith(_MAY_CHANGE))]
+    overrides = [text for text in overrides if text not in repeated]
+    was, given = flatten(stored.to_dict()), composer.values(overrides, resolve=False)
+    keys = set(composer.set_by(overrides)) - {"resume"}
+    for group in (parse(text).key_or_group for text in overrides if not is_plain(text)):
+        keys |= was.keys() & {f"{group}.name", f"{group}.rank"}  # which a default leaves unchanged
     if "offload.name" in keys:  # it also undoes what the run's own option set
         typed = {text.partition("=")[0] for text in first}
         keys |= {key for key in was if key.startswith("offload.") and key not in typed}
-    unresolved, size = composer.values(overrides, resolve=False), model_size(stored.model)
-    asked |= {k: rule(stored, size) for k, rule in AUTOMATIC.items() if unresolved[k] == AUTO}
+    # An `auto` and a ${…} follow the run's own settings.
+    asked = resolved(uninterpolated(was) | {key: given[key] for key in keys})
     changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}
-    changes.pop("resume", None)
 
     # The head is a lever, but head.k changes the update of the sparse one.
     if refused := [key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE)]:

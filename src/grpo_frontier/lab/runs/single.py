@@ -15,7 +15,7 @@ from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.predict.command import explain_out_of_memory
-from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
+from grpo_frontier.lab.results.labels import RunLabel, slug
 from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption
@@ -34,10 +34,6 @@ _ENDINGS = {
 _ACCEPTED = {"resume", "step"}  # events that a worker records only for a run that it takes on
 _ASKED_FOR = ("interrupted", "timeout")
 _STOPPING = "Stopping. The run has {:g} s to save its last whole step; a second Ctrl-C kills it."
-
-
-def run_new(spec: RunSpec, overrides: Sequence[str]) -> Outcome:
-    return start(create(spec, overrides, name_from(overrides)), spec)
 
 
 def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
