@@ -8,10 +8,9 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.sweep.settings import SweepSettings
-from grpo_frontier.rewards import equivalence, magnitudes, numerals
+from grpo_frontier.rewards import cells, equivalence, magnitudes, numerals
 from grpo_frontier.spec import RunSpec, limits
-from grpo_frontier.worker.tasks.data import cells
-from grpo_frontier.worker.tasks.data.readers import record
+from grpo_frontier.worker.tasks.data.readers import json_rows, record
 from tests.lab.harness import ROOT
 
 STATED = {
@@ -40,8 +39,8 @@ def test_the_table_has_each_limit_of_the_code():
         "Characters in a cell of such a column": limits.TABLE_EXTRA_CELL,
         "Characters in a row of data": record.MAX_ROW_CHARACTERS,
         "Values in a row of data": record.MAX_ROW_VALUES,
-        "Characters in a JSON file that is one object": record.MAX_DOCUMENT_CHARACTERS,
-        "Values in a JSON file that is one object": record.MAX_DOCUMENT_VALUES,
+        "Characters in a JSON file that is one object": json_rows.MAX_DOCUMENT_CHARACTERS,
+        "Values in a JSON file that is one object": json_rows.MAX_DOCUMENT_VALUES,
         "Characters in a prompt": record.MAX_PROMPT_CHARACTERS,
         "Levels of nesting in a row of data": record.MAX_DEPTH,
     }

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_frontier.rewards.answers import final_answer, find_answer, stated_answer
-from grpo_frontier.rewards.letters import USUAL_CHOICE_COLUMNS, picked_letters, right_letters
+from grpo_frontier.rewards.letters import picked_letters
 from grpo_frontier.rewards.numerals import same_value, without_fonts
+from grpo_frontier.rewards.options import read_options, right_letters
 from grpo_frontier.rewards.reading import read_value, reference_number, stands_alone
 from grpo_frontier.rewards.references import accepted
 from grpo_frontier.rewards.units import same_unit
@@ -43,10 +44,8 @@ def choice(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> 
 
     With a `choices` column, the answer may also be an index from 0, or an option's text.
     """
-    options = next(
-        (given[name] for name in USUAL_CHOICE_COLUMNS if name in given), [None] * len(answer)
-    )
-    letters = (right_letters(*row) for row in zip(answer, options, strict=True))
+    choices = given.get("choices", given.get("options", [None] * len(answer)))
+    letters = (right_letters(*row) for row in zip(answer, map(read_options, choices), strict=True))
     answers = (["".join(one)] if one else [] for one in letters)
     return _judge(completions, answers, given, lambda text, all_: picked_letters(text) == set(all_))
 

@@ -1,18 +1,12 @@
-"""Multiple choice: the letters that a completion picks, and those that a row's answer means."""
+"""Multiple choice: the letters that a completion picks."""
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from string import ascii_uppercase
-from typing import Any
 
 from grpo_frontier.rewards.answers import find_answer
 from grpo_frontier.rewards.numerals import plain, without_fonts
 from grpo_frontier.rewards.reading import read_value
-from grpo_frontier.rewards.references import listed
 from grpo_frontier.rewards.units import Value
-
-USUAL_CHOICE_COLUMNS = ("choices", "options")
 
 # "A" and "I" are also words, as in "A whale is" and "I think".
 _LETTER = (
@@ -52,61 +46,3 @@ def _outline(text: str) -> tuple[str, list[Value]]:
     text = _ALONE.sub(lambda alone: ", ".join(re.findall(r"\w", alone[0].upper())), text)
     picks = (re.findall(r"(?<![A-Z])[A-Z](?![A-Z])", pick.upper()) for pick in _PICK.findall(text))
     return _PICK.sub("#", text), [Value(frozenset(letters)) for letters in picks]
-
-
-def right_letters(answer: Any, choices: Any) -> list[str]:
-    """All that a row's answer names, as `C`, `A, D` or a list does. Empty if an item names none."""
-    items = answer.tolist() if hasattr(answer, "tolist") else answer
-    if isinstance(items, str) and not letters_meant(items, choices):
-        items = listed(items) or sorted(picked_letters(items))
-    items = items if isinstance(items, list | tuple) else [items]
-    meant = [next(iter(letters_meant(item, choices).values()), "") for item in items]
-    return meant if all(meant) else []
-
-
-def letters_meant(answer: Any, choices: Any) -> dict[str, str]:
-    """The letter that `answer` means, as a "letter", an "index" from 0, or an option's "text".
-
-    Where there are several, the likeliest is first: `2` is an index, and `"2"` a text.
-    """
-    labels, options = _options(choices)
-    letters = letters_for(labels, len(options)) if options else ascii_uppercase
-    text = str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()
-    if text in labels[: len(letters)]:
-        return {"letter": letters[labels.index(text)]}
-    if len(text) == 1 and text in letters:
-        return {"letter": text}
-    found: dict[str, str] = {}
-    for same in (str, str.casefold):
-        places = [i for i, option in enumerate(options[:26]) if same(option) == same(text)]
-        if places:
-            found.setdefault("text", letters[places[0]])
-    if options and re.fullmatch(r"\d{1,2}", text) and int(text) < len(letters):
-        index = {"index": letters[int(text)]}
-        found = found | index if isinstance(answer, str) else index | found
-    if not found and len(picked := picked_letters(text)) == 1 and picked <= set(letters):
-        return {"letter": min(picked)}
-    return found
-
-
-def letters_for(labels: Sequence[Any], count: int) -> str:
-    """The options' own labels if those are letters, and else A, B, C. Prompts show the same."""
-    own = [str(label).upper() for label in labels]
-    are_letters = len(own) == count and set(own) <= set(ascii_uppercase)
-    return "".join(own) if are_letters else ascii_uppercase[:count]
-
-
-def _options(choices: Any) -> tuple[list[str], list[str]]:
-    """Labels, if the data has its own, and texts: from a list, a mapping, or ARC's two lists."""
-    labels: Any = []
-    if isinstance(choices, Mapping):
-        given = {key: text for key, text in choices.items() if text is not None}
-        labels, choices = (
-            (given.get("label", []), given["text"]) if "text" in given else (given, given.values())
-        )
-    elif isinstance(choices, str):
-        choices = listed(choices)
-    texts = [] if choices is None or isinstance(choices, int | float) else list(choices)
-    if texts and all(isinstance(item, Mapping) for item in texts):
-        labels, texts = ([item.get(key) for item in texts] for key in ("label", "text"))
-    return [str(label) for label in labels], [str(text).strip() for text in texts]

@@ -1,40 +1,29 @@
 """The texts that a row's answer stands for, however a table or a float has spelt it."""
 
-import ast
 import math
 import re
 import struct
-import warnings
 from decimal import Decimal
 from typing import Any
 
-_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
-_ITEM = re.compile(rf"{_QUOTED}|-?\d[\d.]*(?:e[-+]?\d+)?")
-# As JSON and Python write a list, and as NumPy does, with no commas.
-_LIST = re.compile(rf"\[\s*(?:(?>{_ITEM.pattern})(?:\s*,\s*|\s+|(?=\])))+\]")
+from grpo_frontier.rewards.cells import structured
+
 _FLOAT = re.compile(r"-?\d+(?:\.\d+)?(?:e-\d+)?")
 
 
 def accepted(answer: Any) -> list[str]:
     """Any of these is right. The first is what a model would write."""
-    if hasattr(answer, "tolist"):
-        answer = answer.tolist()
-    if isinstance(answer, str) and (items := listed(answer)):
-        # Several bare numbers, as in [0, 1], are more often an interval or a vector.
-        answer = items if len(items) == 1 or re.search(_QUOTED, answer) else answer
-    if isinstance(answer, list | tuple):
-        return [text for item in answer for text in _spellings(item)]
-    return _spellings(answer)
+    items = structured(answer)
+    if isinstance(answer, str) and not _lists_answers(items):
+        items = answer
+    items = items if isinstance(items, list | tuple) else [items]
+    return [text for item in items for text in _spellings(item)]
 
 
-def listed(cell: str) -> list[str] | None:
-    """The items of a list that a table holds as text."""
-    if not _LIST.fullmatch(cell := cell.strip()):
-        return None
-    try:
-        return [_unquoted(item) if item[0] in "'\"" else item for item in _ITEM.findall(cell)]
-    except (SyntaxError, ValueError):
-        return None
+def _lists_answers(cell: Any) -> bool:
+    """Several bare numbers, as in [0, 1], are more often one interval or vector."""
+    kinds = set(map(type, cell)) if isinstance(cell, list) else set()
+    return bool(kinds) and kinds <= {str, int, float} and (str in kinds or len(cell) == 1)
 
 
 def float_spellings(value: float) -> list[str]:
@@ -64,9 +53,3 @@ def _spellings(item: Any) -> list[str]:
 
 def _as_float32(value: float) -> float:
     return float(struct.unpack("f", struct.pack("f", value))[0])
-
-
-def _unquoted(item: str) -> str:
-    with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
-        text: str = ast.literal_eval(item.replace("\\/", "/"))
-    return text.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON's pairs of escapes

@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from grpo_frontier.worker.preview import main
@@ -26,7 +25,7 @@ def test_it_reports_rows_percentiles_and_the_first_prompts(preview):
     lengths = [(i * 37) % 211 + 1 for i in range(150)]
     rows = [{"prompt": "x" * length, "answer": 1} for length in [*lengths, 300]]
     code, out, err = preview(rows, eval_size=10)
-    p50, p90, p99 = np.percentile(lengths, [50, 90, 99], method="inverted_cdf")
+    p50, p90, p99 = (sorted(lengths)[rank - 1] for rank in (75, 135, 149))  # of 150, rounded up
     assert (code, err) == (0, "")
     assert "Rows: 151 (140 to train on, 10 held out, 1 too long)" in out
     assert f"min 1, p50 {p50}, p90 {p90}, p99 {p99}, max {max(lengths)} (limit 256)" in out
@@ -167,7 +166,7 @@ def test_the_longest_prompt_counts_held_out_rows_but_not_those_left_out(preview,
 def test_bad_input_is_one_message_and_exit_code_2(preview):
     code, out, err = preview([{"prompt": "q", "answer": 1}, {"prompt": ""}])
     assert (code, out, err.count("\n")) == (2, "", 1)
-    assert err.startswith("data.jsonl, line 2: prompt is empty.")
+    assert err.startswith("data.jsonl, line 2: prompt is empty or missing.")
 
 
 def test_json_lines_need_no_data_library_and_no_utf8_terminal(write):

@@ -60,9 +60,10 @@ def test_earlier_rows_tell_an_index_from_a_text_and_else_the_row_is_refused(load
 
     assert earned(load(rows("0", "2"), rewards=["choice"]), "A", "C") == [1, 1]
     assert earned(load(rows("6", "2"), rewards=["choice"]), "C", "A") == [1, 1]
-    with pytest.raises(BadInput, match=r"line 1.*text of choice A and the index of choice C"):
-        load(rows("2"), rewards=["choice"])
-    for answer in (3, "D", "five", "A, D", "A or C"):
+    for answer in ("2", "[2, 4]"):
+        with pytest.raises(BadInput, match=r"line 1.*text of choice A and the index of choice C"):
+            load(rows(answer), rewards=["choice"])
+    for answer in (3, "D", "five", "[]", "A, D", "A or C"):
         with pytest.raises(BadInput, match=r"line 1.*names no choice"):
             load(rows(answer), rewards=["choice"])
 

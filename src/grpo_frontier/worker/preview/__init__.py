@@ -3,17 +3,15 @@
 With `--longest-prompt` it prints only that prompt's token count, for sizing a memory probe.
 """
 
-import bisect
 import io
 import itertools
-import math
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
 from grpo_frontier.errors import BadInput
@@ -85,13 +83,9 @@ def _prompt_lines(prompt: Prompt, where: str, tokenizer: Any) -> Iterator[str]:
 
 def _percentiles(lengths: Iterable[int]) -> str:
     """By nearest rank, so that each is the length of a real prompt."""
-    counts = Counter(lengths)
-    values = sorted(counts)
-    ranks = list(itertools.accumulate(counts[value] for value in values))
-    return ", ".join(
-        f"{name} {values[bisect.bisect_left(ranks, math.ceil(ranks[-1] * percent / 100))]:,}"
-        for name, percent in (("min", 0), ("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
-    )
+    percents = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+    found = np.percentile(list(lengths), list(percents.values()), method="inverted_cdf")
+    return ", ".join(f"{name} {length:,}" for name, length in zip(percents, found, strict=True))
 
 
 def _printable(text: str) -> str:

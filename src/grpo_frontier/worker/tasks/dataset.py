@@ -1,7 +1,6 @@
 """A task over a fixed set of rows: what is left out, what is held out, and in which order."""
 
 import hashlib
-import itertools
 import random
 import sys
 from array import array
@@ -13,15 +12,14 @@ import numpy as np
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import RunSpec, limits
 from grpo_frontier.worker.tasks.data.conflicts import refuse_conflicts
-from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, Examples, all_text
+from grpo_frontier.worker.tasks.data.examples import BadRow, BadRows, Example, Examples
 from grpo_frontier.worker.tasks.data.store import PromptStore
 from grpo_frontier.worker.tasks.data.tokenize import PromptEncoder
 from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.tasks.tools.episodes import ToolEpisodes, ToolUse
 from grpo_frontier.worker.types import Completion, Prompt, Scores
 
-_CHUNK_CHARACTERS = 1 << 16  # encoded at once
-_CHUNK_ROWS, _CHUNK_SIZE = 256, 1 << 22  # the latter counts the other columns too
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 16  # encoded at once
 _RESET_TOKENS = 1024  # for what an environment adds to the longest prompt, where no limit is set
 
 
@@ -128,7 +126,7 @@ class DatasetTask:
             fitting = []
             for example, prompt in zip(chunk, encoder.encode(chunk), strict=True):
                 if isinstance(prompt, BadRow):
-                    bad.add(prompt)
+                    bad.add(str(prompt))
                 elif len(prompt.ids) <= limit:
                     fitting.append((example, prompt))
                 else:
@@ -199,15 +197,11 @@ class DatasetTask:
 
 
 def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    rest = iter(examples)
-    while True:
-        chunk, size, whole = [], 0, 0
-        for example in itertools.islice(rest, _CHUNK_ROWS):
-            size += len(all_text(example.content))
-            chunk.append(example)
-            whole += example.size
-            if size > _CHUNK_CHARACTERS or whole > _CHUNK_SIZE:
-                break
-        if not chunk:
-            return
+    chunk, size = [], 0
+    for example in examples:
+        chunk.append(example)
+        if (size := size + example.size) > _CHUNK_CHARACTERS or len(chunk) == _CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
         yield chunk

@@ -19,6 +19,6 @@ def empty_examples(spec: TaskSpec) -> Examples:
 def worded(question: str, where: str, template: PromptTemplate | None, task: str) -> Content | None:
     """The question as `task.prompt_template` puts it, if there is one."""
     try:
-        return template.content({"question": question}, where)[0] if template else None
+        return template.content({"question": question})[0] if template else None
     except BadRow as fault:
-        raise BadInput(f"{fault}. With task={task}, use {{question}}.") from None
+        raise BadInput(f"{where}: {fault}. With task={task}, use {{question}}.") from None

@@ -13,11 +13,12 @@ from typing import Any
 from grpo_frontier import rewards
 from grpo_frontier.errors import BadInput
 from grpo_frontier.rewards.answers import closed_part
+from grpo_frontier.rewards.cells import structured
 from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.main_reward import judges, main_reward
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
-from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup, structured
+from grpo_frontier.worker.tasks.data.cells import lookup
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, Content, reference_of
 from grpo_frontier.worker.tasks.data.readers.columns import answer_names
 from grpo_frontier.worker.tasks.reward_calls import (
@@ -182,7 +183,7 @@ class Scorer:
             [_cell(prompt.columns, "data_source") for prompt in prompts],
             list(map(_all_turns, completions)),
             [_cell(prompt.columns, *answers) for prompt in prompts],
-            [structured(_cell(prompt.columns, "extra_info"), "A row") or {} for prompt in prompts],
+            [structured(_cell(prompt.columns, "extra_info")) or {} for prompt in prompts],
         )
         environments = [instance.environment for instance in instances]
         return Batch(columns, dict(zip(VERL, verl, strict=True)), state, environments)
@@ -229,5 +230,5 @@ def _all_turns(completion: Completion) -> str:
 
 def _cell(columns: Mapping[str, Any], *names: str) -> Any:
     """The value under the first of these folded names. A dot steps into a nested value."""
-    values = (lookup(columns, name, "A row") for name in names)
-    return next((value for value in values if value is not ABSENT and value is not None), None)
+    values = (lookup(columns, name, None) for name in names)
+    return next((value for value in values if value is not None), None)

@@ -9,10 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.rewards.files import run_file
 from grpo_frontier.spec.fields import suggest
-from grpo_frontier.worker.tasks.data.readers.record import first_line
 
 _KEYS = {"reward": "task.rewards", "tool": "task.tools", "environment": "task.environment"}
 

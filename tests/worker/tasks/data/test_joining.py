@@ -43,7 +43,7 @@ LETTERED = "Which?\n\nA. trout\nB. heron"
             {"question": "Who?", "context": {"text": "Ann", "free_pred": 1}},
             '{"text": "Ann"}\n\nWho?',
         ),
-        ({"question": "Which?", "choices": [{"text": "x", "correct": True}]}, "Which?"),
+        ({"question": "Which?", "choices": [["x", True], ["y", False]]}, "Which?"),
         ({"question": "2 + 4?", "a": 2, "b": 4, "wrong_options": BIRDS}, "2 + 4?"),
     ],
 )
@@ -61,6 +61,7 @@ def test_the_parts_of_a_question_are_joined(read, write, row, prompt, suffix):
     [
         ({"question": "Which?", "choices": BIRDS}, LETTERED),
         ({"question": "Which?", "options": {"label": ["1", "2"], "text": BIRDS}}, LETTERED),
+        ({"question": "Which?", "choices": [{"text": b, "is_it": 1} for b in BIRDS]}, LETTERED),
         ({"question": "Which?", "A": "trout", "B": "heron"}, LETTERED),
         ({"question": "Which?", "option2": "heron", "option1": "trout"}, LETTERED),
         ({"question": "Which?", "A": "", "B": "y", "C": "z"}, "Which?\n\nB. y\nC. z"),

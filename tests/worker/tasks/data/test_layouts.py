@@ -99,14 +99,14 @@ def test_answers_keep_their_meaning_whatever_their_type(read, write):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"answer": 1}, "has no question"),
+        ({"answer": 1}, "question is empty or missing"),
         ({"question": " ", "answer": 1}, "question is empty"),
         ({"question": 5, "answer": 1}, "must be text"),
         ({"question": [{"from": "human"}], "answer": 1}, 'needs a "role"'),
         ({"question": [{"role": "user", "content": [{"type": "image"}]}]}, "must be text"),
         ({"question": SOLVED[2:], "answer": 1}, "no message for the model"),
         ({"question": "q"}, "answer is empty"),
-        ({"question": "q", "answer": float("nan")}, "answer is nan"),
+        ({"question": "q", "answer": float("nan")}, "answer is empty"),
         ({"question": "q", "answer": {"value": 1}}, "text or a number"),
         ({"question": "q", "answer": "2\\sqrt{3}"}, "not one number.*math"),
     ],

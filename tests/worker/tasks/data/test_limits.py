@@ -50,7 +50,6 @@ def test_a_row_at_the_size_limit_is_read_and_one_past_it_is_refused(read, write,
         (json.dumps([[]] * 501), "500 values"),
         (json.dumps([[]] * 9_000), "500 values"),
         ("[" * MAX_DEPTH + "0" + "]" * MAX_DEPTH, "200 levels"),
-        ("[" * 100_000 + "0" + "]" * 100_000, "200 levels"),
     ],
     ids=len,
 )
@@ -79,8 +78,8 @@ def test_a_file_that_is_one_object_has_limits_of_its_own(read, write, monkeypatc
         return write(json.dumps({"data": [{"prompt": prompt, "answer": 1}] * count}), "a.json")
 
     assert read(wrapped(900, "a," * 10)) == [("a," * 10, "1")] * 900
-    for count, prompt, limit in ((900, "a" * 40, "50,000 characters"), (1100, "a", "3,000 values")):
-        with pytest.raises(BadInput, match=f"one JSON object.*limit of {limit}.*JSON Lines"):
+    for count, prompt in ((900, "a" * 40), (1100, "a")):
+        with pytest.raises(BadInput, match=r"50,000 characters or 3,000 values.*JSON Lines"):
             read(wrapped(count, prompt), skip_bad_rows=True)
     line = json.dumps({"tests": ["x" * 300], "prompt": "a", "answer": 1}) + "\n"
     assert len(read(write(line * 200, "lines.json"))) == 200

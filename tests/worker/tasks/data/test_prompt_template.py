@@ -45,6 +45,7 @@ def test_a_template_joins_columns(read, write, template, text, suffix):
         ({"choices": ["x", "y"], "labels": [1, 0]}, "A. x\nB. y"),
         (["A)21", "B)22"], "A)21\nB)22"),
         ([3, 4], "A. 3\nB. 4"),
+        ([[1, 2], [3]], "A. [1, 2]\nB. [3]"),
         ("x or y", "x or y"),
     ],
 )
@@ -139,7 +140,7 @@ def test_choices_that_the_question_holds_need_no_notice(read, write):
 def test_an_instruction_beside_the_rows_is_named_and_is_no_row(read, write):
     document = {"instruction": "Add.", "examples": [{"question": "1, 2", "answer": 3}]}
     assert read(write(json.dumps(document), "a.json")) == [("1, 2", "3")]
-    assert "'instruction'" in read.notices[0]
+    assert "not instruction" in read.notices[0]
     assert read("a.json", join_columns=True) == [("Add.\n\n1, 2", "3")]
 
 

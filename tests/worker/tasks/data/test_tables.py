@@ -12,9 +12,8 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.rewards.cells import parse_cell
 from grpo_frontier.spec import TaskSpec
-from grpo_frontier.worker.tasks.data.cells import unpacked
-from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.sources import source_examples
 
 SEEDED = settings(
@@ -110,15 +109,15 @@ def test_a_table_written_by_csv_pandas_or_datasets_reads_back_equal(name, rows):
 )
 def test_a_cell_that_numpy_printed_unpacks_to_what_it_held(value):
     cell = pa.table({"cell": [value]}).to_pandas()["cell"][0]
-    assert unpacked(str(cell), "here") == value
+    assert parse_cell(str(cell)) == value
 
 
 def test_numpys_lists_are_not_run_together_or_read_with_a_gap():
-    assert unpacked(str(np.array(["Lyon", "Lyons"])), "here") == ["Lyon", "Lyons"]
-    assert unpacked(str([np.float64(0.5), np.str_("a")]), "here") == [0.5, "a"]
-    assert unpacked(str(np.array([1.5, -2, 1e-9])), "here") == [1.5, -2, 1e-9]
-    with pytest.raises(BadRow, match="left the middle"):
-        unpacked(str(np.arange(2000)), "here")
+    assert parse_cell(str(np.array(["Lyon", "Lyons"]))) == ["Lyon", "Lyons"]
+    assert parse_cell(str([np.float64(0.5), np.str_("a")])) == [0.5, "a"]
+    assert parse_cell(str(np.array([1.5, -2, 1e-9]))) == [1.5, -2, 1e-9]
+    with pytest.raises(ValueError, match="left the middle"):
+        parse_cell(str(np.arange(2000)))
 
 
 @pytest.mark.parametrize(

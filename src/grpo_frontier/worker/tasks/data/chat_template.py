@@ -12,14 +12,12 @@ from typing import Any
 import jinja2
 import jinja2.meta
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.fields import suggest
-from grpo_frontier.worker.tasks.data.examples import as_chat, text_of
+from grpo_frontier.worker.tasks.data.examples import Chat, as_chat, text_of
 from grpo_frontier.worker.tasks.data.prompt_template import template_text
-from grpo_frontier.worker.tasks.data.readers.record import first_line, shown
-
-Chat = list[dict[str, Any]]
+from grpo_frontier.worker.tasks.data.readers.record import shown
 
 BUILT_IN = "chatml_tools"
 _PROBE = "a question"

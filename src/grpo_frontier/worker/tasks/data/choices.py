@@ -1,13 +1,15 @@
-"""A question's choices: where a row keeps them, and how they are printed."""
+"""A question's choices: where a row keeps them, and how the prompt shows them."""
 
 import re
-import string
 from collections.abc import Mapping
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.rewards.letters import letters_for
-from grpo_frontier.worker.tasks.data.cells import structured
+from grpo_frontier.rewards.cells import structured
+from grpo_frontier.rewards.options import Option, read_options
+from grpo_frontier.spec import TaskSpec
+from grpo_frontier.worker.tasks.data.conflicts import agree
+from grpo_frontier.worker.tasks.data.readers.columns import fold
 
 CHOICE_COLUMNS = re.compile(
     r"(.*[._])?(choices|options|endings|candidates|alternatives)(\.texts?)?|mc\d_targets"
@@ -18,108 +20,84 @@ _OPTION = re.compile(r"op[a-e]|(choice|option|ending|mc_answer)_?([a-j]|\d)")
 _MAYBE_OPTION = re.compile(r"[a-j]|(answer|sol)_?([a-j]|\d)")
 
 
-class _Lettered:
-    def __str__(self) -> str:
-        labels, texts = _labels_and_texts(self)
-        if len(texts) > len(string.ascii_uppercase):
-            labels = labels or range(1, len(texts) + 1)
-        else:  # the letters that the reward `choice` expects, even where the data numbers them
-            letters = letters_for(labels, len(texts))
-            pairs = zip(letters, map(str, texts), strict=True)
-            if not labels and all(re.match(rf"\(?{a}\s?[.):]", b, re.IGNORECASE) for a, b in pairs):
-                return "\n".join(texts)  # lettered already, as in AQuA
-            labels = letters
-        return "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False))
-
-
-class _List(_Lettered, list[Any]):
-    pass
-
-
-class _Mapping(_Lettered, dict[str, Any]):
-    pass
-
-
-def lettered(choices: Any) -> Any:
-    """The same value to loop over or index, but one that prints as `A. trout`, `B. heron`."""
-    if isinstance(choices, dict):
-        return _Mapping(choices)
-    return _List(choices) if isinstance(choices, list) else choices
-
-
-def find_choices(
-    row: Mapping[str, Any], names: Mapping[str, str], answer: str, by_letter: bool, where: str
-) -> tuple[list[str], Any]:
-    """The columns that hold the choices, all in one or one in each, and the choices.
-
-    `names`: the columns to look in, by folded name. `by_letter`: whether `choice` is a reward.
-    """
+def find_choices(row: Mapping[str, Any], answer: str, spec: TaskSpec) -> tuple[list[str], Any]:
+    """The columns that hold the choices, all in one or one in each, and the choices."""
+    by_letter = "choice" in spec.rewards
     pattern = CHOICE_COLUMNS if by_letter else _SURELY_CHOICES
-    for name in sorted(filter(pattern.fullmatch, names), key=len):
-        choices = structured(row[names[name]], where)
-        if isinstance(choices, str) or len(option_texts(choices)) > 1:
-            return [names[name]], choices
-    for pattern in (_OPTION, _MAYBE_OPTION):
-        columns = [names[name] for name in sorted(filter(pattern.fullmatch, names))]
+    for column in sorted((c for c in row if pattern.fullmatch(fold(c))), key=len):
+        choices = structured(row[column])
+        if isinstance(choices, str) or len(read_options(choices)) > 1:
+            return [column], choices
+    for pattern in (_OPTION, _MAYBE_OPTION) if spec.join_columns else ():
+        columns = sorted((c for c in row if pattern.fullmatch(fold(c))), key=fold)
         # By their own labels, so that an empty option does not shift those after it.
         choices = {column.strip()[-1].upper(): row[column] for column in columns}
         is_sure = by_letter or pattern is _OPTION or columns[:4] == list("ABCD")
         places = map(str, range(len(columns) + 1)) if len("".join(columns)) > len(columns) else ()
-        if len(choices) > 1 and (
-            is_sure or answer in {*choices, *places} - {*option_texts(choices)}
-        ):
+        if len(choices) > 1 and (is_sure or answer in {*choices, *places} - {*_texts(choices)}):
             return columns, choices
     return [], None
 
 
-def option_texts(choices: Any) -> list[str]:
-    """Without labels. There are none for options that are structures, or that map to scores.
-
-    Either may say which option is right.
-    """
-    labels, texts = _labels_and_texts(choices) if isinstance(choices, list | dict) else ([], [])
-    is_named = any(len(str(label)) > 3 for label in labels)
-    if any(isinstance(t, list | dict) or (is_named and not isinstance(t, str)) for t in texts):
-        return []
-    return [re.sub(r"^\(?[A-Za-z](\)|[.:] )\s*", "", str(text).strip()) for text in texts]
+def lettered(choices: Any) -> str:
+    """`A. trout`, `B. heron`, with the letters that the reward `choice` expects."""
+    options = read_options(choices)
+    if all(re.match(rf"(?i)\(?{o.letter}\s?[.):]", o.text) for o in options):  # as in AQuA
+        return "\n".join(option.text for option in options)
+    return "\n".join(f"{o.letter or number}. {o.text}" for number, o in enumerate(options, 1))
 
 
-def shows(prompt: str, choices: Any, label: str = r"\w{1,2}") -> bool:
-    """Whether each option is in the prompt after a label, and is not merely mentioned there."""
+def missing_lines(choices: Any, prompt: str, answer: str, spec: TaskSpec) -> str:
+    """The choices as the prompt should list them, or nothing if it does so already."""
     if isinstance(choices, str):
-        return choices.strip() in prompt
-    return all(
-        text in prompt and re.search(rf"\b{label}(?:[.):\]]| -)\s*{re.escape(text)}", prompt)
-        for text in option_texts(choices)
-    )
+        return "" if choices.strip() in prompt else choices.strip()
+    if any(map(_may_tell, read_options(choices))) or _shows(prompt, choices):
+        return ""
+    if _pays_value(choices, answer, spec):  # letters would invite an answer that is not paid
+        return "\n".join(f"- {text}" for text in _texts(choices))
+    return lettered(choices)
 
 
-def check_position(answer: str, choices: Any, prompt: str, by_letter: bool, where: str) -> None:
+def check_position(choices: Any, prompt: str, answer: str, spec: TaskSpec, where: str) -> None:
     """Refuses the whole source, since leaving one row out would hide the fault in the others."""
-    options = option_texts(choices)
-    if not (number := re.fullmatch(r"(\d\d?)(\.0)?", answer)) or number[1] in options:
+    options, number = read_options(choices), re.fullmatch(r"(\d\d?)(\.0)?", answer)
+    if not (options and number):
         return
-    place, first = int(number[1]), int(list(map(str, _labels_and_texts(choices)[0][:1])) == ["1"])
+    if number[1] in _texts(choices) or _pays_value(choices, answer, spec):
+        return
+    place, first = int(number[1]), int(options[0].label == "1")
+    by_letter = "choice" in spec.rewards
     if by_letter and place == (0 if first else len(options)):
         raise BadInput(
             f"{where}: the answer is {place}, but the {len(options)} choices count from {first}, "
             "so every answer may be off by one. Write the answers as letters."
         )
-    if not by_letter and place <= len(options) and shows(prompt, choices, label="[A-Za-z]"):
+    if not by_letter and place <= len(options) and _shows(prompt, choices, label="[A-Za-z]"):
         raise BadInput(
             f"{where}: the prompt gives its choices letters, and the answer {place} is a position "
             "among them, so the right letter would never be paid. Set task.rewards=[choice]."
         )
 
 
-def _labels_and_texts(choices: Any) -> tuple[Any, list[Any]]:
-    if isinstance(choices, list):
-        if all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in choices):
-            return [item["label"] for item in choices], [item["text"] for item in choices]
-        return [], choices
-    if isinstance(choices.get("choices"), list):  # TruthfulQA, whose `labels` give the answer away
-        return [], choices["choices"]
-    if isinstance(choices.get("text"), list):  # ARC
-        return choices.get("label") or [], choices["text"]
-    given = {label: text for label, text in choices.items() if text is not None}
-    return list(given), list(given.values())
+def _may_tell(option: Option) -> bool:
+    """A structure, or a text that maps to a score, may say which option is right."""
+    is_score = len(option.label or "") > 3 and not isinstance(option.value, str)
+    return is_score or isinstance(option.value, list | dict)
+
+
+def _pays_value(choices: Any, answer: str, spec: TaskSpec) -> bool:
+    by_value = spec.needs_answers and "choice" not in spec.rewards
+    return by_value and any(agree(answer, text) for text in _texts(choices))
+
+
+def _texts(choices: Any) -> list[str]:
+    """Each option's text, without a letter that it begins with."""
+    return [re.sub(r"^\(?[A-Za-z](\)|[.:] )\s*", "", o.text) for o in read_options(choices)]
+
+
+def _shows(prompt: str, choices: Any, label: str = r"\w{1,2}") -> bool:
+    """Whether each option is in the prompt after a label, and is not merely mentioned there."""
+    return all(
+        text in prompt and re.search(rf"\b{label}(?:[.):\]]| -)\s*{re.escape(text)}", prompt)
+        for text in _texts(choices)
+    )

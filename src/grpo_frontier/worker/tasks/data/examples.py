@@ -6,7 +6,8 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 
-Content = str | list[dict[str, Any]]  # text, or chat messages
+Chat = list[dict[str, Any]]
+Content = str | Chat
 
 # Among a row's columns: its answer as the built-in rewards read it, where `answer` is not that.
 REFERENCE = "__reference__"
@@ -31,7 +32,7 @@ class Examples:
     notices: list[str] = field(default_factory=list)
 
 
-def as_chat(text: str) -> list[dict[str, Any]]:
+def as_chat(text: str) -> Chat:
     return [{"role": "user", "content": text}]
 
 
@@ -51,12 +52,12 @@ class BadRows:
     count: int = 0
     first: str = ""
 
-    def add(self, fault: BadRow) -> None:
+    def add(self, fault: str) -> None:
         if not self.skip:
             raise BadInput(
                 f"{fault}. Fix the row, or set task.skip_bad_rows=true to leave such rows out."
             ) from None
-        self.count, self.first = self.count + 1, self.first or str(fault)
+        self.count, self.first = self.count + 1, self.first or fault
 
     def none_left(self, source: str) -> BadInput:
         cause = f" that can be used. The first: {self.first}" if self.count else ""

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from grpo_frontier.worker.tasks.data.cells import structured
-from grpo_frontier.worker.tasks.data.content import from_text
+from grpo_frontier.rewards.cells import structured
+from grpo_frontier.worker.tasks.data.content import clean, last_user_message
 from grpo_frontier.worker.tasks.data.examples import Content, all_text, text_of
 from grpo_frontier.worker.tasks.data.readers.columns import fold
 
@@ -27,17 +27,12 @@ _ANNOTATION = re.compile(r"is_\w+|qas|(\w+_)?(pred|labels?|gold|correct)|(has_?)
 _CUE = re.compile(r"^(?:.*= *|(?<=\n).*: *)\Z", re.MULTILINE)  # such as a last line "Answer:"
 
 
-def joined(
-    content: Content, row: Mapping[str, Any], names: Mapping[str, str], choices: str, where: str
-) -> tuple[Content, list[str]]:
-    """The prompt with the parts that it lacks and then `choices`, and the parts' columns.
-
-    `names`: the columns that may be joined, by folded name.
-    """
-    prompt = all_text(content)
+def joined(content: Content, row: Mapping[str, Any], choices: str) -> tuple[Content, list[str]]:
+    """The prompt with the parts of `row` that it lacks, then `choices`; and the parts' columns."""
+    prompt, names = all_text(content), {fold(column): column for column in row}
 
     def missing(wanted: tuple[str, ...]) -> dict[str, str]:
-        texts = {names[n]: _as_text(n, row[names[n]], where) for n in wanted if n in names}
+        texts = {names[name]: _as_text(name, row[names[name]]) for name in wanted if name in names}
         return {c: text for c, text in texts.items() if text and not _holds(prompt, text)}
 
     system, before, after = map(missing, (_SYSTEM, _BEFORE, _AFTER))
@@ -46,20 +41,20 @@ def joined(
     columns, ending = [*system, *before, *after], [*after.values(), choices]
     if not (columns or choices):
         return content, []
-
-    def paragraphs(*texts: str) -> Content:
-        return from_text("\n\n".join(filter(None, texts)), True, where)
-
     if isinstance(content, str):
         found = _CUE.search(content) if any(ending) else None
         question, cue = (content[: found.start()].rstrip(), found[0]) if found else (content, "")
-        return paragraphs(*system.values(), *before.values(), question, *ending, cue), columns
-    last = max((i for i, message in enumerate(content) if message["role"] == "user"), default=0)
-    content[last]["content"] = paragraphs(*before.values(), text_of(content[last]), *ending)
+        return _paragraphs(*system.values(), *before.values(), question, *ending, cue), columns
+    last = last_user_message(content)
+    last["content"] = _paragraphs(*before.values(), text_of(last), *ending)
     if system:  # some templates allow only one such message
         own = [text_of(content.pop(0))] if content[0]["role"] == "system" else []
-        content.insert(0, {"role": "system", "content": paragraphs(*system.values(), *own)})
+        content.insert(0, {"role": "system", "content": _paragraphs(*system.values(), *own)})
     return content, columns
+
+
+def _paragraphs(*texts: str) -> str:
+    return clean("\n\n".join(filter(None, texts)))
 
 
 def _holds(whole: str, part: str) -> bool:
@@ -67,10 +62,10 @@ def _holds(whole: str, part: str) -> bool:
     return not _ONE_WORD.fullmatch(part) and all(p.strip() in whole for p in part.split("\n\n"))
 
 
-def _as_text(name: str, cell: Any, where: str) -> str:
+def _as_text(name: str, cell: Any) -> str:
     """A list of passages becomes paragraphs. An `input` or a table is data, and stays as it is."""
     if name not in (*_AFTER, "table", "schema"):
-        value = structured(cell, where)
+        value = structured(cell)
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             return "\n\n".join(value).strip()
         if isinstance(value, list | dict):

@@ -2,18 +2,17 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from grpo_frontier.worker.tasks.data.cells import is_empty, structured, without_nulls
+from grpo_frontier.rewards.cells import structured
+from grpo_frontier.worker.tasks.data.cells import is_empty, without_nulls
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS
-from grpo_frontier.worker.tasks.data.content import check_prompt_size
 from grpo_frontier.worker.tasks.data.examples import BadRow, Content, all_text
 from grpo_frontier.worker.tasks.data.joining import PARTS
-from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, fold, listed
-from grpo_frontier.worker.tasks.data.readers.record import Record, check_limits
+from grpo_frontier.worker.tasks.data.readers.columns import FOR_THE_TEMPLATE, PROMPTS, fold, listed
+from grpo_frontier.worker.tasks.data.readers.record import Record
 
-FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
 _FUNCTIONS = ("function", "functions")  # tools as bare schemas, as BFCL lists them
 _MEDIA = re.compile(r"(.*_)?(image|img|picture|video|audio)s?(_?(\d+|urls?|paths?|files?|bytes))?")
 _PROMPT_PARTS = re.compile(
@@ -27,18 +26,18 @@ _PROMPT_PARTS = re.compile(
 
 def template_arguments(
     record: Record, used: Collection[str], joins: bool
-) -> tuple[dict[str, Any], list[str]]:
-    """The row's arguments for the chat template, and the columns that they come from."""
+) -> tuple[dict[str, Any], set[str]]:
+    """The row's arguments for the chat template, and the folded names of their columns."""
     arguments: dict[str, Any] = {}
-    columns, names = [], FOR_THE_TEMPLATE + _FUNCTIONS * joins
+    passed, names = set(), FOR_THE_TEMPLATE + _FUNCTIONS * joins
     for column, cell in record.values.items():
         if (name := fold(column)) not in names or name in used:
             continue
         # A schema's own null is a `default`, which Arrow's padding cannot be told from.
         kept = None if record.padded and not isinstance(cell, str) else "default"
-        value = without_nulls(structured(cell, record.where), kept)
+        value = without_nulls(structured(cell), kept)
         items = value if isinstance(value, list) else [value]
-        tools = [structured(item, record.where) for item in items if item]
+        tools = [structured(item) for item in items if item]
         if not tools or not all(type(tool) is dict for tool in tools):
             continue
         if name == "tools":
@@ -49,21 +48,19 @@ def template_arguments(
             arguments |= {str(key): item for key, item in value.items()}
         else:
             continue
-        columns.append(column)
-    if arguments:
-        check_prompt_size(check_limits(arguments, record.where), record.where)
-    return arguments, columns
+        passed.add(name)
+    return arguments, passed
 
 
-def unseen(record: Record, content: Content, used: Collection[str], joins: bool) -> list[str]:
+def unseen(row: Mapping[str, Any], content: Content, used: set[str], joins: bool) -> list[str]:
     """Columns that look like part of the prompt and are not in it. `used` is of folded names."""
     messages = () if isinstance(content, str) else content
     media = [k for m in messages for k, v in m.items() if _kind(str(k)) == "media" and v]
     text = []
-    for column, cell in record.values.items():
+    for column, cell in row.items():
         is_media = isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell)
         kind = "media" if is_media else _kind(column)
-        if not kind or fold(column) in used or is_empty(value := structured(cell, record.where)):
+        if not kind or fold(column) in used or is_empty(value := structured(cell)):
             continue
         if kind == "media":
             # A flag, a count or a word such as "None" is no picture, and names no file of one.
@@ -73,7 +70,7 @@ def unseen(record: Record, content: Content, used: Collection[str], joins: bool)
             text.append(column)
     if media and joins:
         raise BadRow(
-            f"{record.where}: the model cannot see {listed(media)}, since prompts are text only "
+            f"the model cannot see {listed(media)}, since prompts are text only "
             "(if the text is the whole question, set task.join_columns=false)"
         )
     return text + media

@@ -10,13 +10,19 @@ import jinja2
 import jinja2.meta
 import jinja2.sandbox
 
-from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup, structured
+from grpo_frontier.errors import BadInput, first_line
+from grpo_frontier.rewards.cells import structured
+from grpo_frontier.worker.tasks.data.cells import ABSENT, lookup
 from grpo_frontier.worker.tasks.data.choices import CHOICE_COLUMNS, lettered
-from grpo_frontier.worker.tasks.data.content import from_text, to_content, to_messages
-from grpo_frontier.worker.tasks.data.examples import BadRow, Content, text_of
+from grpo_frontier.worker.tasks.data.content import (
+    clean,
+    from_text,
+    last_user_message,
+    to_content,
+    to_messages,
+)
+from grpo_frontier.worker.tasks.data.examples import BadRow, Chat, Content, text_of
 from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, fold, listed
-from grpo_frontier.worker.tasks.data.readers.record import first_line
 
 # A shell passes \n on as two characters. These LaTeX commands also begin that way.
 _NEWLINE = re.compile(r"(?<!\\)\\n(?!(?:e|eq|eg|u|ot|otin|mid|abla|ewline|oindent)\b)")
@@ -50,6 +56,18 @@ class _Missing(jinja2.StrictUndefined):
         return False
 
 
+class _ChoiceList(list[Any]):
+    """Choices that a template can loop over or index, and that print as lettered lines."""
+
+    def __str__(self) -> str:
+        return lettered(list(self))
+
+
+class _ChoiceMapping(dict[str, Any]):
+    def __str__(self) -> str:
+        return lettered(dict(self))
+
+
 class PromptTemplate:
     def __init__(self, value: str) -> None:
         text = template_text("prompt_template", value, is_text="{" in value)
@@ -71,42 +89,44 @@ class PromptTemplate:
                 "Name one in braces, as in {question}."
             )
 
-    def content(self, row: Mapping[str, Any], where: str) -> tuple[Content, str]:
+    def content(self, row: Mapping[str, Any]) -> tuple[Content, str]:
         """The prompt, and the words in it that came from the row.
 
         Where the template names a chat, it rewrites that chat's last user message.
         """
-        values = {path: lookup(row, path, where) for path in self.paths}
-        chat: list[dict[str, Any]] = []
-        last = 0
+        values = {path: self._value(row, path) for path in self.paths}
+        chat: Chat = []
         for path in filter(PROMPTS.__contains__, self.paths):
-            if not chat and values[path] is not ABSENT and to_messages(values[path], where):
-                chat = cast(list[dict[str, Any]], to_content(values[path], path, where)[0])
-                last = max((i for i, m in enumerate(chat) if m["role"] == "user"), default=0)
-                values[path] = text_of(chat[last])
-        for path, value in values.items():
-            if CHOICE_COLUMNS.fullmatch(path):
-                values[path] = lettered(structured(value, where))
-            elif path in self._structured:
-                values[path] = structured(value, where)
+            if not chat and to_messages(values[path]):
+                chat = cast(Chat, to_content(values[path], path))
+                values[path] = text_of(last_user_message(chat))
         given = [str(v) for _, v in sorted(values.items()) if v is not ABSENT and v is not None]
         try:
             text = self._fill(values)
         except (KeyError, jinja2.UndefinedError) as error:
             cause = first_line(error) if self._jinja else f"the row has no {error}"
             raise BadRow(
-                f"{where}: task.prompt_template cannot be filled: {cause} (the columns: "
-                f"{listed(row)}; braces that are only text go after a LaTeX command, or doubled)"
+                f"task.prompt_template cannot be filled: {cause} (the columns: {listed(row)}; "
+                "braces that are only text go after a LaTeX command, or doubled)"
             ) from None
         except Exception as error:  # a template is a program, and can raise anything
-            raise BadRow(f"{where}: task.prompt_template fails: {first_line(error)}") from None
+            raise BadRow(f"task.prompt_template fails: {first_line(error)}") from None
         if not text.strip() or not any(map(str.strip, given)):
-            raise BadRow(f"{where}: every column that task.prompt_template names is empty")
+            raise BadRow("every column that task.prompt_template names is empty")
         if not chat:
-            return from_text(text, "prompt" in self.paths, where), " ".join(given)
-        words = " ".join([*map(text_of, chat[:last]), *given, *map(text_of, chat[last + 1 :])])
-        chat[last]["content"] = from_text(text, True, where)
+            return from_text(text, is_whole="prompt" in self.paths), " ".join(given)
+        last = last_user_message(chat)
+        words = " ".join(" ".join(given) if m is last else text_of(m) for m in chat)
+        last["content"] = clean(text)
         return chat, words
+
+    def _value(self, row: Mapping[str, Any], path: str) -> Any:
+        value, are_choices = lookup(row, path), CHOICE_COLUMNS.fullmatch(path)
+        if are_choices or path in self._structured:
+            value = structured(value)
+        if are_choices and isinstance(value, list | dict):
+            return _ChoiceList(value) if isinstance(value, list) else _ChoiceMapping(value)
+        return value
 
     def _compile(self) -> list[str]:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(

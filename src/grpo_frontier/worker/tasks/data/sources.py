@@ -25,7 +25,6 @@ _ONLY_FOR = {
 
 
 def source_examples(given: TaskSpec) -> Examples:
-    given.check_has_rows()
     spec = given
     if spec.name == "gsm8k" and not spec.path and not spec.dataset:
         eval_split = spec.eval_split or (None if spec.eval_path else "test")

@@ -6,8 +6,8 @@ from os.path import commonprefix
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.chat_template import BUILT_IN, Chat, ChatTemplate
-from grpo_frontier.worker.tasks.data.examples import as_chat
+from grpo_frontier.worker.tasks.data.chat_template import BUILT_IN, ChatTemplate
+from grpo_frontier.worker.tasks.data.examples import Chat, as_chat
 from grpo_frontier.worker.tasks.data.readers.record import shown
 from grpo_frontier.worker.tasks.tools.calculator import calculator
 from grpo_frontier.worker.tasks.tools.formats import FORMATS

@@ -6,8 +6,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.readers.record import first_line
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.worker.tasks.tools.threads import Job
 
 Tools = Mapping[str, Callable[..., Any]]

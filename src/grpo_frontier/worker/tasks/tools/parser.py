@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from grpo_frontier.worker.tasks.data.readers.record import first_line
+from grpo_frontier.errors import first_line
 from grpo_frontier.worker.tasks.tools.functions import Malformed
 
 Message = dict[str, Any]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
-from grpo_frontier.worker.tasks.data.readers.record import Record, first_line
+from grpo_frontier.worker.tasks.data.readers.record import Record
 
 _BATCH_ROWS, _BATCH_BYTES = 64, 1 << 23
 _TEXT_FILE = re.compile(r".*\.([ct]sv|jsonl?|ndjson)(\.gz)?", re.IGNORECASE)

@@ -12,6 +12,7 @@ from grpo_frontier.worker.tasks.data.readers.record import shown
 # In order of preference. A dot steps into a nested value.
 USUAL_PROMPTS = ("prompt", "messages", "question", "problem", "query")
 PROMPTS = (*USUAL_PROMPTS, "conversations", "conversation", "instruction")  # ShareGPT, Alpaca
+FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")  # arguments for the chat template
 _ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "final_answer", "solution")
 
 
@@ -38,7 +39,7 @@ def no_such_column(where: str, kind: str, spec: TaskSpec, present: Iterable[str]
     fix = f"Name one with task.{kind}_column."
     if kind == "prompt" and spec.prompt_template:
         wanted, fix = "column that task.prompt_template names", "Correct the template."
-    return BadInput(f"{where} has no {wanted}. Its columns: {listed(present)}. {fix}")
+    return BadInput(f"{where}, has no {wanted}. Its columns: {listed(present)}. {fix}")
 
 
 def listed(columns: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Choosing a file's reader, by its first bytes and then by its name."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +14,8 @@ from grpo_frontier.worker.tasks.data.readers.record import Record
 from grpo_frontier.worker.tasks.data.readers.table import read_table
 from grpo_frontier.worker.tasks.data.readers.text import open_bytes, open_text
 
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel 97-2003 workbook",
-    b"%PDF": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY&SY": "compressed with bzip2",
-    b"ARROW1": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow stream",
-    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
-}
+# How spreadsheets, archives and Arrow files begin. Read as text, they would be refused obscurely.
+_OTHER_FORMATS = re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0|\(\xb5/\xfd|\xfd7zXZ|BZh|ARROW1|\xff{4}")
 
 
 def read_file(name: str, reading: Reading) -> Iterator[Record]:
@@ -32,9 +24,13 @@ def read_file(name: str, reading: Reading) -> Iterator[Record]:
     try:
         with open_bytes(path) as file:
             start = file.read(32)
-        for magic, kind in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise BadInput(f"{name} is {kind}. Give a JSONL, JSON, CSV, TSV or Parquet file.")
+        if _OTHER_FORMATS.match(start):
+            raise BadInput(
+                f"{name} is a spreadsheet, an archive or another binary format. "
+                "Give a JSONL, JSON, CSV, TSV or Parquet file."
+            )
+        if start.startswith(b"version https://git-lfs"):
+            raise BadInput(f"{name} is a Git LFS pointer. `git lfs pull` fetches the data.")
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if start.startswith(b"PAR1") or suffix == ".parquet":
             yield from read_parquet(path, name)

@@ -7,36 +7,40 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.examples import BadRow
-from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, USUAL_PROMPTS, fold, listed
+from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, USUAL_PROMPTS, fold
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
-from grpo_frontier.worker.tasks.data.readers.record import (
-    MAX_DOCUMENT_CHARACTERS,
-    MAX_DOCUMENT_VALUES,
-    Record,
-    has_more_values,
-    shown,
-    too_deep,
-)
+from grpo_frontier.worker.tasks.data.readers.record import MAX_DEPTH, Record, shown
+
+# One JSON object is parsed whole, and it may hold all the rows of a file.
+MAX_DOCUMENT_CHARACTERS = 250_000_000
+MAX_DOCUMENT_VALUES = 15_000_000
 
 # Joined files leave byte-order marks inside, and pasted ones a Markdown fence or a comment.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|```\w*|(?://|#).*)*+")
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _DECODER = json.JSONDecoder()
 _SHARED_TEXT = re.compile(r"instructions?|system(_prompt)?|task_prefix|context")
 _WINDOW = 1 << 20  # characters
 
 
 def read_json(text: TextIO, name: str, reading: Reading) -> Iterator[Record]:
-    records = _objects(text, name)
-    first = list(itertools.islice(records, 2))
-    is_whole = len(first) == 1 and not first[0][1]
-    if is_whole and (rows := _rows_inside(dict(first[0][0].values), name, reading)):
-        return (_record(row, f"{name}, row {i}") for i, row in enumerate(rows, 1))
-    return (record for record, _ in itertools.chain(first, records))
+    values = _outermost(text, name)
+    first = list(itertools.islice(values, 2))
+    rows: Iterator[tuple[Any, str]] = itertools.chain(first, values)
+    is_one_object = len(first) == 1 and isinstance(first[0][0], dict)
+    if is_one_object and (inside := _rows_inside(first[0][0], name, reading)):
+        rows = ((row, f"{name}, row {number}") for number, row in enumerate(inside, 1))
+    for row, where in rows:
+        if not isinstance(row, dict):
+            raise BadInput(
+                f"{where}: a row must be a JSON object, not {shown(row)}. "
+                'Write it as {"question": ..., "answer": ...}.'
+            )
+        yield Record(row, where)
 
 
-def _objects(text: TextIO, name: str) -> Iterator[tuple[Record, bool]]:
-    """The file's outermost objects, and whether each is an item of an array."""
+def _outermost(text: TextIO, name: str) -> Iterator[tuple[Any, str]]:
+    """The file's values, or the items of its array, each with its place."""
     window, at, line, count, in_array = "", 0, 1, 0, False
     while True:
         start = _BETWEEN_ROWS.match(window, at).end()  # type: ignore[union-attr]
@@ -53,20 +57,21 @@ def _objects(text: TextIO, name: str) -> Iterator[tuple[Record, bool]]:
                 window, at = longer, 0
                 continue
             if start < len(window):
-                raise _invalid(error, start, name, first_line) from None
+                near = shown(window[max(error.pos - 20, start) : error.pos + 20])
+                line = first_line + window.count("\n", start, error.pos)
+                raise BadInput(
+                    f"{where}: not valid JSON: {error.msg.removesuffix(' at')}, on line {line} "
+                    f"near {near}. Fix or remove it."
+                ) from None
             if in_array:
                 raise BadInput(f"{where}: the array has no closing ]. Copy it again.") from None
             return
-        except (RecursionError, ValueError) as error:
-            too_long = BadRow(f"{where}: a number has too many digits, and needs quotes")
-            fault = too_deep(where) if isinstance(error, RecursionError) else too_long
-            window += text.readline(MAX_DOCUMENT_CHARACTERS)
-            end = window.find("\n", start)
-            if in_array or end < 0 or window.startswith((" ", "\t"), end + 1):  # its end is unknown
-                raise BadInput(f"{fault}. Make it smaller, or remove it.") from None
-            yield Record({}, where, fault=fault), in_array
-        else:
-            yield _record(value, where), in_array
+        except (RecursionError, ValueError):
+            raise BadInput(
+                f"{where}: the row is nested over the limit of {MAX_DEPTH} levels, or a number in "
+                "it has too many digits and needs quotes. Fix or remove it."
+            ) from None
+        yield value, where
         at, line, count = end, first_line + window.count("\n", start, end), count + 1
 
 
@@ -74,35 +79,18 @@ def _grown(window: str, text: TextIO, where: str) -> str | None:
     """Twice as long, or None at the end of the file. Its limits are over twice those of a row."""
     if not (more := text.read(max(len(window), _WINDOW))):
         return None
-    if len(window) + len(more) > MAX_DOCUMENT_CHARACTERS:
-        limit = f"{MAX_DOCUMENT_CHARACTERS:,} characters"
-    elif has_more_values(window := window + more, MAX_DOCUMENT_VALUES):
-        limit = f"{MAX_DOCUMENT_VALUES:,} values"
-    else:
-        return window
-    raise BadInput(
-        f"{where}: one JSON object is read whole, and this one is over the limit of {limit}. If "
-        "it holds all the rows, save them as JSON Lines or as an array. If it is a row, remove it."
-    )
-
-
-def _invalid(error: json.JSONDecodeError, start: int, name: str, first_line: int) -> BadInput:
-    line = first_line + error.doc.count("\n", start, error.pos)
-    begun = f" (in the row that begins on line {first_line})" if line != first_line else ""
-    near = error.doc[max(error.pos - 20, start) : error.pos + 20]
-    return BadInput(
-        f"{name}, line {line}: not valid JSON{begun}: {error.msg.removesuffix(' at')}, "
-        f"near {shown(near)}. Fix or remove it."
-    )
-
-
-def _record(value: Any, where: str) -> Record:
-    if not isinstance(value, dict):
+    window += more
+    # Values are counted in the text, since parsing them would take twenty times the memory.
+    if len(window) > MAX_DOCUMENT_CHARACTERS or (
+        len(window) > MAX_DOCUMENT_VALUES
+        and sum(map(_STRING.sub("", window).count, ",[{")) > MAX_DOCUMENT_VALUES
+    ):
         raise BadInput(
-            f"{where}: a row must be a JSON object, not {shown(value)}. "
-            'Write it as {"question": ..., "answer": ...}.'
+            f"{where}: one JSON object is read whole, and this one is over the limit of "
+            f"{MAX_DOCUMENT_CHARACTERS:,} characters or {MAX_DOCUMENT_VALUES:,} values. If it "
+            "holds all the rows, save them as JSON Lines or as an array. If it is a row, remove it."
         )
-    return Record(value, where)
+    return window
 
 
 def _rows_inside(document: dict[str, Any], name: str, reading: Reading) -> list[Any] | None:
@@ -113,17 +101,13 @@ def _rows_inside(document: dict[str, Any], name: str, reading: Reading) -> list[
     inside = {fold(key) for rows in splits.values() for key in rows[0]}
     wraps_rows = reading.prompts == PROMPTS and not inside.isdisjoint(PROMPTS)
     prompts = [k for k in document if fold(k) in (USUAL_PROMPTS if wraps_rows else reading.prompts)]
-    if any(_is_one_prompt(document[key]) for key in prompts):
-        return None
+    if any(key in splits or not isinstance(document[key], list | dict) for key in prompts):
+        return None  # text or a list of messages is one row's prompt, and not a column of them
     if splits and not prompts:
         rows = splits[reading.choose_split(name, list(splits), any_name=True)]
-        shared = {k: v for k, v in document.items() if _SHARED_TEXT.fullmatch(fold(k))}
-        if shared and reading.spec.join_columns:
-            shared = {key: value for key, value in shared.items() if key not in splits}
-            return [shared | row if isinstance(row, dict) else row for row in rows]
-        if shared:
-            reading.notices.append(f"{name}: the model does not see {listed(shared)}.")
-        return rows
+        beside = (key for key in document if key not in splits)
+        shared = {key: document[key] for key in beside if _SHARED_TEXT.fullmatch(fold(key))}
+        return [shared | row if shared and isinstance(row, dict) else row for row in rows]
     if {"columns", "data"} <= lists.keys() and isinstance(lists["data"][0], list):  # orient="split"
         return [dict(zip(map(str, lists["columns"]), row, strict=False)) for row in lists["data"]]
     columns = list(document.values())
@@ -134,10 +118,3 @@ def _rows_inside(document: dict[str, Any], name: str, reading: Reading) -> list[
             return [{key: column[i] for key, column in document.items()} for i in columns[0]]
         return columns  # rows under their ids
     return None
-
-
-def _is_one_prompt(value: Any) -> bool:
-    """Text or a list of messages, as against a column of them."""
-    if isinstance(value, list):
-        return bool(value) and isinstance(value[0], dict)
-    return not isinstance(value, dict)

@@ -1,6 +1,5 @@
 """A row as a reader gives it, and the limits that every row obeys."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,6 @@ MAX_ROW_CHARACTERS = 100_000_000
 MAX_ROW_VALUES = 5_000_000
 MAX_DEPTH = 200
 MAX_PROMPT_CHARACTERS = 1_000_000  # a tokenizer takes far more memory than the text does
-# One JSON object is parsed whole, and it may hold all the rows of a file.
-MAX_DOCUMENT_CHARACTERS = 250_000_000
-MAX_DOCUMENT_VALUES = 15_000_000
-
-_JSON_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,47 +20,33 @@ class Record:
     where: str  # for messages, as in "train.csv, line 3"
     semicolons: bool = False  # such tables come from locales that may write 1,5 for 1.5
     padded: bool = False  # Arrow gives each mapping the keys of all the others, as nulls
-    fault: BadRow | None = None  # why there are no values, where the reader can go on
+    is_totals: bool = False  # a spreadsheet's row of sums, which asks nothing
 
 
-def too_large(where: str) -> BadRow:
-    return BadRow(f"{where}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters")
-
-
-def too_deep(where: str) -> BadRow:
-    return BadRow(f"{where}: the row is nested over the limit of {MAX_DEPTH} levels")
-
-
-def check_limits(value: Any, where: str) -> int:
+def check_limits(value: Any) -> int:
     """Gives the value's size: its characters, and one for each thing in it that is not text."""
     level, size, count = [value], 0, 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for item in level:
             size += len(item) if isinstance(item, str | bytes) else 1
-            if isinstance(item, dict):
-                below.extend(item.values())
-            elif isinstance(item, list | tuple):
-                below.extend(item)
+            if isinstance(item, dict | list | tuple):
+                below.extend(item.values() if isinstance(item, dict) else item)
         if size > MAX_ROW_CHARACTERS:
-            raise too_large(where)
+            raise BadRow(f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters")
         if (count := count + len(below)) > MAX_ROW_VALUES:
-            raise BadRow(f"{where}: the row is over the limit of {MAX_ROW_VALUES:,} values")
+            raise BadRow(f"the row is over the limit of {MAX_ROW_VALUES:,} values")
         if not (level := below):
             return size
-    raise too_deep(where)
+    raise BadRow(f"the row is nested over the limit of {MAX_DEPTH} levels")
 
 
-def has_more_values(text: str, most: int) -> bool:
-    """Counted in the JSON text, since parsing the values would take twenty times the memory."""
-    return len(text) > most and sum(map(_JSON_STRING.sub("", text).count, ",[{")) > most
+def check_prompt_size(size: int) -> None:
+    if size > MAX_PROMPT_CHARACTERS:
+        raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters")
 
 
 def shown(value: Any) -> str:
     """A user's value for a message: short, on one line, with control characters escaped."""
     text = repr(value[:200] if isinstance(value, str) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")[:300]

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.examples import BadRow
 from grpo_frontier.worker.tasks.data.readers.columns import (
     USUAL_PROMPTS,
     answer_names,
@@ -16,16 +15,11 @@ from grpo_frontier.worker.tasks.data.readers.columns import (
     no_such_column,
 )
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
-from grpo_frontier.worker.tasks.data.readers.record import (
-    MAX_ROW_CHARACTERS,
-    Record,
-    shown,
-    too_large,
-)
+from grpo_frontier.worker.tasks.data.readers.record import MAX_ROW_CHARACTERS, Record, shown
 
 _HEADER_WITHIN, _HEADER_CHARACTERS = 100, 1_000_000  # lines, and their characters in all
 _TOTAL = re.compile(r"(grand |sub ?)?totals?:?|sum:?", re.IGNORECASE)
-_FIGURE = re.compile(r"|[-–—]|=.*|\W{0,2}\d[\d.,'\s]*\W{0,2}")
+_FIGURE = re.compile(r"[-–—]|=.*|\W{0,2}\d[\d.,'\s]*\W{0,2}")
 _COUNT = re.compile(r"\d+( (rows|questions|prompts|problems|items))?")
 
 
@@ -68,30 +62,24 @@ def read_table(text: TextIO, name: str, reading: Reading, suffix: str) -> Iterat
                 f"{where}: the row has more cells than the header's {width}. "
                 f"Put a cell that holds {shown(delimiter)} in double quotes."
             )
-        if label := _label_of_totals(trimmed, asked):
-            yield Record({}, where, fault=BadRow(f"{where}: {shown(label)} begins a row of totals"))
-            continue
         values = {
             column: cell if column in unstripped else cell.strip()
             for column, cell in itertools.zip_longest(header, cells, fillvalue="")
             if column
         }
-        yield Record(values, where, delimiter == ";")
+        yield Record(values, where, delimiter == ";", is_totals=_is_totals(trimmed, asked))
     if repeats:
         notices.append(f"{name}: left out {repeats:,} row(s) that repeat the header.")
 
 
-def _label_of_totals(cells: list[str], asked: list[int]) -> str | None:
+def _is_totals(cells: list[str], asked: list[int]) -> bool:
     """A row of totals has a label, then figures, and no prompt: `sum` may be a kind of task."""
-    first = next(i for i, cell in enumerate(cells) if cell)
-    if not _TOTAL.fullmatch(label := cells[first]):
-        return None
-    prompts = [cells[i] for i in asked if first < i < len(cells)]
+    (_, label), *rest = ((i, cell) for i, cell in enumerate(cells) if cell)
     counts_rows = len(asked) == 1 and "total" in label.lower()
-    if any(cell and not (counts_rows and _COUNT.fullmatch(cell)) for cell in prompts):
-        return None
-    others = (cell for i, cell in enumerate(cells) if i > first and i not in asked)
-    return label if all(map(_FIGURE.fullmatch, others)) else None
+    return bool(_TOTAL.fullmatch(label)) and all(
+        counts_rows and _COUNT.fullmatch(cell) if i in asked else _FIGURE.fullmatch(cell)
+        for i, cell in rest
+    )
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -109,7 +97,7 @@ def _find_header(top: list[str], name: str, reading: Reading, suffix: str) -> tu
     if not headers:
         # The likeliest header is the first line that has several cells.
         _, index, cells = min(splits, key=lambda s: (sum(map(bool, s[2])) < 2, s[1], -len(s[2])))
-        error = no_such_column(f"{name}, line {index + 1},", "prompt", spec, cells)
+        error = no_such_column(f"{name}, line {index + 1}", "prompt", spec, cells)
         raise BadInput(f"{error} A table needs a header row; task.delimiter sets its separator.")
     # A title may be the word "Question", so a line that also names the answers wins.
     complete = (split for split in headers if set(map(fold, split[2])) & set(answer_names(spec)))
@@ -128,7 +116,8 @@ def _rows(
         for line in itertools.islice(every, above, None):
             if (size := len(line) + (size if row else 0)) > MAX_ROW_CHARACTERS + 1:
                 raise BadInput(  # where the row ends is not known, so it cannot be left out
-                    f"{too_large(where)}. Close a quote that was left open, or remove the row."
+                    f"{where}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
+                    "Close a quote that was left open, or remove the row."
                 )
             row.append(line.removeprefix("\ufeff"))
             yield row[-1]
