@@ -103,10 +103,10 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
 from grpo_frontier.cli import main
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 print(*(main(["run", *words.split()]) for words in sys.argv[1:]))
-vast = Plan.make(Composer.open(), SweepSettings(sampler="random"), ["seed=range(0,4000000000)"])
+vast = make_plan(Composer.open(), SweepSettings(sampler="random"), ["seed=range(0,4000000000)"])
 print(next(vast.all_points()))
 """
 

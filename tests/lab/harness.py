@@ -24,9 +24,12 @@ from grpo_frontier.cli import main
 from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.runs import process as worker_process
 from grpo_frontier.lab.sweep import driver
+from grpo_frontier.lab.sweep.storage import Database
+from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder
+from grpo_frontier.records.stops import SignalLog
 
 ROOT = Path(__file__).parents[2]
 SCRIPTED = Path(__file__).parent / "scripted"
@@ -156,6 +159,10 @@ class Lab:
         client = self.mlflow(uri)
         experiment = client.get_experiment_by_name("grpo-frontier")
         return list(client.search_runs([experiment.experiment_id], order_by=["start_time ASC"]))
+
+
+def open_study(folder: Path, settings, url="sqlite://") -> Study:
+    return Study(folder, Database(url, SignalLog()), settings)
 
 
 def faults(kind: str) -> dict[str, str]:

@@ -23,7 +23,8 @@ import torch
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.results.labels import RunLabel
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.naming import first_record
+from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import flatten
@@ -78,10 +79,10 @@ def test_a_stopped_grid_goes_on_and_is_found_unless_a_default_changes_its_result
     for more in ("lora=r16", "lora.rank=0,4", "sampler=vllm"):
         old = ["train.lr=1e-5", "rollout_is.level=none"]
         plans = (
-            Plan.make(Composer.open(), SweepSettings(), [*was.overrides, more, *given])
+            make_plan(Composer.open(), SweepSettings(), [*was.overrides, more, *given])
             for given in ([], old)
         )
-        assert len({plan.record().name for plan in plans}) == 2
+        assert len({first_record(plan).name for plan in plans}) == 2
 
 
 @pytest.mark.parametrize("version", ["format-1-chat", "format-2-file"])

@@ -10,7 +10,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.results.samples import read_samples
 from grpo_frontier.lab.runs.show_samples import Choice, show_samples
-from grpo_frontier.lab.sweep.fit import trials
+from grpo_frontier.lab.sweep.fit.plan import longest_prompt, worst_case
 from grpo_frontier.records.metrics import describe
 from grpo_frontier.spec import flatten
 from tests import runs
@@ -129,10 +129,10 @@ def test_fit_tries_the_cache_and_the_turns_of_the_real_run(tmp_path):
     given = [f"model.name={caller['model.name']}", "task=calculator", "rollout.max_turns=3"]
     given += ["train.steps=1", "task.eval_size=0", "train.save_model=false", "device=cpu"]
     spec = Composer.open().spec(given)
-    longest = trials.longest_prompt(spec)
-    trial = Composer.open().spec([*given, *trials.worst_case(spec, longest, 0)])
+    longest = longest_prompt(spec)
+    trial = Composer.open().spec([*given, *worst_case(spec, longest, 0)])
     assert (trial.task.name, trial.rollout.max_turns) == ("synthetic", 3)
-    assert longest > trials.longest_prompt(spec.with_values({"task.tools": []})) + 200
+    assert longest > longest_prompt(spec.with_values({"task.tools": []})) + 200
     real, tried = (
         runs.run(tmp_path / name, flatten(one.to_dict()) | {"train.steps": 1}).result()
         for name, one in (("real", spec), ("trial", trial))

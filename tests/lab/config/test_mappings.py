@@ -7,7 +7,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.runs.resume import Resumption
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
@@ -61,7 +61,7 @@ def test_any_mapping_survives_being_written_as_an_override(composer, value):
 )
 def test_a_sweep_runs_each_value_and_the_report_tells_them_apart(composer, params, arguments):
     settings = SweepSettings.from_dict({"params": params})
-    plan = Plan.make(composer, settings, [f"{KEY}={{a:1}}", f"{KEY}={{b:2}}", *arguments])
+    plan = make_plan(composer, settings, [f"{KEY}={{a:1}}", f"{KEY}={{b:2}}", *arguments])
     specs = [composer.spec(plan.command(point)) for point in plan.grid.values()]
     assert [s.task.chat_template_kwargs for s in specs] == [{"a": 1, "b": 2} | x for x in (OFF, ON)]
     assert knobs.varying([knobs.values_of(spec) for spec in specs], set()) == [KEY]

@@ -7,7 +7,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
 from grpo_frontier.lab.report.commands import _exact_presets
 from grpo_frontier.lab.runs.resume import _changes
-from grpo_frontier.lab.sweep.fit.trials import as_tried
+from grpo_frontier.lab.sweep.fit.plan import as_tried
 from grpo_frontier.spec import levers
 
 BOTH = "preset=[gpu,minimal]"

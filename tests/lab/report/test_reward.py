@@ -20,7 +20,7 @@ from grpo_frontier.lab.report.settings import sections
 from grpo_frontier.lab.results.frontier import judged, with_frontier
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunResult
 from grpo_frontier.spec import RunSpec
@@ -202,7 +202,7 @@ def measuring_specs(analysis):
     (command,) = commands.measuring_reward(summary.unmeasured(analysis))
     composer, words = Composer.open(), shlex.split(command)[3:]
     sweeper = SweepSettings.from_dict(plain_data(composer.config(words).hydra.sweeper))
-    plan = Plan.make(composer, sweeper, [word for word in words if "hydra." not in word])
+    plan = make_plan(composer, sweeper, [word for word in words if "hydra." not in word])
     return [plan.spec(point) for point in plan.grid.values()]
 
 

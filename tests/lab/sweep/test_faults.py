@@ -3,18 +3,20 @@
 import os
 import time
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
+from optuna.samplers import RandomSampler
 from optuna.trial import TrialState
 
-from grpo_frontier.lab.results.sweep import SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.runs.devices import are_apart
 from grpo_frontier.lab.sweep.abandoned import close_abandoned
-from grpo_frontier.lab.sweep.owner import SILENCE_S, Owner
-from grpo_frontier.lab.sweep.study import Study
+from grpo_frontier.lab.sweep.owner import SILENCE_S
+from grpo_frontier.lab.sweep.settings import SweepSettings
+from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunResult
-from tests.lab.harness import finished, wait_for
+from tests.lab.harness import finished, open_study, wait_for
 from tests.processes import is_gone
 
 GRID = ("-m", "train.steps=2", "seed=range(0,6)")
@@ -158,14 +160,21 @@ def test_two_processes_share_a_study_without_repeating_a_run(lab):
 
 
 def test_a_trial_on_another_machine_is_given_up_only_after_a_long_silence(tmp_path):
-    study = Study(tmp_path, None, {})
-    for silent_s in (SILENCE_S / 2, SILENCE_S * 2):
-        handle = study.optuna.ask()
-        study.note(handle, Trial(handle.number, key=str(silent_s)))
-        elsewhere = asdict(Owner("elsewhere", os.getpid(), 0))
-        handle.set_user_attr("owner", elsewhere | {"seen": time.time() - silent_s})
-    assert [trial.number for trial in study.repair()] == [1]
-    assert [trial.status for trial in study.trials()] == ["running", "interrupted"]
+    url = sqlite_url(tmp_path / "study.db")
+    there, here = (open_study(tmp_path, SweepSettings(), url) for _ in range(2))
+
+    def silent_for(seconds):
+        handle = there.ask(RandomSampler())
+        owner = {"machine": "elsewhere", "pid": 2**22 + 1, "seen": time.time() - seconds}
+        handle.set_user_attr("owner", owner)
+
+    silent_for(SILENCE_S * 2)
+    assert there.fail_lost_trials() == []  # a process that was only suspended keeps its own
+    there.beat()
+    silent_for(SILENCE_S / 2)
+    silent_for(SILENCE_S * 2)
+    assert [trial.number for trial in here.fail_lost_trials()] == [2]
+    assert [trial.status for trial in here.trials()] == ["running", "running", "interrupted"]
 
 
 def test_a_storage_that_cannot_be_opened_is_named_without_its_password(bare_lab):

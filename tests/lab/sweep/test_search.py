@@ -5,20 +5,20 @@ import math
 import random
 
 import pytest
+from optuna.samplers import RandomSampler
 from optuna.trial import TrialState
 from scipy import stats
 
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
 from grpo_frontier.lab.config.space import split
-from grpo_frontier.lab.results.frontier import judged, with_frontier
+from grpo_frontier.lab.results.frontier import with_frontier
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
-from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder, RunResult
-from tests.lab.harness import faults, printed_commands
+from tests.lab.harness import faults, open_study, printed_commands
 
 MEMORY_AND_TIME = "hydra.sweeper.minimize=[memory/peak_mib,time/step_s]"
 
@@ -35,7 +35,7 @@ def as_in_a_sweep(words):
 def plan_of(name, *overrides):
     composer = Composer.open(name)
     settings = SweepSettings.from_dict(plain_data(composer.config([]).hydra.sweeper))
-    return Plan.make(composer, settings, overrides)
+    return make_plan(composer, settings, overrides)
 
 
 @pytest.mark.parametrize(
@@ -101,20 +101,38 @@ def test_a_sampler_spends_no_worker_on_an_inert_repeated_or_invalid_setting(bare
 @pytest.mark.parametrize(("space", "total"), [("1,2,3", 3), ("range(1,99)", 20)])
 def test_a_search_counts_on_no_more_trials_than_its_space_holds(space, total):
     aims = SweepSettings(sampler="tpe", minimize=["time/step_s"])
-    assert Plan.make(Composer.open(), aims, [f"train.prompts={space}"]).total == total
+    assert make_plan(Composer.open(), aims, [f"train.prompts={space}"]).total == total
+
+
+@pytest.mark.parametrize("moment", ["note", "trials"], ids=["before it writes", "before it reads"])
+def test_of_two_processes_that_choose_a_setting_at_once_only_one_runs_it(tmp_path, moment):
+    plan, url = plan_of("config", "head=fused,full"), sqlite_url(tmp_path / "study.db")
+    slow, fast = (open_study(tmp_path, plan.settings, url) for _ in range(2))
+    search, usual, claims = Search(plan, slow), getattr(slow, moment), []
+
+    def overtaken(*arguments):
+        if slow.mine and not claims:  # it has chosen a setting, and opened a trial for it
+            claims.append(Search(plan, fast).next())
+        return usual(*arguments)
+
+    setattr(slow, moment, overtaken)
+    claims.append(search.next())
+    assert sorted(point["head"] for _, point in claims) == ["full", "fused"]
+    assert (search.next(), search.is_waiting) == (None, True)
 
 
 def late_failures(folder, sampler, seed):
     """Of the last 20 of 40 trials. Larger is faster, and only the smallest fifth fits."""
     aims = SweepSettings(sampler=sampler, sampler_seed=seed, n_trials=40, minimize=["time/step_s"])
     idle = [f"{key}=interval(0,1)" for key in ("train.lr", "train.weight_decay", "algo.clip_low")]
-    plan = Plan.make(Composer.open(), aims, ["train.micro_batch_tokens=range(1,5000)", *idle])
-    study = Study(folder, "sqlite://", aims.objectives)
+    plan = make_plan(Composer.open(), aims, ["train.micro_batch_tokens=range(1,5000)", *idle])
+    study = open_study(folder, aims)
     search = Search(plan, study)
     while claim := search.next():
-        tokens = claim.trial.point["train.micro_batch_tokens"]
+        trial, point = claim
+        tokens = point["train.micro_batch_tokens"]
         result = RunResult("ok" if tokens <= 1000 else "oom", {}, {"time/step_s": 1 / tokens})
-        study.tell(claim.handle, judged(claim.trial, [result], aims.objectives, []), {})
+        study.tell(plan.judged(trial, [result]), {})
     assert len(current(study.trials())) == 40
     return sum(trial.status == "oom" for trial in current(study.trials())[20:])
 
@@ -162,18 +180,17 @@ def test_a_grid_finds_the_setting_that_learns_late(bare_lab):
     [("grid", None, False), ("grid", True, True), ("tpe", None, True), ("tpe", False, False)],
 )
 def test_a_search_prunes_unless_told_not_to_and_a_grid_only_when_asked(sampler, prune, prunes):
-    aims = SweepSettings(sampler=sampler, prune=prune, maximize=["reward/eval_after"])
-    assert Plan.make(Composer.open(), aims, ["head=fused,full"]).prunes == prunes
+    assert SweepSettings(sampler=sampler, prune=prune, maximize=["reward/area"]).prunes == prunes
 
 
 def test_only_feasible_trials_set_the_median_that_prunes(tmp_path):
-    study = Study(tmp_path, "sqlite://", {"reward/eval_after": "maximize"})
+    study = open_study(tmp_path, SweepSettings(maximize=["reward/eval_after"]))
 
     def finish(reward, status="ok", broken=()):
-        handle = study.optuna.ask()
-        handle.report(reward, 5)
-        summary = {"reward/eval_after": reward}
-        study.tell(handle, Trial(handle.number, status=status, summary=summary, broken=broken), {})
+        number, summary = study.ask(RandomSampler()).number, {"reward/eval_after": reward}
+        trial = Trial(number, status=status, summary=summary, broken=broken)
+        study.report(trial, 5, reward)
+        study.tell(trial, {})
         return study.median_at(5)
 
     failed = [finish(0.9, status) for status in ("diverged", "oom", "timeout", "crashed")]
@@ -291,7 +308,7 @@ def test_the_sweeps_record_is_versioned_and_names_its_runs(bare_lab):
 
 def test_settings_of_different_temperatures_are_scored_at_the_same_one():
     def temperatures(*words):
-        plan = Plan.make(Composer.open(), SweepSettings(), ["rollout.temperature=0.5,2", *words])
+        plan = make_plan(Composer.open(), SweepSettings(), ["rollout.temperature=0.5,2", *words])
         return {plan.spec(point).eval.temperature for point in plan.grid.values()}
 
     assert (temperatures(), temperatures("eval.temperature=0")) == ({1.0}, {0.0})

@@ -9,9 +9,10 @@ import pytest
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.report import sources
-from grpo_frontier.lab.sweep import ladder, tuning
+from grpo_frontier.lab.sweep import introduction, ladder, tuning
 from grpo_frontier.lab.sweep.ladder import Outcome
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.sweep.naming import first_record
+from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunFolder
 from tests.lab.harness import wait_for
@@ -40,9 +41,11 @@ def walk(outcome_at, most=8):
 
 
 def planned(*overrides, **sweeper):
-    plan = Plan.make(Composer.open(), SweepSettings.from_dict(sweeper), overrides)
-    tuning.check(plan)
-    return plan
+    return make_plan(Composer.open(), SweepSettings.from_dict(sweeper), overrides)
+
+
+def notices(plan):
+    return list(introduction.in_named_settings(plan))
 
 
 def test_the_ladder_holds_round_values_about_three_times_apart():
@@ -128,7 +131,7 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
     assert [trial.name for trial in trials[::2]] == [f"{name} entropy=exact" for name in "ab7"]
     assert trials[3].point == {"lora.rank": 4, "head.k": 8, "entropy": "topk"}
     assert [plan.spec(plan.point_of(trial)).lora.rank for trial in trials] == [2, 2, 4, 4, 2, 2]
-    assert plan.notices() == [
+    assert notices(plan) == [
         "In b, lora.rank=2 has no effect, because lora.rank=4 comes after it.",
         "In b, head.k=8 has no effect without head=sparse.",
         "c is left out, since it is the same as an earlier setting.",
@@ -137,7 +140,7 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
 
 def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
     compare = {"a": "lora=none", "b": "optimizer=sgd", "c": "head=sparse"}
-    assert planned("lora.rank=8", "train.lr=0.5", compare=compare).notices() == [
+    assert notices(planned("lora.rank=8", "train.lr=0.5", compare=compare)) == [
         "In a, lora.rank=8 holds over the lora.rank=0 of lora=none.",
         "In b, train.lr=0.5 holds over the train.lr=0.015 of optimizer=sgd.",
     ]
@@ -151,7 +154,9 @@ def test_tuning_or_editing_a_named_setting_makes_another_sweep():
         {"tune": ["train.lr"], "tune_runs": 4},
         {},
     ]
-    assert len({planned(**sweeper).record().name for sweeper in asked}) == len(asked)
+    assert len({first_record(planned("model=tiny", **sweeper)).name for sweeper in asked}) == len(
+        asked
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,7 +165,7 @@ def test_tuning_or_editing_a_named_setting_makes_another_sweep():
 )
 def test_a_tuning_run_only_trains_and_never_on_a_reported_seed_or_held_out_prompt(task, held_out):
     plan = planned(task, "train.checkpoint_every=2", tune=["train.lr"], seeds=[10_000, 10_001])
-    spec = plan.composer.spec(tuning.Tuning(plan, {}).overrides())
+    spec = plan.composer.spec(tuning.overrides(plan, {}, {"train.lr": 1e-5}))
     assert (spec.seed, spec.task.eval_size, spec.probe.every) == (10_002, held_out, 0)
     assert (spec.train.save_model, spec.train.checkpoint_every) == (False, 0)
 
@@ -168,13 +173,12 @@ def test_a_tuning_run_only_trains_and_never_on_a_reported_seed_or_held_out_promp
 def test_the_accuracy_sweep_compares_nine_lossy_settings_with_an_exact_baseline():
     composer = Composer.open("accuracy")
     settings = SweepSettings.from_dict(plain_data(composer.config([]).hydra.sweeper))
-    plan = Plan.make(composer, settings, [])
-    tuning.check(plan)
+    plan = make_plan(composer, settings, [])
     specs = [plan.spec(point) for point in plan.grid.values()]
     assert [bool(spec.lossy()) for spec in specs] == [False] + [True] * 9
     assert len({str(spec.lossy()) for spec in specs}) == 10
     assert {(spec.task.name, spec.rollout.max_new_tokens) for spec in specs} == {("digits", 1)}
-    assert not plan.notices()
+    assert not notices(plan)
 
 
 @pytest.mark.extended

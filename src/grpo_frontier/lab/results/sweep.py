@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import FORMAT, read_record
-from grpo_frontier.records import write_json
+from grpo_frontier.records import RunResult, write_json
 
 SWEEP_FILE = "sweep.json"
 MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same
@@ -53,6 +53,16 @@ class Trial:
     @property
     def pruned(self) -> bool:
         return self.status == "pruned"
+
+
+def is_job_timeout(outcome: Trial | RunResult) -> bool:
+    """A launcher's time limit and `budget.minutes` are stored with one status, `timeout`."""
+    return outcome.message == JOB_TIMEOUT
+
+
+def is_measured(outcome: Trial | RunResult) -> bool:
+    """Whether running it again would say the same. A job's limit says nothing of the setting."""
+    return outcome.status in MEASURED and not is_job_timeout(outcome)
 
 
 @dataclass(frozen=True)

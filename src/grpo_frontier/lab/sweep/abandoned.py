@@ -9,7 +9,7 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
-from grpo_frontier.lab.sweep.archive import close_killed, run_folders
+from grpo_frontier.records import RunFolder
 from grpo_frontier.records.files import lock
 
 _LOCK = ".sweeping.lock"
@@ -33,6 +33,17 @@ def close_abandoned(output_dir: Path) -> Iterator[Path]:
                     # Not `lock`: where the file system has no locks, nothing may be closed.
                     fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     yield from _close(file.parent)
+
+
+def run_folders(sweep: Path) -> list[RunFolder]:
+    return [RunFolder(file.parent) for file in sorted(sweep.glob("*/run.json"))]
+
+
+def close_killed(folder: RunFolder) -> None:
+    """Give a result to a run that was killed with its sweep, unless a worker is there to do so."""
+    if not folder.result_file.exists() and not folder.is_being_run():
+        folder.record_end("interrupted", "The sweep's process was killed.")
+        folder.conclude()
 
 
 def _close(sweep: Path) -> list[Path]:

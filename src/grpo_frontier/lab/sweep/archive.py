@@ -10,9 +10,9 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hub
-from grpo_frontier.lab.config.inputs import outdated
+from grpo_frontier.lab.config.inputs import fingerprints, identity, outdated
 from grpo_frontier.lab.results.labels import RunLabel, slug
-from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, MEASURED, SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial, is_measured
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, distinguishing
 
@@ -41,21 +41,21 @@ class Archive:
         self.record = replace(self.record, trials=trials, status=status, updated=time.time())
         self.record.write(self.path)
 
-    def measured(self, spec: RunSpec, label: RunLabel) -> RunFolder | None:
+    def measured(self, spec: RunSpec) -> RunFolder | None:
         """A folder, of this sweep or an earlier one, that holds the run's result."""
         sweeps = (self.record, *self._earlier)
-        attempts = (folder for sweep in sweeps for folder in self._attempts(sweep, spec, label))
-        return next(filter(is_measured, attempts), None)
+        attempts = (folder for sweep in sweeps for folder in self._attempts(sweep, spec))
+        return next(filter(holds_result, attempts), None)
 
-    def unfinished(self, spec: RunSpec, label: RunLabel) -> RunFolder | None:
-        return next(filter(is_unfinished, self._attempts(self.record, spec, label)), None)
+    def unfinished(self, spec: RunSpec) -> RunFolder | None:
+        return next(filter(is_unfinished, self._attempts(self.record, spec)), None)
 
     def folder_for(self, spec: RunSpec, label: RunLabel) -> tuple[RunFolder, bool]:
         """The run's folder, and whether it already holds the result."""
-        source = self.measured(spec, label)
+        source = self.measured(spec)
         if source and source.path.parent == self.path:
             return source, True
-        if not source and (folder := self.unfinished(spec, label)):
+        if not source and (folder := self.unfinished(spec)):
             folder.write_spec(spec.with_values({"resume": str(folder.path.absolute())}))
             return folder, False
         stem = f"{label.trial:03d}-{slug(label.name)}"
@@ -65,56 +65,38 @@ class Archive:
         folder.write_spec(spec)
         label.write(folder)
         if source:  # the result last: it is what marks a folder as done
-            for file in (
-                source.events_file,
-                source.samples_file,
-                source.log_file,
-                source.result_file,
-            ):
-                if file.exists():
+            for file in (source.events_file, source.samples_file, source.log_file):
+                with suppress(FileNotFoundError):
                     shutil.copyfile(file, folder.path / file.name)
+            shutil.copyfile(source.result_file, folder.result_file)
         elif pins := hub.pins(spec.model, self.record.commits):  # the hub may move meanwhile
             folder.emit("setup", effective=pins)
         return folder, source is not None
 
-    def _attempts(self, sweep: SweepRecord, spec: RunSpec, label: RunLabel) -> Iterator[RunFolder]:
+    def _attempts(self, sweep: SweepRecord, spec: RunSpec) -> Iterator[RunFolder]:
         """The folders in which a sweep made this very run, on inputs that have not changed."""
         if _has_moved(sweep, self.record, map(str, hub.repos_of(spec))):
             return
-        # The sweep may know of modules that a run of an earlier version did not record.
-        known = {name: sweep.data[name] for name in label.inputs if name in sweep.data}
-        wanted = spec.with_environment().hash()
-        for path in sorted((self.path.parent / sweep.name).glob(f"*-{label.identity}")):
-            folder = RunFolder(path)
+        for path in sorted((self.path.parent / sweep.name).glob(f"*-{identity(spec)}")):
+            folder, inputs = RunFolder(path), fingerprints(spec)
+            # The sweep may know of modules that a run of an earlier version did not record.
+            known = {name: sweep.data[name] for name in inputs if name in sweep.data}
             with suppress(BadInput):
                 # It may have been resumed by hand since, to more steps.
-                is_same = folder.read_spec().with_environment().hash() == wanted
-                if is_same and not outdated(known | RunLabel.read(folder).inputs, label.inputs):
+                was, now = (one.with_environment().hash() for one in (folder.read_spec(), spec))
+                if was == now and not outdated(known | RunLabel.read(folder).inputs, inputs):
                     yield folder
 
 
-def run_folders(sweep: Path) -> list[RunFolder]:
-    return [RunFolder(file.parent) for file in sorted(sweep.glob("*/run.json"))]
-
-
-def is_measured(folder: RunFolder) -> bool:
+def holds_result(folder: RunFolder) -> bool:
     with suppress(BadInput):
-        if folder.result_file.exists():
-            result = RunResult.read(folder.path)
-            return result.status in MEASURED and result.message != JOB_TIMEOUT
+        return folder.result_file.exists() and is_measured(RunResult.read(folder.path))
     return False
 
 
 def is_unfinished(folder: RunFolder) -> bool:
     """Whether the run can go on from a checkpoint, or its worker may yet write one."""
-    return folder.is_being_run() or bool(folder.last_checkpoint() and not is_measured(folder))
-
-
-def close_killed(folder: RunFolder) -> None:
-    """Give a result to a run that was killed with its sweep, unless a worker is there to do so."""
-    if not folder.result_file.exists() and not folder.is_being_run():
-        folder.record_end("interrupted", "The sweep's process was killed.")
-        folder.conclude()
+    return folder.is_being_run() or bool(folder.last_checkpoint() and not holds_result(folder))
 
 
 def _with_first_known(stored: list[SweepRecord], new: SweepRecord) -> list[SweepRecord]:
@@ -177,4 +159,5 @@ def _changes(old: SweepRecord, new: SweepRecord) -> list[str]:
     for name in ("sampler", "objectives", "constraints", "seeds", "tune", "tune_runs"):
         if getattr(old, name) != getattr(new, name):
             changes.append(f"{name}: {getattr(old, name)} became {getattr(new, name)}")
-    return [f"Since {old.name}, {change}." for change in changes]
+    outcome = "This is a new sweep. It takes over only runs that it would repeat exactly."
+    return [*(f"Since {old.name}, {change}." for change in changes), outcome] if changes else []

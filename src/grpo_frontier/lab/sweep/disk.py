@@ -7,7 +7,23 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.models import parameter_count
+from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.spec import RunSpec, sizing
+
+
+def forecast(plan: Plan, archive: Archive) -> str | None:
+    """`check` for the runs that are still to make."""
+    if not plan.keeps_weights:
+        return None
+    done = {trial.key for trial in archive.record.trials if plan.stands(trial)}
+    if not plan.grid:
+        runs = ((plan.total or 0) - len(done)) * max(1, len(plan.seeds))
+        return check(plan.examples, runs, archive.path)
+    points = [point for key, point in list(plan.grid.items())[: plan.total] if key not in done]
+    specs = [plan.run_spec(overrides) for point in points for overrides in plan.runs(point)]
+    specs = [spec for spec in specs if not archive.measured(spec)]
+    return check(specs, len(specs), archive.path)
 
 
 def check(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
@@ -32,14 +48,14 @@ def check(specs: Sequence[RunSpec], runs: int, folder: Path) -> str | None:
     amount = f"about {_size(each)} a run, and {_size(each * runs)} for {runs:,}"
     if not all(counts.values()):
         amount = f"{runs:,} in all, each as large as the model or more"
-    forecast = f"Each run will save {' and '.join(kept)}: {amount}"
+    saved = f"Each run will save {' and '.join(kept)}: {amount}"
     shrink = f"To keep only the measurements, add {' '.join(kept.values())}."
     if each * runs > free:
         raise BadInput(
-            f"{forecast}; only {_size(free)} is free in {existing}. No run was started. {shrink} "
+            f"{saved}; only {_size(free)} is free in {existing}. No run was started. {shrink} "
             "Or make fewer runs, or set output_dir to a folder on a larger disk."
         )
-    return f"{forecast}; {_size(free)} is free. {shrink}"
+    return f"{saved}; {_size(free)} is free. {shrink}"
 
 
 def _bytes_kept(spec: RunSpec) -> float:

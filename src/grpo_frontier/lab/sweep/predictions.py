@@ -9,12 +9,11 @@ from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.lab.results.sweep import PREDICTED, Trial
 from grpo_frontier.lab.sweep.fit import strategy
-from grpo_frontier.lab.sweep.fit.trials import with_headroom
-from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.lab.sweep.fit.plan import FitPlan
+from grpo_frontier.lab.sweep.plan import Plan, Settled
 from grpo_frontier.spec.cards import CONTEXT_GIB
 from grpo_frontier.spec.levers import exact_levers
-from grpo_frontier.spec.prediction import PEAK, CannotPredict, Prediction
+from grpo_frontier.spec.prediction import PEAK, CannotPredict
 
 
 class TrialPredictions:
@@ -26,29 +25,32 @@ class TrialPredictions:
         self.predictor = Predictor(f"{gib + CONTEXT_GIB:f}GiB" if gib else None)
         self.remedies: Remedies | None = None  # of a fit, once it has begun
 
-    def next_of_fit(self, settled: dict[str | None, Trial]) -> Point | None:
-        plan = self._plan
-        try:
-            self.remedies = Remedies(self.predictor, self._for_fit, plan.fixed, plan.pinned)
-            levers = exact_levers(self.remedies.levers, plan.pinned)
-            reasoning = strategy.by_prediction(self.remedies, levers)
-        except CannotPredict as part:
-            self._note(f"fit cannot model {part}. It tries your settings, and then the leanest.")
-            reasoning = strategy.without_prediction(plan.levers, plan.gpu_levers)
-        try:
+    def next_of_fit(self, plan: FitPlan, settled: Settled) -> Point | None:
+        if len(settled) >= strategy.MOST_TRIALS:
+            return None
+        with self.predictor:  # it ends here, so that the trial can have its memory
+            try:
+                remedies = Remedies(self.predictor, plan.predicted_spec, plan.fixed, plan.pinned)
+                levers, self.remedies = exact_levers(remedies.levers, plan.pinned), remedies
+                reasoning = strategy.by_prediction(remedies, levers)
+            except CannotPredict as part:
+                self._note(f"fit cannot model {part}. It tries your settings, then the leanest.")
+                reasoning = strategy.without_prediction(plan.levers)
             return strategy.next_trial(reasoning, lambda point: settled.get(plan.key(point)))
-        finally:
-            self.predictor.close()
 
     def before_running(self, trial: Trial, point: Point) -> Trial:
         """The trial with its prediction, if it has one, and ended if it is to be skipped."""
-        factor = self._plan.settings.skip_predicted
         if self.remedies and (prediction := self.remedies.at(point)):
             return replace(trial, predicted=prediction.summary)
-        spec = self._plan.spec(point)
+        factor, spec = self._plan.settings.skip_predicted, self._plan.spec(point)
         if not (factor and (spec.budget.device_gib or spec.budget.host_gib)):
             return trial
-        if (prediction := self._of(spec)) is None:
+        try:
+            prediction = self.predictor(spec)
+        except CannotPredict as part:
+            self._note(f"A setting is run unpredicted, as the predictor cannot model {part}.")
+            return trial
+        except BadInput:  # the run will say so, and leave a record of it
             return trial
         trial = replace(trial, predicted=prediction.summary)
         if prediction.load <= factor:
@@ -58,17 +60,3 @@ class TrialPredictions:
             f"it would take {prediction.load:.2f} times its budget."
         )
         return replace(trial, status=PREDICTED, phase=prediction.phase, message=message)
-
-    def _of(self, spec: RunSpec) -> Prediction | None:
-        try:
-            return self.predictor(spec)
-        except CannotPredict as part:
-            self._note(f"A setting is run unpredicted, as the predictor cannot model {part}.")
-        except BadInput:  # the run will say so, and leave a record of it
-            pass
-        return None
-
-    def _for_fit(self, point: Point) -> RunSpec:
-        """On the real task, whose data and rewards take memory too."""
-        spec = self._plan.composer.spec(self._plan.overrides(point))
-        return spec.with_values(with_headroom(spec, self._plan.settings.headroom))

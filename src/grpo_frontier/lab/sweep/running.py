@@ -1,34 +1,34 @@
-"""A trial in progress: its tuning runs, its seeds in turn, and the pruner's say after each step."""
+"""A trial in progress: its tuning runs, and then its seeds in turn.
+
+Several trials share one thread. So whatever waits is a generator, which yields to the other trials
+and returns its result in the end.
+"""
 
 import math
 import shutil
 import statistics
 import time
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from optuna.exceptions import UpdateFinishedTrialError
-
-from grpo_frontier.lab.config.space import as_overrides
+from grpo_frontier.lab.config.space import Point, as_overrides
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
-from grpo_frontier.lab.results.frontier import excesses, judged
+from grpo_frontier.lab.results.frontier import excesses
 from grpo_frontier.lab.results.labels import RunLabel, name_from
-from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, NOT_EXACT, PREDICTED, Trial
+from grpo_frontier.lab.results.sweep import PREDICTED, Trial, is_job_timeout, is_measured
 from grpo_frontier.lab.runs.process import Worker
-from grpo_frontier.lab.sweep.archive import Archive, is_measured
-from grpo_frontier.lab.sweep.fit.trials import as_tried
-from grpo_frontier.lab.sweep.launchers import Job, Placement
+from grpo_frontier.lab.sweep import ladder, tuning
+from grpo_frontier.lab.sweep.archive import Archive
+from grpo_frontier.lab.sweep.launchers import Placement
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.lab.sweep.predictions import TrialPredictions
-from grpo_frontier.lab.sweep.search import Claim
 from grpo_frontier.lab.sweep.study import Study
-from grpo_frontier.lab.sweep.tuning import Tuning
 from grpo_frontier.lab.tracking.live import Tracker
 from grpo_frontier.records import Event, RunFolder, RunResult
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.records.metrics import describe
+from grpo_frontier.records.stops import SignalLog
 from grpo_frontier.spec.sizing import keeps_checkpoint
 
-_BEAT_S = 20
 _PRUNED = "Pruned: its reward was below the median of the finished trials at the same step."
 
 
@@ -42,186 +42,163 @@ class SweepContext:
     placement: Placement
     tracker: Tracker
     board: Board
-    predictions: TrialPredictions
+    signals: SignalLog
+
+
+class _CutOff(Exception):
+    """The trial was ended from outside, which says nothing of its setting: (status, message)."""
 
 
 class RunningTrial:
-    def __init__(self, sweep: SweepContext, claim: Claim) -> None:
-        self._sweep, self._handle, self._point = sweep, claim.handle, claim.point
-        self._tuning = Tuning(sweep.plan, claim.point)
-        self._trial = sweep.predictions.before_running(claim.trial, claim.point)
-        self._to_run = [] if self._trial.status == PREDICTED else sweep.plan.runs(claim.point)
-        self._results: list[RunResult] = []
-        self._run: tuple[Worker | Job, RunProgress] | None = None
-        self._ended: RunResult | None = None  # of the run in hand
-        self._resumed_at = 0  # the step from which the run in hand went on
-        self._rewards: dict[int, float] = {}  # by step
+    def __init__(self, sweep: SweepContext, trial: Trial, point: Point) -> None:
+        self._sweep, self._trial, self._point = sweep, trial, point
+        self._rewards: dict[int, float] = {}  # by step, of the run that decides on pruning
         self._best_mean = -math.inf
-        self._stop_reason: str | None = None
-        self._beat_at = time.monotonic() + _BEAT_S
+        self._is_pruned = False
         self.reused = True  # until a worker is started
-        self._began = time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
+        self.began = time.monotonic()
+        self._work = self._from_start_to_finish()
 
     def poll(self) -> Trial | None:
         """The finished trial, once the study has been told of it."""
-        if self._run:
-            worker, progress = self._run
-            result = self.tend()
-            self._keep_study_posted(progress.advance())
-            if result is None:
-                return None
-            self._end_run(worker, progress, result)
-        while self._to_run and not self._stop_reason:
-            if self._results and self._results[-1].status != "ok":
+        return next(self._work)
+
+    def _from_start_to_finish(self) -> Iterator[Trial | None]:
+        plan = self._sweep.plan
+        try:
+            if self._trial.status != PREDICTED:
+                tuned, at_edge = yield from tuning.tune(plan, self._point, self._try)
+                command = plan.command(self._point | tuned) if tuned else self._trial.overrides
+                self._trial = replace(self._trial, tuned=tuned, at_edge=at_edge, overrides=command)
+                yield from self._measure(self._point | tuned)
+        except _CutOff as cut:
+            self._trial = replace(self._trial, status=cut.args[0], message=cut.args[1])
+        self._sweep.study.tell(self._trial, excesses(self._trial, plan.constraints))
+        yield self._trial
+
+    def _try(self, values: Point) -> Generator[None, None, ladder.Outcome]:
+        """Make a tuning run."""
+        plan, earlier = self._sweep.plan, self._trial.tuning
+
+        def record(status: str, runs: list[str], score: float | None = None) -> None:
+            entry = {"values": values, "status": status, "score": score, "runs": runs}
+            self._trial = replace(self._trial, tuning=[*earlier, entry])
+
+        if 0 in values.values() or not plan.key_if_valid(self._point | values):
+            record("invalid", [])
+            return ladder.Outcome("invalid")
+        name = f"{self._trial.name} tuning {name_from(as_overrides(values))}"
+        folder, done = yield from self._folder(tuning.overrides(plan, self._point, values), name)
+        record("running", [folder.path.name])
+        result = yield from self._result(folder, done)
+        score = result.summary.get(tuning.SCORE) if result.status == "ok" else None
+        record(result.status, [folder.path.name], score)
+        if result.status == "interrupted" or is_job_timeout(result):
+            raise _CutOff(result.status, result.message)
+        outcome = result.status if score is None else f"{tuning.SCORE} {score:.3f}"
+        terminal.say(f"  {name}: {outcome}")
+        curve = [m["reward/mean"] for m in folder.curves().values() if "reward/mean" in m]
+        return ladder.Outcome(result.status, score, ladder.standard_error(curve))
+
+    def _measure(self, point: Point) -> Generator[None, None, None]:
+        """Run each seed, until one fails. The first seed's curve decides on pruning."""
+        plan = self._sweep.plan
+        results: list[RunResult] = []
+        for overrides in plan.runs(point):
+            folder, done = yield from self._folder(overrides)
+            runs = self._trial.runs | {folder.path.name: RunLabel.read(folder).id}
+            self._trial = replace(self._trial, runs=runs)
+            may_prune = plan.settings.prunes and not results
+            results.append((yield from self._result(folder, done, may_prune)))
+            if results[-1].status != "ok":
                 break
-            if not self._start_run():
-                return None
-        return self._finish()
+        self._trial = plan.judged(self._trial, results)
+        if self._is_pruned:
+            self._trial = replace(self._trial, status="pruned", message=_PRUNED)
 
-    def tend(self) -> RunResult | None:
-        """Keep the run in hand going, without touching the study. Its result, once it has one."""
-        if self._run and self._ended is None:
-            self._ended = self._run[0].poll()
-        return self._ended
-
-    def is_running(self) -> bool:
-        return self._run is not None and self.tend() is None
-
-    def stop(self, reason: str) -> None:
-        self._stop_reason = self._stop_reason or reason
-        if self._run:
-            self._run[0].stop(reason)
-
-    def kill(self) -> None:
-        if self._run:
-            self._run[0].kill()
-
-    def close(self) -> None:
-        if self._run:
-            self._run[0].close()
-
-    def _start_run(self) -> bool:
-        """True if the run's result was there already."""
-        sweep, trial, tried = self._sweep, self._trial, self._tuning.values
-        sweep.plan.check_data()  # a trial's seeds must all see the same
-        overrides = self._tuning.overrides() if tried else self._to_run[0]
-        spec = sweep.plan.run_spec(overrides)
-        name = f"{trial.name} seed={spec.seed}" if sweep.plan.seeds else trial.name
-        name = f"{trial.name} tuning {name_from(as_overrides(tried))}" if tried else name
-        on_base = sweep.plan.composer.on_base(overrides)
-        label = RunLabel.of(spec, name, on_base, sweep.archive.record.name, trial.number)
-        if (earlier := sweep.archive.unfinished(spec, label)) and earlier.is_being_run():
+    def _folder(
+        self, overrides: Sequence[str], tuning_name: str | None = None
+    ) -> Generator[None, None, tuple[RunFolder, bool]]:
+        """The run's folder once no worker is in it, and whether it already holds the result."""
+        sweep, plan, trial = self._sweep, self._sweep.plan, self._trial
+        plan.check_data()
+        spec = plan.run_spec(overrides)
+        earlier = sweep.archive.unfinished(spec)
+        while earlier and earlier.is_being_run() and not sweep.signals.count:
             sweep.board.note_once(f"Waiting for the worker that is still at work in {earlier.path}")
-            self._keep_study_posted([])
-            return False
+            yield
+        if sweep.signals.count:
+            raise _CutOff("interrupted", sweep.signals.reason)
         # A process's first step is not timed, so two steps that are made apart give no time.
         is_untimed = earlier and (earlier.last_checkpoint(), spec.train.steps) == (1, 2)
-        if earlier and is_untimed and self.reused and sweep.plan.judges_time:
+        if earlier and is_untimed and any(describe(name).unit == "s" for name in plan.metrics):
             shutil.rmtree(earlier.checkpoints_dir)
             sweep.tracker.finish(earlier.path)
-        folder, done = sweep.archive.folder_for(spec, replace(label, tuning=bool(tried)))
-        if tried:
-            self._trial = self._tuning.started(trial, folder)
-        else:
-            runs = trial.runs | {folder.path.name: RunLabel.read(folder).id}
-            self._trial = replace(trial, runs=runs)
-        with suppress(UpdateFinishedTrialError):
-            sweep.study.note(self._handle, self._trial)
-        self._keep_study_posted(folder.read_events()[0])
-        if done:
-            self._take(folder, RunResult.read(folder.path))
-            sweep.tracker.finish(folder.path)
-            return True
-        self.reused, self._resumed_at = False, folder.last_checkpoint() or 0
-        if self._resumed_at:
-            sweep.board.note_once(f"{name} resumes from step {self._resumed_at}.")
-        progress = RunProgress(sweep.board, folder, name, spec.train.steps)
-        self._run = sweep.placement.start(folder, spec, saves=not sweep.plan.worst_case), progress
-        sweep.tracker.follow(folder.path)
-        return False
+        name = tuning_name or (f"{trial.name} seed={spec.seed}" if plan.seeds else trial.name)
+        on_base = plan.composer.on_base(overrides)
+        label = RunLabel.of(spec, name, on_base, sweep.archive.record.name, trial.number)
+        return sweep.archive.folder_for(spec, replace(label, tuning=bool(tuning_name)))
 
-    def _end_run(self, worker: Worker | Job, progress: RunProgress, result: RunResult) -> None:
-        self._run = self._ended = None
-        folder = worker.folder
-        progress.close()
-        self._sweep.placement.release(folder)
-        self._remove_unwanted(folder, folder.read_spec())
-        has_advanced = (folder.last_checkpoint() or 0) > self._resumed_at
-        if result.message == JOB_TIMEOUT and has_advanced and not self._stop_reason:
-            return  # another job takes it up
-        self._take(folder, _with_all_its_hardware(folder, result))
+    def _result(
+        self, folder: RunFolder, done: bool, may_prune: bool = False
+    ) -> Generator[None, None, RunResult]:
+        self._sweep.study.note(self._trial)
+        if may_prune:
+            self._report(folder.read_events()[0])
+        result = RunResult.read(folder.path) if done else None
+        while result is None:
+            result = yield from self._run(folder, may_prune)
         self._sweep.tracker.finish(folder.path)
+        return result
 
-    def _remove_unwanted(self, folder: RunFolder, spec: RunSpec) -> None:
-        """If a budget ended a run before it saved its model, the checkpoint stands for that."""
-        is_over = is_measured(folder) and (folder.model_dir.exists() or not spec.train.save_model)
-        unwanted = []
-        if self._sweep.plan.worst_case:  # written only for the memory that writing them takes
-            unwanted = [folder.model_dir, folder.best_model_dir, folder.checkpoints_dir]
-        elif (is_over or self._stop_reason == _PRUNED) and not keeps_checkpoint(spec.train):
-            unwanted = [folder.checkpoints_dir]
-        for path in unwanted:
-            shutil.rmtree(path, ignore_errors=True)
+    def _run(self, folder: RunFolder, may_prune: bool) -> Generator[None, None, RunResult | None]:
+        """Run one worker. None if its job ran out of time, and another job is to take it up."""
+        sweep, spec, name = self._sweep, folder.read_spec(), RunLabel.read(folder).name
+        self.reused, resumed_at = False, folder.last_checkpoint() or 0
+        if resumed_at:
+            sweep.board.note_once(f"{name} resumes from step {resumed_at}.")
+        progress = RunProgress(sweep.board, folder, name, spec.train.steps)
+        worker = sweep.placement.start(folder, spec, saves=sweep.plan.keeps_weights)
+        sweep.tracker.follow(folder.path)
+        result = None
+        while result is None:
+            yield
+            result, events = sweep.placement.poll(worker), progress.advance()
+            step = self._report(events) if may_prune else 0
+            is_due = result is None and step >= max(2, spec.train.steps // 3)
+            if is_due and self._best_mean < sweep.study.median_at(step):
+                self._is_pruned = True
+                worker.stop(_PRUNED)
+                if isinstance(worker, Worker):  # it needs no time to save
+                    worker.kill()
+        progress.close()
+        self._is_pruned &= result.status == "interrupted"  # it may have finished just then
+        # If a budget ended a run before it saved its model, the checkpoint stands for that.
+        is_over = is_measured(result) and (folder.model_dir.exists() or not spec.train.save_model)
+        if not sweep.plan.keeps_weights:
+            for path in (folder.model_dir, folder.best_model_dir, folder.checkpoints_dir):
+                shutil.rmtree(path, ignore_errors=True)
+        elif (is_over or self._is_pruned) and not keeps_checkpoint(spec.train):
+            shutil.rmtree(folder.checkpoints_dir, ignore_errors=True)
+        has_advanced = (folder.last_checkpoint() or 0) > resumed_at
+        if is_job_timeout(result) and has_advanced and not sweep.signals.count:
+            sweep.plan.check_data()
+            return None
+        return _with_all_its_hardware(folder, result)
 
-    def _take(self, folder: RunFolder, result: RunResult) -> None:
-        if not self._tuning.values:
-            self._results.append(result)
-            del self._to_run[0]
-            return
-        # A run that was cut off from outside says nothing of its value, and ends the trial.
-        cut_off = result.status == "interrupted" or result.message == JOB_TIMEOUT
-        self._trial = self._tuning.ended(self._trial, folder, result, counts=not cut_off)
-        if cut_off:
-            self._trial = replace(self._trial, status=result.status, message=result.message)
-        self._to_run = [] if cut_off else self._sweep.plan.runs(self._point | self._trial.tuned)
-
-    def _keep_study_posted(self, events: list[Event]) -> None:
-        with suppress(UpdateFinishedTrialError):  # another process took this one for dead
-            if time.monotonic() > self._beat_at:
-                self._beat_at = time.monotonic() + _BEAT_S
-                self._sweep.study.beat(self._handle)
-            if not self._sweep.plan.prunes or self._results or self._tuning.values:
-                return  # the first seed's curve decides
-            for event in events:
-                if event.kind == "step" and event.step and "reward/mean" in event.metrics:
-                    self._prune_if_lagging(event.step, event.metrics["reward/mean"])
-
-    def _prune_if_lagging(self, step: int, reward: float) -> None:
-        if step in self._rewards:  # a resumed run makes the steps after its checkpoint again
-            return
-        self._rewards[step] = reward
-        # One step's reward is mostly the luck of its prompts; the mean so far is steadier.
-        mean = statistics.fmean(self._rewards.values())
-        self._handle.report(mean, step)
-        self._best_mean = max(self._best_mean, mean)
-        if not self._run or step < max(2, self._sweep.plan.spec(self._point).train.steps // 3):
-            return
-        if self._best_mean < self._sweep.study.median_at(step):
-            self.stop(_PRUNED)
-            if isinstance(self._run[0], Worker):  # it needs no time to save
-                self.kill()
-
-    def _finish(self) -> Trial:
-        plan, trial = self._sweep.plan, self._trial
-        if self._results:
-            trial = judged(trial, self._results, plan.settings.objectives, plan.constraints)
-        if plan.worst_case and trial.status == "ok":
-            command = as_tried(trial.overrides, plan.spec(self._point), trial.summary)
-            trial = replace(trial, overrides=command)
-        if plan.worst_case and plan.is_lossier(self._point):
-            trial = replace(trial, broken=[*trial.broken, NOT_EXACT])
-        cut_short = trial.status in ("running", "interrupted") or (
-            trial.status == "ok" and self._to_run
-        )
-        if self._stop_reason and cut_short:
-            status = "pruned" if self._stop_reason == _PRUNED else "interrupted"
-            trial = replace(trial, status=status, message=self._stop_reason, broken=[])
-        self._sweep.study.tell(self._handle, trial, excesses(trial, plan.constraints))
-        return trial
+    def _report(self, events: Sequence[Event]) -> int:
+        """Give the study the reward of each new step. Returns the last of those steps, or 0."""
+        last = 0
+        for event in events:
+            # A resumed run makes the steps after its checkpoint again.
+            is_new = event.kind == "step" and event.step not in self._rewards
+            if is_new and event.step and "reward/mean" in event.metrics:
+                last, self._rewards[event.step] = event.step, event.metrics["reward/mean"]
+                # One step's reward is mostly the luck of its prompts; the mean so far is steadier.
+                mean = statistics.fmean(self._rewards.values())
+                self._best_mean = max(self._best_mean, mean)
+                self._sweep.study.report(self._trial, last, mean)
+        return last
 
 
 def _with_all_its_hardware(folder: RunFolder, result: RunResult) -> RunResult:

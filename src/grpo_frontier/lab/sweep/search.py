@@ -1,8 +1,8 @@
 """Choosing the next trial, so that no worker is spent on an invalid or a repeated setting."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import optuna
 from optuna.distributions import CategoricalDistribution, IntDistribution
@@ -17,48 +17,35 @@ from optuna.samplers import (
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import Dimension, Point, Value
-from grpo_frontier.lab.results.sweep import JOB_TIMEOUT, PREDICTED, Trial
-from grpo_frontier.lab.sweep.fit.strategy import MOST_TRIALS
-from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan
-from grpo_frontier.lab.sweep.predictions import TrialPredictions
+from grpo_frontier.lab.results.sweep import Trial
+from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan, Settled
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.spec import limits
 
-_NO_RUN = ("invalid", "duplicate")
-
-
-@dataclass(frozen=True)
-class Claim:
-    handle: optuna.Trial
-    trial: Trial
-    point: Point
+Claim = tuple[Trial, Point]
 
 
 def current(trials: list[Trial]) -> list[Trial]:
     """For each setting that was given a worker, its latest trial."""
-    latest = {t.key: t for t in trials if t.key and t.status not in _NO_RUN}
+    latest = {t.key: t for t in trials if t.key and t.status not in ("invalid", "duplicate")}
     return sorted(latest.values(), key=lambda trial: trial.number)
 
 
 class Search:
     def __init__(
-        self, plan: Plan, study: Study, predictions: TrialPredictions | None = None
+        self, plan: Plan, study: Study, choose: Callable[[Settled], Point | None] | None = None
     ) -> None:
-        self._plan, self._study = plan, study
-        self._predictions = predictions or TrialPredictions(plan, True, lambda note: None)
-        self._mine: set[int] = set()
-        # These lack a result. Running the command again tries them again, once.
-        self._unmeasured = {
-            trial.number
-            for trial in study.trials()
-            if trial.status in ("crashed", PREDICTED)
-            or trial.message == JOB_TIMEOUT
-            or (trial.pruned and not plan.prunes)
+        """`choose` gives each next point in place of the grid or the sampler."""
+        self._plan, self._study, self._choose = plan, study, choose
+        self._most = plan.total or limits.GRID
+        # Running the command again tries each of these once more.
+        self._without_result = {
+            t.number for t in study.trials() if t.status != "running" and not plan.stands(t)
         }
-        self._exhausted = False
+        self._is_exhausted = False
+        self.is_waiting = False  # whether any process had a trial in hand when `next` last looked
 
-    def settled(self, trials: list[Trial]) -> dict[str | None, Trial]:
-        """The trials, by key, that are done or in hand and must not be run again."""
+    def settled(self, trials: list[Trial]) -> Settled:
         return {trial.key: trial for trial in current(trials) if not self._is_owed(trial)}
 
     def next(self) -> Claim | None:
@@ -66,49 +53,56 @@ class Search:
         while True:
             trials = self._study.trials()
             settled = self.settled(trials)
-            if len(settled) >= (self._plan.total or limits.GRID):
+            self.is_waiting = any(trial.status == "running" for trial in settled.values())
+            if len(settled) >= self._most:
                 return None
-            point = self._determined(trials, settled)
-            if point is None:
-                if self._plan.settings.sampler in ("grid", "fit") or self._exhausted:
-                    return None
-                handle, point = self._sample(trials)
-                if claim := self._claim(handle, point):
-                    return claim
-                # Left alone, a sampler that has converged would go on suggesting the same point.
-                point = self._untried_near(point, random.Random(handle.number))
-                if point is None:
-                    self._exhausted = True
-                    return None
-            if claim := self._claim(self._ask_for(point), point):
+            if (point := self._determined(trials, settled)) is not None:
+                claim = self._claim_given(point)
+            elif self._plan.settings.is_search and not self._is_exhausted:
+                claim = self._claim_sampled(len(trials))
+            else:
+                return None
+            if claim:
                 return claim
 
     def _is_owed(self, trial: Trial) -> bool:
-        if trial.number in self._mine:
-            return False
-        return trial.status == "interrupted" or trial.number in self._unmeasured
+        is_open = trial.status == "interrupted" or trial.number in self._without_result
+        return is_open and trial.number not in self._study.mine
 
-    def _determined(self, trials: list[Trial], settled: dict[str | None, Trial]) -> Point | None:
+    def _determined(self, trials: list[Trial], settled: Settled) -> Point | None:
         """The next point, where it is not the sampler's to choose."""
         plan = self._plan
+        if self._choose:
+            return self._choose(settled)
         if plan.settings.sampler == "grid":
             return next((point for key, point in plan.grid.items() if key not in settled), None)
-        if plan.settings.sampler == "fit":
-            return self._predictions.next_of_fit(settled) if len(settled) < MOST_TRIALS else None
-        owed = (trial for trial in current(trials) if self._is_owed(trial))
-        points = ((plan.point_of(trial), trial.key) for trial in owed)
-        return next((point for point, key in points if plan.key_if_valid(point) == key), None)
+        owed = ((plan.point_of(t), t.key) for t in current(trials) if self._is_owed(t))
+        return next((point for point, key in owed if plan.key_if_valid(point) == key), None)
 
-    def _sample(self, trials: list[Trial]) -> tuple[optuna.Trial, Point]:
+    def _claim_given(self, point: Point) -> Claim | None:
+        handle = self._study.ask(PartialFixedSampler(point, RandomSampler()))
+        for dimension in self._plan.dimensions:
+            if dimension.key in point:
+                self._study.database.patiently(_suggest, handle, dimension)
+        return self._claim(handle.number, point)
+
+    def _claim_sampled(self, position: int) -> Claim | None:
         """Ask the sampler for groups first, and then for each key that those leave an effect."""
-        self._study.optuna.sampler = self._sampler(len(trials))
-        handle = self._study.optuna.ask()
+        plan, handle = self._plan, self._study.ask(self._sampler(position))
         point: Point = {}
-        left = sorted(self._plan.dimensions, key=lambda dimension: not dimension.is_group)
-        while dimension := next((item for item in left if self._plan.matters(item, point)), None):
-            point[dimension.key] = _suggest(handle, dimension)
+        left = sorted(plan.dimensions, key=lambda dimension: not dimension.is_group)
+        while dimension := next((item for item in left if plan.matters(item, point)), None):
+            point[dimension.key] = self._study.database.patiently(_suggest, handle, dimension)
             left.remove(dimension)
-        return handle, point
+        if claim := self._claim(handle.number, point):
+            return claim
+        # Left alone, a sampler that has converged would go on suggesting the same point.
+        tried = {*self.settled(self._study.trials()), None}
+        for other in self._near(point, random.Random(handle.number)):
+            if plan.key_if_valid(other) not in tried:
+                return self._claim_given(plan.essential(other))
+        self._is_exhausted = True
+        return None
 
     def _sampler(self, position: int) -> BaseSampler:
         """Seeded by the study's length, so that a restart or a second process draws afresh."""
@@ -121,38 +115,29 @@ class Search:
             return NSGAIISampler(seed=seed, population_size=min(50, max(4, total // 5)))
         return RandomSampler(seed=seed)
 
-    def _ask_for(self, point: Point) -> optuna.Trial:
-        self._study.optuna.sampler = PartialFixedSampler(point, RandomSampler())
-        dimensions = [item for item in self._plan.dimensions if item.key in point]
-        return self._study.optuna.ask({item.key: item.distribution for item in dimensions})
+    def _claim(self, number: int, point: Point) -> Claim | None:
+        """Write the trial's setting into the study, and only then read the other trials.
 
-    def _claim(self, handle: optuna.Trial, point: Point) -> Claim | None:
-        trial = self._plan.described(handle.number, point)
+        Of two processes that choose the same setting at once, at least one then sees the other, and
+        gives way. If both do, the setting is free again.
+        """
+        plan, study = self._plan, self._study
         try:
-            point = self._plan.essential(point)
-            key, command = self._plan.key(point), self._plan.command(point)
-            trial = replace(self._plan.described(handle.number, point), key=key, overrides=command)
+            point = plan.essential(point)
         except BadInput as error:
-            self._study.tell(handle, replace(trial, status="invalid", message=str(error)), {})
+            invalid = replace(plan.described(number, point), status="invalid", message=str(error))
+            study.tell(invalid, {})
             return None
-        earlier = self._study.claim(handle, trial)
-        if earlier is None:
+        trial = plan.described(number, point)
+        trial = replace(trial, key=plan.key(point), overrides=plan.command(point))
+        study.note(trial)
+        others = self.settled([other for other in study.trials() if other.number != number])
+        if trial.key in others or len(others) >= self._most:
+            study.tell(replace(trial, status="duplicate"), {})
             return None
-        settled = self.settled(earlier)
-        if trial.key in settled or len(settled) >= (self._plan.total or limits.GRID):
-            self._study.tell(handle, replace(trial, status="duplicate"), {})
-            return None
-        self._mine.add(trial.number)
-        return Claim(handle, trial, point)
+        return trial, point
 
-    def _untried_near(self, point: Point, rng: random.Random) -> Point | None:
-        tried = {*self.settled(self._study.trials()), None}
-        for candidate in self._candidates(point, rng):
-            if self._plan.key_if_valid(candidate) not in tried:
-                return self._plan.essential(candidate)
-        return None
-
-    def _candidates(self, point: Point, rng: random.Random) -> Iterator[Point]:
+    def _near(self, point: Point, rng: random.Random) -> Iterator[Point]:
         """One key changed; then anything; then, in a space small enough, everything."""
         plan = self._plan
         for dimension in rng.choices(plan.dimensions, k=20) if plan.dimensions else ():

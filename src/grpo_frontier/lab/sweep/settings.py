@@ -7,6 +7,7 @@ from typing import Any, Self
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import written
 from grpo_frontier.lab.sweep import named
+from grpo_frontier.records.metrics import REWARD, describe
 from grpo_frontier.spec import limits
 from grpo_frontier.spec.fields import build, flatten, setting
 
@@ -57,6 +58,22 @@ class SweepSettings:
     @property
     def objectives(self) -> dict[str, str]:
         return dict.fromkeys(self.minimize, "minimize") | dict.fromkeys(self.maximize, "maximize")
+
+    @property
+    def is_search(self) -> bool:
+        return self.sampler not in ("grid", "fit")
+
+    @property
+    def may_prune(self) -> bool:
+        """A lagging reward curve says something only about an objective that is a reward."""
+        has_one_aim = len(self.objectives) == len(self.maximize) == 1
+        is_reward = has_one_aim and describe(self.maximize[0]).quantity is REWARD
+        return is_reward and self.prune is not False
+
+    @property
+    def prunes(self) -> bool:
+        """A grid is asked to measure every setting, and the best may be one that learns late."""
+        return self.may_prune and (self.prune or self.sampler != "grid")
 
     def _check(self) -> None:
         if len(self.objectives) < len(self.minimize) + len(self.maximize):

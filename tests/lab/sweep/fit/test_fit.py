@@ -6,7 +6,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources, summary, table
 from grpo_frontier.lab.report.analysis import analyses
 from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.sweep.fit.trials import worst_case
+from grpo_frontier.lab.sweep.fit.plan import worst_case
 from tests.lab.harness import printed_commands
 
 FIT = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "train.steps=500")

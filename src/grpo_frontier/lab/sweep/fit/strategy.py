@@ -51,9 +51,10 @@ def by_prediction(remedies: Remedies, levers: Sequence[Lever]) -> Reasoning:
         yield remedy.point
 
 
-def without_prediction(on_cpu: Sequence[Lever], on_gpu: Sequence[Lever]) -> Reasoning:
+def without_prediction(levers_on: Callable[[bool], Sequence[Lever]]) -> Reasoning:
+    """The user's own settings, and then the leanest. The first trial shows whether it has a GPU."""
     if not (first := (yield {})).feasible:
-        levers = on_gpu if first.hardware.get("gpu") else on_cpu
+        levers = levers_on(bool(first.hardware.get("gpu")))
         yield {lever.key: lever.leaner[-1] for lever in levers if lever.leaner}
 
 
