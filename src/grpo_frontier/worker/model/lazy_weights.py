@@ -33,6 +33,26 @@ class LazyWeight:
         return self.read()[index]
 
 
+def empty_model(make: Callable[[], Any]) -> Any:
+    """The model that `make` builds, without memory and without a draw from the random stream."""
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return make()
+
+
+def load_lazily(
+    make: Callable[[], Any], weights: dict[str, LazyWeight], **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model that `make` builds, with those weights, and transformers' report of its keys.
+
+    `options` are those of `from_pretrained`.
+    """
+    empty = empty_model(make)
+    options = {"config": empty.config, "dtype": empty.dtype, "output_loading_info": True} | options
+    with torch.random.fork_rng(devices=[]):
+        model, report = type(empty).from_pretrained(None, state_dict=weights, **options)
+    return model, report
+
+
 def stored_weights(source: ModelSource) -> dict[str, LazyWeight]:
     """By the checkpoint's own keys. No map outlives a read: its pages would count as resident."""
     weights: dict[str, LazyWeight] = {}

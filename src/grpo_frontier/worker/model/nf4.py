@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.worker.model import capabilities
-from grpo_frontier.worker.model.lazy_weights import LazyWeight
+from grpo_frontier.worker.model.lazy_weights import LazyWeight, empty_model, load_lazily
 from grpo_frontier.worker.model.source import ModelSource, optional_file
 
 # Where each quantised layer's original weight can be read again.
@@ -25,23 +25,14 @@ def load_quantized(
     make: Callable[[], Any], weights: dict[str, LazyWeight], device: torch.device
 ) -> tuple[Any, dict[str, Any]]:
     """The model that `make` builds, with those weights, and transformers' report of its keys."""
-    with torch.random.fork_rng(devices=[]):
-        with torch.device("meta"):
-            empty = make()
-        # With a float32 scale for every 64 weights, 0.5625 bytes each. Quantising the scales too
-        # would save 0.05 more, and add an operation to every product.
-        settings = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=empty.dtype
-        )
-        model, report = type(empty).from_pretrained(
-            None,
-            config=empty.config,
-            state_dict=weights,
-            dtype=empty.dtype,
-            quantization_config=settings,
-            device_map={"": device},
-            output_loading_info=True,
-        )
+    # With a float32 scale for every 64 weights, 0.5625 bytes each. Quantising the scales too
+    # would save 0.05 more, and add an operation to every product.
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=empty_model(make).dtype
+    )
+    model, report = load_lazily(
+        make, weights, quantization_config=settings, device_map={"": device}
+    )
     states = [p.quant_state for p in model.parameters() if getattr(p, "quant_state", None)]
     for state in states:  # the 16 values of the format are held once
         state.code = states[0].code
