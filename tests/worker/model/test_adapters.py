@@ -74,6 +74,7 @@ KINDS = {
     ),
     "tied ends": (TIED, lora(target_modules=["embed_tokens", "lm_head", "k_proj"])),
     "whole modules": (TIED, lora(modules_to_save=["lm_head", "mlp"])),
+    "kept tied": (TIED, lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)),
     "biases": ({"attention_bias": True}, lora(bias="all")),
     "dora": ({}, lora(target_modules="all-linear", use_dora=True)),
     "nothing of low rank": (
@@ -116,7 +117,7 @@ def test_an_adapter_of_either_class_of_a_vision_model_is_applied(made_on, tmp_pa
     )  # its vision tensors are not dropped either
 
 
-@pytest.mark.parametrize("targets", [["q_proj"], ["LAYERS.0.self_attn.q_proj"], "LAYERS.*q_proj"])
+@pytest.mark.parametrize("targets", [["LAYERS.0.self_attn.q_proj"], "^(LAYERS.*q_proj)$"])
 def test_an_adapter_with_the_names_of_transformers_4_is_applied(targets, tmp_path):
     new, old = "model.language_model", "language_model.model"
     base, folder = save_composite(tmp_path / "base", "gemma3"), tmp_path / "adapter"
@@ -148,7 +149,9 @@ def plain_adapter(tmp_path_factory):
 @pytest.mark.parametrize(
     "names",
     [
-        ("base_model.model.", "base_model.model._orig_mod."),
+        ("base_model.model.", "_orig_mod.base_model.model."),
+        ("base_model.model.", ""),
+        (".self_attn", "._checkpoint_wrapped_module.self_attn"),
         ("model.layers", "model.language_model.layers"),
     ],
 )

@@ -4,13 +4,14 @@ One layer is `model.layers.0` in a text class, `model.language_model.layers.0` i
 class, and `language_model.model.layers.0` under transformers 4. Only the wrappers differ.
 """
 
-import re
-
 from torch import nn
 
 PREFIX = "base_model.model."  # PEFT puts it before each saved name
 
-_WRAPPERS = ("base_model", "model", "language_model", "text_model", "module", "_orig_mod")
+_WRAPPERS = (
+    *("base_model", "model", "language_model", "text_model"),
+    *("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),  # torch's
+)
 _PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")  # inside an adapted module
 
 
@@ -29,16 +30,11 @@ def module_names(model: nn.Module) -> dict[str, str]:
     return {without_wrappers(n): n for n in names if n and n.rpartition(".")[2] not in _WRAPPERS}
 
 
-def key_mapping(model: nn.Module) -> dict[str, str]:
-    """For PEFT: patterns for the start of a name in any class, each with its start in `model`."""
-    wrappers, mapping = rf"^(({'|'.join(_WRAPPERS)})\.)*", {}
-    for bare, name in module_names(model).items():
-        if "." not in bare:
-            inner = r"(\.vision_model)?" if bare == "vision_tower" else ""
-            mapping[rf"{wrappers}{bare}{inner}(?=\.|$)"] = name
-    return mapping
-
-
-def renamed(name: str, mapping: dict[str, str]) -> str:
-    found = (re.sub(old, new, name) for old, new in mapping.items() if re.match(old, name))
-    return next(found, name)
+def renamed(name: str, names: dict[str, str]) -> str:
+    """`name`, with the module that it begins with spelt as `module_names` has it."""
+    parts = name.split(".")
+    for end in range(len(parts), 0, -1):
+        own = names.get(without_wrappers(".".join(parts[:end])))
+        if own and parts[end - 1] not in _PEFT_WRAPPERS:
+            return ".".join([own, *parts[end:]])
+    return name

@@ -17,17 +17,13 @@ from grpo_frontier.worker.model.adapter_files import AdapterFiles
 from grpo_frontier.worker.model.adapter_names import (
     PREFIX,
     is_within,
-    key_mapping,
+    module_names,
     renamed,
     without_wrappers,
 )
 
 # PEFT's other ways to start an adapter also change the base's weights, each time that it loads.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_FIELDS_WITH_NAMES = (
-    *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
-    *("rank_pattern", "alpha_pattern"),
-)
 _MOST_ROUNDING = 0.05  # the error of a merged change, relative to the change
 
 
@@ -83,13 +79,15 @@ def _apply(
         raise BadInput(f"{config.peft_type.value} adds to the prompt, and changes no weights")
     if damaged := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise BadInput(f"{damaged[0]} is not finite")
-    model = _class_made_on(whole, config, tensors)
+    model = _class_made_on(whole, tensors)
+    if model is None:
+        model, tensors = whole, _fitted(whole, config, tensors)
     rewritten = _overwritten(model, tensors)
     if resized:  # any new rows that it does not bring were drawn at random
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         rewritten |= {name for name, module in model.named_modules() if module in ends}
 
-    adapted = _loaded(model, config, files, tensors)
+    adapted = _loaded(model, config, tensors)
     expected = capabilities.some_logits(model)
     keeps_base = getattr(config, "init_lora_weights", True) in _INITS_THAT_KEEP_THE_BASE
     factors = lora.low_rank_factors(model) if keeps_base else {}
@@ -116,6 +114,9 @@ def _apply(
     rounding = _rounding(merged, model.dtype) if is_narrow else 0.0
     lora.untie_adapted_ends(model)
     adapted.merge_and_unload()
+    head = model.get_output_embeddings()  # PEFT's copy of a tied head has its sizes swapped.
+    if type(head) is nn.Linear:
+        head.out_features, head.in_features = head.weight.shape
     if kept:
         lora.add_factors(model, [kept], lora.START, set())
         lora.use_adapters(model, lora.START)
@@ -151,48 +152,66 @@ def _overwritten(model: nn.Module, tensors: dict[str, Tensor]) -> set[str]:
     return {name.rpartition(".")[0] for name, weight in named if weight in changed}
 
 
-def _class_made_on(whole: Any, config: Any, tensors: dict[str, Tensor]) -> Any:
-    """The class that has the tensors' names. Failing that `whole`, and `config` is renamed."""
-    keys = [key.removeprefix(PREFIX) for key in tensors]
+def _class_made_on(whole: Any, tensors: dict[str, Tensor]) -> Any | None:
+    """The checkpoint's own class or its text class, if one of them has the tensors' names."""
     for model in (whole, multimodal.text_model(whole)):
-        mapping = key_mapping(model)
-        if all(renamed(key, mapping) == key for key in keys):
+        names = module_names(model)
+        if all(_key_for(key, names) == key for key in tensors):
             return model
-    mapping, modules = key_mapping(whole), [name for name, _ in whole.named_modules()]
+    return None
+
+
+def _key_for(key: str, names: dict[str, str]) -> str:
+    return PREFIX + renamed(key.removeprefix(PREFIX), names)
+
+
+def _fitted(model: Any, config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under the model's names. `config` is changed to use those names too."""
+    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+
+    names, modules = module_names(model), dict(model.named_modules())
+    tensors = {_key_for(key, names): tensor for key, tensor in tensors.items()}
+    # A regular expression cannot be renamed, so the targets are the modules that have tensors.
+    mark = f".{PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]}"
+    owners = {key.removeprefix(PREFIX).partition(mark)[0] for key in tensors}
+    config.target_modules = {name for name in owners if hasattr(modules.get(name), "weight")}
+    config.exclude_modules = None
 
     def matches(name: str) -> bool:
         return any(map(re.compile(rf"(.*\.)?({name})").fullmatch, modules))
 
     def fitted(name: str) -> str:
-        return name if matches(name) else renamed(name, mapping)
+        return name if matches(name) else renamed(name, names)
 
-    for field in _FIELDS_WITH_NAMES:
-        if isinstance(names := getattr(config, field, None), dict):
-            setattr(config, field, {fitted(name): value for name, value in names.items()})
-        elif isinstance(names, str):
-            setattr(config, field, fitted(names))
-        elif names:
-            setattr(config, field, [fitted(name) for name in names])
+    for field in ("target_parameters", "modules_to_save", "rank_pattern", "alpha_pattern"):
+        if isinstance(given := getattr(config, field, None), dict):
+            setattr(config, field, {fitted(name): value for name, value in given.items()})
+        elif given:
+            setattr(config, field, [fitted(name) for name in given])
     # A wrong rank shows in a tensor's shape, but a wrong alpha would go unnoticed.
     if lost := [name for name in getattr(config, "alpha_pattern", ()) if not matches(name)]:
         raise BadInput(f"its alpha_pattern {lost[0]} matches no module")
-    return whole
+    return tensors
 
 
-def _loaded(model: Any, config: Any, files: AdapterFiles, tensors: dict[str, Tensor]) -> Any:
-    from peft import PeftModel
+def _loaded(model: Any, config: Any, tensors: dict[str, Tensor]) -> Any:
+    from peft import PeftModel, set_peft_model_state_dict
+    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
     config.task_type, config.inference_mode = None, True  # or PEFT might add a classifier
-    options = {"key_mapping": key_mapping(model), "revision": files.revision}
     adapted = PeftModel(model, config).eval()
-    result = adapted.load_adapter(files.name, lora.TRAINED, torch_device="cpu", **options)
+    result = set_peft_model_state_dict(adapted, dict(tensors))
+    state, mark = adapted.state_dict(keep_vars=True), PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
     # PEFT saves resized embeddings under two names, and reads only one of them.
-    held = {_saved(key): x for key, x in adapted.state_dict().items() if _saved(key) in tensors}
+    held = {_saved(key): x for key, x in state.items() if _saved(key) in tensors}
     repeats = {key for key, value in held.items() if value.equal(tensors[key].to(value))}
     if left := [key for key in result.unexpected_keys if key not in repeats]:
         raise BadInput(f"{len(left)} of its tensors match nothing there, such as {_saved(left[0])}")
-    if result.missing_keys:
-        raise BadInput(f"it has no {_saved(result.missing_keys[0])}")
+    # A tensor that layers share is saved once, under any one of its names.
+    filled = {id(state[key]) for key in state.keys() - set(result.missing_keys)}
+    for key in result.missing_keys:
+        if mark in key and key != _saved(key) and id(state[key]) not in filled:
+            raise BadInput(f"it has no {_saved(key)}")
     return adapted
 
 
