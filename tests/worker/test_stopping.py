@@ -139,10 +139,12 @@ def test_a_stop_that_cannot_save_keeps_its_cause_and_the_older_checkpoint(
 
 
 @pytest.mark.slow
-def test_without_checkpoint_on_stop_the_run_ends_at_once_and_writes_none(tmp_path):
+@pytest.mark.parametrize("steps", [0, 2])
+def test_without_checkpoint_on_stop_the_run_ends_at_once_and_keeps_its_peak(tmp_path, steps):
     changes = TRAINING | {"train.checkpoint_on_stop": False}
-    folder = stopped(tmp_path, changes, "backward", 3, then="hang", grace="inf")
-    assert (saved(folder), folder.outcome().steps) == ([], 2)
+    folder = stopped(tmp_path, changes, "backward", steps + 1, then="hang", grace="inf")
+    assert (saved(folder), folder.outcome().steps) == ([], steps)
+    assert folder.outcome().summary["memory/peak_mib"] > 0
 
 
 @pytest.mark.slow

@@ -105,6 +105,8 @@ class Guard:
         while True:
             time.sleep(_POLL_SECONDS)
             self.check_memory()
+            if self.interrupter.flags.must_end:
+                self.end("interrupted")  # The watchdog has recorded the true status.
 
     def _stop(self, message: str) -> None:
         """End the run as out of memory: at once, or as soon as it has saved its steps."""

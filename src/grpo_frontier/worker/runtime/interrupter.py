@@ -26,6 +26,7 @@ class StopFlags(ctypes.Structure):
 
     _fields_ = (
         ("signal", ctypes.c_int),  # Unless it is 0, save the last whole step and end.
+        ("must_end", ctypes.c_bool),  # Record the last peaks, and end with nothing saved.
         ("has_unsaved", ctypes.c_bool),  # Ending now would lose work.
         ("last_rank", ctypes.c_int),  # The rank that failed, or else ended last.
         ("exit_code", ctypes.c_int),  # Its exit code, or minus its signal.

@@ -40,6 +40,11 @@ class ProcessTree:
             time.sleep(_POLL_S)
         return bool(self._running) and not self.code
 
+    def wait_briefly(self) -> None:
+        until = time.monotonic() + GRACE_S
+        while self.is_running() and time.monotonic() < until:
+            pass
+
     def end(self) -> None:
         """Kills the children. Their descendants are asked first, so that they can clean up."""
         left = _descendants()  # Off Linux, a process cannot be found once its parent has gone.

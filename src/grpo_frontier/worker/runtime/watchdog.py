@@ -64,16 +64,18 @@ class Watchdog:
     def _watch(self, tree: ProcessTree) -> int:
         """Returns the worker's exit code."""
         stop = self._wait_for_a_stop(tree)
-        must_kill = stop is not None and not self._lets_it_save(tree, stop)
+        if stop and not self._lets_it_save(tree, stop):
+            with suppress(OSError):  # a full disk
+                self._folder.record_end(*stop)
+            self.flags.must_end = True
+            tree.wait_briefly()
         tree.end()
         code, is_first = tree.code or self.flags.exit_code, 0 in self._ranks.own
-        if not (is_first or must_kill or code):
+        if not (is_first or self.flags.must_end or code):
             return 0
-        # A rank that ended in an orderly way has recorded its own end, and that one stands.
-        status, message = stop if stop and must_kill else ("crashed", self._death(code))
         try:
             self._ranks.remove_store()
-            self._folder.record_end(status, message)
+            self._folder.record_end("crashed", self._death(code))  # An earlier end stands.
             result = self._folder.conclude() if is_first else self._folder.result()
         except OSError as error:
             log(self._folder.cannot_write(error))
