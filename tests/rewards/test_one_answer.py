@@ -166,6 +166,7 @@ def test_math_tells_equal_values_from_close_or_rearranged_ones(answer, right, wr
         ("['6' '7']", "7", "67"),
         ('["6"]', "6", "7"),
         ("[6]", "6", "7"),
+        ("[007]", "007", "8"),
     ],
 )
 def test_floats_and_lists_mean_what_their_writer_meant(reward, answer, right, wrong):

@@ -9,13 +9,15 @@ from typing import Any
 from grpo_frontier.rewards.cells import structured
 
 _FLOAT = re.compile(r"-?\d+(?:\.\d+)?(?:e-\d+)?")
+_ONE_NUMBER = re.compile(r"\[\s*(-?\d[\d.]*(?:e[-+]?\d+)?)\s*\]")
 
 
 def accepted(answer: Any) -> list[str]:
     """Any of these is right. The first is what a model would write."""
     items = structured(answer)
     if isinstance(answer, str) and not _lists_answers(items):
-        items = answer
+        # One number in brackets keeps its spelling, so that [007] is 007.
+        items = alone[1] if (alone := _ONE_NUMBER.fullmatch(answer.strip())) else answer
     items = items if isinstance(items, list | tuple) else [items]
     return [text for item in items for text in _spellings(item)]
 
@@ -23,7 +25,7 @@ def accepted(answer: Any) -> list[str]:
 def _lists_answers(cell: Any) -> bool:
     """Several bare numbers, as in [0, 1], are more often one interval or vector."""
     kinds = set(map(type, cell)) if isinstance(cell, list) else set()
-    return bool(kinds) and kinds <= {str, int, float} and (str in kinds or len(cell) == 1)
+    return str in kinds and kinds <= {str, int, float}
 
 
 def float_spellings(value: float) -> list[str]:

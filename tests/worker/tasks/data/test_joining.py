@@ -43,7 +43,7 @@ LETTERED = "Which?\n\nA. trout\nB. heron"
             {"question": "Who?", "context": {"text": "Ann", "free_pred": 1}},
             '{"text": "Ann"}\n\nWho?',
         ),
-        ({"question": "Which?", "choices": [["x", True], ["y", False]]}, "Which?"),
+        ({"question": "Which?", "choices": [["x", "yes"], ["y", "no"]]}, "Which?"),
         ({"question": "2 + 4?", "a": 2, "b": 4, "wrong_options": BIRDS}, "2 + 4?"),
     ],
 )

@@ -86,6 +86,7 @@ def test_a_choice_between_two_columns_is_reported(read, write):
 def test_a_solution_under_another_column_never_reaches_the_prompt(load):
     task = load([{"turns": SOLVED, "answer": 7}], prompt_column="turns")
     assert task.prompts(0, 1)[0].content == CHAT
+    assert "last assistant turn of turns is taken for a solution" in task.notices[0]
 
 
 def test_answers_keep_their_meaning_whatever_their_type(read, write):
@@ -106,6 +107,7 @@ def test_answers_keep_their_meaning_whatever_their_type(read, write):
         ({"question": [{"role": "user", "content": [{"type": "image"}]}]}, "must be text"),
         ({"question": SOLVED[2:], "answer": 1}, "no message for the model"),
         ({"question": "q"}, "answer is empty"),
+        ({"question": "q", "answer": 1, "tools": "[" * 700 + "]" * 700}, "nested"),
         ({"question": "q", "answer": float("nan")}, "answer is empty"),
         ({"question": "q", "answer": {"value": 1}}, "text or a number"),
         ({"question": "q", "answer": "2\\sqrt{3}"}, "not one number.*math"),

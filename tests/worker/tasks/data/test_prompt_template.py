@@ -137,10 +137,13 @@ def test_choices_that_the_question_holds_need_no_notice(read, write):
     assert read.notices == []
 
 
-def test_an_instruction_beside_the_rows_is_named_and_is_no_row(read, write):
+def test_an_instruction_beside_the_rows_is_named_and_is_no_row(read, write, load):
     document = {"instruction": "Add.", "examples": [{"question": "1, 2", "answer": 3}]}
     assert read(write(json.dumps(document), "a.json")) == [("1, 2", "3")]
-    assert "not instruction" in read.notices[0]
+    assert "does not see 'instruction'" in read.notices[0]
+    # A run of 0.1 resumes only if its rows are read as they were then.
+    alone = load(document["examples"]).facts["task.data_hash"]
+    assert load(path="a.json").facts["task.data_hash"] == alone
     assert read("a.json", join_columns=True) == [("Add.\n\n1, 2", "3")]
 
 

@@ -188,12 +188,13 @@ def test_a_windows_code_page_is_read_and_shown(read, write, encoding, question, 
     [
         ("cp1252", "Perché è così?"),
         ("big5", "籃子裡還剩幾個蘋果?"),
-        ("cp1252", "Tea costs £3. How much for two?"),
+        ("cp1252", "Qual è la metà di 8?"),
+        ("cp1254", "Ayşe 5 elma yediğinde kaç tane kalır?"),
     ],
 )
 def test_too_little_text_to_tell_the_encoding_is_refused(read, write, encoding, question):
     name = write(f"question,answer\n{question},4\n".encode(encoding), "a.csv")
-    with pytest.raises(BadInput, match=r"a\.csv, line 2: .*not valid utf-8.*task\.encoding"):
+    with pytest.raises(BadInput, match=r"a\.csv, line 2: .*in doubt.*task\.encoding"):
         read(name)
     assert (read(name, encoding=encoding), read.notices) == ([(question, "4")], [])
 
@@ -236,6 +237,7 @@ def test_a_byte_order_mark_outranks_task_encoding(read, write):
         "Ação nº 2",
         "Herr Müller has 3 apples",
         "The cell is 5 µm wide",
+        "Tea costs £3. How much for two?",
         "A box is 2 m³. Two?",
     ],
 )

@@ -39,6 +39,8 @@ def examples_from(
             example = layout.example(record, size)
         except BadRow as fault:
             bad.add(f"{record.where}: {fault}")
+        except RecursionError:  # `check_limits` does not parse the lists that cells hold as text.
+            bad.add(f"{record.where}: a cell is nested too deeply")
         else:
             kept += 1
             yield example
@@ -71,6 +73,8 @@ class _Layout:
         if not prompts and (template or spec.prompt_column or not self._has_reset):
             raise no_such_column(first.where, "prompt", spec, row)
         self._prompts = prompts or ["prompt"]
+        prompt = self._prompts[0]
+        self._has_solutions = not template and solution_in(lookup(row, prompt), prompt)
         if not self._answers and (
             spec.answer_column or (spec.needs_answers and not self._answer(first))
         ):
@@ -130,6 +134,11 @@ class _Layout:
                 )
         if self._template and self._answers and self._answers[0] in self._template.paths:
             yield f"task.prompt_template puts {self._answers[0]} into the prompt."
+        if self._has_solutions:
+            yield (
+                f"the last assistant turn of {self._prompts[0]} is taken for a solution, and left "
+                "out of the prompt. Only under `prompt` is it continued."
+            )
         if self._joined:
             yield (
                 f"joined {listed(self._joined)} into the prompt. task.prompt_template arranges "

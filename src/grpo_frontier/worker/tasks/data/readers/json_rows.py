@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, USUAL_PROMPTS, fold
+from grpo_frontier.worker.tasks.data.readers.columns import PROMPTS, USUAL_PROMPTS, fold, listed
 from grpo_frontier.worker.tasks.data.readers.reading import Reading
 from grpo_frontier.worker.tasks.data.readers.record import MAX_DEPTH, Record, shown
 
@@ -107,7 +107,11 @@ def _rows_inside(document: dict[str, Any], name: str, reading: Reading) -> list[
         rows = splits[reading.choose_split(name, list(splits), any_name=True)]
         beside = (key for key in document if key not in splits)
         shared = {key: document[key] for key in beside if _SHARED_TEXT.fullmatch(fold(key))}
-        return [shared | row if shared and isinstance(row, dict) else row for row in rows]
+        if shared and reading.spec.join_columns:
+            return [shared | row if isinstance(row, dict) else row for row in rows]
+        if shared:
+            reading.notices.append(f"{name}: the model does not see {listed(shared)}.")
+        return rows
     if {"columns", "data"} <= lists.keys() and isinstance(lists["data"][0], list):  # orient="split"
         return [dict(zip(map(str, lists["columns"]), row, strict=False)) for row in lists["data"]]
     columns = list(document.values())
