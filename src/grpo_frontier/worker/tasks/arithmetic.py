@@ -5,9 +5,8 @@ import random
 
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.task import RESERVED
-from grpo_frontier.worker.tasks.data.examples import Example, Examples, as_chat
-from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
-from grpo_frontier.worker.tasks.generated import worded
+from grpo_frontier.worker.tasks.data.examples import Example, Examples
+from grpo_frontier.worker.tasks.generated import wording
 
 _LARGEST = 20
 
@@ -19,11 +18,9 @@ def arithmetic_examples(spec: TaskSpec) -> Examples:
     reserved = max(spec.eval_size or 0, RESERVED["arithmetic"])
     held_out = [(b, a) if i % 2 else (a, b) for i, (a, b) in enumerate(pairs[: spec.eval_size])]
     train = sorted({order for a, b in pairs[reserved:] for order in ((a, b), (b, a))})
-    template = PromptTemplate(spec.prompt_template) if spec.prompt_template else None
-    return Examples([_sum(*p, template) for p in train], [_sum(*p, template) for p in held_out])
+    worded = wording(spec)
 
+    def example(a: int, b: int) -> Example:
+        return Example(worded(f"What is {a} + {b}?"), {"answer": str(a + b)}, f"the sum {a} + {b}")
 
-def _sum(a: int, b: int, template: PromptTemplate | None) -> Example:
-    question, where = f"What is {a} + {b}?", f"the sum {a} + {b}"
-    content = worded(question, where, template, "arithmetic")
-    return Example(content or as_chat(question), {"answer": str(a + b)}, where)
+    return Examples([example(*pair) for pair in train], [example(*pair) for pair in held_out])

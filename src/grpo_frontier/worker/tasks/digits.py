@@ -10,8 +10,7 @@ from operator import itemgetter
 
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.examples import Example, Examples
-from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
-from grpo_frontier.worker.tasks.generated import worded
+from grpo_frontier.worker.tasks.generated import wording
 
 _PICKS: dict[str, Callable[[str], str]] = {
     "first": itemgetter(0),
@@ -26,18 +25,16 @@ def digits_examples(spec: TaskSpec) -> Examples:
     """A held-out number's digits are never trained on in any order, whatever the settings."""
     sets = list(itertools.combinations("123456789", 4))
     random.Random(0).shuffle(sets)
-    template = PromptTemplate(spec.prompt_template) if spec.prompt_template else None
-    held_out = _questions(sets[:_RESERVED], template)[: spec.eval_size]
-    return Examples(_questions(sets[_RESERVED:], template), held_out)
+    held_out = _questions(sets[:_RESERVED], spec)[: spec.eval_size]
+    return Examples(_questions(sets[_RESERVED:], spec), held_out)
 
 
-def _questions(sets: Sequence[Sequence[str]], template: PromptTemplate | None) -> list[Example]:
+def _questions(sets: Sequence[Sequence[str]], spec: TaskSpec) -> list[Example]:
     """One for each number, of the four kinds in turn."""
     numbers = ["".join(order) for digits in sets for order in itertools.permutations(digits)]
     random.Random(0).shuffle(numbers)
-    examples = []
+    examples, worded = [], wording(spec, usual=str)
     for number, (which, pick) in zip(numbers, itertools.cycle(_PICKS.items())):
         question, where = f"The {which} digit of {number} is ", f"the {which} digit of {number}"
-        content = worded(question, where, template, "digits") or question
-        examples.append(Example(content, {"answer": pick(number)}, where))
+        examples.append(Example(worded(question), {"answer": pick(number)}, where))
     return examples

@@ -1,5 +1,7 @@
 """What the tasks that read no data share."""
 
+from collections.abc import Callable
+
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.worker.tasks.data.examples import BadRow, Content, Example, Examples, as_chat
@@ -16,9 +18,16 @@ def empty_examples(spec: TaskSpec) -> Examples:
     return Examples([empty("a training episode")], held_out)
 
 
-def worded(question: str, where: str, template: PromptTemplate | None, task: str) -> Content | None:
-    """The question as `task.prompt_template` puts it, if there is one."""
-    try:
-        return template.content({"question": question})[0] if template else None
-    except BadRow as fault:
-        raise BadInput(f"{where}: {fault}. With task={task}, use {{question}}.") from None
+def wording(spec: TaskSpec, usual: Callable[[str], Content] = as_chat) -> Callable[[str], Content]:
+    """Makes a prompt of a question: by `task.prompt_template`, or else in the task's usual way."""
+    if not spec.prompt_template:
+        return usual
+    template = PromptTemplate(spec.prompt_template)
+
+    def worded(question: str) -> Content:
+        try:
+            return template.content({"question": question})[0]
+        except BadRow as fault:
+            raise BadInput(f"{fault}. With task={spec.name}, use {{question}}.") from None
+
+    return worded

@@ -1,17 +1,16 @@
 """`task=calculator`: sums that a small model gets right only with the calculator."""
 
 import random
-from typing import Any
+from typing import cast
 
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.task import RESERVED
-from grpo_frontier.worker.tasks.data.examples import Example, Examples, as_chat
-from grpo_frontier.worker.tasks.data.prompt_template import PromptTemplate
-from grpo_frontier.worker.tasks.generated import worded
+from grpo_frontier.worker.tasks.data.examples import Chat, Example, Examples
+from grpo_frontier.worker.tasks.generated import wording
 
 _NUMBERS = range(10_000, 100_000)
 _TRAINING_ROWS = 2048
-_WORKED = ((48213, 27569),)
+_WORKED = (48213, 27569)
 
 
 def long_sum_examples(spec: TaskSpec) -> Examples:
@@ -19,16 +18,15 @@ def long_sum_examples(spec: TaskSpec) -> Examples:
     reserved = RESERVED["calculator"]
     numbers = random.Random(0).sample(_NUMBERS, 2 * (reserved + _TRAINING_ROWS))
     pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
-    template = PromptTemplate(spec.prompt_template) if spec.prompt_template else None
-    worked = [
-        message
-        for a, b in _WORKED
-        for message in (*_question(a, b, template), *_solution(a, b, "calculator" in spec.tools))
-    ]
+    worded = wording(spec)
+
+    def question(a: int, b: int) -> Chat:
+        return cast(Chat, worded(f"What is {a} + {b}?"))  # Only a `prompt` column is plain text.
+
+    worked = [*question(*_WORKED), *_solution(*_WORKED, "calculator" in spec.tools)]
 
     def example(a: int, b: int) -> Example:
-        content = [*worked, *_question(a, b, template)]
-        return Example(content, {"answer": str(a + b)}, f"the sum {a} + {b}")
+        return Example([*worked, *question(a, b)], {"answer": str(a + b)}, f"the sum {a} + {b}")
 
     return Examples(
         [example(*pair) for pair in pairs[reserved:]],
@@ -36,16 +34,10 @@ def long_sum_examples(spec: TaskSpec) -> Examples:
     )
 
 
-def _question(a: int, b: int, template: PromptTemplate | None) -> list[dict[str, Any]]:
-    question = f"What is {a} + {b}?"
-    content = worded(question, f"the sum {a} + {b}", template, "calculator") or question
-    return as_chat(content) if isinstance(content, str) else content
-
-
-def _solution(a: int, b: int, with_calculator: bool) -> list[dict[str, Any]]:
+def _solution(a: int, b: int, with_calculator: bool) -> Chat:
     function = {"name": "calculator", "arguments": {"expression": f"{a} + {b}"}}
     call = {"id": "call00000", "type": "function", "function": function}
-    calling: list[dict[str, Any]] = [
+    calling: Chat = [
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "name": "calculator", "tool_call_id": call["id"], "content": str(a + b)},
     ]

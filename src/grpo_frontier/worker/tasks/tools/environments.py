@@ -131,11 +131,10 @@ class Environments:
                 continue
             if is_out_of_memory(error):
                 raise error
-            fix = "Fix it; `grpo-frontier preview` calls it without loading a model."
-            if at_once and "thread" in str(error):
-                fix = "To run it in the main thread, set rollout.tool_concurrency=0."
             raise BadInput(
-                f"The {what} of the environment {self._entry} raised {describe(error)}. {fix}"
+                f"The {what} of the environment {self._entry} raised {describe(error)}. Fix it; "
+                "`grpo-frontier preview` calls it without loading a model. Code that needs the "
+                "main thread needs rollout.tool_concurrency=0."
             ) from error
         return [result.value for result in results]
 

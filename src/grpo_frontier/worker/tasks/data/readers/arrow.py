@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -85,9 +86,7 @@ def open_dataset(
     except BadInput:
         raise
     except Exception as error:  # its failures share no base class
-        cause = first_line(error.__cause__ or error)
-        if "Config name is missing" in cause:
-            cause = " ".join(str(error).splitlines()[:2])
+        cause = textwrap.shorten(str(error.__cause__ or error) or repr(error), 300).rstrip(".")
         part = f"split {split} of " if split else ""
         raise BadInput(
             f"Cannot load {part}the dataset {name}: {cause}. Check task.dataset, task.subset and "
