@@ -47,15 +47,17 @@ def levels():
 
 
 @torch.no_grad()
-def rounded(model):
-    """Each linear layer but the head, at the nearest level of each block of 64."""
+def rounded(model, experts=True):
+    """Experts and each linear layer but the head, at the nearest level of each block of 64."""
+    weights = [weight for weight in model.parameters() if experts and weight.ndim == 3]
     for layer in model.modules():
         if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings():
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            blocks = weight.reshape(-1, 64)
-            scale = blocks.abs().amax(1, keepdim=True)
-            nearest = ((blocks / scale)[..., None] - levels()).abs().argmin(2)
-            weight.copy_((levels()[nearest] * scale).view(weight.shape))
+            weights.append(layer.weight.T if isinstance(layer, Conv1D) else layer.weight)
+    for weight in weights:
+        blocks = weight.reshape(-1, 64)
+        scale = blocks.abs().amax(1, keepdim=True)
+        nearest = ((blocks / scale)[..., None] - levels()).abs().argmin(2)
+        weight.copy_((levels()[nearest] * scale).view(weight.shape))
     return model
 
 

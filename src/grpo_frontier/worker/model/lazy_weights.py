@@ -1,6 +1,7 @@
 """A model's weights one at a time, for a model that would not fit in memory as a whole."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +12,21 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from transformers.modeling_utils import load_state_dict
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
+from grpo_frontier.worker.model.nf4_experts import is_plain_stack
 from grpo_frontier.worker.model.source import ModelSource, optional_file
 from grpo_frontier.worker.runtime.machine import trim_heap
+
+aten = torch.ops.aten
+
+_BLANKS = (aten.empty, aten.zeros)
+_DRAWS = (aten.normal_, aten.uniform_)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ def load_lazily(
 
     `options` are those of `from_pretrained`.
     """
+    # Its threads would read every weight ahead, and would draw from one random stream at once.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     empty = empty_model(make)
     options = {"config": empty.config, "dtype": empty.dtype, "output_loading_info": True} | options
     with torch.random.fork_rng(devices=[]):
@@ -66,19 +78,22 @@ def stored_weights(source: ModelSource) -> dict[str, LazyWeight]:
     return weights
 
 
-def random_weights(make: Callable[[], nn.Module]) -> dict[str, LazyWeight]:
+def random_weights(make: Callable[[], Any]) -> dict[str, LazyWeight]:
     """Those that `make` draws, bit for bit. It leaves the random stream where `make` does."""
 
     def without_memory(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
-        is_new = isinstance(module, nn.Linear) and name == "weight" and not hasattr(module, name)
-        return nn.Parameter(weight.to("meta")) if is_new else None
+        is_matrix = isinstance(module, nn.Linear | nn.Embedding | Conv1D) and name == "weight"
+        is_large = is_matrix or is_plain_stack(module, weight)
+        is_new = not hasattr(module, name) and weight.data_ptr() == recorder.blank
+        return nn.Parameter(weight.to("meta")) if is_large and is_new else None
 
     hook = register_module_parameter_registration_hook(without_memory)  # type: ignore[arg-type]
-    with hook, _Recorder() as recorder:
+    with hook, _NothingIsMeta(), _Recorder() as recorder:
         model = make()
     return {
-        key: LazyWeight(partial(recorder.replay, tensor) if tensor.is_meta else tensor.detach)
+        key: LazyWeight(partial(recorder.values, tensor))
         for key, tensor in model.state_dict().items()
+        if key not in model.all_tied_weights_keys  # transformers ties these again as it loads
     }
 
 
@@ -97,32 +112,58 @@ def _unpickled(file: str, key: str) -> Tensor:
     return load_state_dict(file)[key].clone()
 
 
+class _NothingIsMeta(TorchFunctionMode):
+    """Some of torch's initialisers, such as `trunc_normal_`, would skip a tensor without memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return False if func == Tensor.is_meta.__get__ else func(*args, **kwargs or {})  # type: ignore[attr-defined]
+
+
 class _Recorder(TorchDispatchMode):
     """Notes each in-place operation on a tensor without memory, and the random state before it."""
 
     def __init__(self) -> None:
         super().__init__()
         self._steps: dict[Any, list[tuple[Tensor, Callable[[Tensor], None]]]] = defaultdict(list)
+        self.blank: int | None = None  # the address of a tensor that has only just been allocated
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (func._schema.is_mutable and getattr(args[0], "is_meta", False)):
+        if func.is_view or str(kwargs.get("device")) == "meta":
             return func(*args, **kwargs)
-        target, *rest = args
+        if not (func._schema.is_mutable and getattr(args[0], "is_meta", False)):
+            result = func(*tree_map_only(Tensor, self.values, args), **kwargs)
+            self.blank = result.data_ptr() if func.overloadpacket in _BLANKS else None
+            return result
+        target, rest = args[0], tree_map_only(Tensor, self.values, args[1:])
 
         def step(whole: Tensor) -> None:
-            part = whole.as_strided(target.shape, target.stride(), target.storage_offset())
-            func(part, *rest, **kwargs)
+            func(_part(whole, target), *rest, **kwargs)
 
         storage = target.untyped_storage()
+        size = storage.nbytes() // target.itemsize
+        redraws = func.overloadpacket in _DRAWS and target.numel() == size
+        if redraws:  # so what came before need not be replayed
+            self._steps[storage].clear()
         self._steps[storage].append((torch.get_rng_state(), step))
-        step(torch.empty(storage.nbytes() // target.itemsize, dtype=target.dtype))  # for its draws
+        # The stream must move on. Such a draw takes one random number a value, as bytes do faster.
+        if redraws and size % 16 == 0 and target.is_contiguous():
+            torch.empty(size, dtype=torch.uint8).random_()
+        elif torch.Tag.nondeterministic_seeded in func.tags:
+            step(torch.empty(size, dtype=target.dtype))
         return target
 
-    def replay(self, weight: Tensor) -> Tensor:
-        made = torch.empty_like(weight, device="cpu")
+    def values(self, weight: Tensor) -> Tensor:
+        """If it has no memory, they are made again by what was done to it."""
+        if not weight.is_meta:
+            return weight
+        made = torch.zeros(weight.untyped_storage().nbytes() // weight.itemsize, dtype=weight.dtype)
         with torch.random.fork_rng(devices=[]):
             for state, step in self._steps[weight.untyped_storage()]:
                 torch.set_rng_state(state)
                 step(made)
-        return made
+        return _part(made, weight)
+
+
+def _part(whole: Tensor, like: Tensor) -> Tensor:
+    return whole.as_strided(like.shape, like.stride(), like.storage_offset())

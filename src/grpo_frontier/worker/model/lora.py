@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import LoraSpec
-from grpo_frontier.worker.model import multimodal
+from grpo_frontier.worker.model import multimodal, nf4_experts
 from grpo_frontier.worker.model.adapter_names import is_within, module_names, without_wrappers
 from grpo_frontier.worker.runtime.scratch import read_tensor, write_tensor
 
@@ -50,7 +50,8 @@ def add_lora(model: Any, spec: LoraSpec, notice: Callable[[str], None]) -> None:
         f"{name}.{leaf}": weight
         for name, module in modules.items()
         for leaf, weight in module.named_parameters(recurse=False)
-        if weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d)
+        if (weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d))
+        or nf4_experts.is_packed(weight)
     }
     module_targets, expert_targets = [], []
     for target in spec.targets:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from grpo_frontier.errors import BadInput
 from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.spec import ModelSpec, RunSpec, sizing
+from grpo_frontier.worker.model import nf4_experts
 from grpo_frontier.worker.model.adapter_files import AdapterFiles
 
 # Formats whose kernels have no backward pass, and which transformers can expand as it loads.
@@ -125,12 +126,13 @@ def expand(model: Any) -> None:
             "Only linear layers that bitsandbytes quantised can be expanded to merge an adapter "
             "into. Export this model without --merge and --dtype."
         )
+    nf4_experts.expand(model)
     model.dequantize(model.dtype)
 
 
 def holds_quantized(layer: nn.Module) -> bool:
     own = layer.parameters(recurse=False)
-    return hasattr(layer, "qweight") or any(type(weight) is not nn.Parameter for weight in own)
+    return hasattr(layer, "qweight") or any(type(w) is not nn.Parameter or _states(w) for w in own)
 
 
 def parameter_count(model: nn.Module) -> int:
@@ -149,11 +151,12 @@ def describe(model: nn.Module) -> dict[str, Any]:
     if not weights:
         return {}
     count, size = sum(map(_logical_size, weights)), sum(t.nbytes for t in _with_states(weights))
+    experts = sum(_logical_size(weight) for weight in weights if nf4_experts.is_packed(weight))
     return {
         "model.quantize": getattr(weights[0], "quant_type", "int8"),
         "model.quantized_parameters": count,
         "model.bytes_per_quantized_parameter": round(size / count, 4),
-    }
+    } | ({"model.quantized_expert_parameters": experts} if experts else {})
 
 
 def import_bitsandbytes() -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from grpo_frontier.records.files import replacing_folder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.worker.model import lora, multimodal
+from grpo_frontier.worker.model import lora, multimodal, nf4_experts
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.saved_adapter import save_adapter, save_as_trained, save_joined
 from grpo_frontier.worker.model.source import BASE, ModelSource, is_found_by_name, optional_file
@@ -101,7 +101,7 @@ def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool)
             for config in (whole.config, whole.config.get_text_config()):
                 if getattr(config, "tie_word_embeddings", False):
                     config.tie_word_embeddings = False
-        whole.save_pretrained(folder)
+        nf4_experts.save_pretrained(whole, folder)
     source.tokenizer.save_pretrained(folder)
     if (ends := _end_ids(whole, source)) != _ids(whole.generation_config):
         generation = copy.deepcopy(whole.generation_config)

@@ -127,8 +127,9 @@ def _load_as_nf4(
         classes, weights = classes[-1:], random_weights(partial(make, classes[-1]))
     else:
         weights = stored_weights(source)
+    experts = nf4.takes_experts(spec)
     whole = _first_complete(
-        classes, lambda c: nf4.load_quantized(partial(make, c), weights, device), notice
+        classes, lambda c: nf4.load_quantized(partial(make, c), weights, device, experts), notice
     )
     # The stored generation config may name more end tokens than the model's config does.
     if not has_random_weights(spec.model, source):
