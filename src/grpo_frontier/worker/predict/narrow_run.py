@@ -122,7 +122,8 @@ def _narrow(config: Any, text: Any) -> None:
     capped = {key: most for key in sizes for end, most in _AT_MOST.items() if ends(key, end)}
     heads = [n for key, n in sizes.items() if ends(key, *_HEADS) and key not in capped]
     widths = [n for key, n in sizes.items() if ends(key, *_WIDTHS) and key not in capped]
-    divisor = math.gcd(*heads, *widths) if heads else max(1, math.gcd(*widths) // 64)
+    eighths = (width // math.gcd(width, 8) for width in widths)  # experts need rows of 16 bytes
+    divisor = math.gcd(*heads, *eighths) if heads else max(1, math.gcd(*widths) // 64)
     for key, value in list(vars(config).items()):
         if key in config.sub_configs and value is not None:
             _narrow(value, text)
