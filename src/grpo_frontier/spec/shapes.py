@@ -34,4 +34,15 @@ SHAPES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen3-0.6B": _qwen3(width=1024, inner=3072, layers=28, heads=16),
     "Qwen/Qwen3-4B": _qwen3(width=2560, inner=9728, layers=36, heads=32),
     "Qwen/Qwen3-8B": _qwen3(width=4096, inner=12_288, layers=36, heads=32, tied=False),
+    "Qwen/Qwen3-14B": _qwen3(width=5120, inner=17_408, layers=40, heads=40, tied=False),
+    "Qwen/Qwen3-32B": _qwen3(width=5120, inner=25_600, layers=64, heads=64, tied=False),
+    "Qwen/Qwen3-30B-A3B": {
+        **_qwen3(width=2048, inner=6144, layers=48, heads=32, tied=False),
+        "model_type": "qwen3_moe",
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
 }

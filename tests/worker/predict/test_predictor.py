@@ -127,13 +127,28 @@ def test_a_reference_is_on_the_gpu_or_on_the_host_and_only_a_local_host_is_a_lim
     assert away.limits[HOST_PEAK] == pytest.approx(psutil.virtual_memory().total / 2**20)
 
 
+def test_experts_are_predicted_in_4_bits_at_a_width_that_does_not_narrow_evenly(tmp_path):
+    shape = {"hidden_size": 360, "num_attention_heads": 8, "intermediate_size": 256}  # 45 a head
+    name = save_tiny(tmp_path / "model", "gpt_oss", num_local_experts=4, **shape)
+    qlora = {"model.name": name, "lora.rank": 2, "model.quantize": "nf4"}
+    spec = quick_spec(SIZES | qlora | {"rollout.max_new_tokens": 2})
+    assert_traced(Predictor(spec, None), spec, tmp_path / "run")
+
+
 @pytest.mark.parametrize(("case", "size", "measured"), a100.MEASURED)
 def test_the_tracer_gives_the_peaks_measured_on_an_a100(case, size, measured):
     assert a100.allocated_peak_mib(case, size) == pytest.approx(measured, abs=0.01)
 
 
 @pytest.mark.parametrize(
-    ("name", "published"), [("Qwen/Qwen3-4B", 4_022_468_096), ("Qwen/Qwen3-8B", 8_190_735_360)]
+    ("name", "published"),
+    [
+        ("Qwen/Qwen3-4B", 4_022_468_096),
+        ("Qwen/Qwen3-8B", 8_190_735_360),
+        ("Qwen/Qwen3-14B", 14_768_307_200),
+        ("Qwen/Qwen3-32B", 32_762_123_264),
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
+    ],
 )
 def test_built_in_shapes_have_the_published_number_of_parameters(name, published):
     from transformers import AutoModelForCausalLM
