@@ -143,6 +143,18 @@ def test_a_stored_sweep_is_found_by_its_command_and_repeats_no_run(lab):
     assert (len(lab.sweep().trials), len(lab.starts())) == (3, 1)
 
 
+def test_a_sweep_whose_file_gives_whole_numbers_for_real_ones_keeps_its_name(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        "defaults: [config, override model: tiny, _self_]\n"
+        "train: {steps: 2, lr: 1, max_grad_norm: 2}\n"
+        "task: {reward_weights: [1]}\n"
+        "budget: {minutes: 30}\n"
+        "rollout: {temperature: 1}\n"
+    )
+    plan = make_plan(Composer.open(str(file)), SweepSettings(), ["seed=0,1"])
+    assert first_record(plan).name == "mine-96107de0"  # as 0.1.0 named it
+
+
 def test_a_half_finished_search_goes_on_in_the_same_study_and_mlflow_runs(lab):
     unpack("format-1-search", lab)
     was, mirrored = lab.sweep(), {run.info.run_id: run for run in lab.mlflow_runs()}

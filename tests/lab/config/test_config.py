@@ -91,6 +91,7 @@ def test_an_option_that_a_users_config_chooses_is_named_in_place_of_its_keys(tmp
         ("+train.stepz=3", "Did you mean train.steps?"),
         ("steps=3", "Did you mean train.steps?"),
         ("entropy=top_k", "Did you mean topk?"),
+        ("lora=null", "lora=null is not a valid choice"),
         ("model=Qwen/Qwen3-4B", "set model.name"),
         ("train.steps=0", "train.steps=0 must be at least 1"),
         ("train.steps=many", "must be a whole number"),

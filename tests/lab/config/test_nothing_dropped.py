@@ -54,6 +54,8 @@ def test_a_run_names_what_it_will_not_use_from_a_file_or_the_command_line(bare_l
 def test_a_sweepers_key_is_named_on_a_single_run(composer):
     (notice,) = hydra_keys.unused(composer, ["hydra.sweeper.parallel=2"], is_sweep=False)
     assert notice == "hydra.sweeper has no effect on a single run. Add -m to sweep."
+    (notice,) = hydra_keys.unused(composer, ["hydra.verbose=true"], is_sweep=False)
+    assert notice == "hydra.verbose has no effect here."  # nor would it have one in a sweep
 
 
 def test_a_sweep_names_only_what_changes_none_of_its_runs(bare_lab):

@@ -155,7 +155,8 @@ class Composer:
             return override
         if options := _options(self.loader, key):
             for name in value if isinstance(value, list) else [value]:
-                if isinstance(name, str | int | float) and str(name) not in options:
+                is_null = name is None and not override.is_delete()
+                if (is_null or isinstance(name, str | int | float)) and str(name) not in options:
                     hint = hints.for_option(key, str(name), options)
                     raise BadInput(f"{text} is not a valid choice. {hint}")
         elif not (override.is_hydra_override() or _is_section(key)):
@@ -190,7 +191,14 @@ def _compose(composer: Composer, overrides: tuple[str, ...]) -> _Composition:
             f"{missing[0]} has no value. No key can be deleted, and a file of your own starts "
             "with `defaults: [config, _self_]`."
         )
-    return _Composition(config, values, hydra)
+    return _Composition(config, {k: _as_real(x, KEYS[k]) for k, x in values.items()}, hydra)
+
+
+def _as_real(value: Any, kind: Any) -> Any:
+    """A file's `minutes: 30` is 30.0 where the key takes any number. Sweeps are named by that."""
+    if isinstance(value, list) and kind == list[float]:
+        return [_as_real(item, float) for item in value]
+    return float(value) if kind in (float, float | None) and type(value) is int else value
 
 
 @functools.cache

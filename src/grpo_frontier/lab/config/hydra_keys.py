@@ -56,8 +56,12 @@ def unused(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> list
             if key.startswith(start) and not key.startswith(obeyed):
                 raise BadInput(f"{key} has no effect here. {fix}")
     sections = dict.fromkeys(re.sub(r"^(hydra\.(job\.)?\w+).*", r"\1", key) for key in idle)
-    fix = "here" if is_sweep else "on a single run. Add -m to sweep"
-    return [f"{name} has no effect {fix}." for name in sections]
+    return [
+        f"{name} has no effect on a single run. Add -m to sweep."
+        if f"{name}." in _OF_A_SWEEP
+        else f"{name} has no effect here."
+        for name in sections
+    ]
 
 
 def sweep_config(composer: Composer, overrides: Sequence[str]) -> DictConfig:
