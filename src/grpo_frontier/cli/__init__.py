@@ -9,6 +9,7 @@ from grpo_frontier.cli import reading, running
 from grpo_frontier.cli.options import command_parser
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.records.files import is_disk_full
 from grpo_frontier.spec.fields import suggest
 
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return guarded(_overview, words)
 
 
+@seldom_collected()
 def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
     """Carry out a command, and turn what is no bug into one line and an exit code."""
     try:

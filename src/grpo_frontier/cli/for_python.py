@@ -8,24 +8,22 @@ import time
 from typing import NoReturn
 
 from grpo_frontier.cli import guarded
-from grpo_frontier.cli.options import read_config_options
+from grpo_frontier.cli.options import carry_out, read_config_options
 from grpo_frontier.cli.running import run_parser
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.runs import launch
 
 _POLL_S = 0.2
 
 
-def run(words: list[str]) -> int:
+def run(words: list[str]) -> Outcome:
     try:
-        with terminal.all_on_stderr(True):
-            code, document = launch.run(*_read(words), multirun=False)
+        return launch.run(*_read(words), multirun=False)
     except BadInput as error:
-        code, document = 2, {"bad_input": True, "message": str(error)}
-    terminal.print_json(document)
-    return code
+        return Outcome(2, {"bad_input": True, "message": str(error)})
 
 
 def _read(words: list[str]) -> tuple[Composer, list[str]]:
@@ -57,4 +55,4 @@ def _stop_when_gone(caller: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_when_gone, args=(int(sys.argv[1]),), daemon=True).start()
-    sys.exit(guarded(run, sys.argv[2:]))
+    sys.exit(guarded(lambda words: carry_out(lambda: run(words), as_json=True), sys.argv[2:]))

@@ -1,11 +1,16 @@
 """The options that several commands share."""
 
 import argparse
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -60,6 +65,15 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print the result as JSON, and all else on stderr"
     )
+
+
+def carry_out(command: Callable[[], Outcome], as_json: bool) -> int:
+    """Returns the exit code. Under --json, stdout gets the document and nothing else."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        code, document = command()
+    if as_json:
+        terminal.print_json(document)
+    return code
 
 
 def add_output_dir(

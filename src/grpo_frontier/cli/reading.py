@@ -1,9 +1,9 @@
 """The commands that read run folders."""
 
+from functools import partial
 from pathlib import Path
 
-from grpo_frontier.cli.options import add_json, add_output_dir, command_parser
-from grpo_frontier.lab.console import terminal
+from grpo_frontier.cli.options import add_json, add_output_dir, carry_out, command_parser
 from grpo_frontier.lab.results import gate
 
 
@@ -126,8 +126,5 @@ def check_gate(words: list[str]) -> int:
     add_json(parser)
     given = parser.parse_args(words)
     tolerances = gate.Tolerances(**{name: getattr(given, name) for name in gate.MEANINGS})
-    with terminal.all_on_stderr(given.json):
-        document = gate.check(given.baseline, given.run, tolerances, given.strict)
-    if given.json:
-        terminal.print_json(document)
-    return 0 if document["passed"] else 1
+    command = partial(gate.check, given.baseline, given.run, tolerances, given.strict)
+    return carry_out(command, given.json)

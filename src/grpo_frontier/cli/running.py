@@ -1,11 +1,13 @@
 """The commands that take settings and start a worker."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from grpo_frontier.cli.options import (
     add_config_options,
     add_json,
+    carry_out,
     command_parser,
     read_config_options,
 )
@@ -71,11 +73,8 @@ def run(words: list[str]) -> int:
     given, composer = read_config_options(parser, words)
     if given.cfg:
         return launch.show(composer, given.overrides, given.cfg, given.json)
-    with terminal.all_on_stderr(given.json):
-        code, document = launch.run(composer, given.overrides, given.multirun, given.json)
-    if given.json:
-        terminal.print_json(document)
-    return code
+    command = partial(launch.run, composer, given.overrides, given.multirun, given.json)
+    return carry_out(command, given.json)
 
 
 def export(words: list[str]) -> int:
@@ -110,7 +109,7 @@ def evaluate(words: list[str]) -> int:
     parser.epilog = _EVAL_EXAMPLES.format(eval=terminal.command("eval")).replace("%", "%%")
     add_json(parser)
     given, composer = read_config_options(parser, words)
-    return evaluate.evaluate(composer, given.overrides, given.json)
+    return carry_out(partial(evaluate.evaluate, composer, given.overrides), given.json)
 
 
 def predict(words: list[str]) -> int:
@@ -130,7 +129,7 @@ def predict(words: list[str]) -> int:
     add_json(parser)
     given, composer = read_config_options(parser, words)
     most_lossy = None if given.all else 0 if given.exact else 1
-    return predict(composer, given.overrides, given.gpu, most_lossy, given.json)
+    return carry_out(partial(predict, composer, given.overrides, given.gpu, most_lossy), given.json)
 
 
 def preview(words: list[str]) -> int:

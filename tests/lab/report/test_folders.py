@@ -236,7 +236,7 @@ class TestDamage:
         sweep = copy_of(swept, desk)
         (sweep / "sweep.json").write_text("{")
         done = desk.call("report")
-        assert "sweep.json is damaged" in done.out
+        assert "sweep.json is not valid JSON" in done.out
         lost = {"outcome": "", "frontier": ""}  # with the objectives
         assert [row | lost for row in csv_rows(sweep)] == [row | lost for row in csv_rows(swept[2])]
 

@@ -138,14 +138,6 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
     ]
 
 
-def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
-    compare = {"a": "lora=none", "b": "optimizer=sgd", "c": "head=sparse"}
-    assert notices(planned("lora.rank=8", "train.lr=0.5", compare=compare)) == [
-        "In a, lora.rank=8 holds over the lora.rank=0 of lora=none.",
-        "In b, train.lr=0.5 holds over the train.lr=0.015 of optimizer=sgd.",
-    ]
-
-
 def test_tuning_or_editing_a_named_setting_makes_another_sweep():
     asked = [
         {"compare": {"a": ["lora.rank=4"]}},

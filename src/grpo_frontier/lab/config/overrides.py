@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -88,6 +89,11 @@ def slot(text: str) -> str:
     key, value = override.key_or_group, override.value()
     is_mapping = isinstance(value, dict) or (key in MAPPING_KEYS and isinstance(value, str))
     return text if is_mapping else key
+
+
+def last_of_each(overrides: Iterable[str]) -> list[str]:
+    """Without those that a later one replaces."""
+    return list({slot(text): text for text in overrides}.values())
 
 
 def value_of(override: Override) -> Any:

@@ -14,7 +14,14 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import KEYS, as_typed, in_grammar, parse, setting_of, slot
+from grpo_frontier.lab.config.overrides import (
+    KEYS,
+    as_typed,
+    in_grammar,
+    last_of_each,
+    parse,
+    setting_of,
+)
 from grpo_frontier.spec import limits
 from grpo_frontier.spec.redact import redact, with_references
 
@@ -62,9 +69,9 @@ def choice(key: str, values: Sequence[Value], text: str | None = None) -> Dimens
 
 def split(overrides: Sequence[str], loader: ConfigLoader) -> tuple[list[str], list[Dimension]]:
     """The fixed overrides and the swept ones. Of two for the same key, the later holds."""
-    last = {slot(text): text for text in overrides}
-    fixed = [text for text in last.values() if not parse(text).is_sweep_override()]
-    swept = [in_grammar(with_references(text)) for text in last.values() if text not in fixed]
+    last = last_of_each(overrides)
+    fixed = [text for text in last if not parse(text).is_sweep_override()]
+    swept = [in_grammar(with_references(text)) for text in last if text not in fixed]
     for text in swept:
         if redact(text) != text:  # Optuna stores every swept value as it is
             raise BadInput(

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from grpo_frontier.lab.config.overrides import KEYS, parse, setting_of, slot
+from grpo_frontier.lab.config import hydra_keys
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.overrides import KEYS, last_of_each, parse, setting_of, slot
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.groups import Inert
 
@@ -15,10 +18,15 @@ _FOR_EVALUATION = (
 )
 
 
+def note_given_in_vain(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> None:
+    """Hydra's keys that nothing obeys, and overrides that a later one replaces."""
+    terminal.note(*hydra_keys.unused(composer, overrides, is_sweep), *overridden(overrides))
+
+
 def without_effect(overrides: Iterable[str], specs: Sequence[RunSpec]) -> list[str]:
     """A notice for each override that changes none of these runs."""
     idle = [_reasons(spec) for spec in specs]
-    keys = {text: setting_of(parse(text).key_or_group) for text in _last(overrides).values()}
+    keys = {text: setting_of(parse(text).key_or_group) for text in last_of_each(overrides)}
     return [
         f"{text} has no effect {idle[0][key]}."
         for text, key in keys.items()
@@ -32,16 +40,12 @@ def for_training_only() -> set[str]:
 
 def overridden(overrides: Sequence[str]) -> list[str]:
     """A notice for each override that a later one replaces."""
-    last = _last(overrides)
+    last = {slot(text): text for text in overrides}
     return [
         f"{text} has no effect, because {last[slot(text)]} comes after it."
         for text in overrides
         if text != last[slot(text)]
     ]
-
-
-def _last(overrides: Iterable[str]) -> dict[str, str]:
-    return {slot(text): text for text in overrides}
 
 
 def _reasons(spec: RunSpec) -> Inert:

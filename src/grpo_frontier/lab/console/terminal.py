@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -57,11 +57,6 @@ def note(*texts: str) -> None:
 def complain(text: str) -> None:
     with _if_writable(sys.stderr):
         print(f"Error: {clean(text)}", file=sys.stderr)
-
-
-def all_on_stderr(wanted: bool) -> AbstractContextManager[object]:
-    """For --json, whose document is all that stdout gets."""
-    return redirect_stdout(sys.stderr) if wanted else nullcontext()
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -1,21 +1,19 @@
 """`grpo-frontier predict`, and the same answer after a run has run out of memory."""
 
 import itertools
-import json
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import hydra_keys, unused
+from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
-from grpo_frontier.lab.config.overrides import parse, slot
+from grpo_frontier.lab.config.overrides import last_of_each, parse
 from grpo_frontier.lab.config.space import Point, as_overrides
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.console.garbage import seldom_collected
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.terminal import say
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
@@ -23,7 +21,6 @@ from grpo_frontier.records.metrics import PHASES
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import CONTEXT_GIB, find_card
 from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
-from grpo_frontier.spec.redact import redact
 
 NOT_CHECKED = "It has not been checked on a GPU. `make gpu-check` does that on yours."
 _NOT_MODELLED_ON_GPU = (
@@ -31,33 +28,25 @@ _NOT_MODELLED_ON_GPU = (
 )
 
 
-@seldom_collected()
 def predict(
-    composer: Composer, words: Sequence[str], gpu: str | None, most_lossy: int | None, as_json: bool
-) -> int:
-    """Lists up to `most_lossy` lossy changes, or with None all.
-
-    Returns the exit code, which is 0 whether or not the run would fit.
-    """
-    with redirect_stdout(sys.stderr) if as_json else nullcontext(), Predictor(gpu) as predictor:
-        overrides = _checked(composer, words, gpu)
+    composer: Composer, words: Sequence[str], gpu: str | None, most_lossy: int | None
+) -> Outcome:
+    """Lists up to `most_lossy` lossy changes, or with None all. It exits 0, fitting or not."""
+    overrides = _checked(composer, words, gpu)
+    with Predictor(gpu) as predictor:
         try:
             remedies = _remedies(predictor, overrides)
         except CannotPredict as part:
             terminal.complain(f"There is no prediction, because it cannot model {part}.")
-            document: dict[str, Any] = {"summary": {}, "not_modelled": [str(part)]}
-        else:
-            spec, asked = Composer.open().spec(overrides), remedies.asked
-            _describe(spec, asked)
-            found = [] if asked.fits else _offer_exact(remedies, overrides)
-            if not asked.fits and most_lossy != 0:
-                found += _offer_lossy(remedies, overrides, found, most_lossy)
-                if most_lossy and any(remedy.is_lossy for remedy in found):
-                    say("Add --all for the other lossy choices.")
-            document = _document(asked, found)
-    if as_json:
-        print(json.dumps(redact({"predicted": True} | document), indent=2))
-    return 0 if document["summary"] else 1
+            return Outcome(1, {"predicted": True, "summary": {}, "not_modelled": [str(part)]})
+        asked = remedies.asked
+        _describe(Composer.open().spec(overrides), asked)
+        found = [] if asked.fits else _offer_exact(remedies, overrides)
+        if not asked.fits and most_lossy != 0:
+            found += _offer_lossy(remedies, overrides, found, most_lossy)
+            if most_lossy and any(remedy.is_lossy for remedy in found):
+                say("Add --all for the other lossy choices.")
+    return Outcome(0, _document(asked, found))
 
 
 def explain_out_of_memory(overrides: Sequence[str]) -> None:
@@ -94,13 +83,10 @@ def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[
         find_card(gpu)
     if any(parse(text).is_sweep_override() for text in words):
         raise BadInput("predict takes one value of each key. Run it once for each setting.")
-    notices = hydra_keys.unused(composer, words, False) + unused.overridden(words)
+    unused.note_given_in_vain(composer, words, is_sweep=False)
     if composer.is_sweep(words):
-        notices.append(
-            f"{composer.name} is a sweep. Only the settings that it fixes are predicted."
-        )
-    settings = [text for text in words if not parse(text).is_hydra_override()]
-    spec = composer.spec(settings)
+        terminal.note(f"{composer.name} is a sweep. Only the settings that it fixes are predicted.")
+    spec = composer.spec(words)
     if spec.resume:
         raise BadInput(
             "resume= continues a run. Give predict the overrides that the run began with."
@@ -108,9 +94,8 @@ def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[
     if gpu and spec.device == "cpu":
         raise BadInput(f"--gpu {gpu} and device=cpu contradict each other. Remove one of them.")
     fingerprints(spec)
-    overrides = composer.on_base(settings)
-    for notice in notices + unused.without_effect(overrides, [spec]):
-        terminal.note(notice)
+    overrides = composer.on_base(words)
+    terminal.note(*unused.without_effect(overrides, [spec]))
     return overrides
 
 
@@ -120,13 +105,12 @@ def _remedies(predictor: Predictor, overrides: Sequence[str]) -> Remedies:
 
 
 def _with(overrides: Sequence[str], point: Point) -> list[str]:
-    return list({slot(text): text for text in [*overrides, *as_overrides(point)]}.values())
+    return last_of_each([*overrides, *as_overrides(point)])
 
 
 def _describe(spec: RunSpec, prediction: Prediction) -> None:
     effective, gpu = prediction.effective, prediction.gpu
-    for notice in prediction.notices:
-        terminal.note(notice)
+    terminal.note(*prediction.notices)
     each = f" in each of {spec.train.processes} processes" if spec.train.processes > 1 else ""
     say(
         f"Predicted memory of {spec.model.name} on {f'the {gpu}' if gpu else 'this CPU'}{each}. "
@@ -224,6 +208,7 @@ def _said(remedy: Remedy, overrides: Sequence[str]) -> Remedy:
 def _document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, Any]:
     on_gpu = {"checked_on_a_gpu": False, "not_modelled": ["CUDA's libraries in host memory"]}
     return {
+        "predicted": True,
         **asdict(prediction),
         "parts": prediction.parts,
         "fits": prediction.fits,

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.records import RunResult
 from grpo_frontier.records.metrics import MEMORY, METRICS, PHASES, REWARD, TIME, Metric
@@ -100,8 +101,8 @@ def _check(
 
 def check(
     baseline_path: Path, run_path: Path, tolerances: Tolerances, strict: bool = False
-) -> dict[str, Any]:
-    """Print the comparison, and return it as --json prints it."""
+) -> Outcome:
+    """Print the comparison."""
     baseline, run = _read(baseline_path), _read(run_path)
     checks = compare(baseline, run, tolerances)
     header = ["metric", "verdict", "baseline", "run", "change", "limit"]
@@ -124,7 +125,8 @@ def check(
     verdict, passed = _verdict(run, checks, strict)
     say(verdict, "bold green" if passed else "bold red")
     rows = [asdict(item) for item in checks]
-    return {"passed": passed, "verdict": verdict.strip(), "status": run.status, "checks": rows}
+    document = {"passed": passed, "verdict": verdict.strip(), "status": run.status, "checks": rows}
+    return Outcome(0 if passed else 1, document)
 
 
 def _verdict(run: RunResult, checks: list[Check], strict: bool) -> tuple[str, bool]:

@@ -1,6 +1,5 @@
 """`run.json`: what the lab knows about a run that the worker does not."""
 
-import json
 import os
 import re
 import uuid
@@ -11,11 +10,11 @@ from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import fingerprints, identity, short_hash
-from grpo_frontier.records import RunFolder, write_json
+from grpo_frontier.records import FORMAT, RunFolder, write_json
+from grpo_frontier.records.json_files import read_versioned
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.redact import redact
 
-FORMAT = 1
 _LONGEST_VALUE = 40
 
 
@@ -73,18 +72,11 @@ class RunLabel:
 
 def read_record(cls: Any, file: Path) -> Any:
     """One of the lab's JSON files as the dataclass that wrote it."""
+    data = read_versioned(file)
     try:
-        data = json.loads(file.read_bytes())
-        if data["format"] == FORMAT:
-            return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
-    except OSError as error:
-        raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError) as error:
+        return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
+    except TypeError as error:
         raise BadInput(f"{file} is damaged: {error}.") from None
-    raise BadInput(
-        f"{file} has format {data['format']}, and this version reads format {FORMAT}. "
-        "Upgrade grpo-frontier."
-    )
 
 
 def name_from(overrides: Sequence[str]) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.results.labels import FORMAT, read_record
-from grpo_frontier.records import RunResult, write_json
+from grpo_frontier.lab.results.labels import read_record
+from grpo_frontier.records import FORMAT, RunResult, write_json
 
 SWEEP_FILE = "sweep.json"
 MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same

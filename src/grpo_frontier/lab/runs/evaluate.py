@@ -13,10 +13,9 @@ from grpo_frontier.lab.config.inputs import changed_files
 from grpo_frontier.lab.config.models import model_size
 from grpo_frontier.lab.config.overrides import is_plain, parse, written
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.console.garbage import seldom_collected
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
-from grpo_frontier.lab.runs.launch import note_unused
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import flatten
@@ -29,19 +28,12 @@ _NOT_BROUGHT = (
 )
 
 
-@seldom_collected()
-def evaluate(composer: Composer, words: Sequence[str], as_json: bool) -> int:
-    """Returns the exit code."""
-    with terminal.all_on_stderr(as_json):
-        given = _overrides(composer, words)
-        overrides = _completed(composer, given)
-        spec = composer.spec(overrides)
-        terminal.note(*unused.without_effect(given, [spec]))
-        folder = create(spec, overrides, f"eval {name_from(given) if given else ''}".strip())
-        code, document = start(folder, spec)
-    if as_json:
-        terminal.print_json(document)
-    return code
+def evaluate(composer: Composer, words: Sequence[str]) -> Outcome:
+    given = _overrides(composer, words)
+    overrides = _completed(composer, given)
+    spec = composer.spec(overrides)
+    terminal.note(*unused.without_effect(given, [spec]))
+    return start(create(spec, overrides, f"eval {name_from(given) if given else ''}".strip()), spec)
 
 
 def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
@@ -63,7 +55,7 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
         raise BadInput(f"resume= continues training. To score that run's model: {command}")
     if "eval.only=false" in map(str.lower, settings):
         raise BadInput(f"eval never trains. Remove eval.only, or use {terminal.command('run')}.")
-    note_unused(composer, settings, is_sweep=False)
+    unused.note_given_in_vain(composer, settings, is_sweep=False)
     if any(text.startswith("preset=") for text in settings):
         terminal.note("Of a preset, only its model and sampling settings, if any, apply here.")
     return composer.on_base(settings)

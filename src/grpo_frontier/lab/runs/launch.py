@@ -17,9 +17,8 @@ from grpo_frontier.lab.config.inputs import fingerprints
 from grpo_frontier.lab.config.overrides import for_hydra_alone, parse
 from grpo_frontier.lab.config.space import check_grid, split
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.console.garbage import seldom_collected
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import name_from
-from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import run_module
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import create, run_resumed, start
@@ -27,13 +26,12 @@ from grpo_frontier.records import RunFolder
 from grpo_frontier.spec.redact import redact
 
 
-@seldom_collected()
 def run(
     composer: Composer, overrides: Sequence[str], multirun: bool, as_json: bool = False
 ) -> Outcome:
     """One run or a sweep."""
     is_sweep = multirun or composer.is_sweep(overrides)
-    note_unused(composer, overrides, is_sweep)
+    unused.note_given_in_vain(composer, overrides, is_sweep)
     if is_sweep:
         return _sweep(composer, overrides, as_json)
     if resume := composer.values(overrides)["resume"]:
@@ -56,7 +54,7 @@ def show(composer: Composer, overrides: Sequence[str], part: str, as_json: bool 
 
 
 def preview(composer: Composer, overrides: Sequence[str]) -> int:
-    note_unused(composer, overrides, composer.is_sweep(overrides))
+    unused.note_given_in_vain(composer, overrides, composer.is_sweep(overrides))
     spec = composer.spec(overrides)
     fingerprints(spec)  # refuses a file that is missing
     terminal.note(*unused.without_effect(composer.on_base(overrides), [spec]))
@@ -64,10 +62,6 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
         folder = RunFolder(Path(scratch))
         folder.write_spec(spec)
         return run_module("grpo_frontier.worker.preview", folder.spec_file)
-
-
-def note_unused(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> None:
-    terminal.note(*hydra_keys.unused(composer, overrides, is_sweep), *unused.overridden(overrides))
 
 
 def _sweep(composer: Composer, overrides: Sequence[str], as_json: bool) -> Outcome:

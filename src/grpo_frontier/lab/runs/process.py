@@ -121,15 +121,6 @@ class Worker:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
-    def close(self) -> None:
-        """For when the command itself is failing: end the worker now, and leave a true record."""
-        if self._process.poll() is None:
-            self.stop("The command that started it failed.")
-            self.kill()
-            self._process.wait()
-            with suppress(OSError):
-                self.poll()
-
     def _keep_log(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as output:

@@ -12,11 +12,11 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import changed_files
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.predict.command import explain_out_of_memory
 from grpo_frontier.lab.results.labels import RunLabel, slug
-from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
@@ -88,22 +88,18 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
             progress = RunProgress(board, folder, title, total, alone=not spec.eval.only)
             worker = Worker(folder)
             accepted = resumption is None  # until then, a refusal must leave no trace
-            try:
-                while (result := worker.poll()) is None:
-                    events = progress.advance()
-                    kinds = {event.kind for event in events}
-                    accepted |= bool(kinds & _ACCEPTED)
-                    if any(e.kind == "stop" and e.info["status"] in _ASKED_FOR for e in events):
-                        board.note_once(_STOPPING.format(worker.grace_s))
-                    if accepted:
-                        tracker.follow(folder.path)
-                    if signals.count:
-                        worker.stop(signals.reason)
-                    if signals.insists:
-                        worker.kill()
-                    time.sleep(POLL_S)
-            finally:
-                worker.close()
+            while (result := worker.poll()) is None:
+                events = progress.advance()
+                accepted |= any(event.kind in _ACCEPTED for event in events)
+                if any(e.kind == "stop" and e.info["status"] in _ASKED_FOR for e in events):
+                    board.note_once(_STOPPING.format(worker.grace_s))
+                if accepted:
+                    tracker.follow(folder.path)
+                if signals.count:
+                    worker.stop(signals.reason)
+                if signals.insists:
+                    worker.kill()
+                time.sleep(POLL_S)
             accepted |= any(event.kind in _ACCEPTED for event in progress.advance())
         if resumption and result.bad_input and not accepted:
             resumption.undo()

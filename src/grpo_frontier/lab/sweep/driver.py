@@ -13,10 +13,10 @@ from omegaconf import DictConfig
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.console import interrupt, terminal
+from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.progress import Board
 from grpo_frontier.lab.console.time_left import in_words, sweep_seconds_left
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.runs.outcome import Outcome
 from grpo_frontier.lab.runs.process import POLL_S
 from grpo_frontier.lab.sweep import answer, disk, introduction
 from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned, close_killed, run_folders

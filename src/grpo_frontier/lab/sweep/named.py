@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.overrides import is_plain, literal, parse, slot, written
+from grpo_frontier.lab.config.overrides import literal, parse, written
 from grpo_frontier.lab.config.space import Dimension, Point, choice
 from grpo_frontier.spec import flatten
 
@@ -34,21 +34,6 @@ def dimension(
         except BadInput as error:
             raise BadInput(f"In hydra.sweeper.compare.{name}: {error}") from None
     return choice(SETTING, list(named), ",".join(map(literal, named)))
-
-
-def outweighed(own: Sequence[str], fixed: Sequence[str], composer: Composer) -> list[str]:
-    """A notice for each of the sweep's keys that undoes part of a setting's option of a group."""
-    usual, replaced, notices = composer.values([]), set(map(slot, own)), []
-    for option in (text for text in own if not is_plain(text)):
-        sets, group = composer.values([option]), parse(option).key_or_group
-        # An option that is the default changes nothing, and stands for its whole group.
-        keys = {key for key in sets if sets[key] != usual[key]}
-        keys = keys or {key for key in sets if key.startswith(f"{group}.")}
-        for text in fixed:
-            key = parse(text).key_or_group
-            if key in keys and slot(text) not in replaced and parse(text).value() != sets[key]:
-                notices.append(f"{text} holds over the {written(key, sets[key])} of {option}.")
-    return notices
 
 
 def as_point(overrides: Sequence[str]) -> Point:

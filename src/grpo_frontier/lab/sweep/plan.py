@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
 from grpo_frontier.lab.config.inputs import changed_files, identity
-from grpo_frontier.lab.config.overrides import parse, slot
+from grpo_frontier.lab.config.overrides import last_of_each, parse
 from grpo_frontier.lab.config.space import Dimension, Point, as_overrides, grid_size
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.frontier import judged, with_frontier
@@ -92,8 +92,7 @@ class Plan:
     def overrides(self, point: Point, between: Sequence[str] = ()) -> list[str]:
         """The sweep's, then a named setting's, then the point's. The last for a key holds."""
         _, own, rest = self._split(point)
-        given = [*self.fixed, *between, *own, *as_overrides(rest)]
-        return list({slot(text): text for text in given}.values())
+        return last_of_each([*self.fixed, *between, *own, *as_overrides(rest)])
 
     def command(self, point: Point) -> list[str]:
         """Overrides that run a point on its own."""

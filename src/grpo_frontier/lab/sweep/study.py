@@ -17,13 +17,12 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.results.labels import FORMAT
 from grpo_frontier.lab.results.shareable import is_text_asked_for
 from grpo_frontier.lab.results.sweep import PREDICTED, Trial, is_job_timeout
 from grpo_frontier.lab.sweep.owner import SILENCE_S, has_died, this_machine
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.storage import Database
-from grpo_frontier.records import RunResult
+from grpo_frontier.records import FORMAT, RunResult
 from grpo_frontier.spec.redact import redact
 
 _NO_OBJECTIVE = {"memory/peak_mib": "minimize"}  # Optuna needs one, even for a plain grid

@@ -1,7 +1,7 @@
 """Bringing MLflow up to date with a run's or a sweep's folder. Doing it twice changes nothing."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,6 @@ _OUR_TABLE = {"path": TABLE_FILE, "type": "table"}
 _FIRST_CURVES = [curve_name(name) for name in REWARD_CURVES]
 # Any other status is FAILED. A sweep that says "running" and is not live was killed.
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED", "running": "KILLED"}
-_METRICS_A_BATCH, _PAIRS_A_BATCH = 800, 100  # MLflow takes 1,000 entities, 100 params, 100 tags
 
 
 class Mirror:
@@ -226,22 +225,19 @@ class Mirror:
     def _log(
         self,
         run: Run,
-        metrics: list[Metric] | None = None,
+        metrics: Sequence[Metric] = (),
         params: Mapping[str, str] | None = None,
         tags: Mapping[str, str | None] | None = None,
     ) -> None:
         """A parameter that the run has already is left as it is. A tag of None is deleted."""
-        points, marks = metrics or [], []
+        marks = []
         pairs = [Param(k, v) for k, v in (params or {}).items() if k not in run.data.params]
         for key, value in (tags or {}).items():
             if value is not None:
                 marks.append(RunTag(metric_name(key), text_value(value)))
             elif key in run.data.tags:
                 self._client.delete_tag(run.info.run_id, key)
-        while points or pairs or marks:
-            many, few = _METRICS_A_BATCH, _PAIRS_A_BATCH
-            self._client.log_batch(run.info.run_id, points[:many], pairs[:few], marks[:few])
-            points, pairs, marks = points[many:], pairs[few:], marks[few:]
+        self._client.log_batch(run.info.run_id, metrics, pairs, marks)
 
 
 def _masked_json(document: Mapping[str, Any]) -> str:

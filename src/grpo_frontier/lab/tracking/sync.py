@@ -5,14 +5,12 @@ from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.console.garbage import seldom_collected
 from grpo_frontier.lab.results.shareable import SHARE_TEXT
 from grpo_frontier.lab.tracking.folders import find_folders
 from grpo_frontier.lab.tracking.live import brief, ui_command
 from grpo_frontier.lab.tracking.store import open_store, tracking_uri
 
 
-@seldom_collected()
 def sync(paths: Sequence[Path], output_dir: Path) -> int:
     """Mirror every run and sweep under `paths`. It only reads them."""
     roots = paths or [output_dir]
