@@ -84,7 +84,7 @@ def export(words: list[str]) -> int:
         "export", "Save the model of a run's checkpoint, without training further."
     )
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder, or a saved model in one")
+    add("run", type=Path, metavar="RUN", help="a run folder, or a checkpoint or model in one")
     add("--checkpoint", type=Path, metavar="DIR", help="a copy of one (default: the run's latest)")
     add("--to", type=Path, metavar="DIR", help="a new folder (default: RUN/model-step-N)")
     add("--merge", action="store_true", help="one plain model, in float32 unless --dtype is given")

@@ -116,7 +116,7 @@ def test_each_signal_leaves_a_checkpoint_that_the_printed_commands_continue_and_
         words = offer.split()[-1:]
 
     assert "export" in real_lab.call("eval", folder.path).err
-    assert real_lab.call("export", folder.path).code == 0
+    assert real_lab.call("export", folder.checkpoint_dir(before)).code == 0
     assert real_lab.run(*words, f"train.steps={before + 1}").code == 0
     scored = real_lab.call("eval", folder.exported_model_dir(before), "train.processes=1", "--json")
     recorded = folder.evaluations()[before]["eval/reward"]

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+import psutil
 import pytest
 from optuna.samplers import RandomSampler
 from optuna.trial import TrialState
@@ -12,7 +13,7 @@ from optuna.trial import TrialState
 from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.runs.devices import are_apart
 from grpo_frontier.lab.sweep.abandoned import close_abandoned
-from grpo_frontier.lab.sweep.owner import SILENCE_S
+from grpo_frontier.lab.sweep.owner import SILENCE_S, this_machine
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunResult
@@ -175,6 +176,20 @@ def test_a_trial_on_another_machine_is_given_up_only_after_a_long_silence(tmp_pa
     silent_for(SILENCE_S * 2)
     assert [trial.number for trial in here.fail_lost_trials()] == [2]
     assert [trial.status for trial in here.trials()] == ["running", "running", "interrupted"]
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_a_silent_process_on_this_machine_keeps_its_trial_unless_its_id_is_anothers(
+    tmp_path, is_reused
+):
+    url = sqlite_url(tmp_path / "study.db")
+    suspended, other = (open_study(tmp_path, SweepSettings(), url) for _ in range(2))
+    seen = psutil.Process().create_time() + (-1 if is_reused else 1)
+    owner = {"machine": this_machine(), "pid": os.getpid(), "seen": seen}
+    suspended.ask(RandomSampler()).set_user_attr("owner", owner)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("grpo_frontier.lab.sweep.study.SILENCE_S", -1)
+        assert len(other.fail_lost_trials()) == is_reused
 
 
 def test_a_storage_that_cannot_be_opened_is_named_without_its_password(bare_lab):

@@ -15,7 +15,7 @@ _MODULE = "grpo_frontier.worker.export"
 
 
 def export(path: Path, checkpoint: Path | None, to: Path | None, dtype: str | None = None) -> int:
-    """`path` is a run folder, or a saved model in one. Returns the exit code."""
+    """`path` is a run folder, or a checkpoint or a saved model in one. Returns the exit code."""
     run, stored = _run_and_weights(path.expanduser(), checkpoint and checkpoint.expanduser())
     if to and os.path.lexists(to := to.expanduser()):
         raise BadInput(f"--to {to} exists already. Name a new folder.")
@@ -45,11 +45,14 @@ def _step_of(run: RunFolder, stored: Path) -> int:
 def _run_and_weights(path: Path, checkpoint: Path | None) -> tuple[RunFolder, Path]:
     if not checkpoint and path.is_dir() and (owner := RunFolder.of_model(str(path))):
         return owner, path.resolve()
+    owner = RunFolder(path.resolve().parent.parent)
+    if not checkpoint and (path / "state.json").is_file() and owner.spec_file.is_file():
+        return owner, path
     run = RunFolder(path)
     if not run.spec_file.is_file():
         raise BadInput(
-            f"{path} is not a run folder: it has no spec.json. Name a checkpoint after its run, "
-            "as in RUN --checkpoint DIR."
+            f"{path} is not a run folder: it has no spec.json. Name a copy of a checkpoint after "
+            "its run, as in RUN --checkpoint DIR."
         )
     if checkpoint:
         return run, checkpoint

@@ -1,12 +1,13 @@
 """Naming a process, so that another can tell whether it has died."""
 
+import math
 import os
 import socket
 from contextlib import suppress
 
 import psutil
 
-SILENCE_S = 120  # a process that gives no sign of life for this long counts as dead
+SILENCE_S = 120  # a process that cannot be looked at counts as dead after this long
 
 
 def this_machine() -> str:
@@ -15,9 +16,14 @@ def this_machine() -> str:
     return socket.gethostname()
 
 
-def has_died(machine: str, pid: int) -> bool:
-    """False for a process on another machine, of which only its silence can tell."""
+def has_died(machine: str, pid: int, seen: float = math.inf) -> bool | None:
+    """None where only its silence can tell, as on another machine. It was alive at `seen`."""
+    if machine != this_machine():
+        return None
     try:
-        return machine == this_machine() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        if process.create_time() > seen:  # its id was used again, or the clock was set
+            return None
+        return bool(process.status() == psutil.STATUS_ZOMBIE)
     except psutil.Error as error:
-        return isinstance(error, psutil.NoSuchProcess)
+        return isinstance(error, psutil.NoSuchProcess) or None

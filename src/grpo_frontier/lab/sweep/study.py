@@ -130,8 +130,9 @@ class Study:
 
     def _is_lost(self, frozen: FrozenTrial) -> bool:
         owner = frozen.user_attrs.get("owner")
-        if owner and has_died(owner["machine"], owner["pid"]):
-            return True
+        died = has_died(owner["machine"], owner["pid"], owner["seen"]) if owner else None
+        if died is not None:  # one that lives may be silent for long, as after Ctrl-Z
+            return died
         opened = frozen.datetime_start.timestamp() if frozen.datetime_start else 0
         # No process could write while the server was away, so that time is not silence.
         seen = max(owner["seen"] if owner else opened, self.database.away_at)
