@@ -19,7 +19,11 @@ from grpo_frontier.lab.runs import launch
 _POLL_S = 0.2
 
 
-def run(words: list[str]) -> Outcome:
+def run(words: list[str]) -> int:
+    return carry_out(lambda: _outcome(words), as_json=True)
+
+
+def _outcome(words: list[str]) -> Outcome:
     try:
         return launch.run(*_read(words), multirun=False)
     except BadInput as error:
@@ -55,4 +59,4 @@ def _stop_when_gone(caller: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_when_gone, args=(int(sys.argv[1]),), daemon=True).start()
-    sys.exit(guarded(lambda words: carry_out(lambda: run(words), as_json=True), sys.argv[2:]))
+    sys.exit(guarded(run, sys.argv[2:]))
