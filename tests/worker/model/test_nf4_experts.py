@@ -73,6 +73,16 @@ def test_it_trains_as_the_rounded_model_and_is_saved_as_that(family, changes, tm
     assert_same_as_plain(trainer, adapted.base_model.model)
 
 
+def test_llama_4_is_saved_in_a_form_that_transformers_loads(tmp_path):
+    shape = {"num_local_experts": 3, "intermediate_size_mlp": 48, "num_hidden_layers": 1}
+    name = save_tiny(tmp_path / "model", "llama4_text", **shape)
+    trainer = make_trainer(tmp_path, QLORA | {"model.name": name})
+    train_once(trainer)
+    for folder in ("best", "last"):  # saving leaves the policy as it was
+        save(trainer, tmp_path / folder)
+        assert_scores(plain_model(tmp_path / folder), scores(trainer))
+
+
 def test_random_experts_are_those_of_the_same_seed_without_it(tmp_path):
     changes = {"model.name": save_moe(tmp_path), "model.init": "random"}
     model, origin = loaded(changes | QLORA)

@@ -88,6 +88,9 @@ def expand(model: nn.Module) -> None:
 
 def save_pretrained(model: Any, folder: Path) -> None:
     """transformers cannot load 4-bit stacks, so each is saved expanded, in a shard of its own."""
+    is_llama_4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
+    if is_llama_4 and getattr(model, "hf_quantizer", None):
+        model.dequantize(model.dtype)  # or transformers would look for linear layers in its experts
     if not (packed := stacks(model)):
         model.save_pretrained(folder)
         return
