@@ -14,11 +14,16 @@ from grpo_frontier.spec import RunSpec
 _MARK = "result: "
 
 
-def measure(script: str, job: dict[str, Any]) -> dict[str, Any]:
-    """Run `script --job JSON` in a new process, and return what it passed to `report`."""
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+def measure(script: str, job: dict[str, Any], source: Path | None = None) -> dict[str, Any]:
+    """Run `script --job JSON` in a new process, and return what it passed to `report`.
+
+    It imports the package from `source`, if that is given.
+    """
+    variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    paths = source, Path(__file__).parents[1], os.environ.get("PYTHONPATH")
+    variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     command = [sys.executable, script, "--job", json.dumps(job)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | quiet)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     for line in done.stdout.splitlines():
         if line.startswith(_MARK):
             return json.loads(line.removeprefix(_MARK))

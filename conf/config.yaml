@@ -29,7 +29,7 @@ train:
   group_size: 8                    # completions per prompt
   updates_per_batch: 1             # passes over each batch; clipping acts from the second optimizer step
   mini_batches: 1                  # parts of a batch, each with an optimizer step of its own in every pass
-  micro_batch_tokens: 384          # tokens per forward pass, or 0 to size it from free memory; a longer sequence goes alone
+  micro_batch_tokens: 384          # tokens per forward pass, or 0 to size it from free memory; a longer sequence is split
   lr: auto                         # the peak learning rate; auto suits the optimizer, LoRA and the model's width
   schedule: constant               # constant, linear or cosine, after the warm-up
   warmup_steps: 0                  # steps over which the learning rate rises to lr
@@ -53,6 +53,8 @@ rollout:
   top_k: 0                         # sample from this many tokens; 0 is all, 1 is greedy
   stop: []                         # strings that end a completion
   max_sequences: 0                 # sequences sampled at once per process; 0 is the whole batch
+  cache_tokens: 0                  # the KV cache's size; sequences that outgrow it are paused and resumed; 0 holds all at full length
+  window: 0                        # the cache keeps a completion's prompt and only this many recent tokens; 0 is all; lossy
   cache_dtype: same                # same, bfloat16 or float8; lossy, and its cost shows in rollout_is/*
   keep_cache: null                 # keep the KV cache through the update; null keeps it only for graphs
   max_turns: null                  # with tools, the model's turns in a completion; null leaves it to max_new_tokens
@@ -61,7 +63,7 @@ rollout:
   tool_concurrency: 64             # calls that a process runs at once; 0 runs them in the main thread, with no time limit
 
 rollout_is:                        # correcting for sampler and trainer disagreeing
-  level: auto                      # none only logs; token, sequence or geometric weights the loss; auto is token under sampler=vllm, else none
+  level: auto                      # none only logs; token, sequence or geometric weights the loss; auto is token under sampler=vllm or rollout.window, else none
   mode: truncate                   # a weight over the threshold is cut to it (truncate) or to 0 (mask)
   threshold: 2.0                   # the largest weight
   veto: 1.0e-4                     # drop a sequence with any token ratio under this; 0 never does

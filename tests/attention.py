@@ -43,7 +43,7 @@ def varlen_by_definition(query, key, value, starts, key_starts, most, most_keys,
 
 
 def assert_kernel_is_exact(kernel, dtype, device, within, window=None):
-    from grpo_frontier.worker.rollout.samplers.native.kernels import Reach
+    from grpo_frontier.worker.rollout.samplers.native.kernels import Reach, Window
 
     generator = torch.Generator().manual_seed(0)
     query, key, value = (
@@ -51,11 +51,12 @@ def assert_kernel_is_exact(kernel, dtype, device, within, window=None):
         for shape in ((3, 5, 2, 3, 64), (3, 50, 2, 64), (3, 50, 2, 64))
     )
     stop, keys = torch.tensor([37, 1, 20], device=device), torch.arange(50, device=device)
-    reach = Reach(37, stop, stop - window if window else None)
     for queries in (query, query[:, :1]):
+        newest = stop[:, None] - 1 + torch.arange(queries.shape[1], device=device)
+        reach = Reach(37, stop, Window(window, newest) if window else None)
         output, lse = kernel(queries, key[:, :37], value[:, :37], reach, 0.1)
         for i, end in enumerate(stop):
-            visible = (keys < end) & (keys >= end - (window or 50))
+            visible = (keys < end) & (keys > newest[i, :, None] - (window or 99))
             exact = exact_attention(queries[i].flatten(1, 2), key[i], value[i], visible, 0.1)
             got = output[i].flatten(1, 2).double(), lse[i].flatten(1, 2).T.double()
             torch.testing.assert_close(got, exact, atol=within, rtol=0)

@@ -1,9 +1,11 @@
 """A model and prompts whose completions end at different times, for sampler tests on any device."""
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from grpo_frontier.worker.types import Prompt
 from tests.models import END, save_tiny
+from tests.operators import NoHostSync
 
 ENDS = [*range(100, 125), END]
 UNEVEN = {"task.name": "arithmetic", "train.prompts": 7, "rollout.max_new_tokens": 14}
@@ -33,6 +35,24 @@ GRAPHS = {
         "cuda_graph.mixed_prefill_count": 0,
     },
 }
+
+
+class Tracer:
+    """Freezes a step as CUDA would: the operations, on the tensors that they had then."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, run):
+        run()
+        with NoHostSync():
+            run()
+        self.graphs.append(make_fx(run)())
+        return self.graphs[-1]
+
+    def addresses(self):
+        tensors = (t for graph in self.graphs for t in (*graph.buffers(), *graph.parameters()))
+        return [tensor.data_ptr() for tensor in tensors]
 
 
 def save_uneven(folder):

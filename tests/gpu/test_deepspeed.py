@@ -21,7 +21,7 @@ ONE_STEP = CHECKSUMS | {
     "rollout.top_k": 2,
     "train.steps": 1,
     "train.checkpoint_every": 1,
-    "train.micro_batch_tokens": 1,
+    "train.micro_batch_tokens": 9,
     "train.max_grad_norm": 0.3,
 }
 OPTIMIZER = {"offload.zero_stage": 2, "offload.optimizer_to_cpu": True}

@@ -77,6 +77,7 @@ OTHER = {
     "task.join_columns": True,
     "task.distinct_prompts": True,
     "algo.max_sampling_rounds": 2,
+    "rollout.window": 3,
     "rollout.max_turns": 2,
     "rollout.max_tool_tokens": 1,
     "rollout.tool_timeout": 1e-9,
@@ -107,7 +108,7 @@ CONTEXTS = {
     | {"cuda_graph.name": "linear", "cuda_graph.sizes": [8], "cuda_graph.mixed_prefill_count": 0}
     | {"rollout_is.level": "token", "rollout_is.threshold": 1.0},
     "graphs": {"cuda_graph.name": "exponential", "algo.beta": 0.1, "offload.reference": True},
-    "sgd": {"optimizer.name": "sgd", "model.dtype": "bfloat16"},
+    "sgd": {"rollout.window": 5, "optimizer.name": "sgd", "model.dtype": "bfloat16"},
 }
 UNDER_DEEPSPEED = [{"train.processes": 2}, {"offload.zero_stage": 1}, {"offload.zero_stage": 3}]
 

@@ -4,7 +4,9 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.spec import levers
 
 
-@pytest.mark.parametrize("given", [["algo.beta=0.1"], ["head=full", "cuda_graph=linear"]])
+@pytest.mark.parametrize(
+    "given", [["algo.beta=0.1", "rollout.max_new_tokens=9000"], ["head=full", "cuda_graph=linear"]]
+)
 def test_a_lever_is_exact_if_and_only_if_its_values_keep_the_update(given):
     composer = Composer.open()
     spec = composer.spec(given)

@@ -19,7 +19,6 @@ from grpo_frontier.spec import RunSpec
         ({"rollout.stop": "x"}, "must be a list"),
         ({"head.name": "fuse"}, "Did you mean fused?"),
         ({"entropy.name": "none", "algo.entropy_coef": 0.1}, "need an entropy"),
-        ({"rollout.max_sequences": 4}, "cannot hold one group"),
         ({"offload.zero_stage": 2, "offload.params_to_cpu": True}, "ignores it at stage 2"),
         ({"offload.optimizer_to_cpu": True}, "ignores it at stage 0"),
         ({"offload.cpu_adam": True}, "needs offload.optimizer_to_cpu"),

@@ -221,6 +221,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "checking them", "s", "lower", Summary.MEDIAN, TIME),
         Metric("rollout/kept_mass", "The probability that top-k and top-p left to sample from",
                "share"),
+        Metric("rollout/recomputed_tokens", "Tokens that were computed again after their sequence "
+               "was paused for lack of cache", "tokens", "lower", Summary.MEAN),
         Metric("rollout/padding_share", "Of the tokens computed, those that were only padding",
                "share", "lower", Summary.MEAN),
     ),
@@ -289,7 +291,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "share", "higher"),
         Metric("rollout_is/kl", "mean(−d) over the tokens, for d = trainer − sampler log-prob",
                "nats"),
-        Metric("rollout_is/k3", "mean(eᵈ − d − 1)", "nats", "lower"),
+        Metric("rollout_is/k3", "mean(eᵈ − d − 1)", "nats", "lower", Summary.MEAN),
         Metric("rollout_is/chi2", "mean(e²ᵈ) − 1", better="lower"),
     ),
 }

@@ -60,6 +60,11 @@ def _max_prompt_tokens(spec: RunSpec, size: ModelSize) -> int | None:
     return None if task.reads_rows or task.environment or task.name == "environment" else 256
 
 
+def _importance_level(spec: RunSpec, size: ModelSize) -> str:
+    """On where the sampler is known to compute another policy than the trainer does."""
+    return "token" if spec.sampler.name == "vllm" or sizing.has_window(spec.rollout) else "none"
+
+
 def _eval_size(spec: RunSpec, size: ModelSize) -> int | None:
     return None if spec.task.eval_path or spec.task.eval_split else 64
 
@@ -68,7 +73,7 @@ AUTOMATIC: dict[str, Callable[[RunSpec, ModelSize], Any]] = {
     "train.lr": learning_rate,
     "train.checkpoint_minutes": _checkpoint_minutes,
     "rollout.max_new_tokens": _max_new_tokens,
-    "rollout_is.level": lambda spec, _: "token" if spec.sampler.name == "vllm" else "none",
+    "rollout_is.level": _importance_level,
     "task.eval_size": _eval_size,
     "task.max_prompt_tokens": _max_prompt_tokens,
     "task.main_reward": lambda spec, _: main_reward(spec.task),

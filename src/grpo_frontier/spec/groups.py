@@ -199,8 +199,8 @@ class OffloadSpec(Group):
 
     def inert(self) -> Inert:
         keys: Inert = {"name": None, "disk_dir": None}
-        if not (self.moments_to_disk or self.reference):
-            keys["disk_dir"] = "without offload=disk or an offloaded reference model"
+        if not (self.moments_to_disk or self.reference or self.activations):
+            keys["disk_dir"] = "without offload=disk, or offloaded activations or reference model"
         if not self.streams_state:
             keys["disk_buffer_mib"] = "without offload=disk or host"
         by_deepspeed = self.optimizer_to_cpu or self.params_to_cpu
@@ -244,6 +244,8 @@ class RolloutSpec(Group):
     max_tool_tokens: int | None = setting(None, at_least=1)
     tool_timeout: float = setting(60.0, above=0, at_most=86_400)
     tool_concurrency: int = setting(64, at_least=0)
+    cache_tokens: int = setting(0, at_least=0)
+    window: int = setting(0, at_least=0)
 
     def check(self) -> None:
         if "" in self.stop:

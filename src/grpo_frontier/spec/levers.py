@@ -29,6 +29,7 @@ Leaves = Mapping[str, float]
 
 _PASSES = ("reference", "update")
 _SMALLEST_CHUNK = 64
+_WINDOW_SHARE = 4  # the window that is offered is this part of the longest completion
 _PLACEMENT_KEYS = ("offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam")
 # The lossy levers that are offered together, the mildest first. On a GPU each takes 16-bit weights
 # too, as nearly every run there does.
@@ -38,6 +39,8 @@ RECIPES = (
     ("model.dtype", "lora"),
     ("preset",),
     ("model.dtype", "lora", "model.quantize"),
+    ("model.dtype", "rollout.cache_dtype"),
+    ("model.dtype", "rollout.window"),
 )
 
 
@@ -69,10 +72,11 @@ def table(
 ) -> dict[str, Lever]:
     """Every lever, with its values for this run. Exact ones that cost the most time come first."""
     train, offload, head = spec.train, spec.offload, spec.head
-    groups, at_once = sizing.prompts_per_process(train), sizing.slots(train, spec.rollout)
-    fewer = sorted({max(groups // 2, 1) * train.group_size, train.group_size}, reverse=True)
     may_graph, has_graphs = on_gpu and train.share_prefixes, spec.cuda_graph.name != "none"
-    smaller, larger = _micro_batch_sizes(spec, longest_prompt)
+    smaller, larger = _micro_batch_sizes(spec, longest_prompt, on_gpu)
+    window = spec.rollout.max_new_tokens // _WINDOW_SHARE
+    may_window = not (spec.is_multi_turn or spec.rollout.window) and window >= sizing.SHORTEST_SLOT
+    is_long = sizing.cache_length(spec.rollout, longest_prompt) > sizing.prefill_chunk(on_gpu)
     may_chunk = not head.keeps_logits and not 0 < head.chunk_tokens <= _SMALLEST_CHUNK
     halved = {WEIGHTS: 0.5, ACTIVATIONS: 0.4, HEAD: 0.4, CACHE: 0.5, GRAPHS: 0}
     adapted = {WEIGHTS: 0.5 if spec.algo.beta else 1, GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0.2}
@@ -81,7 +85,7 @@ def table(
         Lever("offload", _places(spec, on_gpu), _left_by_place, pinned_by=_PLACEMENT_KEYS),
         Lever(
             "offload.activations",
-            _if(on_gpu and not offload.activations, True),
+            _if(not offload.activations and (on_gpu or is_long), True),
             {ACTIVATIONS: 0, HEAD: 0},
             _PASSES,
         ),
@@ -103,7 +107,8 @@ def table(
             faster=_if(may_graph and not has_graphs, "linear"),
             pinned_by=("cuda_graph.",),
         ),
-        Lever("rollout.max_sequences", [n for n in fewer if n < at_once], _left_by_sequences),
+        Lever("rollout.max_sequences", _sequences(spec), _left_by_sequences),
+        Lever("rollout.cache_tokens", _cache_sizes(spec, longest_prompt), _left_by_cache),
         Lever("train.micro_batch_tokens", smaller, _left_by_micro_batch, _PASSES, faster=larger),
         Lever("head.chunk_tokens", _if(may_chunk, _SMALLEST_CHUNK), {HEAD: 0}, _PASSES),
         Lever("head", _if(head.keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
@@ -117,6 +122,8 @@ def table(
         Lever("lora", _if(not spec.lora.rank, "r16"), adapted),
         Lever("preset", ["[gpu,minimal]" if "gpu" in presets else "minimal"], minimal),
         Lever("model.quantize", ["nf4"], {WEIGHTS: 0.05, ACTIVATIONS: 0.2}),
+        Lever("rollout.cache_dtype", _if(is_long, "float8"), {CACHE: 0.25, GRAPHS: 0}),
+        Lever("rollout.window", _if(may_window, window), _left_by_window),
     ]
     return {x.key: x for x in (*exact, *(replace(x, is_exact=False) for x in lossy))}
 
@@ -125,6 +132,12 @@ def exact_levers(levers: Mapping[str, Lever], pinned: Collection[str] = ()) -> l
     """Those that can still move, and that the keys which a user has `pinned` leave free."""
     usable = (x for x in levers.values() if x.is_exact and (x.leaner or x.faster))
     return [x for x in usable if not any(k == x.key or k.startswith(x.pinned_by) for k in pinned)]
+
+
+def layer_inputs_mib(spec: RunSpec, before: Prediction) -> float:
+    """Of one sequence, in 16 bits. Of an update's activations, only offloading frees these."""
+    longest = sizing.cache_length(spec.rollout, before.effective["task.longest_prompt"])
+    return float(2 * before.effective.get("model.layer_inputs", 0) * (longest - 1) / 2**20)
 
 
 def _places(spec: RunSpec, on_gpu: bool) -> list[Value]:
@@ -153,6 +166,39 @@ def _left_by_place(place: str, spec: RunSpec, before: Prediction, phase: str) ->
     return {STATE: 0, GRADIENTS: 1 if has_masters else 0}  # 16-bit ZeRO-2 sums them on the device
 
 
+def _sequences(spec: RunSpec) -> list[Value]:
+    """Half of the groups, and one. Fewer than a group save little that a smaller cache does not."""
+    size, groups = spec.train.group_size, sizing.prompts_per_process(spec.train)
+    counts = sorted({max(groups // 2, 1) * size, size}, reverse=True)
+    return [count for count in counts if count < sizing.slots(spec.train, spec.rollout)]
+
+
+def _cache_sizes(spec: RunSpec, longest_prompt: int) -> list[Value]:
+    """Each is a third of the last, down to one sequence. Short completions take too little."""
+    if sizing.row_length(spec.rollout) < 2 * sizing.SHORTEST_SLOT:
+        return []
+    sizes = [sizing.cache_tokens(spec.train, spec.rollout, longest_prompt, spec.is_multi_turn)]
+    least = sizing.least_cache_tokens(spec.rollout, longest_prompt, spec.is_multi_turn)
+    while sizes[-1] > least:
+        sizes.append(max(least, sizes[-1] // 3))
+    return [*sizes[1:]]
+
+
+def _left_by_cache(tokens: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    longest = before.effective["task.longest_prompt"]
+    now = sizing.cache_tokens(spec.train, spec.rollout, longest, spec.is_multi_turn)
+    return {CACHE: min(1, tokens / now), GRAPHS: 0} | _if_sampling(phase)
+
+
+def _left_by_window(tokens: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    return {CACHE: tokens / spec.rollout.max_new_tokens, GRAPHS: 0} | _if_sampling(phase)
+
+
+def _if_sampling(phase: str) -> dict[str, float]:
+    """A step's temporaries grow with the cache that it reads."""
+    return {ACTIVATIONS: 0} if phase == "rollout" else {}
+
+
 def _left_by_sequences(count: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
     share = count / sizing.slots(spec.train, spec.rollout)
     sampling = {HEAD: share, ACTIVATIONS: 0} if phase == "rollout" else {}
@@ -161,11 +207,15 @@ def _left_by_sequences(count: int, spec: RunSpec, before: Prediction, phase: str
 
 def _left_by_micro_batch(tokens: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
     share = 0.9 * min(1, tokens / before.summary["update/largest_micro_batch"])
-    return {ACTIVATIONS: share, HEAD: share}
+    longest = sizing.cache_length(spec.rollout, before.effective["task.longest_prompt"])
+    splits = tokens < longest - 1  # and then holds the activations of only one layer
+    return {ACTIVATIONS: 0 if splits else share, HEAD: share}
 
 
-def _micro_batch_sizes(spec: RunSpec, longest_prompt: int) -> tuple[list[Value], list[Value]]:
-    """Smaller sizes, down to one sequence, and larger ones, from the whole batch down.
+def _micro_batch_sizes(
+    spec: RunSpec, longest_prompt: int, on_gpu: bool
+) -> tuple[list[Value], list[Value]]:
+    """Smaller sizes, down to chunks of a sequence, and larger ones, from the whole batch down.
 
     Of sizes that give equally many micro-batches, only the smallest is kept.
     """
@@ -176,7 +226,8 @@ def _micro_batch_sizes(spec: RunSpec, longest_prompt: int) -> tuple[list[Value],
     def split(tokens: int) -> list[int]:
         return sizing.worst_micro_batches(train, spec.rollout, longest_prompt, tokens)
 
-    (whole,), counts = split(2**62), {len(split(own)) if own else 0}
+    longest = max(split(1))
+    (whole,), counts = split(2**62), {len(split(own)) if own >= longest else 0}
     sizes = []
     for halvings in range(whole.bit_length()):
         # The least that gives as few as that share of the batch would.
@@ -185,6 +236,8 @@ def _micro_batch_sizes(spec: RunSpec, longest_prompt: int) -> tuple[list[Value],
         if len(parts := split(size)) not in counts:
             counts.add(len(parts))
             sizes.append(max(parts))
+    chunk = sizing.prefill_chunk(on_gpu)
+    sizes += [size for size in (chunk, chunk // 4) if 2 * size <= longest]
     if not own:  # it follows the free memory already, and only a fixed size can be smaller
         return [*sizes[-1:]], []
     return [n for n in sizes if n < own], [n for n in sizes if n > own]

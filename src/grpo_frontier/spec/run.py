@@ -118,6 +118,8 @@ class RunSpec:
             turns = () if self.task.name == "synthetic" else ("max_turns",)
             for key in ("max_tool_tokens", "tool_timeout", "tool_concurrency", *turns):
                 idle[f"rollout.{key}"] = "without task.tools or task.environment"
+        if self.rollout.window and not sizing.has_window(self.rollout):
+            idle["rollout.window"] = "unless it is below rollout.max_new_tokens - 1"
         if not self.model.rounds_updates:
             idle["optimizer.rounding"] = "without 16-bit weights and model.master_weights=false"
         if not self.optimizer.is_adam:
@@ -140,6 +142,7 @@ class RunSpec:
             "optimizer.in_backward": self.optimizer.in_backward,
             "optimizer.rounding": self.model.rounds_updates,
             "rollout.cache_dtype": self.rollout.cache_dtype not in ("same", self.model.dtype),
+            "rollout.window": sizing.has_window(self.rollout),
             "head.name": self.head.name == "sparse",
             "entropy.name": estimates_entropy,
         }
@@ -172,10 +175,10 @@ class RunSpec:
                 "algo.entropy_coef and algo.top_entropy_quantile need an entropy, but "
                 "entropy=none. Choose entropy=exact, topk or topk_tail."
             )
-        if 0 < self.rollout.max_sequences < self.train.group_size:
+        if sizing.has_window(self.rollout) and self.is_multi_turn:
             raise BadInput(
-                f"rollout.max_sequences={self.rollout.max_sequences} cannot hold one group. "
-                f"Make it at least train.group_size (now {self.train.group_size}), or 0 for no cap."
+                "rollout.window does not work with tools or an environment, where each turn's "
+                "prompt holds all earlier turns. Use rollout.cache_tokens instead."
             )
         if self.offload.streams_state and self.train.processes > 1:
             raise BadInput(

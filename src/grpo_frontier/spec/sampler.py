@@ -27,6 +27,11 @@ class SamplerSpec(Group):
             and "would hold the whole model again, unquantised",
             "deterministic": others["deterministic"]
             and "has kernels of its own, which torch's deterministic mode does not reach",
+            "rollout.window": others["rollout.window"]
+            and "keeps every token of a sequence in its cache",
+            "rollout.cache_tokens": others["rollout.cache_tokens"]
+            and self.memory_share is not None
+            and "sizes its cache by sampler.memory_share where that is given",
             "rollout.cache_dtype": others["rollout.cache_dtype"] == "bfloat16"
             and others["model.dtype"] not in ("bfloat16", "auto")
             and "caches in the model's own type or in float8",

@@ -16,6 +16,9 @@ from grpo_frontier.spec.groups import (
     TrainSpec,
 )
 
+SHORTEST_SLOT = 64  # tokens in a small cache; fewer would be outgrown before they repay the move
+_SMALLEST_AUTOMATIC = 64  # tokens in a micro-batch
+
 
 def prompts_per_process(train: TrainSpec) -> int:
     """The largest share of a step's prompts."""
@@ -44,9 +47,14 @@ def cache_length(rollout: RolloutSpec, longest_prompt: int) -> int:
     return longest_prompt + rollout.max_new_tokens
 
 
+def has_window(rollout: RolloutSpec) -> bool:
+    """Whether a completion can outgrow `rollout.window`."""
+    return 0 < rollout.window < rollout.max_new_tokens - 1
+
+
 def row_length(rollout: RolloutSpec) -> int:
     """The tokens in a completion's slot. The last one sampled is never fed back."""
-    return max(1, rollout.max_new_tokens - 1)
+    return rollout.window if has_window(rollout) else max(1, rollout.max_new_tokens - 1)
 
 
 def prompt_slots(rows: int, group_size: int) -> int:
@@ -85,15 +93,21 @@ def synthetic_turns(rollout: RolloutSpec) -> list[int]:
 def cache_tokens(
     train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, multi_turn: bool = False
 ) -> int:
-    """The KV cache's size: a slot for each running completion, and one for each group's prompt.
+    """The KV cache's size: at most a slot for each running completion and each group's prompt.
 
     After a first turn a group no longer has one context, so each slot holds a whole sequence.
     """
-    rows = slots(train, rollout)
-    if multi_turn:
-        return rows * cache_length(rollout, longest_prompt)
+    rows, least = slots(train, rollout), least_cache_tokens(rollout, longest_prompt, multi_turn)
     prompts = min(prompts_per_process(train), prompt_slots(rows, train.group_size))
-    return rows * row_length(rollout) + prompts * longest_prompt
+    enough = rows * row_length(rollout) + prompts * longest_prompt
+    if multi_turn:
+        enough = max(least, rows * cache_length(rollout, longest_prompt))
+    return min(enough, rollout.cache_tokens or enough)
+
+
+def least_cache_tokens(rollout: RolloutSpec, longest_prompt: int, multi_turn: bool) -> int:
+    """For one sequence. With turns, slots fit the longest context and the longest turn left."""
+    return longest_prompt + row_length(rollout) * (2 if multi_turn else 1)
 
 
 def cache_bytes(rollout: RolloutSpec, model_bytes: int) -> int:
@@ -126,6 +140,11 @@ def prefill_tokens(cuda_graph: CudaGraphSpec, slots: int) -> int:
     return (cuda_graph if prefill_counts(cuda_graph, slots) else CudaGraphSpec).max_tokens
 
 
+def prefill_chunk(on_cuda: bool) -> int:
+    """A longer prompt enters the cache so many tokens at a time. Fewer would leave a GPU idle."""
+    return 2048 if on_cuda else 512
+
+
 def micro_batch_tokens(
     train: TrainSpec, longest: int, fitting: int, on_cuda: bool, earlier: int | None = None
 ) -> int:
@@ -134,11 +153,12 @@ def micro_batch_tokens(
     Sizes are coarse, so that a little more or less free memory seldom changes the choice, and a
     resumed run keeps its `earlier` one while that nearly fits. Past the ceiling none is faster.
     """
-    if earlier and earlier <= 1.25 * max(fitting, 64):
+    if earlier and earlier <= 1.25 * max(fitting, _SMALLEST_AUTOMATIC):
         return earlier
     ceiling = min(16_384 if on_cuda else 2_048, sequences_per_process(train) * longest)
     sizes = (m << shift for shift in range(5, 14) for m in (2, 3))
-    return ceiling if fitting >= ceiling else max((n for n in sizes if n <= fitting), default=64)
+    largest = max((n for n in sizes if n <= fitting), default=_SMALLEST_AUTOMATIC)
+    return ceiling if fitting >= ceiling else largest
 
 
 class Extent(NamedTuple):
@@ -149,23 +169,33 @@ class Extent(NamedTuple):
     scored: int  # that the head gets
 
 
-def pack(sequences: Iterable[Extent], limit: int, shares_prefixes: bool) -> list[tuple[int, int]]:
-    """For each micro-batch, how many of the next sequences it takes, and its size in tokens.
+def pack(
+    sequences: Iterable[Extent], limit: int, shares_prefixes: bool, can_split: bool = False
+) -> list[tuple[int, int]]:
+    """For each micro-batch, how many of the next sequences it takes, and how many tokens it has.
 
-    Neither the model nor the head gets more than `limit` tokens, except from a lone sequence.
+    One that has more than `limit` begins with a sequence that is longer, and is to be split. Others
+    join that sequence while they add no more tokens than they share, as each would else repeat
+    those. It therefore never grows beyond twice that sequence's length.
     Without shared prefixes, each sequence is padded to the last, so they must come shortest first.
     """
     packed: list[tuple[int, int]] = []
-    count = computed = scored = 0
+    count = computed = scored = first = 0
     for one in sequences:
         count, scored = count + 1, scored + one.scored
         computed = computed + one.length - one.shared if shares_prefixes else count * one.length
-        if packed and max(computed, scored) <= limit:
+        most = first + min(first, one.shared) if can_split and first > limit else limit
+        if packed and max(computed, scored) <= most:
             packed.pop()
         else:
-            count, computed, scored = 1, one.length, one.scored
+            count, computed, scored, first = 1, one.length, one.scored, one.length
         packed.append((count, max(computed, scored)))
     return packed
+
+
+def may_split(train: TrainSpec, longest: int) -> bool:
+    """Whether a prompt and completion of `longest` tokens may be more than a micro-batch holds."""
+    return longest - 1 > (train.micro_batch_tokens or _SMALLEST_AUTOMATIC)
 
 
 def worst_micro_batches(

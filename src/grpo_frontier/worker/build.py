@@ -41,7 +41,11 @@ from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.tasks.types import Task
-from grpo_frontier.worker.update.activations import checkpoint_activations
+from grpo_frontier.worker.update.activations import (
+    Offload,
+    activation_offload,
+    checkpoint_activations,
+)
 from grpo_frontier.worker.update.footprint import Footprint, free_bytes, size_micro_batches
 from grpo_frontier.worker.update.passes import Updater
 
@@ -94,6 +98,7 @@ class Factories:
     engine: Callable[..., Engine] = make_engine
     sampler: Callable[..., Sampler] = make_sampler
     updater: Callable[..., Updater] = Updater
+    activation_offload: Callable[[OffloadSpec, bool, Path], Offload] = activation_offload
     free_bytes: Callable[[torch.device, RunSpec], int] = free_bytes
     release_memory: Callable[[torch.device], None] = release_memory
 
@@ -122,6 +127,7 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     reference, place = make.reference(policy, spec, scratch)
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
+    offload = make.activation_offload(spec.offload, policy.on_cuda, scratch)
     update_probe = UpdateProbe(spec, trained_parameters(policy), world)
     optimizer = make_optimizer(spec)
     keep = place_state(spec.offload, world.device, optimizer, make.backing(spec.offload, scratch))
@@ -155,7 +161,7 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
         reference,
         engine,
         Collector(spec, sampler, task, world, progress.cursor),
-        make.updater(spec, policy, engine, world, tokens),
+        make.updater(spec, policy, engine, world, tokens, offload),
         Findings(**progress.findings),
         update_probe,
         progress.step,
@@ -192,7 +198,7 @@ def _effective(spec: RunSpec, policy: Policy, world: World, logger: RunLogger) -
     effective = describe_policy(spec, policy, world) | {
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
         "entropy.name": spec.entropy.estimator,
-        "offload.activations": spec.offload.activations and on_cuda,
+        "offload.activations": spec.offload.activations,
     }
     effective |= quantized.describe(policy)
     if (weight := head.weight) is not None:
@@ -202,10 +208,6 @@ def _effective(spec: RunSpec, policy: Policy, world: World, logger: RunLogger) -
             effective["head.chunk_tokens"] = head.options["chunk_tokens"]
         if passes := head.options["passes"]:
             effective["head.kernel"] = "torch" if passes is backend.rows else "triton"
-    if spec.offload.activations and not on_cuda:
-        logger.notice(
-            "offload.activations does nothing on a CPU, where they are on the host already."
-        )
     is_native = spec.sampler.name == "native"
     if spec.cuda_graph.name != "none" and not on_cuda and (policy.packed or not is_native):
         how = "The same sizes and padding run" if is_native else "vLLM runs"

@@ -176,4 +176,10 @@ class MicroBatch:
     places: list[list[int]]  # in each of the inputs, the tokens that a sampled one follows
     targets: list[int]  # those sampled tokens
     tokens: Tensor  # where the targets lie in a per-token tensor of their rollouts
-    size: int  # the tokens that the model or the head gets, whichever are more
+    size: int  # the tokens that the model or the head gets at once, whichever are more
+    is_split: bool = False  # each layer, and the head, takes it in chunks of that size
+
+    @classmethod
+    def of_one_token(cls) -> Self:
+        """For a pass that must take place, and whose loss is zero."""
+        return cls([[0]], [[0]], [0], torch.zeros(1, dtype=torch.long), size=1)

@@ -157,7 +157,7 @@ def test_other_settings_agree_across_engines(name, changes, plain, tmp_path):
 def test_bfloat16_means_the_same_under_every_engine(name, plain, tmp_path):
     # One step, in many micro-batches: sums kept in bfloat16 would be off by about 1e-2.
     # A smaller rate would leave float32's own rounding at a hundredth of the step.
-    once = {"train.steps": 1, "train.lr": 1e-5, "train.micro_batch_tokens": 1, "head.name": "full"}
+    once = {"train.steps": 1, "train.lr": 1e-5, "train.micro_batch_tokens": 9, "head.name": "full"}
     settings, expected = plain({"model.dtype": "bfloat16"} | once, tied=False)
     offload = preset(name) if name in PRESETS else {"offload.zero_stage": int(name[-1])}
     got = run(tmp_path, settings | offload)
@@ -200,10 +200,28 @@ def test_sgd_under_deepspeed_is_the_plain_engines(name, plain, tmp_path):
         assert values[0] == pytest.approx(values[1], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("none", {}), ("params", {"lora.rank": 4}), _extended("params", {"head.name": "full"})],
+    ids=str,
+)
+def test_ranks_of_which_one_splits_its_sequences_give_the_unsplit_gradient(
+    name, changes, plain, tmp_path
+):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(f'{{"prompt": "{text}"}}\n' for text in ("long " * 4, "a", "b")))
+    data = {"task.name": "file", "task.path": str(rows), "train.steps": 1}
+    settings, expected = plain(data | changes | {"train.checkpoint_every": 1})
+    split = {"train.micro_batch_tokens": 11, "offload.activations": True}
+    got = run_two_ranks(tmp_path / "run", settings | preset(name) | split)
+    assert got.result().summary["update/largest_micro_batch"] == 11
+    assert_same_run(got, expected)
+
+
 @pytest.mark.parametrize("name", ["none", "params"])
 def test_ranks_with_no_prompt_or_fewer_micro_batches_do_not_hang(name, plain, tmp_path):
     # One prompt leaves a rank nothing to sample, and three sequences split into one and two.
-    uneven = {"train.prompts": 1, "train.group_size": 3, "train.micro_batch_tokens": 1}
+    uneven = {"train.prompts": 1, "train.group_size": 3, "train.micro_batch_tokens": 9}
     settings, expected = plain(uneven | {"task.eval_size": 1})
     assert_same_run(run_two_ranks(tmp_path, settings | preset(name)), expected)
 

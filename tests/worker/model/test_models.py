@@ -58,9 +58,11 @@ def test_each_family_matches_its_own_forward_pass(family, tmp_path, monkeypatch)
     monkeypatch.setattr(tree_layout, "BLOCK_TOKENS", 7)  # chains and mixed blocks, in a small batch
     packed, config = FAMILIES[family]
     name = save_tiny(tmp_path / "model", family, **config)
-    trainer = make_trainer(tmp_path, {"model.name": name, "train.activation_checkpointing": True})
+    # Of the fixed rollouts, the short sequences share micro-batches, and the long ones are split.
+    sizes = {"train.activation_checkpointing": True, "train.micro_batch_tokens": 12}
+    trainer = make_trainer(tmp_path, {"model.name": name} | sizes)
     notices = RunFolder(tmp_path).result().notices
-    assert trainer.policy.packed == packed, notices
+    assert trainer.policy.packed == trainer.policy.can_split == packed, notices
     assert any("transformers fallback" in notice for notice in notices) != packed
     assert_same_as_plain(trainer, plain_model(name))
 

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
@@ -31,6 +30,7 @@ from tests.sampling import (
     GRAPHS,
     PROMPTS,
     UNEVEN,
+    Tracer,
     assert_greedy_equals_generate,
     ids_of,
     sample,
@@ -207,24 +207,6 @@ def test_a_cap_bounds_memory_whatever_the_batch_and_the_cache_is_kept_only_if_as
     assert peak(4, 8, keep=True) < 0.6 * peak(4, 8)
 
 
-class Tracer:
-    """Freezes a step as CUDA would: the operations, on the tensors that they had then."""
-
-    def __init__(self):
-        self.graphs = []
-
-    def __call__(self, run):
-        run()
-        with NoHostSync():
-            run()
-        self.graphs.append(make_fx(run)())
-        return self.graphs[-1]
-
-    def addresses(self):
-        tensors = (t for graph in self.graphs for t in (*graph.buffers(), *graph.parameters()))
-        return [tensor.data_ptr() for tensor in tensors]
-
-
 def traced(trainer):
     tracer = Tracer()
     trainer.collector.sampler.new_capture = lambda: tracer
@@ -233,7 +215,8 @@ def traced(trainer):
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.extended)])
 def test_frozen_traces_give_eagers_tokens_before_and_after_an_update(dtype, trainer_for):
-    changes = GRAPHS["linear"] | {"model.dtype": dtype, "cuda_graph.count": 2}
+    sizes = {"cuda_graph.count": 2, "cuda_graph.mixed_prefill_count": 1}
+    changes = GRAPHS["linear"] | sizes | {"model.dtype": dtype}
     eager, frozen = trainer_for(changes), trainer_for(changes)
     tracer = traced(frozen)
     before = ids_of(frozen)
@@ -247,8 +230,10 @@ def test_frozen_traces_give_eagers_tokens_before_and_after_an_update(dtype, trai
         trainer.engine.step(0.05)
     after, metrics = sample(frozen)
     assert [c.ids for c in after.completions] == ids_of(eager) != before
-    assert metrics["cuda_graph/replays"] > 20
-    assert metrics["cuda_graph/captured"] == len(tracer.graphs) == captured == 4
+    steps = {n.split("/")[-1]: x for n, x in metrics.items() if x and "cuda_graph/steps/" in n}
+    assert metrics["cuda_graph/replays"] == sum(steps.values()) > after.lengths.max()
+    assert {name[0] for name in steps} == {"d", "t"}  # decoding alone, and with new prompts
+    assert metrics["cuda_graph/captured"] == len(tracer.graphs) == captured
     assert tracer.addresses() == addresses
 
 

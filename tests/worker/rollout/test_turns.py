@@ -41,10 +41,11 @@ def test_every_turn_is_sampled_from_the_model_given_all_that_came_before(caller,
     [
         {"train.share_prefixes": False},
         {"rollout.max_sequences": 4, "cuda_graph.name": "exponential"},
+        {"rollout.cache_tokens": 1000},
         pytest.param({"cuda_graph.name": "linear", "cuda_graph.max_tokens": 2048}, marks=slow),
         pytest.param({"rollout.max_sequences": 5, "rollout.keep_cache": True}, marks=slow),
     ],
-    ids=["fallback", "few-slots", "padded-prefill", "kept-cache"],
+    ids=["fallback", "few-slots", "small-cache", "padded-prefill", "kept-cache"],
 )
 def test_the_sampler_and_its_sizes_change_no_turn(caller, usual, changes, tmp_path):
     rollouts, _ = make_trainer(tmp_path, caller | changes).collector.next_batch(1)

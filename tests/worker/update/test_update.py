@@ -96,7 +96,7 @@ def test_no_memory_setting_changes_the_gradient(algo, entropy, tmp_path):
     noise = torch.randn(2, int(rollouts.lengths.sum()), generator=torch.Generator().manual_seed(0))
     logp = accumulate(make_trainer(tmp_path, changes), rollouts)[0].batch.old.logp
     expected = {}
-    for head, tokens in itertools.product(["full", "chunked", "fused", "sparse"], [1000, 24, 1]):
+    for head, tokens in itertools.product(["full", "chunked", "fused", "sparse"], [1000, 24, 9]):
         levers = {
             "train.micro_batch_tokens": tokens,
             "train.activation_checkpointing": tokens == 24,
@@ -215,16 +215,20 @@ def test_offloading_activations_keeps_the_gradient_and_moves_no_weight_or_broadc
 
 def test_micro_batches_hold_every_token_once_and_keep_their_budget():
     rollouts = fixed_rollouts()
-    for budget, packed in itertools.product(range(1, 70, 3), [True, False]):
-        batches = micro_batches(rollouts, range(12), budget, packed)
+    kinds = [(True, True), (True, False), (False, False)]
+    for budget, (packed, can_split) in itertools.product(range(1, 70, 3), kinds):
+        batches = micro_batches(rollouts, range(12), budget, packed, can_split)
         assert sorted(torch.cat([b.tokens for b in batches]).tolist()) == list(
             range(rollouts.lengths.sum())
         )
         for batch in batches:
             padded = len(batch.inputs) * max(map(len, batch.inputs))
             computed = len(PrefixTree.of(batch.inputs).tokens) if packed else padded
-            assert batch.size == max(computed, len(batch.tokens))
-            assert len(batch.inputs) == 1 or batch.size <= budget
+            tokens = max(computed, len(batch.tokens))
+            assert batch.is_split == (can_split and tokens > budget)
+            assert batch.size == (budget if batch.is_split else tokens)
+            assert batch.size <= budget or (len(batch.inputs) == 1 and not can_split)
+            assert tokens <= max(budget, 2 * max(map(len, batch.inputs)))
 
 
 @pytest.mark.parametrize("share", [True, False])

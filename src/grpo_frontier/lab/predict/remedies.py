@@ -10,10 +10,19 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.presets import names_in
 from grpo_frontier.lab.config.space import Point
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, table
-from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, SLACK, CannotPredict, Prediction
+from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, layer_inputs_mib, table
+from grpo_frontier.spec.prediction import (
+    ACTIVATIONS,
+    HOST_PEAK,
+    PEAK,
+    SLACK,
+    CannotPredict,
+    Prediction,
+)
 
-_MOST_MISSES = 3
+_MOST_MISSES = 2
+_CACHE = "rollout.cache_tokens"
+_STEP_BY_STEP = ("offload", _CACHE)  # their leanest values cost far more time
 
 
 @dataclass(frozen=True)
@@ -84,14 +93,13 @@ class Remedies:
         return [lever for lever in reversed(usable) if lever.leaner]
 
     def _fewest(self, base: Point, start: Prediction) -> Remedy | None:
-        """After a few near misses, it stops looking for few changes and tries all that are left."""
+        """After a few misses, it only adds further changes to the miss that came nearest."""
         known: list[tuple[Point, Prediction]] = [(base, start)]
-        usable = self._leaner(base)
-        for point in (base | changes for changes in _fewest_first(usable)):
-            is_all = all(lever.key in point for lever in usable)
-            if len(known) > _MOST_MISSES and not is_all:
+        for point in (base | changes for changes in _fewest_first(self._leaner(base))):
+            nearest, _ = min(reversed(known), key=lambda pair: pair[1].summary[PEAK])
+            if len(known) > _MOST_MISSES and not nearest.keys() <= point.keys():
                 continue
-            earlier = (pair for pair in known if pair[0].items() <= point.items())
+            earlier = (pair for pair in known if _leads_to(pair[0], point))
             if any(self.is_hopeless(*pair, point) for pair in earlier):
                 continue
             if prediction := self.at(point):
@@ -102,7 +110,7 @@ class Remedies:
 
     def is_hopeless(self, base: Point, before: Prediction, point: Point) -> bool:
         """Whether some phase would still not fit, if the further changes did all that they can."""
-        changes = {key: value for key, value in point.items() if key not in base}
+        changes = {key: value for key, value in point.items() if base.get(key) != value}
         spec, levers = self._spec_of(base), self.levers
         if before.gpu and HOST_PEAK in before.over:  # most changes only add to the host's share
             is_lossy = not all(levers[key].is_exact for key in changes)
@@ -111,17 +119,26 @@ class Remedies:
         for phase, parts in before.parts_by_phase.items():
             shares = [levers[k].left(value, spec, before, phase) for k, value in changes.items()]
             shares += [{SLACK: 0.0} if before.gpu else {}]
-            left = (mib * math.prod(s.get(part, 1) for s in shares) for part, mib in parts.items())
-            if sum(left) > limit:
+            left = {x: mib * math.prod(s.get(x, 1) for s in shares) for x, mib in parts.items()}
+            if phase == "update" and not (
+                spec.offload.activations or "offload.activations" in point
+            ):
+                left[ACTIVATIONS] = max(left[ACTIVATIONS], layer_inputs_mib(spec, before))
+            if sum(left.values()) > limit:
                 return True
         return False
 
 
+def _leads_to(earlier: Point, point: Point) -> bool:
+    """Whether the point has all of those changes, though perhaps with a cache of another size."""
+    return all(key in point and (point[key] == x or key == _CACHE) for key, x in earlier.items())
+
+
 def _fewest_first(usable: Sequence[Lever]) -> Iterator[Point]:
-    """Of equally many changes, the cheaper first. Each lever but `offload` goes all the way."""
+    """Of equally many changes, the cheaper first. Most levers go all the way."""
     for count in range(1, len(usable) + 1):
         sets = itertools.combinations(range(len(usable)), count)
         for chosen in ([usable[i] for i in some] for some in sorted(sets, key=lambda s: s[::-1])):
-            options = (x.leaner if x.key == "offload" else x.leaner[-1:] for x in chosen)
+            options = (x.leaner if x.key in _STEP_BY_STEP else x.leaner[-1:] for x in chosen)
             for values in itertools.product(*options):
                 yield {lever.key: value for lever, value in zip(chosen, values, strict=True)}

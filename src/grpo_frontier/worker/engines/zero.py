@@ -122,8 +122,7 @@ class ZeroEngine:
 
     def set_updates(self, count: int) -> None:
         # The optimizer makes its state at its first step, so take one that changes nothing.
-        idle = MicroBatch([[0]], [[0]], [0], torch.zeros(1, dtype=torch.long), size=1)
-        self.accumulate(idle, Objective(torch.zeros(1), torch.zeros(1)))
+        self.accumulate(MicroBatch.of_one_token(), Objective(torch.zeros(1), torch.zeros(1)))
         self.step(lr=0.0)
         self.optimizer.updates = count
         for state in self._sharded.state.values():

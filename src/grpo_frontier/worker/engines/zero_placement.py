@@ -8,16 +8,23 @@ from typing import Any
 from torch import nn
 
 from grpo_frontier.worker.model.placement import Placement
+from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.model.split import layers_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _Hooks = list[tuple[nn.Module, str, Any]]
 
 
 class Sharded(Placement):
-    def __init__(self, policy: nn.Module, deepspeed: Any) -> None:
+    def __init__(self, policy: Policy, deepspeed: Any) -> None:
         """Make it before DeepSpeed adds its hooks."""
         self._policy, self._deepspeed = policy, deepspeed
         self._own_hooks = _hooks_of(policy)
+        # Processes split their rows into different numbers of chunks, so a layer that can be split
+        # is gathered once as a whole, and not part by part for each chunk.
+        for layer in layers_of(policy.model) if policy.can_split else ():
+            deepspeed.utils.set_z3_leaf_module(layer, True)
+            layer.register_forward_pre_hook(_with_gradient)
 
     @contextmanager
     def model(self) -> Iterator[None]:
@@ -30,6 +37,11 @@ class Sharded(Placement):
                 yield
             finally:
                 _restore(zero_hooks)
+
+
+def _with_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """DeepSpeed takes a whole layer's gradients to be complete once that of its input is."""
+    inputs[0].requires_grad_()
 
 
 def _hooks_of(policy: nn.Module) -> _Hooks:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grpo_frontier.ops import quantiles
 from grpo_frontier.ops.objective import Objective, high_entropy_mask
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, TrainSpec
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.types import Rollouts
 from grpo_frontier.worker.update.batching import micro_batches
@@ -106,9 +106,8 @@ def sample_tokens(
     pool = [token for i in order[:count] for token in range(starts[i], starts[i + 1])]
     wanted = torch.tensor(stream.sample(pool, min(len(pool), spec.probe.tokens)))
     parts = []
-    for batch in micro_batches(
-        rollouts, order[:count], spec.train.micro_batch_tokens, policy.packed
-    ):
+    limit = spec.train.micro_batch_tokens or TrainSpec.micro_batch_tokens
+    for batch in micro_batches(rollouts, order[:count], limit, policy.packed, policy.can_split):
         chosen = torch.isin(batch.tokens, wanted)
         parts.append([whole[chosen] for whole in (*policy.features(batch), batch.tokens)])
     features, targets, tokens = map(torch.cat, zip(*parts, strict=True))

@@ -64,17 +64,27 @@ def _takes_flash(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
     return torch.backends.cuda.can_use_flash_attention(parameters)
 
 
-def additive(visible: Tensor, distance: Tensor, call: Call) -> Tensor:
-    """A mask from what is visible and how far back it lies."""
-    if call.window:
-        visible = visible & (distance < call.window)
-    return call.query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+def causal_mask(keys: int, call: Call) -> Any:
+    """For queries that are the last of so many consecutive tokens."""
+    queries, window = call.query.shape[2], call.window or keys
+    if keys <= window and queries == keys:
+        return None
+    if keys <= window and call.query.is_cuda:
+        from torch.nn.attention.bias import causal_lower_right
+
+        return causal_lower_right(queries, keys)
+    mask = call.query.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+    if keys > window:
+        mask += torch.full_like(mask, -torch.inf).tril_(keys - queries - window)
+    return mask
 
 
 def tree_mask(queries: Tensor, keys: Tensor, ends: Tensor, positions: Tensor, call: Call) -> Tensor:
     """The mask between two lists of nodes."""
-    visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
-    return additive(visible, positions[queries, None] - positions[keys], call)
+    hidden = (keys > queries[:, None]) | (queries[:, None] >= ends[keys])
+    if call.window:
+        hidden |= positions[queries, None] - call.window >= positions[keys]
+    return call.query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
 
 def _attention(

@@ -17,6 +17,7 @@ from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, CannotPac
 from grpo_frontier.worker.model.fused_layers import FusedLayers, projections
 from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.split import CannotSplit
 from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 
 _CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -155,6 +156,28 @@ def _check_rule(call: Call, tokens: int, longest: int) -> None:
     ours = (keys <= queries) & (queries - keys < (call.window or longest))
     if (call.mask_rule(zero, zero, queries, keys) != ours).any():
         raise CannotPack("its attention mask is neither causal nor a sliding window")
+
+
+def why_not_split(policy: Policy) -> str | None:
+    """None if the model's layers give their own answers on a row that they take in chunks."""
+    if not policy.packed:
+        return "it does not run on packed rows"
+    if not policy.has_linear_head:
+        return "its head cannot be run apart from it"
+    for ids in (ids.tolist() for ids in _attempts(policy.model, 7)):
+        tree = PrefixTree.of([ids[:5], ids[:2] + ids[5:]])
+        with torch.no_grad():
+            expected = policy.run_tree(tree, 0)
+        try:
+            with torch.enable_grad(), _embeddings_as_leaves(policy.model):
+                features = policy.run_tree(tree, 4).detach()
+        except _CANNOT_RUN as error:
+            if is_out_of_memory(error):
+                raise
+            return str(error) if isinstance(error, CannotSplit) else "its layers take no chunks"
+        if close(features, expected, policy.model.dtype, in_float32=1e-3):
+            return None
+    return "its layers give other results in chunks"
 
 
 @torch.no_grad()

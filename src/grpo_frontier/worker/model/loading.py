@@ -18,7 +18,7 @@ from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.weights import Origin, load_weights
 from grpo_frontier.worker.model.widening import use_widened_linears
 
-_NATIVE_KEYS = ("cuda_graph.", "rollout.keep_cache", "rollout.cache_dtype")
+_NATIVE_KEYS = ("cuda_graph.", "rollout.keep_cache", "rollout.cache_dtype", "rollout.window")
 
 
 def load_policy(
@@ -78,6 +78,14 @@ def _checked(
     if not packed and is_native:
         _name_unused_keys(spec, notice)
     policy = Policy(model, spec, transform, packed, origin)
+    if sizing.may_split(spec.train, longest):
+        reason = capabilities.why_not_split(policy)
+        policy.can_split = reason is None
+        if reason:
+            notice(
+                f"This model cannot split a sequence, because {reason}. One that is longer than "
+                "train.micro_batch_tokens is computed whole."
+            )
     if packed and is_native:
         policy.fused_layers = capabilities.find_fused_layers(
             policy, sizing.copies_weights(spec.rollout)
@@ -103,4 +111,11 @@ def check_length(config: Any, spec: RunSpec, longest: int) -> None:
             f"The longest prompt and rollout.max_new_tokens={spec.rollout.max_new_tokens} make "
             f"{longest} tokens, and {spec.model.name} has {limit} positions. "
             "Lower rollout.max_new_tokens or task.max_prompt_tokens."
+        )
+    prompt = longest - spec.rollout.max_new_tokens
+    least = sizing.least_cache_tokens(spec.rollout, prompt, spec.is_multi_turn)
+    if 0 < spec.rollout.cache_tokens < least:
+        raise BadInput(
+            f"rollout.cache_tokens={spec.rollout.cache_tokens} cannot hold one sequence at its "
+            f"longest. Make it at least {least}, or lower rollout.max_new_tokens."
         )

@@ -1,7 +1,7 @@
 """The model as the trainer sees it: a backbone that gives features, and a head that scores them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +18,11 @@ from grpo_frontier.ops.objective import Objective
 from grpo_frontier.ops.transfer import send
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout
+from grpo_frontier.worker.model.chunks import Chunk, chunks_of
 from grpo_frontier.worker.model.fused_layers import FusedLayers
 from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.split import in_chunks, recomputed
 from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
 from grpo_frontier.worker.types import MicroBatch
 
@@ -36,11 +38,15 @@ class Head:
     bias: Tensor | None
     transform: LogitTransform
     options: HeadOptions
+    limit: int = field(default=0, kw_only=True)  # the most tokens whose logits are kept; 0 is all
 
     def without_entropy(self) -> "Head":
         return replace(self, options={**self.options, "entropy": "none"})
 
     def stats(self, features: Tensor, targets: Tensor) -> TokenStats:
+        if self._is_over_limit(targets):
+            parts = zip(features.split(self.limit), targets.split(self.limit), strict=True)
+            return TokenStats.cat([recomputed(self.stats, *part) for part in parts])
         if self.weight is None:
             estimator = Estimator(self.options["entropy"], self.options["k"], features.shape[1])
             return logit_stats(features, targets, self.transform, estimator)
@@ -53,7 +59,7 @@ class Head:
         objective: Objective,
         sum_of: GradientSum | None = None,
     ) -> tuple[Tensor, TokenStats]:
-        if self.weight is not None and objective.is_per_token:
+        if self.weight is not None and objective.is_per_token and not self._is_over_limit(targets):
             direct = sum_of and self.options["head"] in backend.FUSED
             total = sum_of(self.weight) if sum_of and direct else None
             return head_loss(
@@ -62,6 +68,9 @@ class Head:
         stats = self.stats(features, targets)
         rows = torch.arange(len(targets), device=targets.device)
         return objective(stats.logp, stats.entropy, rows).sum(), stats.detach()
+
+    def _is_over_limit(self, targets: Tensor) -> bool:
+        return 0 < self.limit < len(targets) and self.options["head"] not in backend.FUSED
 
     def _keywords(self) -> HeadOptions:
         return {
@@ -78,6 +87,7 @@ class Policy(nn.Module):
 
     `transform` is what the model does to its head's output, or None if the head is not separable.
     `packed` says whether the model runs on prefix trees, or on plain padded rows.
+    `can_split` says whether it takes a sequence that is longer than a micro-batch in chunks.
     `origin` is what `loading` leaves for `saving`.
     """
 
@@ -92,7 +102,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.packed, self.has_linear_head = model, packed, transform is not None
         self.origin, self.placement = origin, Placement()
-        self.fused_layers = FusedLayers()  # for sampling; `loading` finds those that work
+        self.fused_layers, self.can_split = FusedLayers(), False  # until `loading` has checked
         self.device: torch.device = model.device
         self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
         self._transform = replace(
@@ -120,12 +130,15 @@ class Policy(nn.Module):
         """Attention over the tree, by a kernel that is chosen in the same way."""
         return TreeLayout(tree, self.device, varlen_works)
 
+    def chunks_of(self, tree: PrefixTree, size: int) -> list[Chunk]:
+        return chunks_of(tree, size, self.device)
+
     def forward(
         self, batch: MicroBatch, objective: Objective, sum_of: GradientSum | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The loss, and the detached log-probs and entropies."""
         features, targets = self.features(batch)
-        head, objective = self.head(), objective[batch.tokens]
+        head, objective = replace(self.head(), limit=batch.size), objective[batch.tokens]
         live = objective.live()  # still on the host
         if live.all() or not live.any() or not objective.is_per_token:
             loss, stats = head.loss(features, targets, objective.to(self.device), sum_of)
@@ -141,6 +154,10 @@ class Policy(nn.Module):
             stats = TokenStats.cat([stats, head.stats(features[count:], targets[count:])])
         return loss, stats.logp[back], None if stats.entropy is None else stats.entropy[back]
 
+    def score(self, batch: MicroBatch, with_entropy: bool) -> TokenStats:
+        head = replace(self.head(), limit=batch.size)
+        return (head if with_entropy else head.without_entropy()).stats(*self.features(batch))
+
     def head(self) -> Head:
         if not self.has_linear_head:
             return Head(None, None, self._transform, self._options)
@@ -152,8 +169,7 @@ class Policy(nn.Module):
         """The head's input for each sampled token [N, H], and those tokens [N]."""
         if self.packed:
             tree = PrefixTree.of(batch.inputs)
-            layout, paths = self.layout_of(tree), tree.paths
-            features = self.run_row(self._ids(tree.tokens), self._ids(tree.positions), layout)
+            features, paths = self.run_tree(tree, batch.size if batch.is_split else 0), tree.paths
         else:
             # Padding goes on the right, where no real token of a causal model can see it.
             width = max(map(len, batch.inputs))
@@ -163,6 +179,14 @@ class Policy(nn.Module):
         pairs = zip(paths, batch.places, strict=True)
         rows = self._ids([path[place] for path, places in pairs for place in places])
         return features.index_select(0, rows), self._ids(batch.targets)
+
+    def run_tree(self, tree: PrefixTree, chunk_tokens: int) -> Tensor:
+        """Features [T, H] of its nodes, which are taken so many at a time, or with 0 at once."""
+        ids, positions = self._ids(tree.tokens), self._ids(tree.positions)
+        if not chunk_tokens:
+            return self.run_row(ids, positions, self.layout_of(tree))
+        with in_chunks(self.model, self.chunks_of(tree, chunk_tokens)):
+            return self._run(ids[None], position_ids=positions[None])[0]
 
     def run_row(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """Features [T, H] of one packed row."""

@@ -1,7 +1,7 @@
 """Attention over a prefix tree, in which each token sees its ancestors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpo_frontier.ops.transfer import send
 from grpo_frontier.worker.model import varlen
-from grpo_frontier.worker.model.attention import Call, Layout, attend, tree_mask
+from grpo_frontier.worker.model.attention import Call, Layout, attend, causal_mask, tree_mask
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 
 # Short branches share a masked call up to this many tokens; a longer one gets a call of its own.
@@ -143,21 +143,17 @@ class _Blocks:
             self._blocks, queries, *map(with_ancestors, (call.key, call.value)), strict=True
         )
         outputs = [
-            attend(query, key, value, self._mask(block, call), call.scale).transpose(1, 2)
+            attend(
+                query, key, value, self._mask(block, replace(call, query=query)), call.scale
+            ).transpose(1, 2)
             for block, query, key, value in pieces
         ]
         return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
 
     def _mask(self, block: _Block, call: Call) -> Any:
-        length = len(block.above) + block.size
-        if block.is_chain and length <= (call.window or length):
-            if length == block.size:
-                return None
-            if call.query.is_cuda:
-                from torch.nn.attention.bias import causal_lower_right
-
-                return causal_lower_right(block.size, length)
-        if call.window not in block.masks:
+        if call.window not in block.masks and block.is_chain:
+            block.masks[call.window] = causal_mask(len(block.above) + block.size, call)
+        elif call.window not in block.masks:
             own = torch.arange(block.start, block.start + block.size, device=self._ends.device)
             keys = torch.cat([block.above, own])
             block.masks[call.window] = tree_mask(own, keys, self._ends, self._positions, call)

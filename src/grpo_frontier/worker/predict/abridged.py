@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from grpo_frontier.ops import TokenStats
 from grpo_frontier.spec.prediction import CACHE
@@ -22,7 +23,8 @@ from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.rollout.samplers import Request
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket
 from grpo_frontier.worker.rollout.samplers.native.sampler import NativeSampler
-from grpo_frontier.worker.rollout.samplers.native.step import Row, Shape, Step
+from grpo_frontier.worker.rollout.samplers.native.schedule import Row
+from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
 from grpo_frontier.worker.rollout.samplers.transformers_generate import TransformersSampler
 from grpo_frontier.worker.types import Completion, MicroBatch, Rollouts
 from grpo_frontier.worker.update.batching import Update
@@ -39,7 +41,7 @@ class AbridgedSampler(NativeSampler):
     """Samples until every slot is in use, with attention reading whole slots from the start.
 
     A first round runs only the step that makes the cache. A second runs the step with the most
-    tokens, and the one with the most logits.
+    tokens, and the one with the most logits. Then it does what a cache that is full would cause.
     """
 
     def __init__(self, fakes: FakeTensors, is_traced: IsTraced, *given: Any) -> None:
@@ -57,17 +59,44 @@ class AbridgedSampler(NativeSampler):
             ]
             seen = self._seen = []
             super().generate(brief)
-            widest = max(seen, key=lambda bucket: bucket.decodes + bucket.prefills)
-            self._wanted = {max(seen), widest} - {seen[0]}
-            super().generate(brief)
+            if seen:
+                widest = max(seen, key=lambda bucket: bucket.decodes + bucket.prefills)
+                self._wanted = {max(seen), widest} - {seen[0]}
+                super().generate(brief)
+            self._pause_and_resume(requests)
         return _longest(requests)
+
+    @torch.inference_mode()
+    def _pause_and_resume(self, requests: Sequence[Request]) -> None:
+        """The last rows to be paused have filled the second longest slots."""
+        group_size = sum(request.group == requests[0].group for request in requests)
+        *shorter, _ = self.partitions(group_size, requests)
+        step, prepared = self._prepare(self._copy_budget)
+        if shorter:
+            last = shorter[-1]
+            moved = range(last.rows * last.row_length)
+            step.cache.copy([(moved, moved)])
+            length = last.prompt_length + last.row_length
+            with prepared.in_use():
+                self.prefill(step, [0] * length, range(length), 0)
+
+    def prefill(
+        self, step: Step, ids: list[int], places: Sequence[int], cached: int
+    ) -> list[Tensor]:
+        """Only the chunk that attends furthest."""
+        features = super().prefill(step, ids, places, max(cached, len(ids) - self._chunk_tokens))
+        self._label_cache(step)
+        return features
+
+    def _label_cache(self, step: Step) -> None:
+        for pool in itertools.chain.from_iterable(step.cache.layers):
+            self._fakes.label(pool, CACHE)
 
     def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
         if not self._seen or shape.bucket in self._wanted:
             self._wanted.discard(shape.bucket)
             super().run_step(step, replace(shape, row_span=shape.partition.row_length), tree)
-            for pool in itertools.chain.from_iterable(step.cache.layers):
-                self._fakes.label(pool, CACHE)
+            self._label_cache(step)
         self._seen.append(shape.bucket)
 
     def take_draws(self, step: Step, running: list[Row]) -> None:
@@ -144,12 +173,23 @@ class AbridgedUpdater(Updater):
 
 def _few(batches: list[MicroBatch], fill_to: int) -> list[MicroBatch]:
     """The first, which makes the gradients, and then the largest for the model and for the head."""
+    if fill_to and batches and batches[0].is_split:  # shorter sequences would be taken whole
+        return [*_few(batches, 0), _cut(batches[0])]
     if len(batches) < 2:
         return batches
     first, *rest = batches
     largest = _filled(max(rest, key=lambda batch: (batch.size, len(batch.targets))), fill_to)
     widest = max(rest, key=lambda batch: len(batch.targets))
     return [first, largest, *([widest] if len(widest.targets) > len(largest.targets) else [])]
+
+
+def _cut(batch: MicroBatch) -> MicroBatch:
+    """Its first sequence, as short as needs no splitting."""
+    size, count = batch.size, min(batch.size, len(batch.places[0]))
+    places = list(range(size - count, size))
+    return MicroBatch(
+        [batch.inputs[0][:size]], [places], batch.targets[:count], batch.tokens[:count], size
+    )
 
 
 def _filled(batch: MicroBatch, budget: int) -> MicroBatch:

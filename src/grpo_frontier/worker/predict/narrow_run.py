@@ -21,6 +21,7 @@ from grpo_frontier.spec.prediction import CannotPredict
 from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import shapes
+from grpo_frontier.worker.model.capabilities import why_not_split
 from grpo_frontier.worker.model.fused_layers import FusedLayers
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
@@ -59,6 +60,7 @@ class Capabilities:
     transform: LogitTransform | None
     packed: bool
     fused_layers: FusedLayers
+    can_split: bool
 
 
 def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabilities:
@@ -68,8 +70,8 @@ def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabil
         small,
         task=replace(small.task, eval_size=0),
         train=replace(small.train, prompts=spec.train.processes, group_size=2, save_model=False),
-        rollout=replace(small.rollout, max_new_tokens=2, max_sequences=0),
-        offload=replace(small.offload, moments_to_disk=False, reference=False),
+        rollout=replace(small.rollout, max_new_tokens=2, max_sequences=0, cache_tokens=0),
+        offload=replace(small.offload, moments_to_disk=False, reference=False, activations=False),
         cuda_graph=replace(small.cuda_graph, name="none"),
     )
     config = narrowed(source.config)
@@ -78,7 +80,7 @@ def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabil
 
     def with_the_real_length(small: RunSpec, *given: Any) -> Policy:
         """Which fused layers are looked for depends on how long completions are."""
-        return load_policy(replace(small, rollout=spec.rollout), *given)
+        return load_policy(replace(small, rollout=replace(spec.rollout, cache_tokens=0)), *given)
 
     cpu, make = torch.device("cpu"), Factories(lambda *_: narrow, with_the_real_length)
     with short_run(small, cpu) as (_, small, world, logger):
@@ -88,7 +90,9 @@ def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabil
             _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))
     policy = run.trainer.policy
     transform = policy.head().transform if policy.has_linear_head else None
-    return Capabilities(transform, policy.packed, policy.fused_layers)
+    return Capabilities(
+        transform, policy.packed, policy.fused_layers, why_not_split(policy) is None
+    )
 
 
 def _multiply_at_full_width(config: Any, dtype: torch.dtype) -> None:

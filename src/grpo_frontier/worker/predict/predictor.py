@@ -85,6 +85,8 @@ class Predictor:
         summary |= {PHASES[name].peak: mib for name, mib in by_phase.items()}
         for name in ("memory/state_bytes_per_parameter", "update/largest_micro_batch"):
             summary[name] = counted[name]
+        config = subject.source.config.get_text_config()
+        inputs = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
         return Prediction(
             summary=summary,
             phase=phase,
@@ -94,7 +96,7 @@ class Predictor:
             limits=limits,
             over=[name for name, most in limits.items() if summary[name] > most],
             effective={key: effective[key] for key in _EFFECTIVE}
-            | {"task.longest_prompt": subject.longest_prompt},
+            | {"task.longest_prompt": subject.longest_prompt, "model.layer_inputs": inputs},
             notices=subject.notices,
         )
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from grpo_frontier.ops import TokenStats
 from grpo_frontier.ops.head import backend
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.prediction import ACTIVATIONS, HEAD, WEIGHTS
 from grpo_frontier.worker.model import capabilities, loading, quantized, weights
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
+from grpo_frontier.worker.model.chunks import Chunk
 from grpo_frontier.worker.model.fused_layers import FusedLayers, Prepared
 from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.policy import Head, Policy
@@ -60,6 +61,13 @@ class _TracedPolicy(Policy):
             return TreeLayout(tree, self.device, self._kernels.has_varlen)
         return super().layout_of(tree)
 
+    def chunks_of(self, tree: PrefixTree, size: int) -> list[Chunk]:
+        """Of chunks that attend alike, only the one that attends furthest, and the last."""
+        *chunks, last = super().chunks_of(tree, size)
+        chunks.sort(key=lambda chunk: len(chunk.ancestors))
+        kinds = {(x.is_chain, len(x.ancestors) == x.rows.start): x for x in chunks}
+        return [*sorted(kinds.values(), key=lambda chunk: chunk.rows.start), last]
+
 
 def traced_policy(
     trace: Trace,
@@ -92,6 +100,7 @@ def traced_policy(
         model.set_attn_implementation(IMPLEMENTATION)
     policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
     policy.fused_layers = TracedFusedLayers(**vars(found.fused_layers))
+    policy.can_split = found.can_split and sizing.may_split(spec.train, longest)
     if found.packed and not policy.on_cuda:
         with trace.labelled(ACTIVATIONS):
             _hold_what_checks_do(policy)

@@ -30,6 +30,7 @@ from grpo_frontier.worker.predict.traced_model import traced_policy, traced_refe
 from grpo_frontier.worker.rollout.samplers import Sampler, Stopping
 from grpo_frontier.worker.rollout.samplers.native.kernels import Kernel, kernel_for
 from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.update.activations import Fetch, Offload, activation_offload, saved_by
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class TracedParts:
             engine=trace.labelling(STATE, self._engine),
             sampler=self._sampler,
             updater=partial(abridged.AbridgedUpdater, is_traced=self._is_traced, lengths_vary=vary),
+            activation_offload=_activation_offload,
             free_bytes=self.free_bytes,
             release_memory=lambda device: trace.release(),
         )
@@ -158,3 +160,13 @@ class _NoCopies:
 
 def _backing(spec: OffloadSpec, scratch: Path) -> Callable[[int], _NoCopies]:
     return partial(_NoCopies, spec.moments_to_host)
+
+
+def _activation_offload(spec: OffloadSpec, on_cuda: bool, scratch: Path) -> Offload:
+    """What would go into a file is dropped."""
+
+    def drop(tensor: Tensor) -> Fetch:
+        return partial(torch.empty_like, torch.empty_like(tensor, device="meta"), device="cpu")
+
+    in_file = spec.activations and not on_cuda
+    return partial(saved_by, drop) if in_file else activation_offload(spec, on_cuda, scratch)

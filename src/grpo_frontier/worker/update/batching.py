@@ -1,7 +1,7 @@
 """What an optimizer step trains on, and its division into micro-batches."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
 import torch
@@ -50,9 +50,9 @@ def updates(train: TrainSpec) -> Iterator[Update]:
 
 
 def micro_batches(
-    rollouts: Rollouts, sequences: Iterable[int], budget: int, packed: bool
+    rollouts: Rollouts, sequences: Iterable[int], limit: int, packed: bool, can_split: bool
 ) -> list[MicroBatch]:
-    """Neither model nor head gets more than `budget` tokens, but for a lone sequence."""
+    """Neither model nor head gets more than `limit` tokens at once, if sequences `can_split`."""
     alone = [_alone(rollouts, sequence) for sequence in sequences]
     # Sorted, sequences lie beside those that they share most with, or need least padding for.
     alone.sort(key=lambda one: one.inputs[0] if packed else [len(one.inputs[0])])
@@ -62,7 +62,14 @@ def micro_batches(
         for one, (before, row) in zip(alone, rows, strict=True)
     )
     left = iter(alone)
-    return [_joined([*islice(left, n)], size) for n, size in sizing.pack(extents, budget, packed)]
+    batches = [
+        _joined([*islice(left, count)], size)
+        for count, size in sizing.pack(extents, limit, packed, can_split)
+    ]
+    return [
+        replace(batch, size=limit, is_split=True) if can_split and batch.size > limit else batch
+        for batch in batches
+    ]
 
 
 def _alone(rollouts: Rollouts, sequence: int) -> MicroBatch:

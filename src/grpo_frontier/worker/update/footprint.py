@@ -16,14 +16,15 @@ from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
+from grpo_frontier.worker.model.split import layers_of
 from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
-from grpo_frontier.worker.update.activations import layers_of
 
 _TOKENS = 8  # activations are measured on this many, and on two and three times as many
 _USED_SHARE = 0.6  # the rest is for the backward pass's temporaries and the allocator's gaps
+_HIDDEN_STATES = 6  # float32 tensors of a split sequence's that exist at once, as in the last norm
 _SAMPLING_LOGITS = 6  # float32 tensors of that size while tokens are drawn
 
 
@@ -36,6 +37,10 @@ class Footprint:
     fixed: int  # whatever the micro-batch: the head's buffers, and weights that a layer computes
     cache: int
     sampling: int  # besides the cache
+    # A split pass holds one layer's activations for each token of a chunk, and some hidden states
+    # for each token of the whole sequence. Both are 0 for a model that cannot split.
+    in_chunk: int
+    in_sequence: int
 
     @staticmethod
     def measure(policy: Policy, spec: RunSpec, longest_prompt: int) -> "Footprint":
@@ -51,7 +56,9 @@ class Footprint:
         (vocab, width), value_bytes = embeddings.shape, embeddings.itemsize
         on_cuda = embeddings.is_cuda
         layers = max(1, len(list(layers_of(policy.model))))
-        if spec.offload.activations and on_cuda:
+        in_chunk = activations // layers + (0 if on_cuda else 4 * longest)  # and a row of the mask
+        inputs = 0 if spec.offload.activations else layers * width * value_bytes
+        if spec.offload.activations:
             fixed, activations = fixed // layers, activations // layers + 1
         elif spec.train.activation_checkpointing:
             fixed //= layers
@@ -60,7 +67,8 @@ class Footprint:
         if policy.has_linear_head and not spec.head.keeps_logits:
             fixed += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
         else:
-            activations += 4 * 4 * vocab  # logits, log-probs, probabilities and a gradient
+            logits = 4 * 4 * vocab  # with log-probs, probabilities and a gradient
+            activations, in_chunk = activations + logits, max(in_chunk, logits)
 
         cached = kv_values * sizing.cache_bytes(spec.rollout, value_bytes)
         cache = sizing.cache_tokens(spec.train, spec.rollout, longest_prompt, spec.is_multi_turn)
@@ -69,6 +77,8 @@ class Footprint:
             keys_and_values=value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls),
             fixed=fixed,
             cache=cached * cache,
+            in_chunk=in_chunk * policy.can_split,
+            in_sequence=(inputs + _HIDDEN_STATES * 4 * width) * policy.can_split,
             sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
         )
 
@@ -79,7 +89,14 @@ class Footprint:
             left -= self.cache + self.sampling
         # Attention keeps a copy of the prompt's keys and values for each block of tokens.
         per_token = self.activations + self.keys_and_values * longest_prompt / BLOCK_TOKENS
-        return max(0, int(_USED_SHARE * left / per_token))
+        fitting, longest = (
+            _USED_SHARE * left / per_token,
+            longest_prompt + spec.rollout.max_new_tokens,
+        )
+        if fitting < longest and self.in_chunk:
+            split = (longest + longest_prompt) * self.in_sequence
+            fitting = min(fitting, _USED_SHARE * (left - split) / self.in_chunk)
+        return max(0, int(fitting))
 
     def copy_budget(self, spec: RunSpec, engine: Engine, micro_batch_tokens: int) -> int:
         """The bytes of weights that sampling can copy, and still stay under the update's peak."""

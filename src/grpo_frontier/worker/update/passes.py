@@ -1,7 +1,6 @@
 """The passes of the model over a step's rollouts: scoring them, and taking their gradient."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +14,7 @@ from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.types import MicroBatch, Rollouts
 from grpo_frontier.worker.update import weights
-from grpo_frontier.worker.update.activations import saved_on_host
+from grpo_frontier.worker.update.activations import Offload
 from grpo_frontier.worker.update.batching import Batch, Update, micro_batches, updates
 
 # Results of one or more micro-batches: where its tokens lie, their log-probs and their entropies.
@@ -41,6 +40,7 @@ class Updater:
     engine: Engine
     world: World
     micro_batch_tokens: int
+    offload: Offload
 
     def reference_logp(self, reference: Policy, rollouts: Rollouts) -> Tensor:
         return self._score(reference, rollouts, range(len(rollouts.lengths)), entropy=False).logp
@@ -68,12 +68,13 @@ class Updater:
         """Give the engine the gradient."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
         mine = self.my_micro_batches(rollouts, _indices(trained))
-        # Under ZeRO each pass waits for the other processes, so all agree on the count first.
-        passes = max(1, *self.world.gather([len(mine)])) if self.engine.lockstep else len(mine)
-        for _ in self.engine.attempts(lr, passes):
+        mine, idle = self._in_lockstep(mine) if self.engine.lockstep else (mine, [])
+        for _ in self.engine.attempts(lr, len(mine) + len(idle)):
             losses, parts = self._accumulate(mine, objective)
-        for _ in range(passes - len(mine)):
-            self._idle_pass(rollouts, objective)
+        nothing = torch.zeros_like(objective.advantage)
+        self._accumulate(
+            idle, replace(objective, advantage=nothing, kl_weight=nothing, entropy_weight=None)
+        )
         loss, parts = _on_cpu(losses, parts)
         stats = self.gather_stats(rollouts, parts)
         largest = max((micro_batch.size for micro_batch in mine), default=0)
@@ -86,19 +87,26 @@ class Updater:
         self, mine: list[MicroBatch], objective: Objective
     ) -> tuple[list[Tensor], list[_Part]]:
         losses, parts = [], []
-        with self._activation_offload():
-            for micro_batch in mine:
+        for micro_batch in mine:
+            with self.offload():
                 value, logp, entropy = self.engine.accumulate(micro_batch, objective)
-                losses.append(value.detach())
-                parts.append((micro_batch.tokens, logp, entropy))
+            losses.append(value.detach())
+            parts.append((micro_batch.tokens, logp, entropy))
         return losses, parts
 
-    def _idle_pass(self, rollouts: Rollouts, objective: Objective) -> None:
-        """A pass with no gradient, to match one that another process takes."""
-        nothing = torch.zeros_like(objective.advantage)
-        idle = replace(objective, advantage=nothing, kl_weight=nothing, entropy_weight=None)
-        (shortest,) = micro_batches(rollouts, [int(rollouts.lengths.argmin())], 1, packed=False)
-        self.engine.accumulate(shortest, idle)
+    def _in_lockstep(self, mine: list[MicroBatch]) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        """These, and idle ones to follow them, so that every process takes passes of one kind.
+
+        ZeRO adds up the processes' gradients in the order in which they arrive. A split pass has
+        another order than a whole one, so a pass that is split anywhere is split everywhere.
+        """
+        counts, splits = zip(
+            *self.world.gather([(len(mine), sum(batch.is_split for batch in mine))]), strict=True
+        )
+        passes = sorted(mine, key=lambda batch: not batch.is_split)
+        passes += [MicroBatch.of_one_token()] * (max(1, *counts) - len(mine))
+        passes = [replace(batch, is_split=n < max(splits)) for n, batch in enumerate(passes)]
+        return passes[: len(mine)], passes[len(mine) :]
 
     @torch.no_grad()
     def _score(
@@ -106,15 +114,16 @@ class Updater:
     ) -> TokenStats:
         parts = []
         with policy.placement.model():
-            head = policy.head() if entropy else policy.head().without_entropy()
             for micro_batch in self.my_micro_batches(rollouts, list(sequences)):
-                stats = head.stats(*policy.features(micro_batch))
+                stats = policy.score(micro_batch, entropy)
                 parts.append((micro_batch.tokens, stats.logp, stats.entropy))
         return self.gather_stats(rollouts, _on_cpu([], parts)[1])
 
     def my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
         mine = self.world.share(sequences)
-        return micro_batches(rollouts, mine, self.micro_batch_tokens, self.policy.packed)
+        return micro_batches(
+            rollouts, mine, self.micro_batch_tokens, self.policy.packed, self.policy.can_split
+        )
 
     def gather_stats(self, rollouts: Rollouts, parts: list[_Part]) -> TokenStats:
         """Every process's parts as per-token tensors, with NaN where there is none."""
@@ -128,11 +137,6 @@ class Updater:
     def unknown_stats(self, rollouts: Rollouts) -> TokenStats:
         logp, entropy = torch.full((2, rollouts.starts[-1]), torch.nan)
         return TokenStats(logp, None if self.spec.entropy.name == "none" else entropy)
-
-    def _activation_offload(self) -> AbstractContextManager[object]:
-        if not (self.spec.offload.activations and self.policy.on_cuda):
-            return nullcontext()
-        return saved_on_host(self.spec.offload.pin_memory)
 
 
 def _with_gradient(rollouts: Rollouts, objective: Objective) -> Tensor:

@@ -12,6 +12,7 @@ from grpo_frontier.lab.report.plots import (
     frontiers,
     graphs,
     importance,
+    length,
     phases,
     rewards,
 )
@@ -19,6 +20,7 @@ from grpo_frontier.lab.report.plots.sheet import Plot, Sheet, house_style
 
 _PLOTS: dict[str, Callable[[Analysis], Sheet | None]] = {
     "accuracy": accuracy.memory_and_reward,
+    "length": length.costs_against_length,
     "frontier": frontiers.memory_and_time,
     "host": frontiers.device_and_host,
     "entropy-frontier": partial(frontiers.costs_against, ENTROPY_ERROR),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,25 +19,36 @@ _HIDDEN = -30_000.0  # finite, so that a part of which nothing is visible gets n
 _MASK_ALIGNMENT = 16  # of a row, for CUDA's memory-efficient kernel
 
 
+class Window(NamedTuple):
+    """A model's sliding window."""
+
+    size: int
+    newest: Tensor  # [B, M]: where each query's own token lies, counted from the first key
+    slot_length: int = 2**31  # after so many tokens, a slot is filled again from its start
+
+
 @dataclass
 class Reach:
     """Which of its S keys each of the B entries sees. What follows from it serves every layer."""
 
     span: int
     stop: Tensor
-    start: Tensor | None = None  # without a sliding window, 0
-    _masks: dict[torch.dtype, Tensor] = field(default_factory=dict)
+    window: Window | None = None
+    _masks: dict[tuple[torch.dtype, int], Tensor] = field(default_factory=dict)
     _offsets: dict[int, Tensor] = field(default_factory=dict)
 
-    def mask(self, dtype: torch.dtype) -> Tensor:
-        if dtype not in self._masks:
+    def mask(self, dtype: torch.dtype, heads: int = 1) -> Tensor:
+        """[B, 1, 1, S], or with a window [B, 1, M × heads, S]."""
+        if (dtype, heads) not in self._masks:
             keys = torch.arange(self.span + -self.span % _MASK_ALIGNMENT, device=self.stop.device)
-            hidden = keys >= self.stop[:, None]
-            if self.start is not None:
-                hidden |= keys < self.start[:, None]
+            hidden = keys >= self.stop[:, None, None]
+            if self.window:
+                size, newest, slot_length = self.window
+                age = (newest.repeat_interleave(heads, 1)[..., None] - keys) % slot_length
+                hidden = hidden | (age >= size)
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _HIDDEN)
-            self._masks[dtype] = mask[:, None, None, : self.span]
-        return self._masks[dtype]
+            self._masks[dtype, heads] = mask[:, None, :, : self.span]
+        return self._masks[dtype, heads]
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -59,7 +71,7 @@ def flash(
 ) -> tuple[Tensor, Tensor]:
     from torch.nn.attention.varlen import AuxRequest
 
-    if reach.start is not None:
+    if reach.window:
         raise ValueError("it takes no sliding window here")
     count, queries, span = *query.shape[:2], key.shape[1]
     slot = key.stride(0) // key.stride(1) if count > 1 else span
@@ -85,7 +97,7 @@ def memory_efficient(
     query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
 ) -> tuple[Tensor, Tensor]:
     rows = _by_kv_head(query)
-    mask = reach.mask(query.dtype).expand(*rows.shape[:3], -1)
+    mask = reach.mask(query.dtype, query.shape[3]).expand(*rows.shape[:3], -1)
     output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
         rows, key.transpose(1, 2), value.transpose(1, 2), mask, True, scale=scale
     )
@@ -114,7 +126,7 @@ def plain(
     query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
 ) -> tuple[Tensor, Tensor]:
     scores = _by_kv_head(query).float() @ key.float().permute(0, 2, 3, 1)
-    scores = torch.add(reach.mask(torch.float32), scores, alpha=scale)
+    scores = torch.add(reach.mask(torch.float32, query.shape[3]), scores, alpha=scale)
     output = (scores.softmax(-1) @ value.float().transpose(1, 2)).to(query.dtype)
     return _by_query(output, query), _by_query(scores.logsumexp(-1), query)
 
@@ -153,7 +165,8 @@ def kernel_for(
         for span, queries in product((21, 1021), (1, 3)):  # a kernel may split a long span
             stop = torch.tensor([span, 1, 8], device=device)
             inputs = some(3, queries, *heads), key[:, :span], value[:, :span]
-            reach = Reach(span, stop, stop - 5 if windowed else None)
+            newest = stop[:, None] - 1 + torch.arange(queries, device=device)
+            reach = Reach(span, stop, Window(5, newest) if windowed else None)
             found += kernel(*inputs, reach, 0.8 * heads[2] ** -0.5)
         return found
 

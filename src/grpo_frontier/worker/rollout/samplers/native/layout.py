@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from grpo_frontier.ops.widening import needs_widening
-from grpo_frontier.worker.model.attention import Call, Layout, attend, tree_mask
-from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition, KVCache, in_dtype
-from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, Reach
+from grpo_frontier.worker.model.attention import Call, Layout, attend, causal_mask, tree_mask
+from grpo_frontier.worker.rollout.samplers.native.cache import (
+    CachePartition,
+    KVCache,
+    in_dtype,
+    read,
+)
+from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, Reach, Window
 
 
 @dataclass
@@ -39,7 +44,9 @@ class Decoding:
     partition: CachePartition
     row_span: int  # how much of each slot to read
     prompt_span: int
+    wraps: bool  # under `rollout.window`, rows outgrow their slots
     positions: Tensor  # by row
+    places: Tensor  # by row: where the cache takes this token
     lengths: Tensor  # by row: the tokens in its slot, with this one
     prompt_of: Tensor  # by row: its prompt's slot
     member_of: Tensor  # by row: its place among that prompt's rows
@@ -54,7 +61,7 @@ class Decoding:
         if needs_widening(query):
             query = query.float()
         longest = partition.prompt_length + partition.row_length
-        window = call.window if call.window and call.window < longest else None
+        window = call.window if call.window and (self.wraps or call.window < longest) else None
         in_row, in_prompt = self._reach(window)
         heads, value_size = tuple(query.shape[1:]), call.value.shape[-1]
         kernel = self.choose_kernel(query.device, query.dtype, heads, value_size, bool(window))
@@ -91,11 +98,29 @@ class Decoding:
         if window not in self._reaches:
             in_row = Reach(self.row_span, self.lengths)
             in_prompt = Reach(self.prompt_span, self.prompt_lengths)
-            if window:  # a group's rows are all at one position
-                in_row.start = self.lengths - window
-                in_prompt.start = self.positions[self.members[:, 0]] + 1 - window
+            if window:
+                length = self.partition.row_length
+                in_row.window = Window(window, self.places[:, None] % length, length)
+                in_prompt.window = Window(window, self.positions[self.members])
             self._reaches[window] = in_row, in_prompt
         return self._reaches[window]
+
+
+@dataclass
+class PrefillLayout:
+    """The next tokens of one sequence, whose earlier ones are in the cache."""
+
+    cache: KVCache
+    places: Tensor  # of all its tokens so far, with these
+    _layer: int = 0
+
+    def __call__(self, call: Call) -> Tensor:
+        count = call.query.shape[2]
+        pools = self.cache.write(self._layer, self.places[-count:], call)
+        self._layer += 1
+        visible = self.places[-(count + call.window - 1) :] if call.window else self.places
+        key, value = (read(pool, visible, call.query.dtype) for pool in pools)
+        return attend(call.query, key, value, causal_mask(len(visible), call), call.scale)
 
 
 @dataclass
@@ -117,6 +142,7 @@ class StepLayout:
 
         start = self.prompts_from
         query, key, value = (x[:, :, start:] for x in (call.query, call.key, call.value))
+        key, value = self.cache.as_stored(key), self.cache.as_stored(value)
         output = self.prompts(replace(call, query=query, key=key, value=value))
         if self.decoding is None:
             return output

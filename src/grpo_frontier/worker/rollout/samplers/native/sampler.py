@@ -1,20 +1,21 @@
 """A fixed number of slots, which waiting groups take as they come free.
 
 Requests share a slot for as long as they have the same tokens. The host looks at results only
-between steps, to split and retire rows and to prefill prompts.
+between steps, to split, retire, pause and resume rows, and to prefill prompts.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model import fused_layers
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.rollout.samplers.native import schedule
 from grpo_frontier.worker.rollout.samplers.native.buckets import plan_buckets
 from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition
 from grpo_frontier.worker.rollout.samplers.native.graphs import (
@@ -24,7 +25,8 @@ from grpo_frontier.worker.rollout.samplers.native.graphs import (
     Graphs,
 )
 from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, kernel_for
-from grpo_frontier.worker.rollout.samplers.native.step import Row, Shape, Step
+from grpo_frontier.worker.rollout.samplers.native.schedule import Row, Scheduler, groups_of
+from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
 from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
 from grpo_frontier.worker.rollout.samplers.types import Request
 from grpo_frontier.worker.types import Completion
@@ -45,6 +47,7 @@ class NativeSampler:
         self._slots = sizing.slots(spec.train, spec.rollout)
         self._buckets = plan_buckets(spec.cuda_graph, self._slots)
         self._step_tokens = sizing.prefill_tokens(spec.cuda_graph, self._slots)
+        self._chunk_tokens = max(self._step_tokens, sizing.prefill_chunk(policy.on_cuda))
         self._longest_prompt = longest_prompt
         self._keep = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
         self._cache_tokens = sizing.cache_tokens(
@@ -88,31 +91,41 @@ class NativeSampler:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         states = [RequestState(request, self._stopping) for request in requests]
-        waiting = schedule.groups_of(states)
-        if not waiting:
+        if not states:
             return []
         step, prepared = self._prepare(
             0 if any(r.repeatable for r in requests) else self._copy_budget
         )
-        partition = self._divide(max(map(len, waiting)), requests)
-        running: list[Row] = []  # by slot
+        scheduler = Scheduler(states, self.partitions(max(map(len, groups_of(states))), requests))
         with prepared.in_use():
-            while waiting or running:
-                prefills = schedule.admit(
-                    waiting, running, partition, self._step_tokens, self._spec.is_multi_turn
-                )
-                tree = PrefixTree.of([row.first.request.prompt for row in prefills])
-                slot_mapping, shared = schedule.place_prompts(prefills, tree, partition)
-                self.run_step(
-                    step, step.load(partition, running, prefills, tree, slot_mapping), tree
-                )
-                step.cache.copy(*shared)
-
-                running += prefills
-                self.take_draws(step, running)
-                running, moved = schedule.regroup(running, partition)
-                step.cache.copy(*moved)
+            while scheduler.has_work:
+                for ids, places, cached in scheduler.resume():
+                    self._counts.update(recomputed=len(ids) - cached)
+                    self.prefill(step, ids, places, cached)
+                prefills = scheduler.admit(self._step_tokens, self._spec.is_multi_turn)
+                self._advance(step, scheduler, prefills)
+                step.cache.copy(scheduler.regroup(prefills))
         return [state.completion() for state in states]
+
+    def _advance(self, step: Step, scheduler: Scheduler, prefills: list[Row]) -> None:
+        """Draw a token for each new row, and for the running ones unless a long prompt comes."""
+        if prefills and len(prefills[0].prompt) > self._chunk_tokens:
+            (row,) = prefills
+            self._counts.update(tokens=len(row.prompt))
+            step.draw(row, self.prefill(step, row.prompt, scheduler.prompt_places(row), 0)[-1])
+            return self.take_draws(step, prefills)
+        tree = PrefixTree.of([row.prompt for row in prefills])
+        slot_mapping, shared = scheduler.place_prompts(prefills, tree)
+        self.run_step(step, step.load(scheduler, prefills, tree, slot_mapping), tree)
+        step.cache.copy(shared)
+        return self.take_draws(step, scheduler.running + prefills)
+
+    def prefill(
+        self, step: Step, ids: list[int], places: Sequence[int], cached: int
+    ) -> list[Tensor]:
+        """Cache a sequence's further tokens in chunks. Gives the features at the end of each."""
+        edges = [*range(cached, len(ids), self._chunk_tokens), len(ids)]
+        return [step.prefill(ids, places, start, stop) for start, stop in pairwise(edges)]
 
     def take_draws(self, step: Step, running: list[Row]) -> None:
         for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
@@ -130,6 +143,7 @@ class NativeSampler:
         self._captures.pop("cuda_graph/capture_s", None)
         if counts["tokens"]:
             metrics["rollout/padding_share"] = counts["padding"] / counts["tokens"]
+            metrics["rollout/recomputed_tokens"] = counts["recomputed"]
         if self._buckets:
             metrics |= {
                 f"cuda_graph/steps/{bucket}": counts[str(bucket)] for bucket in self._buckets
@@ -141,8 +155,7 @@ class NativeSampler:
 
     def _prepare(self, copy_budget: int) -> tuple[Step, fused_layers.Prepared]:
         if self._step is None:
-            earlier_turns = self._spec.rollout.max_new_tokens if self._spec.is_multi_turn else 0
-            tokens = max(self._step_tokens, self._slots + self._longest_prompt + earlier_turns)
+            tokens = self._slots + self._chunk_tokens
             self._step = Step(
                 self._policy,
                 self._spec,
@@ -165,29 +178,29 @@ class NativeSampler:
         if self._prepared and self._prepared.copied_bytes:
             self._prepared = self._graphs = None
 
-    def _divide(self, group_size: int, requests: Sequence[Request]) -> CachePartition:
+    def partitions(self, group_size: int, requests: Sequence[Request]) -> list[CachePartition]:
         context = max(len(request.prompt) for request in requests)
         new_tokens = max(request.max_new_tokens for request in requests)
         lengths = sizing.slot_lengths(self._spec.rollout, self._longest_prompt, context, new_tokens)
-        return CachePartition.of(self._cache_tokens, self._slots, group_size, *lengths)
+        return CachePartition.all_of(self._cache_tokens, self._slots, group_size, *lengths)
 
     def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
         exact = shape.bucket
         bucket = next((bucket for bucket in self._buckets if bucket.holds(exact)), None)
-        self._counts.update(
-            tokens=(bucket or exact).tokens, padding=(bucket or exact).tokens - exact.tokens
-        )
+        padded = shape.padded_to(bucket) if bucket else shape
+        tokens = padded.bucket.tokens
+        self._counts.update(tokens=tokens, padding=tokens - exact.tokens)
         self._counts[str(bucket or "exact")] += 1
         if bucket is None:
             return step.run_exact(shape, tree)
         if self._graphs is not None:
             try:
-                if seconds := self._graphs.run(shape.padded_to(bucket)):
+                if seconds := self._graphs.run(padded):
                     self._count_capture(self._graphs, seconds)
                 return self._counts.update(replays=1)
             except CannotGraph as reason:
                 self._give_up_graphs(reason)
-        return step.run_padded(shape.padded_to(bucket))
+        return step.run_padded(padded)
 
     def _count_capture(self, graphs: Graphs, seconds: float) -> None:
         self._captures["cuda_graph/captured"] = len(graphs)

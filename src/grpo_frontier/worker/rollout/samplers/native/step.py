@@ -1,35 +1,31 @@
 """One sampling step, from a fixed input buffer to a fixed output buffer."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
+from torch import Tensor
 
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.ops.transfer import send
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, span_bucket
 from grpo_frontier.worker.rollout.samplers.native.cache import CachePartition, KVCache
 from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel
-from grpo_frontier.worker.rollout.samplers.native.layout import Decoding, MaskedTree, StepLayout
-from grpo_frontier.worker.rollout.samplers.requests import RequestState
+from grpo_frontier.worker.rollout.samplers.native.layout import (
+    Decoding,
+    MaskedTree,
+    PrefillLayout,
+    StepLayout,
+)
+from grpo_frontier.worker.rollout.samplers.native.schedule import Row, Scheduler
 from grpo_frontier.worker.rollout.samplers.sampling import choose
 
 _SEEN_LOGITS = 256  # of each row, by which a graph is compared with the eager step
-
-
-@dataclass(frozen=True)
-class Row:
-    """Requests with the same tokens so far: one slot, one set of logits, and a draw each."""
-
-    states: list[RequestState]
-    prompt_slot: int
-
-    @property
-    def first(self) -> RequestState:
-        return self.states[0]
 
 
 @dataclass(frozen=True)
@@ -44,9 +40,10 @@ class Shape:
 
     def padded_to(self, bucket: Bucket) -> "Shape":
         partition = self.partition
+        decodes = min(bucket.decodes, partition.rows)  # each reads a slot, even as padding
         return replace(
             self,
-            bucket=bucket,
+            bucket=Bucket(bucket.tokens if bucket.prefills else decodes, bucket.prefills, decodes),
             row_span=span_bucket(self.row_span, partition.row_length),
             prompt_span=span_bucket(self.prompt_span, partition.prompt_length),
             grid=(partition.prompts, partition.group_size),
@@ -97,32 +94,29 @@ class Step:
         self.some_logits = self.inputs.new_zeros(slots, _SEEN_LOGITS, dtype=torch.float32)
 
     def load(
-        self,
-        partition: CachePartition,
-        running: list[Row],
-        prefills: list[Row],
-        tree: PrefixTree,
-        slot_mapping: list[int],
+        self, scheduler: Scheduler, prefills: list[Row], tree: PrefixTree, slot_mapping: list[int]
     ) -> Shape:
         """A token for each running row, then the `tree` of new prompts, at `slot_mapping`."""
+        partition, running = scheduler.partition, scheduler.running
+        prompt_of = [scheduler.prompt_slots[row.group] for row in running]
         count, draws, rows = len(running), self.outputs.shape[1], running + prefills
-        lengths = [len(row.first.ids) for row in running]
+        lengths = [min(row.sampled, partition.row_length) for row in running]
         members, member_of = [0] * (partition.prompts * partition.group_size), []
         prompt_lengths, sizes = [1] * partition.prompts, Counter[int]()
-        for index, row in enumerate(running):
-            member_of.append(sizes[row.prompt_slot])
-            sizes[row.prompt_slot] += 1
-            members[row.prompt_slot * partition.group_size + member_of[-1]] = index
-            prompt_lengths[row.prompt_slot] = len(row.first.request.prompt)
+        for row, slot in zip(running, prompt_of, strict=True):
+            member_of.append(sizes[slot])
+            sizes[slot] += 1
+            members[slot * partition.group_size + member_of[-1]] = row.slot
+            prompt_lengths[slot] = len(row.prompt)
         lines = {
             _Line.ID: [row.first.ids[-1] for row in running] + tree.tokens,
             _Line.POSITION: [row.first.length - 1 for row in running] + tree.positions,
             _Line.END: [*range(1, count + 1), *(count + end for end in tree.ends)],
-            _Line.PLACE: [partition.of_row(*pair)[-1] for pair in enumerate(lengths)]
+            _Line.PLACE: [partition.of_newest(row.slot, row.sampled) for row in running]
             + slot_mapping,
             _Line.EXTENDS: [1] * count,
             _Line.LENGTH: lengths,
-            _Line.PROMPT_OF: [row.prompt_slot for row in running],
+            _Line.PROMPT_OF: prompt_of,
             _Line.MEMBER_OF: member_of,
             _Line.MEMBERS: members,
             _Line.PROMPT_LENGTH: prompt_lengths,
@@ -155,6 +149,19 @@ class Step:
         prompts = self._policy.layout_of(tree) if shape.bucket.prefills else None
         self._run(self._layout(shape, prompts, shape.bucket.decodes), shape.bucket)
 
+    def prefill(self, ids: list[int], places: Sequence[int], start: int, stop: int) -> Tensor:
+        """Cache those tokens of one sequence, after the earlier ones. Gives the last's features."""
+        device = self._policy.device
+        tokens = send(torch.tensor([ids[start:stop], range(start, stop)]), device)
+        layout = PrefillLayout(self.cache, send(torch.tensor(places[:stop]), device))
+        return self._policy.run_row(tokens[0], tokens[1], layout)[-1:].clone()
+
+    def draw(self, row: Row, features: Tensor) -> None:
+        """As a step would for its first row."""
+        noise = send(torch.tensor([[state.noise() for state in row.states]]), features.device)
+        logits, factor = self._policy.logits(features), row.first.inverse_temperature(self._spec)
+        self.outputs[:1, : len(row.states)] = choose(logits, noise, self._spec, factor)
+
     def _layout(self, shape: Shape, prompts: Layout | None = None, start: int = 0) -> StepLayout:
         slot_mapping, decoding = self.inputs[_Line.PLACE, : shape.bucket.tokens], None
         if shape.bucket.decodes:
@@ -165,6 +172,8 @@ class Step:
                 shape.partition,
                 shape.row_span,
                 shape.prompt_span,
+                wraps=sizing.has_window(self._spec),
+                places=by_row[_Line.PLACE],
                 positions=by_row[_Line.POSITION],
                 lengths=by_row[_Line.LENGTH],
                 prompt_of=by_row[_Line.PROMPT_OF],
@@ -174,7 +183,7 @@ class Step:
             )
         return StepLayout(self.cache, slot_mapping, decoding, prompts, start)
 
-    def _run(self, layout: StepLayout, bucket: Bucket) -> torch.Tensor:
+    def _run(self, layout: StepLayout, bucket: Bucket) -> Tensor:
         rows, lines = bucket.decodes + bucket.prefills, self.inputs[:, : bucket.tokens]
         features = self._policy.run_row(lines[_Line.ID], lines[_Line.POSITION], layout)
         if bucket.prefills:

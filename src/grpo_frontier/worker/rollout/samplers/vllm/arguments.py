@@ -55,7 +55,9 @@ def cache_bytes(spec: RunSpec, sizes: Sizes) -> int:
         tokens = sizing.cache_tokens(
             spec.train, spec.rollout, sizes.longest_prompt, spec.is_multi_turn
         )
-        tokens = tokens if spec.train.share_prefixes else slots * longest
+        tokens = (
+            tokens if spec.train.share_prefixes or spec.rollout.cache_tokens else slots * longest
+        )
         # Only a prompt's whole blocks are shared, and a sequence's last one is part empty.
         return per_token * (tokens + 2 * BLOCK_TOKENS * (slots + 1))
 
