@@ -23,7 +23,7 @@ from grpo_frontier.lab.sweep.abandoned import at_work, close_abandoned, close_ki
 from grpo_frontier.lab.sweep.archive import Archive, is_unfinished
 from grpo_frontier.lab.sweep.fit.answer import no_gpu_measured
 from grpo_frontier.lab.sweep.fit.plan import FitPlan
-from grpo_frontier.lab.sweep.launchers import Placement
+from grpo_frontier.lab.sweep.launchers import Dispatcher
 from grpo_frontier.lab.sweep.naming import first_record
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.predictions import TrialPredictions
@@ -45,7 +45,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     settings = SweepSettings.from_dict(plain_data(config.hydra.sweeper))
     composer = Composer(context.config_loader, config.hydra.job.config_name)
     plan, signals = make_plan(composer, settings, arguments), interrupt.Interrupt()
-    placement = Placement(context, config, settings.parallel, signals)
+    dispatcher = Dispatcher(context, config, settings.parallel, signals)
     archive = Archive(plan.output_dir, first_record(plan))
     forecast = disk.forecast(plan, archive)
     archive.path.mkdir(parents=True, exist_ok=True)
@@ -54,10 +54,10 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
         study = Study(archive.path, database, settings)
         with signals, Tracker(plan.output_dir, signals) as tracker:
             board, status = Board(), "interrupted"
-            predictions = TrialPredictions(plan, placement.is_here, board.note_once)
-            sweep = SweepContext(plan, study, archive, placement, tracker, board, signals)
+            predictions = TrialPredictions(plan, dispatcher.is_here, board.note_once)
+            sweep = SweepContext(plan, study, archive, dispatcher, tracker, board, signals)
             try:
-                with board, predictions.predictor, placement:
+                with board, predictions.predictor, dispatcher:
                     status = _Sweep(sweep, predictions).run(forecast)
             finally:
                 archive.save(archive.record.trials, status)
@@ -89,7 +89,7 @@ class _Sweep:
         self._active: list[RunningTrial] = []
         self._done = 0
         self._durations: list[float] = []  # of the trials that this process ran
-        self._slots = sweep.placement.slots(plan.composer.values(plan.fixed)["train.processes"])
+        self._slots = sweep.dispatcher.slots(plan.composer.values(plan.fixed)["train.processes"])
 
     def run(self, forecast: str | None) -> str:
         """Returns the sweep's status."""
@@ -171,7 +171,7 @@ class _Sweep:
         answer.announce(trial, self._done, sweep.plan.total, sweep.archive.record, running.reused)
         if (left := in_words(self._seconds_left())) and not terminal.can_redraw():
             terminal.say(f"The sweep has {left}.")
-        sweep.placement.check_launcher()
+        sweep.dispatcher.check_launcher()
         # Only a finished run says which metrics there are, and so whether one was mistyped.
         for name in [n for n in sweep.plan.metrics if trial.status == "ok" and n not in measured]:
             if close := difflib.get_close_matches(name, trial.summary, n=1, cutoff=0.88):

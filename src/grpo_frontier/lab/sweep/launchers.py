@@ -21,7 +21,7 @@ from grpo_frontier.records.stops import GRACE_VARIABLE, SignalLog
 from grpo_frontier.spec import RunSpec
 
 
-class Placement:
+class Dispatcher:
     """Starts runs, and on leaving its context lets those still going save and end."""
 
     def __init__(

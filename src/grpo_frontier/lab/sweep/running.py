@@ -20,7 +20,7 @@ from grpo_frontier.lab.results.sweep import PREDICTED, Trial, is_job_timeout, is
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep import ladder, tuning
 from grpo_frontier.lab.sweep.archive import Archive
-from grpo_frontier.lab.sweep.launchers import Placement
+from grpo_frontier.lab.sweep.launchers import Dispatcher
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker
@@ -39,7 +39,7 @@ class SweepContext:
     plan: Plan
     study: Study
     archive: Archive
-    placement: Placement
+    dispatcher: Dispatcher
     tracker: Tracker
     board: Board
     signals: SignalLog
@@ -158,12 +158,12 @@ class RunningTrial:
         if resumed_at:
             sweep.board.note_once(f"{name} resumes from step {resumed_at}.")
         progress = RunProgress(sweep.board, folder, name, spec.train.steps)
-        worker = sweep.placement.start(folder, spec, saves=sweep.plan.keeps_weights)
+        worker = sweep.dispatcher.start(folder, spec, saves=sweep.plan.keeps_weights)
         sweep.tracker.follow(folder.path)
         result = None
         while result is None:
             yield
-            result, events = sweep.placement.poll(worker), progress.advance()
+            result, events = sweep.dispatcher.poll(worker), progress.advance()
             step = self._report(events) if may_prune else 0
             is_due = result is None and step >= max(2, spec.train.steps // 3)
             if is_due and self._best_mean < sweep.study.median_at(step):
