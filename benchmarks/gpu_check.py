@@ -36,6 +36,7 @@ FIRST = {
 LATER = {
     "runs": ("determinism, checkpoints, resuming, evaluation", 900),
     "length": ("split sequences, a small cache, a window", 600),
+    "layers": ("streamed layers, and the order of their copies", 900),
     "memory": ("each offload lever, budgets, pinned memory", 900),
     "predict": ("predicted peaks against measured ones", 900),
     "nf4": ("a 4-bit base under LoRA", 300),

@@ -42,6 +42,17 @@ def run_worker(spec: RunSpec, path: Path) -> RunFolder:
     return folder
 
 
+def be_the_worker(spec: RunSpec, path: str) -> None:
+    """For a job that has changed something in its own process first. The worker ends that."""
+    from grpo_frontier.worker import __main__ as worker
+
+    folder = RunFolder(path)
+    folder.write_spec(spec)
+    report(started=True)
+    sys.argv = ["worker", str(folder.spec_file)]
+    worker.main()
+
+
 def report(**metrics: Any) -> None:
     print(f"\n{_MARK}{json.dumps(metrics)}", flush=True)
 

@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import measure, print_table, report
+from benchmarks.harness import be_the_worker, measure, print_table
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 
@@ -63,18 +63,12 @@ def lengths_of_a_quarter(limit: int) -> None:
 
 
 def job(values: dict[str, Any], lengths: str) -> None:
-    from grpo_frontier.worker import __main__ as worker
-
     spec = RunSpec().with_values(values)
     if lengths == "one":
         one_long_completion()
     elif lengths == "quarter":
         lengths_of_a_quarter(spec.rollout.max_new_tokens)
-    folder = RunFolder(values["output_dir"])
-    folder.write_spec(spec)
-    report(started=True)  # the worker ends its own process
-    sys.argv = ["worker", str(folder.spec_file)]
-    worker.main()
+    be_the_worker(spec, values["output_dir"])
 
 
 def run(values: dict[str, Any], lengths: str = "full", peer: Path | None = None) -> dict[str, Any]:

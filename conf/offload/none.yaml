@@ -12,4 +12,6 @@ moments_to_host: false         # the optimizer's state in host memory, without D
 disk_dir: null                 # where its file goes; null is the run folder
 disk_buffer_mib: 16            # state from the disk or the host that is on the device at once
 reference: false               # move the reference model away between uses: to the host, or on a CPU to disk
+stream_layers: false           # frozen weights wait on the host or on disk, and come to the device a layer at a time
+resident_layers: null          # layers that are not streamed; null is as many as fit
 activations: false             # keep saved activations on the host, or on a CPU in a file

@@ -45,6 +45,8 @@ OTHER = {
     "offload.disk_dir": "scratch",
     "offload.disk_buffer_mib": 1,
     "offload.reference": True,
+    "offload.resident_layers": 0,
+    "cuda_graph.name": "linear",
     "cuda_graph.count": 1,
     "cuda_graph.max_requests": 3,
     "cuda_graph.max_tokens": 20,
@@ -108,6 +110,7 @@ CONTEXTS = {
     | {"cuda_graph.name": "linear", "cuda_graph.sizes": [8], "cuda_graph.mixed_prefill_count": 0}
     | {"rollout_is.level": "token", "rollout_is.threshold": 1.0},
     "graphs": {"cuda_graph.name": "exponential", "algo.beta": 0.1, "offload.reference": True},
+    "layers": {"offload.stream_layers": True, "lora.rank": 2},
     "sgd": {"rollout.window": 5, "optimizer.name": "sgd", "model.dtype": "bfloat16"},
 }
 UNDER_DEEPSPEED = [{"train.processes": 2}, {"offload.zero_stage": 1}, {"offload.zero_stage": 3}]

@@ -129,6 +129,14 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                  "s", "lower", quantity=TIME, suffixed=True)
           for phase in PHASES.values() if phase.in_step),
     ),
+    "Streamed weights": (
+        Metric("offload/streamed_mib", "The layers' weights that a step fetched",
+               "MiB", "lower", Summary.MEAN),
+        Metric("offload/disk_read_mib", "What it read from a disk, and not from the page cache",
+               "MiB", "lower", Summary.MEAN),
+        Metric("offload/wait_s", "The part of its time in which it waited for a layer",
+               "s", "lower", Summary.WARM_MEDIAN, TIME),
+    ),
     "Numerical error": (
         _error("entropy/error_mean", "The mean of |estimate − exact| over the probed tokens",
                gated=True),

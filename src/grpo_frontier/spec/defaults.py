@@ -7,12 +7,13 @@ settles what depends on the device, for the worker and the predictor alike.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import sizing
 from grpo_frontier.spec.cards import Card
+from grpo_frontier.spec.groups import CudaGraphSpec
 from grpo_frontier.spec.main_reward import main_reward
 from grpo_frontier.spec.run import RunSpec
 
@@ -88,6 +89,8 @@ def resolve(spec: RunSpec, card: Card | None) -> RunSpec:
             "model.dtype=bfloat16 needs a GPU of compute capability 8.0 or more, and this one has "
             f"{card.capability[0]}.{card.capability[1]}. Use model.dtype=float16, or auto."
         )
+    if spec.offload.stream_layers:
+        spec = replace(spec, cuda_graph=CudaGraphSpec())
     if spec.model.dtype != AUTO:
         return spec
     if card:

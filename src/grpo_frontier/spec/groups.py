@@ -149,6 +149,13 @@ class OffloadSpec(Group):
     reference: bool = False
     activations: bool = False
     moments_to_host: bool = False
+    stream_layers: bool = False
+    resident_layers: int | None = setting(None, at_least=0)
+
+    @property
+    def moves_weights(self) -> bool:
+        """Whether some model's layers may be streamed."""
+        return self.stream_layers or self.zero_stage == 3 or self.reference
 
     @property
     def streams_state(self) -> bool:
@@ -199,12 +206,14 @@ class OffloadSpec(Group):
 
     def inert(self) -> Inert:
         keys: Inert = {"name": None, "disk_dir": None}
-        if not (self.moments_to_disk or self.reference or self.activations):
-            keys["disk_dir"] = "without offload=disk, or offloaded activations or reference model"
+        if not (self.moments_to_disk or self.moves_weights or self.activations):
+            keys["disk_dir"] = "unless weights, activations or the optimizer's state are offloaded"
+        if not self.moves_weights:
+            keys["resident_layers"] = "without offload=layers, ZeRO-3 or an offloaded reference"
         if not self.streams_state:
             keys["disk_buffer_mib"] = "without offload=disk or host"
-        by_deepspeed = self.optimizer_to_cpu or self.params_to_cpu
-        if not (by_deepspeed or self.moments_to_host or self.activations or self.reference):
+        to_host = self.optimizer_to_cpu or self.moments_to_host or self.activations
+        if not (to_host or self.moves_weights):
             keys["pin_memory"] = "unless something is offloaded to the host"
         return keys
 

@@ -72,7 +72,10 @@ def table(
 ) -> dict[str, Lever]:
     """Every lever, with its values for this run. Exact ones that cost the most time come first."""
     train, offload, head = spec.train, spec.offload, spec.head
-    may_graph, has_graphs = on_gpu and train.share_prefixes, spec.cuda_graph.name != "none"
+    may_graph, has_graphs = (
+        on_gpu and train.share_prefixes and not offload.stream_layers,
+        spec.cuda_graph.name != "none",
+    )
     smaller, larger = _micro_batch_sizes(spec, longest_prompt, on_gpu)
     window = spec.rollout.max_new_tokens // _WINDOW_SHARE
     may_window = not (spec.is_multi_turn or spec.rollout.window) and window >= sizing.SHORTEST_SLOT
@@ -143,26 +146,32 @@ def layer_inputs_mib(spec: RunSpec, before: Prediction) -> float:
 def _places(spec: RunSpec, on_gpu: bool) -> list[Value]:
     """In the order of what they free. On a CPU the host is the device, so only the disk helps."""
     offload, name = spec.offload, spec.optimizer.name
-    if offload.zero_stage or offload.moments_to_disk:
+    if offload.zero_stage or offload.stream_layers:
         return []
+    may_stream = spec.lora.rank and spec.train.processes == 1 and spec.sampler.name == "native"
+    layers = _if(bool(may_stream), "layers")
+    if offload.moments_to_disk:
+        return layers
     places: list[Value] = []
     if spec.train.processes == 1 and sizing.optimizer_bytes(spec.optimizer):
         places += [*_if(on_gpu and not offload.moments_to_host, "host"), "disk"]
     try:
         spec.with_values({"offload.zero_stage": 2, "offload.moments_to_host": False})
     except BadInput:
-        return places
+        return places + layers
     if on_gpu and not spec.lora.rank:  # an adapter's state is too small to be worth DeepSpeed
         places += ["optimizer", "params"] if name == "adamw" else ["optimizer_torch"]
-    return places
+    return places + layers
 
 
 def _left_by_place(place: str, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
     has_masters = before.effective["model.dtype"] != "float32" and spec.model.master_weights
     if place in ("host", "disk"):  # master weights stay on the device
         return {STATE: 4 / (4 + sizing.optimizer_bytes(spec.optimizer)) if has_masters else 0}
-    if place == "params":  # all weights are whole while a run samples
-        return {STATE: 0, GRADIENTS: 0, WEIGHTS: 1 if phase == "rollout" else 0}
+    if place == "params":
+        return {STATE: 0, GRADIENTS: 0, WEIGHTS: 0, GRAPHS: 0}
+    if place == "layers":  # it also brings checkpointing, and takes no graphs
+        return {WEIGHTS: 0, ACTIVATIONS: 0, GRAPHS: 0, CACHE: 1 if phase == "rollout" else 0}
     return {STATE: 0, GRADIENTS: 1 if has_masters else 0}  # 16-bit ZeRO-2 sums them on the device
 
 

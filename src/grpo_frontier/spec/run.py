@@ -109,6 +109,9 @@ class RunSpec:
         if not sizing.zero_stage(self.offload, self.train):
             why = "without DeepSpeed: offload.zero_stage=1, 2 or 3, or several processes"
             idle |= {"offload.reduce_bucket_mib": why, "offload.gather_bucket_mib": why}
+        if self.offload.stream_layers:
+            why = "with offload=layers, since a CUDA graph cannot fetch weights"
+            idle |= {f"cuda_graph.{key}": why for key in vars(self.cuda_graph)}
         if not self.task.evaluates:
             for key in ("every", "samples", "temperature", "keep_best"):
                 idle[f"eval.{key}"] = "without held-out prompts: task.eval_size above 0"
@@ -186,6 +189,8 @@ class RunSpec:
                 "process. With train.processes above 1, shard the optimizer instead: "
                 "offload=none offload.zero_stage=2."
             )
+        if self.offload.stream_layers and not self.eval.only:
+            self._check_streamed_layers()
         if sizing.zero_stage(self.offload, self.train) and not self.eval.only:
             self._check_under_deepspeed()
         if self.model.quantize != "none" and not (self.lora.rank or self.eval.only):
@@ -209,6 +214,18 @@ class RunSpec:
             raise BadInput(
                 "There is nothing to evaluate, because task.eval_size is 0. "
                 "Set it to the number of prompts to score, as in task.eval_size=64."
+            )
+
+    def _check_streamed_layers(self) -> None:
+        if not self.lora.rank:
+            raise BadInput(
+                "offload=layers streams frozen weights, and this run trains all of them. "
+                "Add lora=r16, or use offload=params."
+            )
+        if sizing.zero_stage(self.offload, self.train):
+            raise BadInput(
+                "offload=layers runs in one process, without DeepSpeed. "
+                "Set train.processes=1 offload.zero_stage=0, or use offload=params."
             )
 
     def _check_under_deepspeed(self) -> None:

@@ -27,6 +27,10 @@ class SamplerSpec(Group):
             and "would hold the whole model again, unquantised",
             "deterministic": others["deterministic"]
             and "has kernels of its own, which torch's deterministic mode does not reach",
+            "offload.stream_layers": others["offload.stream_layers"]
+            and "holds the whole model on the device",
+            "offload.resident_layers": others["offload.resident_layers"] is not None
+            and "holds the whole model on the device",
             "rollout.window": others["rollout.window"]
             and "keeps every token of a sequence in its cache",
             "rollout.cache_tokens": others["rollout.cache_tokens"]

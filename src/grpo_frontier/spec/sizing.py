@@ -120,9 +120,9 @@ def keeps_cache(rollout: RolloutSpec, cuda_graph: CudaGraphSpec) -> bool:
     return cuda_graph.name != "none" if rollout.keep_cache is None else rollout.keep_cache
 
 
-def copies_weights(rollout: RolloutSpec) -> bool:
+def copies_weights(rollout: RolloutSpec, offload: OffloadSpec) -> bool:
     """Whether completions can be long enough to repay copying the weights into a faster form."""
-    return rollout.max_new_tokens >= 32
+    return rollout.max_new_tokens >= 32 and not offload.stream_layers
 
 
 def prefill_counts(cuda_graph: CudaGraphSpec, slots: int) -> list[int]:

@@ -25,6 +25,7 @@ from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.reference import make_reference
 from grpo_frontier.worker.model.source import ModelSource, open_source, recorded_commits
+from grpo_frontier.worker.model.weight_store import WeightStore
 from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.optim.schedule import share_of_peak
 from grpo_frontier.worker.optim.storage import Backing, OnDisk, OnHost, place_state
@@ -65,6 +66,10 @@ class Trainer:
     steps_done: int  # before this process started
     lr_scale: float  # below 1 where a decaying run was extended
 
+    @property
+    def streams(self) -> bool:
+        return any(model and model.placement.streams for model in (self.policy, self.reference))
+
     def lr_share(self, step: int) -> float:
         return self.lr_scale * share_of_peak(self.spec.train, step)
 
@@ -87,12 +92,23 @@ def _backing(spec: OffloadSpec, scratch: Path) -> Callable[[int], Backing]:
     return partial(OnDisk, scratch) if spec.moments_to_disk else OnHost
 
 
+def weight_store(spec: RunSpec, device: torch.device, scratch: Path) -> WeightStore:
+    """Beside a GPU, weights may take half of the host's free memory before they go to the disk."""
+    host = torch.device("cpu")
+    return WeightStore(scratch, 0 if device == host else free_bytes(host, spec) // 2)
+
+
+def scratch_folder(spec: RunSpec, logger: RunLogger) -> Path:
+    return Path(spec.offload.disk_dir or logger.folder.path).expanduser()
+
+
 @dataclass(frozen=True)
 class Factories:
     """Whatever reads files, holds weights or asks the device. The predictor hands in others."""
 
     source: Callable[..., ModelSource] = open_source
     policy: Callable[..., Policy] = load_policy
+    store: Callable[[RunSpec, torch.device, Path], WeightStore] = weight_store
     reference: Callable[..., tuple[Policy | None, str]] = make_reference
     backing: Callable[[OffloadSpec, Path], Callable[[int], Backing]] = _backing
     engine: Callable[..., Engine] = make_engine
@@ -120,11 +136,13 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
         logger.notice(message)
 
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
-    policy = make.policy(spec, source, world.device, longest, logger.notice)
-    effective = _effective(spec, policy, world, logger) | source.commits | dict(task.facts)
-    footprint = _footprint(spec, policy, task)
-    scratch = Path(spec.offload.disk_dir or logger.folder.path).expanduser()
-    reference, place = make.reference(policy, spec, scratch)
+    scratch = scratch_folder(spec, logger)
+    store = make.store(spec, world.device, scratch)
+    policy = make.policy(spec, source, world.device, longest, logger.notice, store)
+    with policy.placement.model():
+        effective = _effective(spec, policy, world, logger) | source.commits | dict(task.facts)
+        footprint = _footprint(spec, policy, task)
+    reference, place = make.reference(policy, spec)
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
     offload = make.activation_offload(spec.offload, policy.on_cuda, scratch)
@@ -138,12 +156,17 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
         checkpoint.restore(saved, engine, policy.origin.frozen)
         update_probe.restore(saved.probe_state())
     tokens = spec.train.micro_batch_tokens
-    if footprint and not tokens:
+    if footprint:
         make.release_memory(world.device)
-        free = make.free_bytes(world.device, spec) - engine.gradient_bytes - engine.late_state_bytes
-        tokens = size_micro_batches(
-            spec, footprint, free, task.longest_prompt, policy, world, logger
+        free = make.free_bytes(world.device, spec) - engine.late_state_bytes
+        in_update = free - engine.gradient_bytes
+        tokens = tokens or size_micro_batches(
+            spec, footprint, in_update, task.longest_prompt, policy, world, logger
         )
+        spare = free - footprint.without_gradient(tokens, policy.on_cuda)
+        if spec.offload.stream_layers:  # these layers stay through the update too
+            spare = min(spare, in_update - footprint.of_update(tokens, spec, task.longest_prompt))
+        effective |= _keep_layers(spec, policy, reference, min(world.gather([spare])), logger)
     effective["train.micro_batch_tokens"] = tokens
     copy_budget = footprint.copy_budget(spec, engine, tokens) if footprint else 0
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
@@ -169,9 +192,22 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     )
 
 
+def _keep_layers(
+    spec: RunSpec, policy: Policy, reference: Policy | None, spare: int, logger: RunLogger
+) -> dict[str, Any]:
+    """Each model may take all `spare` bytes, as the two never run at once."""
+    wanted = spec.offload.resident_layers
+    effective = reference.placement.keep_layers(spare, wanted) if reference else {}
+    if spec.sampler.name == "native":  # vLLM takes the whole model
+        effective |= policy.placement.keep_layers(spare, wanted)
+    if policy.placement.streams and policy.on_cuda and spec.cuda_graph.name != "none":
+        logger.notice("No graph is captured, since the layers are streamed while it samples.")
+    return effective
+
+
 def _footprint(spec: RunSpec, policy: Policy, task: Task) -> Footprint | None:
     is_needed = not spec.train.micro_batch_tokens or policy.fused_layers.copies
-    if not is_needed:
+    if not (is_needed or spec.offload.moves_weights):
         return None
     footprint = Footprint.measure(policy, spec, task.longest_prompt)
     if spec.sampler.name == "native":

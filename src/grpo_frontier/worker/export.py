@@ -5,6 +5,7 @@ neither the run's GPUs nor its data.
 """
 
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def export(run: RunFolder, stored: Path, to: Path, dtype: str | None = None) -> 
     from grpo_frontier.worker.model.saved_adapter import read_as_trained, set_adapter_tensors
     from grpo_frontier.worker.model.saving import save_model
     from grpo_frontier.worker.model.source import explaining_failure, open_source, recorded_commits
+    from grpo_frontier.worker.model.weight_store import WeightStore
     from grpo_frontier.worker.model.weights import load_weights
 
     spec, cpu = run.read_spec(), torch.device("cpu")
@@ -45,7 +47,8 @@ def export(run: RunFolder, stored: Path, to: Path, dtype: str | None = None) -> 
         spec = replace(spec, model=replace(plain, quantize="none"), lora=LoraSpec())
         source = open_source(spec.model)
     torch.manual_seed(spec.seed)  # a random base must be the one that was trained on
-    model, origin = load_weights(spec, source, cpu, lambda message: None)
+    store = WeightStore(Path(spec.offload.disk_dir or to.parent).expanduser(), host_bytes=0)
+    model, origin = load_weights(spec, source, cpu, lambda message: None, store)
     if spec.lora.rank:
         lora.add_lora(model, spec.lora, lambda message: None)
     policy = Policy(model.eval(), spec, None, False, origin)
@@ -56,20 +59,25 @@ def export(run: RunFolder, stored: Path, to: Path, dtype: str | None = None) -> 
         """A weight that the model keeps in float32 beside narrower ones stays so."""
         for weight in (weight for part in parts for weight in part.parameters()):
             weight.data = weight.to(new) if weight.dtype == old else weight.data
+            if spec.offload.stream_layers:
+                store.keep(weight)
 
     if dtype:  # Nothing is rounded until the masters are in and the adapters are merged.
         wide = torch.promote_types(model.dtype, getattr(torch, dtype))
-        quantized.expand(origin.whole)
-        cast(model.dtype, wide)
+        with store.paged_out():
+            with store.keeping_new_weights() if spec.offload.stream_layers else nullcontext():
+                quantized.expand(origin.whole)
+            cast(model.dtype, wide)
     if saved:
         checkpoint.restore_weights(saved, trained, origin.frozen)
     elif adapter:
         with explaining_failure(spec.model):
             set_adapter_tensors(model, adapter)
     if dtype:
-        if spec.lora.rank:
-            lora.merge_adapters(parts, lambda module: True)
-        cast(wide, getattr(torch, dtype))
+        with store.paged_out():
+            if spec.lora.rank:
+                lora.merge_adapters(parts, lambda module: True)
+            cast(wide, getattr(torch, dtype))
         spec = replace(spec, model=replace(spec.model, quantize="none"), lora=LoraSpec())
     save_model(policy, source, spec, to)
     print(f"Saved the model of {stored} in {to}")

@@ -62,6 +62,8 @@ class Run:
         with meters.phase("load"):
             self.trainer = assemble(spec, world, logger, make)
         self.spec = self.trainer.spec
+        if self.trainer.streams:
+            meters.totals = self.trainer.policy.origin.store.totals
         self.stop = SafeStop(
             world,
             self.trainer.steps_done,
@@ -182,7 +184,7 @@ class Run:
 
     def save_model(self) -> None:
         policy, logger = self.trainer.policy, self.logger
-        with self.meters.phase("save"), policy.placement.model():
+        with self.meters.phase("save"), policy.placement.weights():
             if logger.writes:
                 folder = logger.folder.model_dir
                 save_model(policy, self.trainer.source, self.spec, folder, logger.notice)

@@ -218,6 +218,17 @@ def test_ranks_of_which_one_splits_its_sequences_give_the_unsplit_gradient(
     assert_same_run(got, expected)
 
 
+@pytest.mark.parametrize(("ranks", "changes"), [(2, {}), _extended(1, {"lora.rank": 4})], ids=str)
+def test_zero_3_samples_and_saves_from_streamed_layers(ranks, changes, plain, tmp_path):
+    settings, expected = plain(changes | {"train.save_model": True}, tied=False)
+    streamed = preset("params") | {"offload.resident_layers": 0, "train.processes": ranks}
+    got = run(tmp_path, settings | streamed)
+    assert min(curve(got, "offload/streamed_mib")) > 0
+    assert_same_run(got, expected)
+    saved = (plain_model(folder.model_dir).state_dict() for folder in (got, expected))
+    torch.testing.assert_close(*saved, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["none", "params"])
 def test_ranks_with_no_prompt_or_fewer_micro_batches_do_not_hang(name, plain, tmp_path):
     # One prompt leaves a rank nothing to sample, and three sequences split into one and two.

@@ -1,6 +1,7 @@
 """model.quantize=nf4, against a rounding written here and against transformers' own loading."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from grpo_frontier.worker.measure.quantization import probe_quantization
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.nf4 import unquantized
 from grpo_frontier.worker.model.source import open_source
+from grpo_frontier.worker.model.weight_store import WeightStore
 from grpo_frontier.worker.model.weights import load_weights
 from tests.models import fixed_rollouts, make_trainer, plain_model, quick_spec, save_tiny
 from tests.runs import curve, run, run_two_ranks, stored
@@ -78,7 +80,9 @@ def probed_kls(trainer):
 def loaded(changes):
     spec = quick_spec(changes)
     torch.manual_seed(0)
-    return load_weights(spec, open_source(spec.model), torch.device("cpu"), print)
+    return load_weights(
+        spec, open_source(spec.model), torch.device("cpu"), print, WeightStore(Path(), 0)
+    )
 
 
 def test_it_trains_as_the_rounded_model_and_what_is_saved_loads_on_either_base(tmp_path):

@@ -13,7 +13,7 @@ from grpo_frontier.spec.groups import Inert
 _FOR_EVALUATION = (
     *("model.", "lora.", "task.", "rollout.", "cuda_graph.", "budget."),
     *("eval.samples", "eval.temperature", "eval.only", "seed", "device", "output_dir"),
-    "deterministic",
+    *("deterministic", "offload.stream_layers", "offload.resident_layers", "offload.disk_dir"),
     *("train.prompts", "train.group_size", "train.processes", "train.share_prefixes"),
 )
 
@@ -65,5 +65,7 @@ def _reasons(spec: RunSpec) -> Inert:
         keys |= {key.partition(".")[0] for key in for_training_only()}  # groups as a whole
         if spec.lora.rank:  # an adapter comes from the model, and only `lora=none` merges it
             keys |= {"lora", "lora.rank"}
+        if spec.offload.stream_layers:
+            keys.remove("offload")
         idle |= dict.fromkeys(keys, "in an evaluation, which does not train")
     return idle

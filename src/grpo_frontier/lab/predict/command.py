@@ -18,7 +18,7 @@ from grpo_frontier.lab.console.terminal import say
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
 from grpo_frontier.records.metrics import PHASES
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.cards import CONTEXT_GIB, find_card
 from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
 
@@ -123,6 +123,13 @@ def _describe(spec: RunSpec, prediction: Prediction) -> None:
         f"of {effective['task.longest_prompt']:,}, in micro-batches of up to "
         f"{prediction.summary['update/largest_micro_batch']:,.0f} tokens.\n"
     )
+    if mib := effective.get("offload.pass_mib"):
+        rows = sizing.slots(spec.train, spec.rollout)
+        say(
+            f"It keeps {effective['offload.resident_layers']} layers on the device, and fetches "
+            f"{_mib(mib)} in each pass. While all {rows} sequences run, that is "
+            f"{_mib(mib / rows)} for each token sampled.\n"
+        )
     phases = [phase for phase in PHASES.values() if phase.peak in prediction.summary]
     terminal.table(
         ["phase", "GPU, reserved", "host"] if gpu else ["phase", "resident"],

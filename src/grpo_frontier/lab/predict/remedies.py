@@ -23,6 +23,7 @@ from grpo_frontier.spec.prediction import (
 _MOST_MISSES = 2
 _CACHE = "rollout.cache_tokens"
 _STEP_BY_STEP = ("offload", _CACHE)  # their leanest values cost far more time
+_TO_DISK = ("disk", "layers")
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Remedies:
         spec, levers = self._spec_of(base), self.levers
         if before.gpu and HOST_PEAK in before.over:  # most changes only add to the host's share
             is_lossy = not all(levers[key].is_exact for key in changes)
-            return not (is_lossy or spec.offload.activations or changes.get("offload") == "disk")
+            return not (is_lossy or spec.offload.activations or changes.get("offload") in _TO_DISK)
         limit = before.limits[PEAK] if before.gpu else min(before.limits.values())
         for phase, parts in before.parts_by_phase.items():
             shares = [levers[k].left(value, spec, before, phase) for k, value in changes.items()]

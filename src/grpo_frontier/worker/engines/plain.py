@@ -130,7 +130,7 @@ class PlainEngine:
     def take_metrics(self) -> dict[str, float]:
         model = self._policy.model
         held = [
-            *quantized.held_tensors(model),
+            *self._policy.placement.held(quantized.held_tensors(model)),
             *self._masters.values(),
             *self.optimizer.storage.resident,
         ]

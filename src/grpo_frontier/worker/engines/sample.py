@@ -9,10 +9,10 @@ from torch import Tensor
 class WeightSample:
     """About `size` weights: a share of each tensor, and at least one. With a size of 0, none."""
 
-    def __init__(self, trained: Mapping[str, Tensor], size: int) -> None:
+    def __init__(self, trained: Mapping[str, Tensor], size: int, device: torch.device) -> None:
         total = sum(weight.numel() for weight in trained.values())
         self._places = {
-            name: _spread_over(weight, -(-size * weight.numel() // total))
+            name: _spread_over(weight, -(-size * weight.numel() // total), device)
             for name, weight in trained.items()
             if size and weight.numel()
         }
@@ -43,9 +43,9 @@ class WeightSample:
         return torch.cat(parts).cpu() if parts else torch.empty(0)
 
 
-def _spread_over(tensor: Tensor, most: int) -> Tensor:
+def _spread_over(tensor: Tensor, most: int, device: torch.device) -> Tensor:
     """The flat indices of that many different elements, or of all."""
     count = tensor.numel()
-    places = torch.arange(min(count, most), device=tensor.device)
+    places = torch.arange(min(count, most), device=device)
     # The stride is a prime, so the sampled weights favour no row or column.
     return places * 2_654_435_761 % count if count > most else places

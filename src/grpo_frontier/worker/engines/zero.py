@@ -53,15 +53,16 @@ class ZeroEngine:
         if spec.offload.cpu_adam:
             self._sharded = deepspeed_setup.as_cpu_adam(self._sharded, notice)
         if stage == 3:
-            policy.placement = Sharded(policy, deepspeed)
+            policy.placement = Sharded(policy, deepspeed, spec.offload.pin_memory)
         if spec.budget.device_gib:
             deepspeed_setup.limit_free_memory(spec.budget.device_gib)
         # DeepSpeed makes a process group of its own, which waits only as long as torch's default.
         world.gather([])
+        config = deepspeed_setup.deepspeed_config(spec, stage, world.device)
+        if spec.offload.params_to_cpu:  # or `initialize` would first move all of them to the device
+            deepspeed.zero.Init(policy, config_dict_or_path=config)
         self._engine, *_ = deepspeed.initialize(
-            model=policy,
-            optimizer=self._sharded,
-            config=deepspeed_setup.deepspeed_config(spec, stage, world.device),
+            model=policy, optimizer=self._sharded, config=config
         )
         self._engine.data_parallel_group.set_timeout(PATIENCE)
         on_cuda = world.device.type == "cuda"

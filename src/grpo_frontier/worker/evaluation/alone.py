@@ -11,7 +11,7 @@ from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.spec.task import RESERVED
-from grpo_frontier.worker.build import describe_policy
+from grpo_frontier.worker.build import describe_policy, scratch_folder, weight_store
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.model.loading import load_policy
@@ -23,6 +23,7 @@ from grpo_frontier.worker.runtime import machine
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.tasks import load_task
+from grpo_frontier.worker.update.footprint import Footprint, free_bytes
 
 
 def evaluate_alone(spec: RunSpec, world: World, logger: RunLogger, meters: Meters) -> None:
@@ -63,12 +64,17 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, logger: RunLog
     longest = sizing.cache_length(spec.rollout, task.longest_prompt)
     # No loss is computed, so any model will do, and nothing is probed.
     loading = replace(loading, head=HeadSpec("full"), probe=ProbeSpec(every=0))
-    policy = load_policy(loading, source, world.device, longest, logger.notice)
+    store = weight_store(spec, world.device, scratch_folder(spec, logger))
+    policy = load_policy(loading, source, world.device, longest, logger.notice, store)
     if adapter:
         with explaining_failure(spec.model):
             set_adapter_tensors(policy.model, adapter)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     effective = describe_policy(spec, policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
+    if spec.offload.stream_layers:
+        footprint = Footprint.measure(policy, spec, task.longest_prompt)
+        spare = free_bytes(world.device, spec) - footprint.without_gradient(0, policy.on_cuda)
+        effective |= policy.placement.keep_layers(spare, spec.offload.resident_layers)
     logger.emit("setup", effective=effective | source.commits | dict(task.facts))
     sampler = make_sampler(policy, spec, stopping, task.longest_prompt, logger.notice)
     return Collector(spec, sampler, task, world)

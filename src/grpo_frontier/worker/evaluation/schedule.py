@@ -61,7 +61,7 @@ class Evaluations:
             return
         if self._best is None or metrics[REWARD] > self._best[1]:
             self._best = step, metrics[REWARD]
-            with self._meters.phase("save"), self._trainer.policy.placement.model():
+            with self._meters.phase("save"), self._trainer.policy.placement.weights():
                 if self._logger.writes:
                     self._save(*self._best)
         best = {"eval/best_step": self._best[0], "eval/best_reward": self._best[1]}

@@ -48,6 +48,8 @@ class Meters:
         self._resets = True  # whether each phase's resident peak is its own
         self._recent: dict[str, float] = {}  # since `take`
         self._seconds: dict[str, float] = defaultdict(float)
+        self._counted: dict[str, float] = defaultdict(float)
+        self.totals: Callable[[], dict[str, float]] = dict  # metrics that phases add to
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -57,9 +59,11 @@ class Meters:
         if self._started:
             release_memory(self._device)
             self._resets = reset_peaks(self._device)
-        self._current, self._started = name, True
+        self._current, self._started, before = name, True, self.totals()
         try:
             yield
+            for metric, total in self.totals().items():
+                self._counted[metric] += total - before.get(metric, total)
             self._seconds[name] += clock(self._device) - start
             gpu_memory.check_cap()
         finally:
@@ -95,8 +99,10 @@ class Meters:
         """Peaks and times since the last call."""
         metrics = self._recent | {PHASES[name].time: s for name, s in self._seconds.items()}
         metrics["time/step_s"] = sum(self._seconds.values())
+        metrics |= self._counted
         self._recent = {}
         self._seconds.clear()
+        self._counted.clear()
         return metrics
 
 

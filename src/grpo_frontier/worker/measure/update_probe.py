@@ -29,7 +29,7 @@ class UpdateProbe:
         if not spec.optimizer.is_adam:  # then the run's rate is on another scale
             usual = {key: getattr(TrainSpec, key) for key in ("lr", "adam_beta1", "adam_beta2")}
             self._train = replace(spec.train, **usual)
-        self.sample = WeightSample(trained, _SAMPLE if spec.probe.every else 0)
+        self.sample = WeightSample(trained, _SAMPLE if spec.probe.every else 0, world.device)
         self._start = self.sample.of(trained.__getitem__)
         self._reference, self._adamw = self._start.clone(), AdamW(self._train)
         cpu = torch.device("cpu")

@@ -68,7 +68,7 @@ def load_lazily(
 def stored_weights(source: ModelSource) -> dict[str, LazyWeight]:
     """By the checkpoint's own keys. No map outlives a read: its pages would count as resident."""
     weights: dict[str, LazyWeight] = {}
-    for file in _weight_files(source):
+    for file in weight_files(source):
         if file.endswith(".safetensors"):
             opened = safe_open(file, "pt", backend="pread")
             keys, read = opened.keys(), opened.get_tensor
@@ -97,7 +97,7 @@ def random_weights(make: Callable[[], Any]) -> dict[str, LazyWeight]:
     }
 
 
-def _weight_files(source: ModelSource) -> list[str]:
+def weight_files(source: ModelSource) -> list[str]:
     for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
         if file := optional_file(source.base, source.revision, name):
             return [file]

@@ -11,11 +11,20 @@ from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.model import capabilities
 from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
+from grpo_frontier.worker.model.lazy_weights import weight_files
 from grpo_frontier.worker.model.lora import add_lora
+from grpo_frontier.worker.model.placement import OnDemand, Placement, Streamed
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.precision import highest_precision
 from grpo_frontier.worker.model.source import ModelSource
-from grpo_frontier.worker.model.weights import Origin, load_weights
+from grpo_frontier.worker.model.streaming import StreamedModel
+from grpo_frontier.worker.model.weight_store import WeightStore
+from grpo_frontier.worker.model.weights import (
+    Origin,
+    has_random_weights,
+    load_weights,
+    stays_on_host,
+)
 from grpo_frontier.worker.model.widening import use_widened_linears
 
 _NATIVE_KEYS = ("cuda_graph.", "rollout.keep_cache", "rollout.cache_dtype", "rollout.window")
@@ -27,14 +36,33 @@ def load_policy(
     device: torch.device,
     longest: int,
     notice: Callable[[str], None],
+    store: WeightStore,
 ) -> Policy:
     """`longest` is the most tokens that a prompt and its completion can have."""
     check_length(source.config, spec, longest)
     torch.manual_seed(spec.seed)
-    model, origin = load_weights(spec, source, device, notice)
-    make_ready(model, origin, spec, device, notice)
-    with highest_precision():
-        return _checked(model, origin, spec, longest, notice)
+    model, origin = load_weights(spec, source, device, notice, store)
+    placement = first_placement(model, spec, source, device, store)
+    with placement.model():
+        make_ready(model, origin, spec, device, notice)
+        with highest_precision():
+            policy = _checked(model, origin, spec, longest, notice)
+    policy.placement = placement
+    return policy
+
+
+def first_placement(
+    model: Any, spec: RunSpec, source: ModelSource, device: torch.device, store: WeightStore
+) -> Placement:
+    """An engine that takes the weights over gives the policy another."""
+    if not stays_on_host(spec, device):
+        return Placement()
+    streamed = StreamedModel(model, store, device, spec.offload.pin_memory)
+    if not spec.offload.stream_layers:
+        return OnDemand(streamed)
+    return Streamed(
+        streamed, [] if has_random_weights(spec.model, source) else weight_files(source)
+    )
 
 
 def make_ready(
@@ -46,7 +74,7 @@ def make_ready(
         add_lora(model, spec.lora, notice)
     # Never in training mode: with dropout, the policy would differ from what was sampled.
     model.eval()
-    if not origin.is_quantized:  # or it was loaded there
+    if not (origin.is_quantized or stays_on_host(spec, device)):  # or it is there already
         model.to(device)
     use_cpu_linears(model)
     use_widened_linears(model)
@@ -87,9 +115,8 @@ def _checked(
                 "train.micro_batch_tokens is computed whole."
             )
     if packed and is_native:
-        policy.fused_layers = capabilities.find_fused_layers(
-            policy, sizing.copies_weights(spec.rollout)
-        )
+        copies = sizing.copies_weights(spec.rollout, spec.offload)
+        policy.fused_layers = capabilities.find_fused_layers(policy, copies)
     return policy
 
 

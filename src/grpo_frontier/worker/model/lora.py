@@ -223,7 +223,7 @@ def merge_adapters(
             if merges(without_wrappers(name)) and layer not in done:
                 weight = adapted_weight(layer)
                 weight.data = weight.data if in_place else weight.clone()
-                weight += sum(layer.get_delta_weight(adapter) for adapter in layer.r)
+                weight += sum(layer.get_delta_weight(x).to(weight.device) for x in layer.r)
                 done.add(layer)
             model.set_submodule(name, layer.base_layer)
         vars(model).pop("peft_config", None)

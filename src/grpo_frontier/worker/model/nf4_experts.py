@@ -86,18 +86,18 @@ def expand(model: nn.Module) -> None:
         setattr(model.get_submodule(owner), leaf, nn.Parameter(expanded(stack), False))
 
 
-def save_pretrained(model: Any, folder: Path) -> None:
+def save_pretrained(model: Any, folder: Path, shard_bytes: int) -> None:
     """transformers cannot load 4-bit stacks, so each is saved expanded, in a shard of its own."""
     is_llama_4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
     if is_llama_4 and getattr(model, "hf_quantizer", None):
         model.dequantize(model.dtype)  # or transformers would look for linear layers in its experts
     if not (packed := stacks(model)):
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size=shard_bytes)
         return
     with _replaced(model, lambda stack: None):
         # With two shards or more there is an index, to which the experts' can be added.
         half = sum(weight.nbytes for weight in model.parameters()) // 2
-        model.save_pretrained(folder, max_shard_size=min(half, _SHARD_BYTES))
+        model.save_pretrained(folder, max_shard_size=min(half, shard_bytes, _SHARD_BYTES))
     index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
     for number, (name, stack) in enumerate(packed.items(), 1):
         file = f"model-experts-{number:05d}-of-{len(packed):05d}.safetensors"

@@ -142,7 +142,7 @@ def parameter_count(model: nn.Module) -> int:
 
 def held_tensors(model: nn.Module) -> list[Tensor]:
     """Every parameter, and the scales and tables that expand the quantised ones. Each once."""
-    return _with_states(model.parameters())
+    return with_states(model.parameters())
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -150,7 +150,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     weights = [weight for weight in model.parameters() if _states(weight)]
     if not weights:
         return {}
-    count, size = sum(map(_logical_size, weights)), sum(t.nbytes for t in _with_states(weights))
+    count, size = sum(map(_logical_size, weights)), sum(t.nbytes for t in with_states(weights))
     experts = sum(_logical_size(weight) for weight in weights if nf4_experts.is_packed(weight))
     return {
         "model.quantize": getattr(weights[0], "quant_type", "int8"),
@@ -187,7 +187,7 @@ def _states(weight: Tensor) -> list[Tensor]:
     return [tensor for tensor in found if isinstance(tensor, Tensor)]
 
 
-def _with_states(weights: Iterable[Tensor]) -> list[Tensor]:
+def with_states(weights: Iterable[Tensor]) -> list[Tensor]:
     return list(dict.fromkeys(t for weight in weights for t in (weight, *_states(weight))))
 
 

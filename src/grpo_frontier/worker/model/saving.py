@@ -16,7 +16,9 @@ from grpo_frontier.worker.model import lora, multimodal, nf4_experts
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.saved_adapter import save_adapter, save_as_trained, save_joined
 from grpo_frontier.worker.model.source import BASE, ModelSource, is_found_by_name, optional_file
+from grpo_frontier.worker.model.weight_store import SHARD_BYTES
 
+_USUAL_SHARD_BYTES = 50 * 10**9  # as in transformers
 # What a text-and-vision checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -42,7 +44,7 @@ def save_model(
     tokenizer.chat_template = origin.chat_template or tokenizer.chat_template
     source = replace(source, tokenizer=tokenizer)
     merges = may_merge and spec.model.dtype == "float32" and not origin.is_quantized
-    with replacing_folder(folder) as partial:
+    with replacing_folder(folder) as partial, origin.store.paged_out():
         if spec.lora.rank and spec.model.init == "pretrained":
             _save_for_original_base(policy, source, partial / "adapter")
         if spec.lora.rank and (origin.adapter or spec.model.init != "pretrained"):
@@ -89,10 +91,10 @@ def _save_unmerged(policy: Policy, source: ModelSource, folder: Path, final: Pat
 def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool) -> None:
     """With the adapters merged in, or else without them."""
     # transformers copies some weights to rearrange them, such as experts', which a GPU is spared.
+    shares_weights = merges and not policy.model.get_input_embeddings().weight.is_cuda
     model, whole = _copies(policy, to_host=policy.on_cuda)
     if merges:
         lora.untie_adapted_ends(model)
-    shares_weights = merges and not policy.on_cuda
     with lora.weights_restored(model, folder) if shares_weights else nullcontext():
         if hasattr(model, "peft_config"):
             lora.merge_adapters([model, whole], lambda module: merges)
@@ -101,7 +103,8 @@ def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool)
             for config in (whole.config, whole.config.get_text_config()):
                 if getattr(config, "tie_word_embeddings", False):
                     config.tie_word_embeddings = False
-        nf4_experts.save_pretrained(whole, folder)
+        shard_bytes = SHARD_BYTES if policy.origin.store.file_bytes else _USUAL_SHARD_BYTES
+        nf4_experts.save_pretrained(whole, folder, shard_bytes)
     source.tokenizer.save_pretrained(folder)
     if (ends := _end_ids(whole, source)) != _ids(whole.generation_config):
         generation = copy.deepcopy(whole.generation_config)

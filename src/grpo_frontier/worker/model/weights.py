@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +14,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.worker.model import multimodal, nf4, quantized, shapes
-from grpo_frontier.worker.model.lazy_weights import random_weights, stored_weights
+from grpo_frontier.worker.model.lazy_weights import load_lazily, random_weights, stored_weights
 from grpo_frontier.worker.model.source import ModelSource, chat_template, explaining_failure
 from grpo_frontier.worker.model.start_adapter import StartAdapter, apply_adapter
+from grpo_frontier.worker.model.streaming import is_apart
+from grpo_frontier.worker.model.weight_store import WeightStore
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,17 @@ class Origin:
     is_as_stored: bool  # without adapters, it is what `from_pretrained` makes of the source
     chat_template: str | None  # the task's, as its file was when the run began
     originals: nf4.Originals  # empty unless this run quantised the model
+    store: WeightStore  # for whichever of the run's weights leave the device
 
 
 def load_weights(
-    spec: RunSpec, source: ModelSource, device: torch.device, notice: Callable[[str], None]
+    spec: RunSpec,
+    source: ModelSource,
+    device: torch.device,
+    notice: Callable[[str], None],
+    store: WeightStore,
 ) -> tuple[Any, Origin]:
+    """With offload=layers the weights are left in the store."""
     # Or transformers would fetch kernels from the hub and run them, as it loads and later.
     os.environ["USE_HUB_KERNELS"] = "NO"
     config = copy.deepcopy(source.config)
@@ -51,8 +60,11 @@ def load_weights(
     if spec.lora.rank or source.adapter or is_quantized:
         quantized.import_bitsandbytes()
     with explaining_failure(spec.model):
-        if is_quantized and not came_quantized:
-            whole, originals = _load_as_nf4(spec, source, config, device, notice)
+        if spec.offload.stream_layers or (is_quantized and not came_quantized):
+            to_nf4 = is_quantized and not came_quantized
+            whole, originals = _load_one_at_a_time(
+                spec, source, config, device, notice, store, to_nf4
+            )
         else:
             place = {"device_map": {"": device}} if is_quantized else {}
             whole, originals = _load_checkpoint(spec, source, config, place, notice).eval(), {}
@@ -73,9 +85,10 @@ def load_weights(
                 f"The embeddings are resized to the adapter's {source.vocab_size:,} tokens. "
                 "Any new row that it does not hold starts near the mean of the others."
             )
-        if not is_quantized:
+        if not (is_quantized or stays_on_host(spec, device)):
             whole.to(device)
-        adapter = apply_adapter(whole, source.adapter, source.base, resized, spec)
+        with store.paged_out():
+            adapter = apply_adapter(whole, source.adapter, source.base, resized, spec)
         is_as_stored &= not adapter.changes_base
         whole.requires_grad_(not (is_quantized or spec.lora.rank))
 
@@ -86,8 +99,14 @@ def load_weights(
     frozen = tuple(f"model.{name}" for name in others)
     template = chat_template(spec.task)
     return model, Origin(
-        whole, towers, frozen, adapter, is_quantized, is_as_stored, template, originals
+        whole, towers, frozen, adapter, is_quantized, is_as_stored, template, originals, store
     )
+
+
+def stays_on_host(spec: RunSpec, device: torch.device) -> bool:
+    """Whether the model may be too large for the device, and so is never moved there whole."""
+    is_sharded_there = spec.offload.params_to_cpu and is_apart(device) and not spec.eval.only
+    return spec.offload.stream_layers or is_sharded_there
 
 
 def has_random_weights(spec: ModelSpec, source: ModelSource) -> bool:
@@ -113,29 +132,35 @@ def _load_checkpoint(
     return _first_complete(classes, lambda c: c.from_pretrained(source.base, **options), notice)
 
 
-def _load_as_nf4(
+def _load_one_at_a_time(
     spec: RunSpec,
     source: ModelSource,
     config: Any,
     device: torch.device,
     notice: Callable[[str], None],
+    store: WeightStore,
+    to_nf4: bool,
 ) -> tuple[Any, nf4.Originals]:
-    """Each weight is read or drawn, quantised and dropped before the next."""
-
+    """Each weight is read or drawn, and quantised or stored, before the next."""
     classes, make = _classes(config), partial(_from_config, spec=spec, source=source, config=config)
     if has_random_weights(spec.model, source):
         classes, weights = classes[-1:], random_weights(partial(make, classes[-1]))
     else:
         weights = stored_weights(source)
-    experts = nf4.takes_experts(spec)
-    whole = _first_complete(
-        classes, lambda c: nf4.load_quantized(partial(make, c), weights, device, experts), notice
-    )
+    as_nf4 = partial(nf4.load_quantized, device=device, experts=nf4.takes_experts(spec))
+    load: Any = as_nf4 if to_nf4 else load_lazily
+    with store.keeping_new_weights() if spec.offload.stream_layers else nullcontext():
+        whole = _first_complete(classes, lambda c: load(partial(make, c), weights), notice)
     # The stored generation config may name more end tokens than the model's config does.
     if not has_random_weights(spec.model, source):
         whole.generation_config = nf4.stored_generation_config(source) or whole.generation_config
+    if not to_nf4:
+        return whole, {}
+    for buffer in whole.buffers():  # beside the weights, wherever those are
+        buffer.data = buffer.to(whole.device)
     quantized.prepare_layers(whole, spec.model.name)
-    nf4.check_quantized(whole, spec.model.name, notice)
+    with store.paged_out():
+        nf4.check_quantized(whole, spec.model.name, notice)
     return whole, nf4.find_originals(whole, weights)
 
 

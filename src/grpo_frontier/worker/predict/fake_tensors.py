@@ -76,6 +76,11 @@ class FakeTensors(TorchDispatchMode):
         if block := self.block_of(tensor):
             block.part = part
 
+    def without_memory(self, like: Tensor) -> Tensor:
+        """A tensor on the host that the trace does not count."""
+        form = _form_of(torch.empty(like.shape, dtype=like.dtype, device="meta"))
+        return self._new(form, HOST, is_counted=False)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, _describe(func)
         if operator.is_composite:

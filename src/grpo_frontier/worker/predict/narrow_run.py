@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from grpo_frontier.worker.model.fused_layers import FusedLayers
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.source import ModelSource
+from grpo_frontier.worker.model.weight_store import WeightStore
 from grpo_frontier.worker.predict.libraries import nothing
 from grpo_frontier.worker.predict.short_run import short_run, worst_case
 from grpo_frontier.worker.train import Run
@@ -82,17 +84,18 @@ def run_narrow_copy(spec: RunSpec, source: ModelSource, trains: bool) -> Capabil
         """Which fused layers are looked for depends on how long completions are."""
         return load_policy(replace(small, rollout=replace(spec.rollout, cache_tokens=0)), *given)
 
-    cpu, make = torch.device("cpu"), Factories(lambda *_: narrow, with_the_real_length)
+    in_memory, cpu = WeightStore(Path(), host_bytes=2**60), torch.device("cpu")
+    make = Factories(lambda *_: narrow, with_the_real_length, lambda *_: in_memory)
     with short_run(small, cpu) as (_, small, world, logger):
         run = Run(small, world, logger, Meters(cpu, nothing), make)
         if trains:
             run.run()
             _multiply_at_full_width(source.config, getattr(torch, spec.model.dtype))
     policy = run.trainer.policy
-    transform = policy.head().transform if policy.has_linear_head else None
-    return Capabilities(
-        transform, policy.packed, policy.fused_layers, why_not_split(policy) is None
-    )
+    with policy.placement.model():
+        transform = policy.head().transform if policy.has_linear_head else None
+        can_split = why_not_split(policy) is None
+    return Capabilities(transform, policy.packed, policy.fused_layers, can_split)
 
 
 def _multiply_at_full_width(config: Any, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """From a run's settings to its prediction."""
 
 import gc
+import math
 from typing import Any
 
 import psutil
@@ -27,6 +28,8 @@ _EFFECTIVE = (
     "train.micro_batch_tokens",
     "train.share_prefixes",
     "train.processes",
+    "offload.resident_layers",
+    "offload.pass_mib",
 )
 
 
@@ -64,8 +67,9 @@ class Predictor:
         capabilities, limits = self._prepare(spec), self._limits(spec)
         runtime = self._runtime_mib
         free_bytes = MIB * (limits[PEAK] if card else min(limits.values()) - runtime)
+        host_bytes = MIB * (limits.get(HOST_PEAK, math.inf) - runtime) if card else 0
         setting = Setting(
-            spec, subject.source, subject.longest_prompt, capabilities, card, free_bytes
+            spec, subject.source, subject.longest_prompt, capabilities, card, free_bytes, host_bytes
         )
         trace, effective, counted = dry_run(setting)
 
@@ -95,7 +99,7 @@ class Predictor:
             gpu=card.name if card else None,
             limits=limits,
             over=[name for name, most in limits.items() if summary[name] > most],
-            effective={key: effective[key] for key in _EFFECTIVE}
+            effective={key: effective[key] for key in _EFFECTIVE if key in effective}
             | {"task.longest_prompt": subject.longest_prompt, "model.layer_inputs": inputs},
             notices=subject.notices,
         )
@@ -108,7 +112,7 @@ class Predictor:
             tuple(spec.lora.targets),
             spec.head.name == "full",
             spec.train.share_prefixes,
-            sizing.copies_weights(spec.rollout),
+            sizing.copies_weights(spec.rollout, spec.offload),
             bool(sizing.zero_stage(spec.offload, spec.train)) and not self._card,
         )
         if key not in self._capabilities:

@@ -1,10 +1,8 @@
 """A policy and a reference on fake tensors, whose allocations the trace can tell apart."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,12 +17,11 @@ from grpo_frontier.worker.model import capabilities, loading, quantized, weights
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
 from grpo_frontier.worker.model.chunks import Chunk
 from grpo_frontier.worker.model.fused_layers import FusedLayers, Prepared
-from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
-from grpo_frontier.worker.model.reference import make_reference
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.tree_layout import TreeLayout
+from grpo_frontier.worker.model.weight_store import WeightStore
 from grpo_frontier.worker.predict.gpu_kernels import TRITON_PASSES, GpuKernels
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
@@ -78,6 +75,7 @@ def traced_policy(
     device: torch.device,
     longest: int,
     notice: Callable[[str], None],
+    store: WeightStore,
 ) -> Policy:
     """As `load_policy`. Its checks need values, so a narrow run has `found` their answers."""
 
@@ -87,23 +85,28 @@ def traced_policy(
                 return super().prepare(model, copy_budget)
 
     loading.check_length(source.config, spec, longest)
-    model, origin = weights.load_weights(spec, replace(source, has_weights=False), device, notice)
+    unread = replace(source, has_weights=False)
+    model, origin = weights.load_weights(spec, unread, device, notice, store)
     stored = source.config.dtype or torch.bfloat16
     is_read = not (weights.has_random_weights(spec.model, source) or origin.is_quantized)
-    if is_read and stored != model.dtype:  # the file is mapped into memory while it is converted
+    # The file is mapped into memory while it is converted.
+    if is_read and stored != model.dtype and not spec.offload.stream_layers:
         count = quantized.parameter_count(origin.whole) + sum(
             map(quantized.parameter_count, origin.towers.values())
         )
         trace.free(trace.allocate(count * stored.itemsize, on_gpu=False))
-    loading.make_ready(model, origin, spec, device, notice)
-    if found.packed:
-        model.set_attn_implementation(IMPLEMENTATION)
-    policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
-    policy.fused_layers = TracedFusedLayers(**vars(found.fused_layers))
-    policy.can_split = found.can_split and sizing.may_split(spec.train, longest)
-    if found.packed and not policy.on_cuda:
-        with trace.labelled(ACTIVATIONS):
-            _hold_what_checks_do(policy)
+    placement = loading.first_placement(model, spec, unread, device, store)
+    with placement.model():
+        loading.make_ready(model, origin, spec, device, notice)
+        if found.packed:
+            model.set_attn_implementation(IMPLEMENTATION)
+        policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
+        policy.fused_layers = TracedFusedLayers(**vars(found.fused_layers))
+        policy.can_split = found.can_split and sizing.may_split(spec.train, longest)
+        if found.packed and not policy.on_cuda:
+            with trace.labelled(ACTIVATIONS):
+                _hold_what_checks_do(policy)
+    policy.placement = placement
     return policy
 
 
@@ -114,24 +117,3 @@ def _hold_what_checks_do(policy: Policy) -> None:
         capabilities.check_packed(policy.model, tree, ids, len(ids))
     with torch.no_grad(), policy.fused_layers.for_checking(policy.model).in_use():
         policy.run_row(ids, ids, policy.layout_of(tree))
-
-
-def traced_reference(
-    trace: Trace, policy: Policy, spec: RunSpec, scratch: Path
-) -> tuple[Policy | None, str]:
-    """As `make_reference`, but that one on a disk is only the pages that it maps."""
-    if policy.on_cuda or "offload.reference" in spec.inert() or not spec.offload.reference:
-        return make_reference(policy, spec, scratch)
-    nbytes = sum(weight.nbytes for weight in policy.parameters())
-
-    class MappedFromDisk(Placement):
-        @contextmanager
-        def model(self) -> Iterator[None]:
-            pages = trace.allocate(nbytes, False, WEIGHTS)
-            with policy.placement.model():
-                yield
-            trace.free(pages)
-
-    reference = copy.copy(policy)
-    reference.placement = MappedFromDisk()
-    return reference, "disk"

@@ -1,7 +1,7 @@
 """What the predictor hands the trainer, in place of the parts of a real run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from grpo_frontier.worker.build import Factories
 from grpo_frontier.worker.engines import Engine, make_engine
 from grpo_frontier.worker.model.placement import Placement
 from grpo_frontier.worker.model.policy import Policy
+from grpo_frontier.worker.model.reference import make_reference
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.optim.types import Layout, Storage
@@ -26,7 +27,8 @@ from grpo_frontier.worker.predict.fake_tensors import FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
-from grpo_frontier.worker.predict.traced_model import traced_policy, traced_reference
+from grpo_frontier.worker.predict.traced_model import traced_policy
+from grpo_frontier.worker.predict.traced_store import TracedStore
 from grpo_frontier.worker.rollout.samplers import Sampler, Stopping
 from grpo_frontier.worker.rollout.samplers.native.kernels import Kernel, kernel_for
 from grpo_frontier.worker.runtime.world import World
@@ -43,6 +45,7 @@ class Setting:
     capabilities: Capabilities
     card: Card | None
     room: float  # bytes for tensors on the device, from which automatic sizes follow
+    host_room: float = 0  # beside a GPU, the host's
 
 
 class TracedParts:
@@ -58,7 +61,8 @@ class TracedParts:
         return Factories(
             source=lambda *_: setting.source,
             policy=trace.labelling(WEIGHTS, policy),
-            reference=trace.labelling(WEIGHTS, partial(traced_reference, trace)),
+            reference=trace.labelling(WEIGHTS, make_reference),
+            store=lambda *_: TracedStore(self._fakes, int(min(setting.host_room, 2**60)) // 2),
             backing=_backing,
             engine=trace.labelling(STATE, self._engine),
             sampler=self._sampler,
@@ -92,7 +96,7 @@ class TracedParts:
         engine = make_engine(policy, optimizer, spec, world, place_few, *given)
         for weight in policy.parameters():  # DeepSpeed moves them
             self._fakes.label(getattr(weight, "ds_tensor", weight), WEIGHTS)
-        policy.placement = _TracedPlacement(policy.placement, self.trace)
+        policy.placement = cast(Placement, _TracedPlacement(policy.placement, self.trace))
         return cast(Engine, _TracedEngine(engine, self.trace))
 
     def _sampler(self, policy: Policy, spec: RunSpec, stopping: Stopping, *given: Any) -> Sampler:
@@ -129,19 +133,20 @@ class _TracedEngine:
         return output
 
 
-@dataclass
-class _TracedPlacement(Placement):
+class _TracedPlacement:
     """What a placement fetches is weights."""
 
-    placement: Placement
-    trace: Trace
+    def __init__(self, placement: Placement, trace: Trace) -> None:
+        self._placement, self._trace = placement, trace
+        self.keep_layers = trace.labelling(WEIGHTS, placement.keep_layers)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._placement, name)
 
     @contextmanager
     def model(self) -> Iterator[None]:
-        start = len(self.trace.events)
-        with self.placement.model():
-            for block in self.trace.live_since(start):
-                block.part = WEIGHTS
+        with ExitStack() as entered:
+            self._trace.labelling(WEIGHTS, entered.enter_context)(self._placement.model())
             yield
 
 

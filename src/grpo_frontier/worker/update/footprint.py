@@ -38,7 +38,7 @@ class Footprint:
     cache: int
     sampling: int  # besides the cache
     # A split pass holds one layer's activations for each token of a chunk, and some hidden states
-    # for each token of the whole sequence. Both are 0 for a model that cannot split.
+    # for each token of the whole sequence, which are 0 for a model that cannot split.
     in_chunk: int
     in_sequence: int
 
@@ -63,7 +63,10 @@ class Footprint:
         elif spec.train.activation_checkpointing:
             fixed //= layers
             activations = activations // layers + layers * width * value_bytes
-        fixed += 4 * vocab * width
+        if any(
+            weight.requires_grad for weight in policy.model.get_output_embeddings().parameters()
+        ):
+            fixed += 4 * vocab * width  # the head's gradient
         if policy.has_linear_head and not spec.head.keeps_logits:
             fixed += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
         else:
@@ -77,26 +80,42 @@ class Footprint:
             keys_and_values=value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls),
             fixed=fixed,
             cache=cached * cache,
-            in_chunk=in_chunk * policy.can_split,
+            in_chunk=in_chunk,
             in_sequence=(inputs + _HIDDEN_STATES * 4 * width) * policy.can_split,
             sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
         )
 
     def tokens_in(self, free: int, spec: RunSpec, longest_prompt: int) -> int:
         """How many a micro-batch can have, if so many bytes are free beside the engine's."""
-        left = free - self.fixed
-        if sizing.keeps_cache(spec.rollout, spec.cuda_graph):
-            left -= self.cache + self.sampling
-        # Attention keeps a copy of the prompt's keys and values for each block of tokens.
-        per_token = self.activations + self.keys_and_values * longest_prompt / BLOCK_TOKENS
-        fitting, longest = (
-            _USED_SHARE * left / per_token,
-            longest_prompt + spec.rollout.max_new_tokens,
-        )
-        if fitting < longest and self.in_chunk:
+        left = free - self._beside_update(spec)
+        fitting = _USED_SHARE * left / self._per_token(longest_prompt)
+        longest = sizing.cache_length(spec.rollout, longest_prompt)
+        if fitting < longest and self.in_sequence:
             split = (longest + longest_prompt) * self.in_sequence
             fitting = min(fitting, _USED_SHARE * (left - split) / self.in_chunk)
         return max(0, int(fitting))
+
+    def of_update(self, tokens: int, spec: RunSpec, longest_prompt: int) -> int:
+        """The bytes that micro-batches of so many tokens need beside the engine's."""
+        longest = sizing.cache_length(spec.rollout, longest_prompt)
+        most = tokens * self._per_token(longest_prompt) / _USED_SHARE
+        if tokens < longest and self.in_sequence:
+            split = (longest + longest_prompt) * self.in_sequence
+            most = max(most, split + tokens * self.in_chunk / _USED_SHARE)
+        return self._beside_update(spec) + int(most)
+
+    def without_gradient(self, tokens: int, on_cuda: bool) -> int:
+        """The bytes that sampling needs, or scoring in micro-batches of so many tokens."""
+        tokens = max(tokens, sizing.prefill_chunk(on_cuda))
+        return self.cache + int((self.sampling + self.fixed + tokens * self.in_chunk) / _USED_SHARE)
+
+    def _beside_update(self, spec: RunSpec) -> int:
+        keeps_cache = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
+        return self.fixed + (self.cache + self.sampling if keeps_cache else 0)
+
+    def _per_token(self, longest_prompt: int) -> float:
+        """Attention keeps a copy of the prompt's keys and values for each block of tokens."""
+        return self.activations + self.keys_and_values * longest_prompt / BLOCK_TOKENS
 
     def copy_budget(self, spec: RunSpec, engine: Engine, micro_batch_tokens: int) -> int:
         """The bytes of weights that sampling can copy, and still stay under the update's peak."""

@@ -169,7 +169,8 @@ class NativeSampler:
             self._prepared_budget = copy_budget
             self._prepared = self._policy.fused_layers.prepare(self._policy.model, copy_budget)
             self._copied = max(self._copied, self._prepared.copied_bytes)
-        if self._buckets and self.new_capture and self._graphs is None:
+        may_capture = self._buckets and not self._policy.placement.streams
+        if may_capture and self.new_capture and self._graphs is None:
             self._graphs = Graphs(self._step, self.new_capture())
         return self._step, self._prepared
 

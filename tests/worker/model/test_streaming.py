@@ -1,0 +1,172 @@
+"""offload=layers, and the other settings that bring weights to the device a layer at a time."""
+
+import time
+
+import psutil
+import pytest
+import torch
+import transformers
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.records import RunFolder
+from grpo_frontier.worker.export import export
+from grpo_frontier.worker.model import saving, slots, streaming
+from grpo_frontier.worker.model.split import layers_of
+from tests.models import (
+    accumulate,
+    fixed_rollouts,
+    make_trainer,
+    quick_spec,
+    save_tiny,
+)
+from tests.runs import curve, run
+from tests.tensors import tensor_peak
+from tests.worker.model.checks import train_once
+
+LAYERS = {"offload.stream_layers": True, "offload.resident_layers": 0}
+LORA = {"lora.rank": 4, "algo.beta": 0.1}
+NF4, CHECKPOINTING = {"model.quantize": "nf4"}, {"train.activation_checkpointing": True}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+CASES = {
+    "tied": ("qwen3", {"tie_word_embeddings": True}, {}),
+    "untied": ("llama", {"pad_token_id": 299}, {"model.dtype": "bfloat16"} | CHECKPOINTING),
+    "nf4-split": ("qwen3", {}, NF4 | {"train.micro_batch_tokens": 6, "offload.activations": True}),
+    "experts": ("qwen3_moe", EXPERTS, {"model.init": "random"}),
+    "nf4-experts": ("qwen3_moe", EXPERTS | {"tie_word_embeddings": True}, NF4 | CHECKPOINTING),
+    "fallback": ("gemma3_text", {"tie_word_embeddings": False}, {"train.share_prefixes": False}),
+}
+
+
+@pytest.fixture(params=["paged", "copied"])
+def route(request, monkeypatch):
+    """A GPU's route, in which a layer that is not fetched has another's weights, and comes late."""
+    if request.param == "copied":
+        fill = slots.Slots.fill
+        monkeypatch.setattr(slots.Slots, "fill", lambda *given: (time.sleep(1e-3), fill(*given)))
+        monkeypatch.setattr(slots, "_PINNED_BYTES", 1000)
+        monkeypatch.setattr(streaming, "is_apart", lambda device: True)
+
+
+def results_of(trainer):
+    train_once(trainer)  # so that the policy differs from its reference
+    with trainer.policy.placement.model():
+        rollouts, _ = trainer.collector.next_batch(1)
+    reference = trainer.updater.reference_logp(trainer.reference, rollouts)
+    return rollouts.sampler_logp, reference, accumulate(trainer, rollouts, reference)[1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_streamed_layers_change_no_bit_of_a_completion_or_a_gradient(case, route, tmp_path):
+    family, config, changes = CASES[case]
+    name = save_tiny(tmp_path / "model", family, num_hidden_layers=5, **config)
+    changes = changes | LORA | {"model.name": name}
+    some = {"offload.resident_layers": len(case) % 3}
+    expected = results_of(make_trainer(tmp_path, changes))
+    streamed = make_trainer(tmp_path, changes | LAYERS | some)
+    assert all(map(torch.equal, results_of(streamed), expected))
+    assert streamed.policy.origin.store.streamed_bytes > 0
+
+
+def test_an_offloaded_reference_is_streamed_where_it_does_not_fit(route, tmp_path):
+    changes = {"model.name": save_tiny(tmp_path / "model", num_hidden_layers=4), "algo.beta": 0.1}
+    offloaded = changes | {"offload.reference": True}
+    whole = make_trainer(tmp_path, offloaded)
+    tight = make_trainer(tmp_path, offloaded, free_bytes=lambda *_: 0)
+    assert (whole.streams, tight.streams) == (False, True)
+    expected = results_of(make_trainer(tmp_path, changes))
+    assert all(all(map(torch.equal, results_of(each), expected)) for each in (whole, tight))
+
+
+WIDE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 16, "vocab_size": 2048}
+LAYER_MIB, HEAD_MIB = 6.19, 4
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    name = save_tiny(tmp_path_factory.mktemp("wide"), initializer_range=0.02, **WIDE)
+    return {"model.name": name, "lora.rank": 1, "lora.targets": ["q_proj"], "probe.every": 0}
+
+
+def test_no_phase_holds_more_than_a_few_layers(wide, tmp_path, monkeypatch):
+    def watch(*_):
+        maps = psutil.Process().memory_maps(grouped=False)
+        seen.append(sum(each.rss for each in maps if each.path.startswith(str(tmp_path))) / 2**20)
+
+    seen, made, save = [], [], transformers.modeling_utils.safe_save_file
+    loading = tensor_peak(lambda: made.append(make_trainer(tmp_path, wide | LAYERS)))
+    assert loading / 2**20 < 3 * LAYER_MIB
+    trainer, store = made[0], made[0].policy.origin.store
+    part = list(layers_of(trainer.policy.model))[5].mlp
+    part.register_forward_hook(watch)
+    part.register_full_backward_hook(watch)
+    before = store.streamed_bytes
+    accumulate(trainer, fixed_rollouts())
+    assert len(seen) == 2
+    # The last two layers are still there for the backward pass.
+    assert (store.streamed_bytes - before) / 2**20 / LAYER_MIB == pytest.approx(16 + 14, abs=0.1)
+
+    monkeypatch.setattr(saving, "SHARD_BYTES", 2**23)
+    monkeypatch.setattr(
+        transformers.modeling_utils, "safe_save_file", lambda *a, **k: (save(*a, **k), watch())
+    )
+    with trainer.policy.placement.weights():
+        saving.save_model(trainer.policy, trainer.source, trainer.spec, tmp_path / "model")
+    assert len(seen) > 10
+    assert LAYER_MIB / 2 < min(seen) <= max(seen) < HEAD_MIB + 5 * LAYER_MIB  # pages come in 2 MiB
+
+
+def test_as_many_layers_stay_as_the_free_memory_holds(wide, tmp_path):
+    def resident(mib):
+        changes = wide | {"offload.stream_layers": True}
+        make_trainer(tmp_path, changes, free_bytes=lambda *_: int(mib * 2**20))
+        return RunFolder(tmp_path).effective()["offload.resident_layers"]
+
+    assert 0 < resident(70) == resident(70 + 3 * LAYER_MIB) - 3 < 11
+
+
+@pytest.mark.parametrize("more", [{}, NF4 | {"model.dtype": "bfloat16"}], ids=["merged", "nf4"])
+def test_a_streamed_run_saves_and_exports_the_resident_ones_model(more, tmp_path):
+    name = save_tiny(tmp_path / "model", num_hidden_layers=3, head_dim=16, intermediate_size=64)
+    changes = more | {"model.name": name, "lora.rank": 4, "train.save_model": True}
+    whole, streamed = run(tmp_path / "a", changes), run(tmp_path / "b", changes | LAYERS)
+    assert min(curve(streamed, "offload/streamed_mib")) > 0 < min(curve(streamed, "offload/wait_s"))
+    saved = []
+    for folder in (whole, streamed):
+        export(folder, folder.model_dir, folder.path / "plain", "float32")
+        files = sorted(folder.path.rglob("*.safetensors"))
+        saved.append({(f.relative_to(folder.path), f.read_bytes()) for f in files})
+    assert len(saved[0]) >= 3
+    assert saved[0] == saved[1]
+
+
+def test_weights_that_change_during_a_run_end_it_with_a_checkpoint(tmp_path):
+    name = save_tiny(tmp_path / "model")
+    reward = tmp_path / "reward.py"
+    reward.write_text(
+        "import os\n"
+        "def spoil(completions, **_):\n"
+        f"    os.truncate({name + '/model.safetensors'!r}, 0)\n"
+        "    return [float(len(c)) for c in completions]\n"
+    )
+    task = {
+        "task.name": "arithmetic",
+        "task.max_prompt_tokens": 64,
+        "task.rewards": [f"{reward}:spoil"],
+    }
+    changes = {"model.name": name, "lora.rank": 4, "probe.every": 0, "train.save_model": True}
+    folder = run(tmp_path / "run", changes | task | LAYERS, status="crashed")
+    assert "model.safetensors has changed or vanished" in folder.result().message
+    assert [path.name for path in folder.checkpoints_dir.iterdir()] == ["step-1"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"lora.rank": 0}, "Add lora=r16"),
+        ({"train.processes": 2}, "one process"),
+        ({"sampler.name": "vllm"}, "whole model on the device"),
+    ],
+)
+def test_what_cannot_stream_is_refused_before_loading(changes, cause):
+    with pytest.raises(BadInput, match=cause):
+        quick_spec(LORA | LAYERS | changes)
