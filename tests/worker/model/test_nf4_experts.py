@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.export import export
@@ -18,6 +18,7 @@ from tests.worker.model.checks import (
     notices_of,
     plain_scores,
     save,
+    save_adapter,
     scores,
     train_once,
 )
@@ -117,6 +118,21 @@ def test_the_held_tensors_are_read_at_each_use(tmp_path):
     for tensor, data in zip(tensors, kept, strict=True):
         tensor.data = data.clone()
     assert plain_scores(model).equal(before)
+
+
+def test_a_starting_adapter_on_the_experts_is_kept_beside_them(tmp_path):
+    name = save_moe(tmp_path / "model", num_hidden_layers=1)
+    config = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=BOTH_STACKS[1:])
+    save_adapter(tmp_path / "start", plain_model(name), config)
+    started = PeftModel.from_pretrained(rounded(plain_model(name)), tmp_path / "start")
+    trainer = make_trainer(tmp_path, QLORA | {"model.name": str(tmp_path / "start")})
+    train_once(trainer)
+    with adapter_off(trainer.policy):
+        assert_scores(started, scores(trainer))
+    save(trainer, tmp_path / "saved")
+    assert_scores(plain_model(tmp_path / "saved").train(), scores(trainer))
+    adapted = PeftModel.from_pretrained(rounded(plain_model(name)), tmp_path / "saved" / "adapter")
+    assert_scores(adapted, scores(trainer))
 
 
 def leave_experts_whole():

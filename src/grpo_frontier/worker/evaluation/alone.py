@@ -89,7 +89,8 @@ def _what_to_load(
         trained = run.read_spec()
         start = trained.model
         model = replace(spec.model, name=start.name, init=start.init, revision=start.revision)
-        return replace(spec, model=model, lora=trained.lora, seed=trained.seed), *found
+        as_run = replace(spec, model=model, lora=trained.lora, seed=trained.seed)
+        return replace(as_run, resume=str(run.path)), *found  # on the base that it began with
     return replace(spec, lora=LoraSpec()), open_source(spec.model), None
 
 

@@ -79,6 +79,12 @@ def expanded(stack: Any) -> Tensor:
     return dequantize_4bit(stack.data, stack.quant_state)
 
 
+def working_bytes(model: nn.Module) -> int:
+    """Room for a layer's two stacks when they are expanded, and for the gradient of one."""
+    states = [stack.quant_state for stack in stacks(model).values()]
+    return 3 * max((state.shape.numel() * state.dtype.itemsize for state in states), default=0)
+
+
 def expand(model: nn.Module) -> None:
     """Turn the stacks into plain parameters, into which an adapter can be merged."""
     for name, stack in stacks(model).items():

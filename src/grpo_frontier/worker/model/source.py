@@ -32,6 +32,7 @@ class ModelSource:
     tokenizer: Any
     vocab_size: int  # the ids that have an embedding; a tokenizer may know a few more
     has_weights: bool = True  # without them, the model's are random
+    keeps_experts: bool = False  # out of nf4, as a checkpoint that is stored in 4 bits does
 
     @property
     def commits(self) -> dict[str, str]:

@@ -104,9 +104,10 @@ def _apply(
     keeps = is_narrow and is_frozen and spec.sampler.name != "vllm"  # vLLM takes merged weights
     kept: lora.LowRank = {}
     merged = []
-    for name, layer in layers.items():
-        target = without_wrappers(name), None
-        if target in factors and (keeps or quantized.holds_quantized(layer.get_base_layer())):
+    for name, layer in reversed(layers.items()):  # the experts' wrappers are nested
+        target = without_wrappers(name), getattr(layer, "parameter_name", None)
+        is_quantized = quantized.holds_quantized(layer.get_base_layer())
+        if target in factors and (is_quantized or (keeps and not target[1])):
             kept[target] = factors[target]
             model.set_submodule(name, layer.base_layer)
         elif not hasattr(layer, "parameter_name"):  # PEFT merges those in every forward pass too

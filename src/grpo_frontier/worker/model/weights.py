@@ -147,8 +147,10 @@ def _load_one_at_a_time(
         classes, weights = classes[-1:], random_weights(partial(make, classes[-1]))
     else:
         weights = stored_weights(source)
-    as_nf4 = partial(nf4.load_quantized, device=device, experts=nf4.takes_experts(spec))
-    load: Any = as_nf4 if to_nf4 else load_lazily
+    experts = nf4.takes_experts(spec) and not source.keeps_experts
+    load: Any = (
+        partial(nf4.load_quantized, device=device, experts=experts) if to_nf4 else load_lazily
+    )
     with store.keeping_new_weights() if spec.offload.stream_layers else nullcontext():
         whole = _first_complete(classes, lambda c: load(partial(make, c), weights), notice)
     # The stored generation config may name more end tokens than the model's config does.

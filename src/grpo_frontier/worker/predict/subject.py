@@ -58,6 +58,7 @@ def read_subject(spec: RunSpec) -> Subject:
             raise CannotPredict(f"weights that are stored as {kind}")
     config.get_text_config().vocab_size = source.vocab_size  # an adapter may have added tokens
     plain = replace(source, adapter=None, config=config, tokenizer=shapes.byte_tokenizer())
+    plain = replace(plain, keeps_experts=is_4_bit)
     return Subject(plain, longest, is_4_bit, notices, (source.tokenizer, task))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import Engine
-from grpo_frontier.worker.model import quantized
+from grpo_frontier.worker.model import nf4_experts, quantized
 from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
@@ -63,10 +63,9 @@ class Footprint:
         elif spec.train.activation_checkpointing:
             fixed //= layers
             activations = activations // layers + layers * width * value_bytes
-        if any(
-            weight.requires_grad for weight in policy.model.get_output_embeddings().parameters()
-        ):
-            fixed += 4 * vocab * width  # the head's gradient
+        head = policy.model.get_output_embeddings()
+        fixed += 4 * vocab * width * any(weight.requires_grad for weight in head.parameters())
+        fixed += nf4_experts.working_bytes(policy.model)
         if policy.has_linear_head and not spec.head.keeps_logits:
             fixed += 4 * vocab * (policy.head().options["chunk_tokens"] or 0)
         else:
