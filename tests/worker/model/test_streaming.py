@@ -100,7 +100,7 @@ def test_no_phase_holds_more_than_a_few_layers(wide, tmp_path, monkeypatch):
     part.register_forward_hook(watch)
     part.register_full_backward_hook(watch)
     before = store.streamed_bytes
-    accumulate(trainer, fixed_rollouts())
+    accumulate(trainer, fixed_rollouts(rewards=range(12)))
     assert len(seen) == 2
     # The last two layers are still there for the backward pass.
     assert (store.streamed_bytes - before) / 2**20 / LAYER_MIB == pytest.approx(16 + 14, abs=0.1)
@@ -117,11 +117,11 @@ def test_no_phase_holds_more_than_a_few_layers(wide, tmp_path, monkeypatch):
 
 def test_as_many_layers_stay_as_the_free_memory_holds(wide, tmp_path):
     def resident(mib):
-        changes = wide | {"offload.stream_layers": True}
+        changes = wide | {"offload.stream_layers": True, "head.chunk_tokens": 64} | CHECKPOINTING
         make_trainer(tmp_path, changes, free_bytes=lambda *_: int(mib * 2**20))
         return RunFolder(tmp_path).effective()["offload.resident_layers"]
 
-    assert 0 < resident(70) == resident(70 + 3 * LAYER_MIB) - 3 < 11
+    assert 0 < resident(60) == resident(60 + 3 * LAYER_MIB) - 3 < 11
 
 
 @pytest.mark.parametrize("more", [{}, NF4 | {"model.dtype": "bfloat16"}], ids=["merged", "nf4"])
@@ -144,8 +144,9 @@ def test_weights_that_change_during_a_run_end_it_with_a_checkpoint(tmp_path):
     reward = tmp_path / "reward.py"
     reward.write_text(
         "import os\n"
-        "def spoil(completions, **_):\n"
-        f"    os.truncate({name + '/model.safetensors'!r}, 0)\n"
+        "def spoil(completions, trainer_state, **_):\n"
+        "    if trainer_state.global_step:\n"
+        f"        os.truncate({name + '/model.safetensors'!r}, 0)\n"
         "    return [float(len(c)) for c in completions]\n"
     )
     task = {

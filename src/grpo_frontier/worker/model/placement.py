@@ -73,18 +73,14 @@ class Streamed(OnDemand):
         self._stamps, self._running = {Path(f): _stamp(Path(f)) for f in files}, ExitStack()
         self._start()
 
-    def model(self) -> Any:
-        """The run has its own copy, but its adapter is good only for the files as they were."""
-        for file, stamp in self._stamps.items():
-            if _stamp(file) != stamp:
-                raise BadInput(
-                    f"{file} has changed or vanished since the run read its weights from it. "
-                    "Put it back as it was before you resume, since the adapter needs that base."
-                )
-        return nullcontext()
+    @contextmanager
+    def model(self) -> Iterator[None]:
+        self._check_files()
+        yield
 
     @contextmanager
     def weights(self) -> Iterator[None]:
+        self._check_files()
         self._running.close()
         try:
             yield
@@ -98,6 +94,15 @@ class Streamed(OnDemand):
     def held(self, tensors: list[Tensor]) -> list[Tensor]:
         absent = self._streamed.absent(self._resident)
         return [tensor for tensor in tensors if tensor not in absent]
+
+    def _check_files(self) -> None:
+        """The run has its own copy, but its adapter is good only for the files as they were."""
+        for file, stamp in self._stamps.items():
+            if _stamp(file) != stamp:
+                raise BadInput(
+                    f"{file} has changed or vanished since the run read its weights from it. "
+                    "Put it back as it was before you resume, since the adapter needs that base."
+                )
 
     def _start(self) -> None:
         self._running.enter_context(self._streamed.running(self._resident))

@@ -63,6 +63,9 @@ class Footprint:
         elif spec.train.activation_checkpointing:
             fixed //= layers
             activations = activations // layers + layers * width * value_bytes
+        attended = value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls)
+        if spec.offload.activations or spec.train.activation_checkpointing:
+            attended //= layers
         head = policy.model.get_output_embeddings()
         fixed += 4 * vocab * width * any(weight.requires_grad for weight in head.parameters())
         fixed += nf4_experts.working_bytes(policy.model)
@@ -76,7 +79,7 @@ class Footprint:
         cache = sizing.cache_tokens(spec.train, spec.rollout, longest_prompt, spec.is_multi_turn)
         return Footprint(
             activations=activations,
-            keys_and_values=value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls),
+            keys_and_values=attended,
             fixed=fixed,
             cache=cached * cache,
             in_chunk=in_chunk,
