@@ -35,15 +35,17 @@ class Slots:
         self._stream = torch.cuda.Stream(device) if on_cuda else None
 
     def fill(self, number: int) -> None:
-        """Returns once that layer is on the device. Its buffer must be unused."""
+        """Call it in the fetching thread, while that layer's buffer is unused. It blocks."""
+        # For good: going back to a new thread's stream would put each process on GPU 0 as well.
+        if self._stream:
+            torch.cuda.set_stream(self._stream)
         pairs = zip(self._layers[number], self.views[number], strict=True)
         pieces = (p for pair in pairs for p in zip(*map(self._pieces, pair), strict=True))
-        with torch.cuda.stream(self._stream):
-            for count, (source, target) in enumerate(pieces):
-                staged = self._staging[count % 2][: len(source)].copy_(source)
-                self._wait()  # for the piece before, whose buffer the next one takes
-                target.copy_(staged, non_blocking=True)
-            self._wait()
+        for count, (source, target) in enumerate(pieces):
+            staged = self._staging[count % 2][: len(source)].copy_(source)
+            self._wait()  # for the piece before, whose buffer the next one takes
+            target.copy_(staged, non_blocking=True)
+        self._wait()
 
     def wait_until_unused(self) -> None:
         """For the work that the caller has queued on the device."""
