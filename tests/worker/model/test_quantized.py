@@ -99,6 +99,7 @@ BITSANDBYTES = {"quant_method": "bitsandbytes"} | NF4
         (BITSANDBYTES, {"offload.zero_stage": 3}, "ZeRO-3 cannot shard"),
         (BITSANDBYTES, {}, "pip install bitsandbytes"),
         ({"quant_method": "gptq", "bits": 4}, {}, "Install that package"),
+        ({"quant_method": "gptq", "bits": 4}, {"offload.stream_layers": True}, "cannot stream"),
         ({"quant_method": "awq", "bits": 4}, {}, "Install that package"),
         ({"bits": 4, "group_size": 64}, {}, "format that transformers does not read"),
     ],

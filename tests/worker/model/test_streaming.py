@@ -5,23 +5,27 @@ import time
 import psutil
 import pytest
 import torch
-import transformers
+from transformers import modeling_utils
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.export import export
-from grpo_frontier.worker.model import saving, slots, streaming
+from grpo_frontier.worker.model import nf4, quantized, saving, slots, streaming
 from grpo_frontier.worker.model.split import layers_of
 from tests.models import (
+    END,
     accumulate,
     fixed_rollouts,
     make_trainer,
+    plain_model,
     quick_spec,
     save_tiny,
 )
 from tests.runs import curve, run
 from tests.tensors import tensor_peak
-from tests.worker.model.checks import train_once
+from tests.worker.model.checks import assert_scores, save, scores, train_once
+from tests.worker.model.test_quantized import NF4 as BNB_NF4
+from tests.worker.model.test_quantized import save_quantized
 
 LAYERS = {"offload.stream_layers": True, "offload.resident_layers": 0}
 LORA = {"lora.rank": 4, "algo.beta": 0.1}
@@ -33,6 +37,8 @@ CASES = {
     "nf4-split": ("qwen3", {}, NF4 | {"train.micro_batch_tokens": 6, "offload.activations": True}),
     "experts": ("qwen3_moe", EXPERTS, {"model.init": "random"}),
     "nf4-experts": ("qwen3_moe", EXPERTS | {"tie_word_embeddings": True}, NF4 | CHECKPOINTING),
+    "embedding": ("llama", {"pad_token_id": END}, {"lora.targets": ["embed_tokens", "lm_head"]}),
+    "state-space": ("mamba", {}, {"lora.targets": ["in_proj"]}),
     "fallback": ("gemma3_text", {"tie_word_embeddings": False}, {"train.share_prefixes": False}),
 }
 
@@ -67,6 +73,39 @@ def test_streamed_layers_change_no_bit_of_a_completion_or_a_gradient(case, route
     assert streamed.policy.origin.store.streamed_bytes > 0
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [BNB_NF4, {"load_in_8bit": True}], ids=["nf4", "int8"])
+def test_a_quantised_checkpoint_is_streamed_and_none_of_it_stays(options, route, tmp_path):
+    changes = LORA | {"model.name": save_quantized(tmp_path, options)[0]}
+    expected = results_of(make_trainer(tmp_path, changes))
+    streamed = make_trainer(tmp_path, changes | LAYERS)
+    assert all(map(torch.equal, results_of(streamed), expected))
+    assert all(getattr(weight, "CB", None) is None for weight in streamed.policy.parameters())
+
+
+@pytest.mark.parametrize("experts", [True, False])
+def test_quantising_reserves_no_room_on_a_gpu_for_the_whole_model(experts, tmp_path, monkeypatch):
+    def warm_up(model, places, quantizer):
+        reserved.extend(modeling_utils.get_total_byte_count(model, places, quantizer).values())
+
+    reserved = []
+    monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", warm_up)
+    monkeypatch.setattr(nf4, "takes_experts", lambda spec: experts)
+    make_trainer(tmp_path, LORA | NF4 | LAYERS)
+    assert reserved == [0]
+
+
+def test_4_bit_layers_that_wait_on_the_host_compute_in_the_devices_type(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantized, "needs_widening", lambda tensor: tensor.is_cpu)
+    changes = LORA | NF4 | LAYERS | {"model.dtype": "bfloat16"}
+    model = make_trainer(tmp_path, changes).policy.origin.whole
+    layer = model.model.layers[0].mlp.up_proj.base_layer
+    assert layer.compute_dtype == torch.float32
+    layer.compute_dtype = torch.bfloat16
+    quantized.prepare_layers(model, "tiny", torch.device("meta"))
+    assert layer.compute_dtype == torch.bfloat16
+
+
 def test_an_offloaded_reference_is_streamed_where_it_does_not_fit(route, tmp_path):
     changes = {"model.name": save_tiny(tmp_path / "model", num_hidden_layers=4), "algo.beta": 0.1}
     offloaded = changes | {"offload.reference": True}
@@ -92,7 +131,7 @@ def test_no_phase_holds_more_than_a_few_layers(wide, tmp_path, monkeypatch):
         maps = psutil.Process().memory_maps(grouped=False)
         seen.append(sum(each.rss for each in maps if each.path.startswith(str(tmp_path))) / 2**20)
 
-    seen, made, save = [], [], transformers.modeling_utils.safe_save_file
+    seen, made, write = [], [], modeling_utils.safe_save_file
     loading = tensor_peak(lambda: made.append(make_trainer(tmp_path, wide | LAYERS)))
     assert loading / 2**20 < 3 * LAYER_MIB
     trainer, store = made[0], made[0].policy.origin.store
@@ -106,13 +145,22 @@ def test_no_phase_holds_more_than_a_few_layers(wide, tmp_path, monkeypatch):
     assert (store.streamed_bytes - before) / 2**20 / LAYER_MIB == pytest.approx(16 + 14, abs=0.1)
 
     monkeypatch.setattr(saving, "SHARD_BYTES", 2**23)
-    monkeypatch.setattr(
-        transformers.modeling_utils, "safe_save_file", lambda *a, **k: (save(*a, **k), watch())
-    )
+    monkeypatch.setattr(modeling_utils, "safe_save_file", lambda *a, **k: (write(*a, **k), watch()))
     with trainer.policy.placement.weights():
         saving.save_model(trainer.policy, trainer.source, trainer.spec, tmp_path / "model")
     assert len(seen) > 10
     assert LAYER_MIB / 2 < min(seen) <= max(seen) < HEAD_MIB + 5 * LAYER_MIB  # pages come in 2 MiB
+
+
+def test_experts_are_saved_without_a_copy_of_them_all(tmp_path, monkeypatch):
+    sizes = EXPERTS | {"num_hidden_layers": 8, "moe_intermediate_size": 512}
+    name, stack_bytes = save_tiny(tmp_path / "model", "qwen3_moe", **sizes), 4 * 1024 * 32 * 4
+    trainer = make_trainer(tmp_path, LORA | LAYERS | {"model.name": name})
+    train_once(trainer)
+    monkeypatch.setattr(saving, "SHARD_BYTES", stack_bytes)
+    with trainer.policy.placement.weights():
+        assert tensor_peak(lambda: save(trainer, tmp_path / "saved")) < 3 * stack_bytes
+    assert_scores(plain_model(tmp_path / "saved"), scores(trainer))
 
 
 def test_as_many_layers_stay_as_the_free_memory_holds(wide, tmp_path):

@@ -42,6 +42,10 @@ class LazyWeight:
     def __getitem__(self, index: Any) -> Tensor:
         return self.read()[index]
 
+    def is_floating_point(self) -> bool:
+        """Asked of each tensor in a checkpoint that is already quantised."""
+        return self.read().is_floating_point()
+
 
 def empty_model(make: Callable[[], Any]) -> Any:
     """The model that `make` builds, without memory and without a draw from the random stream."""

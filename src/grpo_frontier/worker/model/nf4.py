@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, GenerationConfig
@@ -37,19 +36,16 @@ def takes_experts(spec: RunSpec) -> bool:
 
 
 def load_quantized(
-    make: Callable[[], Any], weights: dict[str, LazyWeight], device: torch.device, experts: bool
+    make: Callable[[], Any], weights: dict[str, LazyWeight], experts: bool, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """The model that `make` builds, with those weights, and transformers' report of its keys."""
+    """As `load_lazily`, with each linear layer in 4 bits."""
     # With a float32 scale for every 64 weights, 0.5625 bytes each. Quantising the scales too
     # would save 0.05 more, and add an operation to every product.
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=empty_model(make).dtype
     )
-    if experts:
-        settings.quant_method = nf4_experts.METHOD
-    model, report = load_lazily(
-        make, weights, quantization_config=settings, device_map={"": device}
-    )
+    settings.quant_method = nf4_experts.WITH_EXPERTS if experts else nf4_experts.LINEAR
+    model, report = load_lazily(make, weights, quantization_config=settings, **options)
     states = [p.quant_state for p in model.parameters() if getattr(p, "quant_state", None)]
     for state in states:  # the 16 values of the format are held once
         state.code = states[0].code

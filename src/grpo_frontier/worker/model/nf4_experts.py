@@ -21,18 +21,26 @@ from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-METHOD = "bitsandbytes_with_experts"  # a `quant_method` that chooses the quantizer below
+# Each is a `quant_method` that chooses a quantizer below.
+LINEAR, WITH_EXPERTS = "bitsandbytes_linear", "bitsandbytes_with_experts"
 _BLOCK = 64
 _PIECES = 16  # A CPU's kernel holds several float32 copies of what it quantises.
 _SHARD_BYTES = 2**30
 
 
-@register_quantizer(METHOD)
-class _Quantizer(Bnb4BitHfQuantizer):
+@register_quantizer(LINEAR)
+class _LinearQuantizer(Bnb4BitHfQuantizer):
     def __init__(self, settings: Any, **options: Any) -> None:
         settings.quant_method = "bitsandbytes"  # which is what PEFT and a saved config must see
         super().__init__(settings, **options)
 
+    def param_element_size(self, *given: Any) -> float:
+        """Or transformers would begin by reserving room on the GPU for the whole model."""
+        return 0
+
+
+@register_quantizer(WITH_EXPERTS)
+class _Quantizer(_LinearQuantizer):
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         is_linear = super().param_needs_quantization(model, param_name, **options)
         return is_linear or _names_stack(model, param_name)
@@ -93,22 +101,28 @@ def expand(model: nn.Module) -> None:
 
 
 def save_pretrained(model: Any, folder: Path, shard_bytes: int) -> None:
-    """transformers cannot load 4-bit stacks, so each is saved expanded, in a shard of its own."""
+    """transformers cannot load 4-bit stacks, so each is saved expanded, in a shard of its own.
+
+    So are plain ones that together exceed a shard, since it would copy them all to split them.
+    """
     is_llama_4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
     if is_llama_4 and getattr(model, "hf_quantizer", None):
         model.dequantize(model.dtype)  # or transformers would look for linear layers in its experts
-    if not (packed := stacks(model)):
+    plain = {name: w for name, w in model.named_parameters() if _names_stack(model, name)}
+    apart = stacks(model) | (plain if sum(w.nbytes for w in plain.values()) > shard_bytes else {})
+    if not apart:
         model.save_pretrained(folder, max_shard_size=shard_bytes)
         return
-    with _replaced(model, lambda stack: None):
+    with _replaced(model, lambda stack: None, set(apart.values()).__contains__):
         # With two shards or more there is an index, to which the experts' can be added.
         half = sum(weight.nbytes for weight in model.parameters()) // 2
         model.save_pretrained(folder, max_shard_size=min(half, shard_bytes, _SHARD_BYTES))
     index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
-    for number, (name, stack) in enumerate(packed.items(), 1):
-        file = f"model-experts-{number:05d}-of-{len(packed):05d}.safetensors"
+    for number, (name, stack) in enumerate(apart.items(), 1):
+        file = f"model-experts-{number:05d}-of-{len(apart):05d}.safetensors"
+        tensors = {name: (expanded(stack) if is_packed(stack) else stack.data).cpu()}
         with _replaced(model, _outline):
-            tensors = revert_weight_conversion(model, {name: expanded(stack).cpu()})
+            tensors = revert_weight_conversion(model, tensors)
         tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
         safetensors.torch.save_file(tensors, folder / file, metadata={"format": "pt"})
         index["weight_map"] |= dict.fromkeys(tensors, file)
@@ -140,9 +154,13 @@ def _outline(stack: Any) -> Tensor:
 
 
 @contextmanager
-def _replaced(model: nn.Module, by: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+def _replaced(
+    model: nn.Module,
+    by: Callable[[Tensor], Tensor | None],
+    picks: Callable[[Any], bool] = is_packed,
+) -> Iterator[None]:
     tables: list[Any] = [module._parameters for module in model.modules()]
-    places = [(table, name, w) for table in tables for name, w in table.items() if is_packed(w)]
+    places = [(table, name, w) for table in tables for name, w in table.items() if picks(w)]
     try:
         for table, name, stack in places:
             table[name] = by(stack)

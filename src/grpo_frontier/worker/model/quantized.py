@@ -64,6 +64,11 @@ def prepare_config(config: Any, spec: RunSpec, notice: Callable[[str], None]) ->
             f"ZeRO-3 cannot shard the quantised weights of {name}. "
             "Set offload=none, or give the unquantised checkpoint."
         )
+    if spec.offload.stream_layers and not is_bitsandbytes:
+        raise BadInput(
+            f"offload=layers cannot stream the {method} weights of {name}. "
+            "Give the unquantised checkpoint with model.quantize=nf4, or set offload=none."
+        )
     if is_bitsandbytes and not importlib.util.find_spec("bitsandbytes"):
         raise BadInput(
             f"{name} is quantised with bitsandbytes, which is not installed. "
@@ -97,8 +102,11 @@ def check_nf4(spec: ModelSpec, adapter: AdapterFiles | None) -> None:
         )
 
 
-def prepare_layers(model: Any, name: str) -> None:
-    """Give every quantised layer a gradient, and an output that no other token changes."""
+def prepare_layers(model: Any, name: str, device: torch.device) -> None:
+    """Give every quantised layer a gradient, and an output that no other token changes.
+
+    They will run on `device`, though their weights may be on the host now.
+    """
     if not model.hf_quantizer.is_trainable:
         raise BadInput(
             f"No gradient passes through the quantised layers of {name}. "
@@ -108,7 +116,7 @@ def prepare_layers(model: Any, name: str) -> None:
         if type(module).__name__ == "Linear4bit":
             # Or on some CPUs it would repack its weight into a form that has no backward pass.
             module.support_avx512bf16_for_cpu = False
-            if needs_widening(model.get_input_embeddings().weight):
+            if needs_widening(torch.empty(0, dtype=model.dtype, device=device)):
                 module.compute_dtype = torch.float32  # the output still has the input's type
         elif type(module).__name__ == "Linear8bitLt":
             module.forward = _int8_forward.__get__(module)

@@ -169,18 +169,15 @@ def _looking_up(embeddings: Any, table: Tensor, store: WeightStore) -> Iterator[
         for some in ids.flatten().cpu().split(_ROWS_AT_ONCE):
             rows.append(table.index_select(0, some))
             store.page_out([table])
-        weight.data = torch.cat(rows).to(ids.device)
+        # `padding_idx` is a row of the whole table. An adapter reads it too, but after this call.
+        weight.data, embeddings.padding_idx = torch.cat(rows).to(ids.device), None
         return torch.arange(ids.numel(), device=ids.device).view(ids.shape), *inputs[1:]
 
     def after(*_: Any) -> None:
-        weight.data = placeholder
+        weight.data, embeddings.padding_idx = placeholder, padding
 
-    embeddings.padding_idx = None  # it is a row of the whole table, and matters only to a gradient
-    try:
-        with (
-            embeddings.register_forward_pre_hook(before),
-            embeddings.register_forward_hook(after, always_call=True),
-        ):
-            yield
-    finally:
-        embeddings.padding_idx = padding
+    with (
+        embeddings.register_forward_pre_hook(before),
+        embeddings.register_forward_hook(after, always_call=True),
+    ):
+        yield

@@ -49,6 +49,8 @@ class WeightStore:
         for tensor in quantized.with_states([weight]):
             if not (tensor.is_meta or self.is_in_file(tensor)):
                 tensor.data = self.copy_of(tensor)
+        if hasattr(weight, "CB"):  # an int8 weight's alias, which would hold its old memory
+            weight.CB = None
 
     @contextmanager
     def keeping_new_weights(self) -> Iterator[None]:

@@ -14,7 +14,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.worker.model import multimodal, nf4, quantized, shapes
-from grpo_frontier.worker.model.lazy_weights import load_lazily, random_weights, stored_weights
+from grpo_frontier.worker.model.lazy_weights import (
+    LazyWeight,
+    load_lazily,
+    random_weights,
+    stored_weights,
+)
 from grpo_frontier.worker.model.source import ModelSource, chat_template, explaining_failure
 from grpo_frontier.worker.model.start_adapter import StartAdapter, apply_adapter
 from grpo_frontier.worker.model.streaming import is_apart
@@ -59,17 +64,21 @@ def load_weights(
     )
     if spec.lora.rank or source.adapter or is_quantized:
         quantized.import_bitsandbytes()
+    to_nf4 = is_quantized and not came_quantized
+    # A GPU only serves to quantise. Asked to load there, transformers reserves room for it all.
+    first_device = "cpu" if came_quantized and spec.offload.stream_layers else device
+    place = {"device_map": {"": first_device}} if is_quantized else {}
     with explaining_failure(spec.model):
-        if spec.offload.stream_layers or (is_quantized and not came_quantized):
-            to_nf4 = is_quantized and not came_quantized
-            whole, originals = _load_one_at_a_time(
-                spec, source, config, device, notice, store, to_nf4
-            )
+        if spec.offload.stream_layers or to_nf4:
+            whole, weights = _load_one_at_a_time(spec, source, config, place, notice, store, to_nf4)
         else:
-            place = {"device_map": {"": device}} if is_quantized else {}
-            whole, originals = _load_checkpoint(spec, source, config, place, notice).eval(), {}
-    if came_quantized:
-        quantized.prepare_layers(whole, spec.model.name)
+            whole, weights = _load_checkpoint(spec, source, config, place, notice).eval(), {}
+        if is_quantized:
+            quantized.prepare_layers(whole, spec.model.name, device)
+        if to_nf4:
+            with store.paged_out():
+                nf4.check_quantized(whole, spec.model.name, notice)
+        originals = nf4.find_originals(whole, weights) if to_nf4 else {}
     if is_quantized and not originals and spec.probe.every:
         cause = "is already quantised" if came_quantized else "is stored in another layout"
         notice(
@@ -129,18 +138,20 @@ def _load_checkpoint(
         config.get_text_config(), "quantization_config"
     ):
         options["config"] = config
-    return _first_complete(classes, lambda c: c.from_pretrained(source.base, **options), notice)
+    # State-space layers draw as they load. An adapter must start alike however its base was read.
+    with torch.random.fork_rng(devices=[]):
+        return _first_complete(classes, lambda c: c.from_pretrained(source.base, **options), notice)
 
 
 def _load_one_at_a_time(
     spec: RunSpec,
     source: ModelSource,
     config: Any,
-    device: torch.device,
+    place: dict[str, Any],
     notice: Callable[[str], None],
     store: WeightStore,
     to_nf4: bool,
-) -> tuple[Any, nf4.Originals]:
+) -> tuple[Any, dict[str, LazyWeight]]:
     """Each weight is read or drawn, and quantised or stored, before the next."""
     classes, make = _classes(config), partial(_from_config, spec=spec, source=source, config=config)
     if has_random_weights(spec.model, source):
@@ -148,22 +159,15 @@ def _load_one_at_a_time(
     else:
         weights = stored_weights(source)
     experts = nf4.takes_experts(spec) and not source.keeps_experts
-    load: Any = (
-        partial(nf4.load_quantized, device=device, experts=experts) if to_nf4 else load_lazily
-    )
+    load: Any = partial(nf4.load_quantized, experts=experts) if to_nf4 else load_lazily
     with store.keeping_new_weights() if spec.offload.stream_layers else nullcontext():
-        whole = _first_complete(classes, lambda c: load(partial(make, c), weights), notice)
+        whole = _first_complete(classes, lambda c: load(partial(make, c), weights, **place), notice)
     # The stored generation config may name more end tokens than the model's config does.
     if not has_random_weights(spec.model, source):
         whole.generation_config = nf4.stored_generation_config(source) or whole.generation_config
-    if not to_nf4:
-        return whole, {}
     for buffer in whole.buffers():  # beside the weights, wherever those are
         buffer.data = buffer.to(whole.device)
-    quantized.prepare_layers(whole, spec.model.name)
-    with store.paged_out():
-        nf4.check_quantized(whole, spec.model.name, notice)
-    return whole, nf4.find_originals(whole, weights)
+    return whole, weights
 
 
 def _from_config(auto_class: Any, spec: RunSpec, source: ModelSource, config: Any) -> Any:
