@@ -73,5 +73,5 @@ def test_worst_micro_batches_are_those_that_the_update_makes(tokens, packed):
     prompts = [Prompt([n // 8] * 11, "") for n in range(24)]
     completions = [Completion([n] * 16, [0.0] * 16, "", True) for n in range(24)]
     rollouts = Rollouts(prompts, completions, Scores([0.0] * 24, {}), 8)
-    made = [batch.size for batch in micro_batches(rollouts, range(24), tokens, packed, False)]
+    made = [x.size for x in micro_batches(spec, rollouts, range(24), tokens, packed, False)]
     assert sizing.worst_micro_batches(spec.train, spec.rollout, 11, tokens) == made

@@ -170,13 +170,13 @@ class Extent(NamedTuple):
 
 
 def pack(
-    sequences: Iterable[Extent], limit: int, shares_prefixes: bool, can_split: bool = False
+    sequences: Iterable[Extent], limit: int, shares_prefixes: bool, most_split: int = 0
 ) -> list[tuple[int, int]]:
     """For each micro-batch, how many of the next sequences it takes, and how many tokens it has.
 
     One that has more than `limit` begins with a sequence that is longer, and is to be split. Others
     join that sequence while they add no more tokens than they share, as each would else repeat
-    those. It therefore never grows beyond twice that sequence's length.
+    those, and while the total stays within `most_split`.
     Without shared prefixes, each sequence is padded to the last, so they must come shortest first.
     """
     packed: list[tuple[int, int]] = []
@@ -184,7 +184,7 @@ def pack(
     for one in sequences:
         count, scored = count + 1, scored + one.scored
         computed = computed + one.length - one.shared if shares_prefixes else count * one.length
-        most = first + min(first, one.shared) if can_split and first > limit else limit
+        most = min(most_split, first + min(first, one.shared)) if first > limit else limit
         if packed and max(computed, scored) <= most:
             packed.pop()
         else:
@@ -199,7 +199,7 @@ def may_split(train: TrainSpec, longest: int) -> bool:
 
 
 def worst_micro_batches(
-    train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, tokens: int
+    train: TrainSpec, rollout: RolloutSpec, longest_prompt: int, tokens: int, most_split: int = 0
 ) -> list[int]:
     """The sizes of one process's micro-batches in a mini-batch of sequences at full length."""
     length = cache_length(rollout, longest_prompt) - 1  # the last token is only a target
@@ -207,7 +207,15 @@ def worst_micro_batches(
         Extent(length, longest_prompt if number % train.group_size else 0, rollout.max_new_tokens)
         for number in range(-(-sequences_per_process(train) // train.mini_batches))
     )
-    return [size for _, size in pack(sequences, tokens, train.share_prefixes)]
+    return [size for _, size in pack(sequences, tokens, train.share_prefixes, most_split)]
+
+
+def split_tokens(train: TrainSpec, rollout: RolloutSpec, longest_prompt: int) -> int:
+    """The most that a split pass takes, which is what sequences at full length give it.
+
+    Shorter ones could make a larger pass than the worst case that `predict` and `fit` have tried.
+    """
+    return max(worst_micro_batches(train, rollout, longest_prompt, 1, most_split=2**62))
 
 
 def chunk_tokens(head: HeadSpec, vocab: int, weight_bytes: int, on_cuda: bool) -> int:

@@ -5,9 +5,11 @@ import random
 import pytest
 import torch
 
+from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.split import layers_of
 from grpo_frontier.worker.types import Completion, Prompt, Rollouts, Scores
-from tests.models import accumulate, gradient_of, make_trainer, plain_model, save_tiny
+from grpo_frontier.worker.update.batching import micro_batches
+from tests.models import accumulate, gradient_of, make_trainer, plain_model, quick_spec, save_tiny
 from tests.tensors import relative, tensor_peak
 from tests.worker.model.checks import assert_same_as_plain, notices_of, train_once
 from tests.worker.update.test_update import ALGOS
@@ -95,6 +97,23 @@ def test_a_long_prompt_is_computed_once_for_its_short_completions(tmp_path):
     rollouts, seen = random_rollouts([60], [1, 1, 1, 1, 1, 8]), rows_seen(trainer)
     trainer.updater.reference_logp(trainer.policy, rollouts)
     assert seen == [16, 16, 16, 16, 3]
+
+
+@pytest.mark.parametrize(("prompt", "largest"), [(30, 30 + 39), (90, 90 + 3 * 39), (400, 556)])
+def test_no_split_pass_is_larger_than_those_of_the_worst_case(prompt, largest):
+    """`predict` and `fit` try only completions of full length, after prompts that share nothing."""
+    spec, stream = quick_spec({"rollout.max_new_tokens": 40}), random.Random(0)
+
+    def most_tokens(lengths, shared):
+        prompts = [Prompt([0] * shared + [n // 4] * (prompt - shared), "") for n in range(12)]
+        completions = [Completion([i] * n, [0.0] * n, "", False) for i, n in enumerate(lengths)]
+        rollouts = Rollouts(prompts, completions, Scores([0.0] * 12, {}), 4)
+        batches = micro_batches(spec, rollouts, range(12), 16, packed=True, can_split=True)
+        return max(len(PrefixTree.of(batch.inputs).tokens) for batch in batches)
+
+    assert most_tokens([40] * 12, shared=0) == largest
+    for shared in [0, prompt - 1] * 10:
+        assert most_tokens([stream.randint(1, 40) for _ in range(12)], shared) <= largest
 
 
 @pytest.mark.parametrize("head", ["fused", "full"])

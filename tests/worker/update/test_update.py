@@ -217,7 +217,7 @@ def test_micro_batches_hold_every_token_once_and_keep_their_budget():
     rollouts = fixed_rollouts()
     kinds = [(True, True), (True, False), (False, False)]
     for budget, (packed, can_split) in itertools.product(range(1, 70, 3), kinds):
-        batches = micro_batches(rollouts, range(12), budget, packed, can_split)
+        batches = micro_batches(quick_spec(), rollouts, range(12), budget, packed, can_split)
         assert sorted(torch.cat([b.tokens for b in batches]).tolist()) == list(
             range(rollouts.lengths.sum())
         )

@@ -107,7 +107,8 @@ def sample_tokens(
     wanted = torch.tensor(stream.sample(pool, min(len(pool), spec.probe.tokens)))
     parts = []
     limit = spec.train.micro_batch_tokens or TrainSpec.micro_batch_tokens
-    for batch in micro_batches(rollouts, order[:count], limit, policy.packed, policy.can_split):
+    batches = micro_batches(spec, rollouts, order[:count], limit, policy.packed, policy.can_split)
+    for batch in batches:
         chosen = torch.isin(batch.tokens, wanted)
         parts.append([whole[chosen] for whole in (*policy.features(batch), batch.tokens)])
     features, targets, tokens = map(torch.cat, zip(*parts, strict=True))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_frontier.ops import TokenStats
-from grpo_frontier.spec import TrainSpec, sizing
+from grpo_frontier.spec import RunSpec, TrainSpec, sizing
 from grpo_frontier.worker.model.prefix_tree import common_prefix
 from grpo_frontier.worker.types import MicroBatch, Rollouts
 
@@ -50,9 +50,16 @@ def updates(train: TrainSpec) -> Iterator[Update]:
 
 
 def micro_batches(
-    rollouts: Rollouts, sequences: Iterable[int], limit: int, packed: bool, can_split: bool
+    spec: RunSpec,
+    rollouts: Rollouts,
+    sequences: Iterable[int],
+    limit: int,
+    packed: bool,
+    can_split: bool,
 ) -> list[MicroBatch]:
     """Neither model nor head gets more than `limit` tokens at once, if sequences `can_split`."""
+    longest_prompt = max(len(prompt.ids) for prompt in rollouts.prompts)
+    most_split = sizing.split_tokens(spec.train, spec.rollout, longest_prompt) if can_split else 0
     alone = [_alone(rollouts, sequence) for sequence in sequences]
     # Sorted, sequences lie beside those that they share most with, or need least padding for.
     alone.sort(key=lambda one: one.inputs[0] if packed else [len(one.inputs[0])])
@@ -64,7 +71,7 @@ def micro_batches(
     left = iter(alone)
     batches = [
         _joined([*islice(left, count)], size)
-        for count, size in sizing.pack(extents, limit, packed, can_split)
+        for count, size in sizing.pack(extents, limit, packed, most_split)
     ]
     return [
         replace(batch, size=limit, is_split=True) if can_split and batch.size > limit else batch

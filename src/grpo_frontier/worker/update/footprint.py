@@ -93,7 +93,7 @@ class Footprint:
         fitting = _USED_SHARE * left / self._per_token(longest_prompt)
         longest = sizing.cache_length(spec.rollout, longest_prompt)
         if fitting < longest and self.in_sequence:
-            split = (longest + longest_prompt) * self.in_sequence
+            split = self._of_split_pass(spec, longest_prompt)
             fitting = min(fitting, _USED_SHARE * (left - split) / self.in_chunk)
         return max(0, int(fitting))
 
@@ -102,7 +102,7 @@ class Footprint:
         longest = sizing.cache_length(spec.rollout, longest_prompt)
         most = tokens * self._per_token(longest_prompt) / _USED_SHARE
         if tokens < longest and self.in_sequence:
-            split = (longest + longest_prompt) * self.in_sequence
+            split = self._of_split_pass(spec, longest_prompt)
             most = max(most, split + tokens * self.in_chunk / _USED_SHARE)
         return self._beside_update(spec) + int(most)
 
@@ -114,6 +114,9 @@ class Footprint:
     def _beside_update(self, spec: RunSpec) -> int:
         keeps_cache = sizing.keeps_cache(spec.rollout, spec.cuda_graph)
         return self.fixed + (self.cache + self.sampling if keeps_cache else 0)
+
+    def _of_split_pass(self, spec: RunSpec, longest_prompt: int) -> int:
+        return sizing.split_tokens(spec.train, spec.rollout, longest_prompt) * self.in_sequence
 
     def _per_token(self, longest_prompt: int) -> float:
         """Attention keeps a copy of the prompt's keys and values for each block of tokens."""

@@ -120,9 +120,9 @@ class Updater:
         return self.gather_stats(rollouts, _on_cpu([], parts)[1])
 
     def my_micro_batches(self, rollouts: Rollouts, sequences: list[int]) -> list[MicroBatch]:
-        mine = self.world.share(sequences)
+        mine, policy = self.world.share(sequences), self.policy
         return micro_batches(
-            rollouts, mine, self.micro_batch_tokens, self.policy.packed, self.policy.can_split
+            self.spec, rollouts, mine, self.micro_batch_tokens, policy.packed, policy.can_split
         )
 
     def gather_stats(self, rollouts: Rollouts, parts: list[_Part]) -> TokenStats:
