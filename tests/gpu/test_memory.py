@@ -71,6 +71,15 @@ def test_a_device_budget_makes_a_large_card_a_small_one(baseline, tmp_path):
     assert run(tmp_path, settings | budget, status="oom").result().phase == "update"
 
 
+def test_a_step_that_keeps_the_cache_has_no_reserved_peak_and_leaves_the_runs(baseline, tmp_path):
+    settings, expected, _ = baseline
+    got = run(tmp_path, settings | {"train.steps": 6, "probe.every": 0})
+    assert 2 <= sum("memory/update_peak_mib" in step for step in got.curves().values()) < 6
+    assert len(curve(got, "memory/allocated_peak_mib")) == 6
+    peaks = [folder.result().summary["memory/peak_mib"] for folder in (got, expected)]
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.05)
+
+
 def test_automatic_micro_batches_keep_within_a_budget_that_the_fixed_ones_met(baseline, tmp_path):
     settings, expected, _ = baseline
     mib = 1.1 * expected.result().summary["memory/peak_mib"]

@@ -82,7 +82,8 @@ class Run:
         checkpoints = CheckpointSchedule(self.trainer, self.logger)
         for step in range(done + 1, train.steps + 1):
             self.measure()  # what came before is not part of this step
-            metrics = self.step(step) | self.measure()
+            with self.meters.step(self.is_measured(step)):
+                metrics = self.step(step) | self.measure()
             self.logger.emit("step", step, metrics=metrics)
             self.mark_whole(step)
             advisor.watch(metrics)
@@ -122,7 +123,8 @@ class Run:
         for update in updater.updates():
             with phase("update"):
                 batch = replace(batch, update=update)
-                outcomes.append(updater.backward(batch, updater.build_objective(batch), lr))
+                objective = updater.build_objective(batch)
+                outcomes.append(updater.backward(batch, objective, lr, self.meters.expect))
                 batch = replace(batch, old=outcomes[-1].old)
             with phase("optimizer"):
                 norms.append(engine.step(lr))
@@ -138,6 +140,11 @@ class Run:
             return None
         with self.meters.phase("reference"):
             return self.trainer.updater.reference_logp(self.trainer.reference, rollouts)
+
+    def is_measured(self, step: int) -> bool:
+        """Only the second step has all of DeepSpeed's state, and transformers' cache can grow."""
+        is_early = step <= self.trainer.steps_done + 2
+        return is_early or self.is_probed(step) or not self.trainer.policy.packed
 
     def is_probed(self, step: int) -> bool:
         return bool(self.spec.probe.every) and (step - 1) % self.spec.probe.every == 0

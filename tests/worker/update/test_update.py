@@ -281,3 +281,16 @@ def test_a_step_runs_no_sequence_more_often_than_its_settings_need(
     metrics = run.step(1)
     assert len(seen) == passes
     assert all(map(math.isfinite, metrics.values()))  # no old log-prob is left unknown
+
+
+def test_after_two_steps_only_a_probe_or_a_larger_micro_batch_empties_cudas_cache(tmp_path):
+    spec = quick_spec({"train.steps": 7, "probe.every": 5, "train.save_model": False})
+    cpu, emptied = torch.device("cpu"), {"rollout": [], "optimizer": []}
+    meters = Meters(cpu, lambda phase: emptied.get(phase, []).append(not meters.keeps_cache))
+    run = Run(spec, World(cpu), RunLogger(RunFolder(tmp_path), True), meters)
+    few, many = fixed_rollouts(), fixed_rollouts(range(12))  # no group is flat in the second
+    run.trainer.collector.next_batch = lambda step: (many if step in (4, 5) else few, {})
+    run.run()
+    steps = {name: [n for n, x in enumerate(each, 1) if x] for name, each in emptied.items()}
+    assert steps == {"rollout": [1, 2, 6], "optimizer": [1, 2, 4, 6]}
+    assert not meters.keeps_cache

@@ -39,13 +39,13 @@ def set_unmapped(reserved: int, allocated: int) -> None:
     torch.cuda.set_per_process_memory_fraction(min(1.0, _GAUGE.cap + reserved / total))
 
 
-def check_cap() -> None:
-    """A cap that was raised to the whole card is none, so the allocator has not enforced it."""
-    if not _GAUGE.cap:
-        return
-    cap, reserved = _GAUGE.cap * torch.cuda.get_device_properties().total_memory, peaks()[0]
-    if reserved > cap:
+def checked_share() -> float:
+    """The reserved peak over the cap, which the allocator cannot enforce while it is raised."""
+    share = _GAUGE.cap or torch.cuda.get_per_process_memory_fraction()
+    cap, reserved = share * torch.cuda.get_device_properties().total_memory, peaks()[0]
+    if _GAUGE.cap and reserved > cap:
         raise torch.OutOfMemoryError(
             f"CUDA out of memory: {reserved / 2**20:,.0f} MiB were reserved, over "
             f"budget.device_gib={cap / 2**30:.4g}."
         )
+    return reserved / cap

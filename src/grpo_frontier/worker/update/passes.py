@@ -1,6 +1,6 @@
 """The passes of the model over a step's rollouts: scoring them, and taking their gradient."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -64,11 +64,18 @@ class Updater:
             entropy = self._score(self.policy, batch.rollouts, _indices(batch.members)).entropy
         return weights.objective_of(self.spec, batch, entropy)
 
-    def backward(self, batch: Batch, objective: Objective, lr: float) -> Outcome:
+    def backward(
+        self,
+        batch: Batch,
+        objective: Objective,
+        lr: float,
+        announce: Callable[[list[MicroBatch]], None] = lambda _: None,
+    ) -> Outcome:
         """Give the engine the gradient."""
         rollouts, trained = batch.rollouts, _with_gradient(batch.rollouts, objective)
         mine = self.my_micro_batches(rollouts, _indices(trained))
         mine, idle = self._in_lockstep(mine) if self.engine.lockstep else (mine, [])
+        announce(mine)
         for _ in self.engine.attempts(lr, len(mine) + len(idle)):
             losses, parts = self._accumulate(mine, objective)
         nothing = torch.zeros_like(objective.advantage)
