@@ -160,8 +160,9 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
         make.release_memory(world.device)
         free = make.free_bytes(world.device, spec) - engine.late_state_bytes
         in_update = free - engine.gradient_bytes
+        on_host = make.free_bytes(torch.device("cpu"), spec) - engine.late_host_bytes
         tokens = tokens or size_micro_batches(
-            spec, footprint, in_update, task.longest_prompt, policy, world, logger
+            spec, footprint, in_update, on_host, task.longest_prompt, policy, world, logger
         )
         spare = free - footprint.without_gradient(tokens, policy.on_cuda)
         if spec.offload.stream_layers:  # these layers stay through the update too

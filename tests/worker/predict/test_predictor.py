@@ -127,6 +127,22 @@ def test_a_reference_is_on_the_gpu_or_on_the_host_and_only_a_local_host_is_a_lim
     assert away.limits[HOST_PEAK] == pytest.approx(psutil.virtual_memory().total / 2**20)
 
 
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_offloaded_activations_are_sized_for_the_host_too(model, recomputes):
+    changes = {"model.name": model, "device": "auto", "train.micro_batch_tokens": 0}
+    changes |= {"offload.activations": True, "train.activation_checkpointing": recomputes}
+    spec = quick_spec(SIZES | changes | {"rollout.max_new_tokens": 256, "train.save_model": False})
+    predictor = Predictor(spec, find_card("L4"))
+    unbounded = predictor.predict(spec)
+    load, update = (unbounded.host_by_phase[phase] for phase in ("optimizer", "update"))
+    bounded = predictor.predict(
+        spec.with_values({"budget.host_gib": (load + update) / 2048 - 1 / 32})
+    )
+    key = "train.micro_batch_tokens"
+    assert 64 < bounded.effective[key] < unbounded.effective[key] / 4
+    assert bounded.host_by_phase["update"] - load < (update - load) / 4
+
+
 def test_experts_are_predicted_in_4_bits_at_a_width_that_does_not_narrow_evenly(tmp_path):
     shape = {"hidden_size": 360, "num_attention_heads": 8, "intermediate_size": 256}  # 45 a head
     name = save_tiny(tmp_path / "model", "gpt_oss", num_local_experts=4, **shape)

@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
-from grpo_frontier.worker.update.activations import saved_on_host
+from grpo_frontier.worker.update.activations import saved_by, saved_on_host
 from grpo_frontier.worker.update.batching import micro_batches
 from tests.models import (
     accumulate,
@@ -211,6 +212,28 @@ def test_offloading_activations_keeps_the_gradient_and_moves_no_weight_or_broadc
     assert masked.grad_fn._saved_other.stride() == mask.stride()
     masked.sum().backward()
     assert relative(weight.grad, x.T @ mask) < 1e-6
+
+
+def test_values_that_are_saved_twice_move_once_each_way_unless_they_changed():
+    moved, weight = [], torch.nn.Parameter(torch.randn(4, 4))
+
+    def put_away(flat):
+        copy = flat.clone()
+        moved.append(len(copy))
+        return lambda: moved.append(-len(copy)) or copy
+
+    def gradient(hooks, copy):
+        x = torch.arange(32.0).view(2, 4, 4)
+        with hooks:
+            views = x, x.view(8, 4), x.view(8, 4).T.T, x[:, :2], x[:, :2], x[:, 2:], x[1], x[1].T
+            total = sum(n * (copy(view)[..., None] * weight).sum() for n, view in enumerate(views))
+            total += (x.add_(1) * weight).sum()
+        return torch.autograd.grad(total, weight)[0]
+
+    assert torch.equal(
+        gradient(saved_by(put_away), lambda x: x), gradient(nullcontext(), torch.clone)
+    )
+    assert moved == [32, 16, 16, 16, 32, -32, -16, -16, -16, -32]
 
 
 def test_micro_batches_hold_every_token_once_and_keep_their_budget():

@@ -31,7 +31,7 @@ class PlainEngine:
     """
 
     lockstep = has_changed = keeps_gradients = False
-    late_state_bytes = 0
+    late_state_bytes = late_host_bytes = 0
 
     def __init__(
         self,

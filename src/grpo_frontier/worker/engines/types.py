@@ -33,6 +33,7 @@ class Engine(Protocol):
     gradient_bytes: int  # of the sums that an update needs on the device
     keeps_gradients: bool  # their memory stays taken between updates
     late_state_bytes: int  # of the optimizer's state, which it allocates only at the first step
+    late_host_bytes: int  # the same, on the host beside a GPU
 
     def attempts(self, lr: float, micro_batches: int) -> Iterator[None]:
         """Yields when an update's micro-batches are to be accumulated: again after an overflow."""

@@ -70,6 +70,7 @@ class ZeroEngine:
         self.gradient_bytes = gradient_bytes(self.layout)
         state = self.gradient_bytes / 4 * sizing.optimizer_bytes(spec.optimizer) / world.size
         self.late_state_bytes = 0 if frees_device else int(state)
+        self.late_host_bytes = int(state) - self.late_state_bytes
         self.effective: dict[str, Any] = {
             "engine": "deepspeed",
             "optimizer": type(self._sharded).__name__,

@@ -23,7 +23,7 @@ from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.optim.types import Layout, Storage
 from grpo_frontier.worker.predict import abridged
-from grpo_frontier.worker.predict.fake_tensors import FakeTensors
+from grpo_frontier.worker.predict.fake_tensors import GPU, FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
@@ -72,8 +72,9 @@ class TracedParts:
             release_memory=lambda device: trace.release(),
         )
 
-    def free_bytes(self, *_: Any) -> int:
-        return int(min(self._setting.room - self.trace.held[self.kernels is not None], 2**60))
+    def free_bytes(self, device: torch.device = GPU, *_: Any) -> int:
+        room = self._setting.host_room if self.kernels and device != GPU else self._setting.room
+        return int(min(room - self.trace.held[device == GPU], 2**60))
 
     def _is_traced(self) -> bool:
         return self.in_last_step
@@ -170,8 +171,8 @@ def _backing(spec: OffloadSpec, scratch: Path) -> Callable[[int], _NoCopies]:
 def _activation_offload(spec: OffloadSpec, on_cuda: bool, scratch: Path) -> Offload:
     """What would go into a file is dropped."""
 
-    def drop(tensor: Tensor) -> Fetch:
-        return partial(torch.empty_like, torch.empty_like(tensor, device="meta"), device="cpu")
+    def drop(flat: Tensor) -> Fetch:
+        return partial(torch.empty, len(flat), dtype=flat.dtype)
 
     in_file = spec.activations and not on_cuda
     return partial(saved_by, drop) if in_file else activation_offload(spec, on_cuda, scratch)

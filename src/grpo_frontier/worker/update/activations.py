@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec import OffloadSpec
@@ -29,10 +31,10 @@ def activation_offload(spec: OffloadSpec, on_cuda: bool, scratch: Path) -> Offlo
 
 
 def saved_on_host(pin_memory: bool) -> AbstractContextManager[object]:
-    def put_away(tensor: Tensor) -> Fetch:
-        host = torch.empty_like(tensor, device="cpu", pin_memory=pin_memory)
-        host.copy_(tensor, non_blocking=pin_memory)
-        return partial(host.to, tensor.device, non_blocking=pin_memory)
+    def put_away(flat: Tensor) -> Fetch:
+        host = torch.empty_like(flat, device="cpu", pin_memory=pin_memory)
+        host.copy_(flat, non_blocking=pin_memory)
+        return partial(host.to, flat.device, non_blocking=pin_memory)
 
     return saved_by(put_away)
 
@@ -41,33 +43,49 @@ def saved_on_host(pin_memory: bool) -> AbstractContextManager[object]:
 def _saved_in_file(folder: Path) -> Iterator[None]:
     end = 0
 
-    def put_away(tensor: Tensor) -> Fetch:
+    def put_away(flat: Tensor) -> Fetch:
         nonlocal end
-        dense = tensor if tensor.is_contiguous() else tensor.clone()  # it keeps the strides' order
-        write_tensor(file, _flat(dense), end)
-        end += dense.nbytes
-        return partial(fetch, torch.empty_like(dense, device="meta"), end - dense.nbytes)
-
-    def fetch(form: Tensor, offset: int) -> Tensor:
-        tensor = torch.empty_like(form, device="cpu")
-        read_tensor(file, _flat(tensor), offset)
-        return tensor
+        write_tensor(file, flat, end)
+        start, end, count, dtype = end, end + flat.nbytes, len(flat), flat.dtype
+        return lambda: read_tensor(file, torch.empty(count, dtype=dtype), start)
 
     with scratch_file(folder, 0) as file, saved_by(put_away):
         yield
 
 
-def _flat(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,))
+@dataclass
+class _Copy:
+    """Of values that several operators may save. It is fetched once, and kept for the last."""
+
+    fetch: Fetch
+    users: int = 0
+    fetched: Tensor | None = None
+
+    def take(self, form: Tensor) -> Tensor:
+        flat = self.fetch() if self.fetched is None else self.fetched
+        self.users -= 1
+        self.fetched = flat if self.users > 0 else None
+        return flat.as_strided(form.shape, form.stride())
 
 
 def saved_by(put_away: Callable[[Tensor], Fetch]) -> AbstractContextManager[object]:
-    """Like torch's `save_on_cpu`, but weights stay put: copying them would free nothing."""
+    """Like torch's `save_on_cpu`, but weights stay put, and shared values are copied only once."""
+    copies = WeakIdKeyDictionary()  # by the tensor that they are views of
 
     def pack(tensor: Tensor) -> Any:
-        is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+        base = tensor if tensor._base is None else tensor._base
         # A broadcast, such as attention's mask, would grow, and lose the alignment that it needs.
-        return tensor if is_weight or 0 in tensor.stride() else put_away(tensor.detach())
+        if isinstance(base, nn.Parameter) or 0 in tensor.stride():
+            return tensor
+        form = torch.empty_like(tensor, device="meta")
+        has_gaps = form.stride() != tensor.stride()
+        extent = (tensor.shape, tensor.stride()) if has_gaps else tensor.numel()
+        key = tensor._version, tensor.dtype, tensor.storage_offset(), extent
+        if key not in (known := copies.setdefault(base, {})):
+            dense = tensor.detach().clone() if has_gaps else tensor.detach()
+            known[key] = _Copy(put_away(dense.as_strided((dense.numel(),), (1,))))
+        known[key].users += 1
+        return partial(known[key].take, form)
 
     def unpack(packed: Tensor | Fetch) -> Tensor:
         return packed if isinstance(packed, Tensor) else packed()

@@ -24,6 +24,7 @@ from grpo_frontier.worker.runtime.world import World
 
 _TOKENS = 8  # activations are measured on this many, and on two and three times as many
 _USED_SHARE = 0.6  # the rest is for the backward pass's temporaries and the allocator's gaps
+_PINNED_SHARE = 0.3  # of the host's, as torch rounds each pinned block up to a power of two
 _HIDDEN_STATES = 6  # float32 tensors of a split sequence's that exist at once, as in the last norm
 _SAMPLING_LOGITS = 6  # float32 tensors of that size while tokens are drawn
 
@@ -41,6 +42,7 @@ class Footprint:
     # for each token of the whole sequence, which are 0 for a model that cannot split.
     in_chunk: int
     in_sequence: int
+    offloaded: int  # for each token, on the host beside a GPU
 
     @staticmethod
     def measure(policy: Policy, spec: RunSpec, longest_prompt: int) -> "Footprint":
@@ -57,13 +59,14 @@ class Footprint:
         on_cuda = embeddings.is_cuda
         layers = max(1, len(list(layers_of(policy.model))))
         in_chunk = activations // layers + (0 if on_cuda else 4 * longest)  # and a row of the mask
-        inputs = 0 if spec.offload.activations else layers * width * value_bytes
-        if spec.offload.activations:
-            fixed, activations = fixed // layers, activations // layers + 1
-        elif spec.train.activation_checkpointing:
-            fixed //= layers
-            activations = activations // layers + layers * width * value_bytes
+        inputs = layers * width * value_bytes
         attended = value_bytes * sum(kv * (r if on_cuda else 1) for kv, r in calls)
+        saved = activations + attended * longest_prompt // BLOCK_TOKENS
+        saved = inputs if spec.train.activation_checkpointing else saved
+        if spec.offload.activations:
+            fixed, activations, inputs = fixed // layers, activations // layers + 1, 0
+        elif spec.train.activation_checkpointing:
+            fixed, activations = fixed // layers, activations // layers + inputs
         if spec.offload.activations or spec.train.activation_checkpointing:
             attended //= layers
         head = policy.model.get_output_embeddings()
@@ -84,6 +87,7 @@ class Footprint:
             cache=cached * cache,
             in_chunk=in_chunk,
             in_sequence=(inputs + _HIDDEN_STATES * 4 * width) * policy.can_split,
+            offloaded=saved if on_cuda and spec.offload.activations else 0,
             sampling=_SAMPLING_LOGITS * 4 * vocab * sizing.slots(spec.train, spec.rollout),
         )
 
@@ -96,6 +100,10 @@ class Footprint:
             split = self._of_split_pass(spec, longest_prompt)
             fitting = min(fitting, _USED_SHARE * (left - split) / self.in_chunk)
         return max(0, int(fitting))
+
+    def tokens_on_host(self, free: int) -> int:
+        """How many can have their activations offloaded, if the host has so many bytes free."""
+        return max(0, int(_PINNED_SHARE * free / self.offloaded))
 
     def of_update(self, tokens: int, spec: RunSpec, longest_prompt: int) -> int:
         """The bytes that micro-batches of so many tokens need beside the engine's."""
@@ -139,6 +147,7 @@ def size_micro_batches(
     spec: RunSpec,
     footprint: Footprint,
     free: int,
+    free_on_host: int,
     longest_prompt: int,
     policy: Policy,
     world: World,
@@ -147,6 +156,8 @@ def size_micro_batches(
     """For `train.micro_batch_tokens=0`: the size that has room in so many `free` bytes."""
     key = "train.micro_batch_tokens"
     fitting = footprint.tokens_in(free, spec, longest_prompt)
+    if footprint.offloaded:
+        fitting = min(fitting, footprint.tokens_on_host(free_on_host))
     earlier = logger.folder.effective().get(key) if spec.resume else None
     longest = sizing.cache_length(spec.rollout, longest_prompt)
     mine = sizing.micro_batch_tokens(spec.train, longest, fitting, policy.on_cuda, earlier)
