@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from grpo_frontier.worker.optim.rounding import Stochastic
-from tests.gpu.host import DEVICE, ON_DEVICE, needs_bfloat16
+from tests.gpu.host import DEVICE, ON_DEVICE, REHEARSING, needs_bfloat16
 from tests.models import accumulate, fixed_rollouts, make_trainer, save_tiny, weights_of
 from tests.tensors import relative
 
@@ -59,6 +59,12 @@ def test_each_rule_makes_the_cpus_update(rule, changes, rounding, tmp_path):
         weights_change(make_trainer(tmp_path, changes | on), lr) for on in (ON_DEVICE, {})
     )
     assert relative(got, expected) < rounding
+
+
+@pytest.mark.skipif(REHEARSING, reason="needs a GPU")
+def test_8bit_adam_takes_its_kernel(tmp_path):
+    trainer = make_trainer(tmp_path, ON_DEVICE | {"optimizer.name": "adamw_8bit"})
+    assert trainer.engine.effective["optimizer.kernel"] == "triton"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

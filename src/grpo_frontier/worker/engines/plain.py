@@ -60,6 +60,7 @@ class PlainEngine:
         self.effective: dict[str, Any] = {
             "engine": "plain",
             "offload.moments_to_disk": spec.offload.moments_to_disk,
+            **optimizer.effective,
         }
 
         # Tied to the head, the embeddings' few rows of gradient can go straight into the head's.

@@ -7,7 +7,12 @@ from torch.optim.adamw import adamw
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.optim.types import Divisor, Optimizer, ParameterChunk, TensorType
 
-_EPSILON = 1e-8
+EPSILON = 1e-8
+
+
+def on_device(divisor: Divisor, device: torch.device) -> Tensor:
+    """Copying a number there would make the host wait for a GPU."""
+    return divisor if isinstance(divisor, Tensor) else torch.full((), float(divisor), device=device)
 
 
 class AdamW(Optimizer):
@@ -42,17 +47,17 @@ class AdamW(Optimizer):
             [],
             list(torch.full((len(chunks),), float(self.updates), device=device)),
             fused=True,
-            grad_scale=torch.as_tensor(divisor, device=device) if divides else None,
+            grad_scale=on_device(divisor, device) if divides else None,
             amsgrad=False,
             beta1=self._betas[0],
             beta2=self._betas[1],
             lr=lr,
             weight_decay=self._weight_decay,
-            eps=_EPSILON,
+            eps=EPSILON,
             maximize=False,
         )
 
     def for_deepspeed(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
-            parameters, betas=self._betas, eps=_EPSILON, weight_decay=self._weight_decay, fused=True
+            parameters, betas=self._betas, eps=EPSILON, weight_decay=self._weight_decay, fused=True
         )

@@ -6,7 +6,7 @@ import random
 import torch
 from torch import Tensor
 
-_PERIOD = 262_139  # draws for each update: a prime, so that no row or column repeats them
+PERIOD = 262_139  # draws for each update: a prime, so that no row or column repeats them
 _EXPONENT = 0x7F80_0000  # a float32's bits for it
 
 
@@ -22,17 +22,21 @@ class Draws:
         self._seed, self._bits = seed, bits
         self._update, self._table = -1, torch.empty(0)
 
-    def like(self, values: Tensor, update: int, first: int) -> Tensor:
-        """For flat values whose first has that index."""
+    def table(self, update: int, device: torch.device) -> Tensor:
+        """The draw of element i is at i modulo `PERIOD`."""
         if update != self._update:
             seed = random.Random(f"{self._seed}/{update}").getrandbits(32)
             generator = torch.Generator().manual_seed(seed)
-            whole = torch.randint(2**self._bits, (_PERIOD,), generator=generator)
-            self._update, self._table = update, (whole / 2**self._bits).to(values.device)
-        start = first % _PERIOD
+            whole = torch.randint(2**self._bits, (PERIOD,), generator=generator)
+            self._update, self._table = update, (whole / 2**self._bits).to(device)
+        return self._table
+
+    def like(self, values: Tensor, update: int, first: int) -> Tensor:
+        """For flat values whose first has that index."""
+        start = first % PERIOD
         stop = start + len(values)
-        if stop > len(self._table):
-            self._table = self._table[:_PERIOD].repeat(-(-stop // _PERIOD))
+        if stop > len(self.table(update, values.device)):
+            self._table = self._table[:PERIOD].repeat(-(-stop // PERIOD))
         return self._table[start:stop]
 
 

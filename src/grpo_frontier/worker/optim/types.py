@@ -92,6 +92,7 @@ class Optimizer(ABC):
     granule = 1
     updates = 0  # steps taken
     rounding = Rounding()
+    effective: Mapping[str, str] = {}  # its settings that took effect, once it is attached
     storage: Storage
 
     @abstractmethod

@@ -21,10 +21,12 @@ from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.reference import make_reference
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.optim import Optimizer
+from grpo_frontier.worker.optim.adamw_8bit import AdamW8bit
 from grpo_frontier.worker.optim.types import Layout, Storage
 from grpo_frontier.worker.predict import abridged
 from grpo_frontier.worker.predict.fake_tensors import GPU, FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
+from grpo_frontier.worker.predict.libraries import nothing
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.predict.traced_model import traced_policy
@@ -90,6 +92,9 @@ class TracedParts:
     ) -> Engine:
         shapes = {name: w.shape for name, w in policy.named_parameters() if w.requires_grad}
         self._fakes.weight_shapes = set(map(tuple, shapes.values()))
+
+        if self.kernels and isinstance(optimizer, AdamW8bit):
+            optimizer.choose_kernel = lambda _: nothing  # Triton's works in place
 
         def place_few(state: Layout) -> Storage:
             return abridged.AbridgedStorage(place(state), shapes)
