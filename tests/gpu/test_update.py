@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from grpo_frontier.worker.optim import make_optimizer
 from grpo_frontier.worker.optim.rounding import Stochastic
+from grpo_frontier.worker.optim.storage import MemoryStorage, OnHost, StreamedStorage
+from grpo_frontier.worker.optim.types import Gradients
 from tests.gpu.host import DEVICE, ON_DEVICE, REHEARSING, needs_bfloat16
-from tests.models import accumulate, fixed_rollouts, make_trainer, save_tiny, weights_of
+from tests.models import accumulate, fixed_rollouts, make_trainer, quick_spec, save_tiny, weights_of
 from tests.tensors import relative
 
 pytestmark = pytest.mark.rehearsed
@@ -59,6 +62,31 @@ def test_each_rule_makes_the_cpus_update(rule, changes, rounding, tmp_path):
         weights_change(make_trainer(tmp_path, changes | on), lr) for on in (ON_DEVICE, {})
     )
     assert relative(got, expected) < rounding
+
+
+@pytest.mark.parametrize("rule", ["adamw", "adamw_8bit"])
+@pytest.mark.parametrize("pins", [True, False])
+def test_state_on_the_host_gives_resident_states_bits_though_the_device_lags(rule, pins):
+    def trained(place):
+        weights = torch.zeros(2**22, device=DEVICE)
+        optimizer = make_optimizer(quick_spec({"optimizer.name": rule}))
+        optimizer.attach({"w": weights}, lambda layout: place(layout, optimizer.granule))
+        update = optimizer.update
+
+        def late(*given):
+            if not REHEARSING:
+                torch.cuda._sleep(10**6)
+            update(*given)
+
+        optimizer.update = late
+        for step in (1, 2, 3):
+            gradient = (step * torch.arange(2.0**22, device=DEVICE)).sin()
+            optimizer.step(Gradients({"w": gradient}, 2.0), 0.01)
+        return weights
+
+    device = torch.device(DEVICE)
+    on_host = trained(lambda layout, size: StreamedStorage(layout, device, OnHost, 2, size, pins))
+    assert torch.equal(on_host, trained(lambda layout, _: MemoryStorage(layout, device)))
 
 
 @pytest.mark.skipif(REHEARSING, reason="needs a GPU")

@@ -1,5 +1,6 @@
 """Each update rule against an implementation that shares no code with it."""
 
+import threading
 from functools import partial
 
 import pytest
@@ -145,8 +146,30 @@ def test_where_state_is_kept_and_in_what_order_weights_step_changes_no_bit(name,
         torch.testing.assert_close(other, usual, rtol=0, atol=0)
 
 
+def test_the_next_window_is_read_while_one_is_updated_and_a_failed_write_is_raised():
+    second_is_read = threading.Event()
+
+    class Watched(OnHost):
+        def read(self, into, offset):
+            super().read(into, offset)
+            if offset:
+                second_is_read.set()
+
+        def write(self, values, offset):
+            if offset:
+                raise OSError("the disk is full")
+
+    weights = {"w": torch.zeros(2**17)}  # its moments fill both halves
+    windows = attached("adamw", weights, place=partial(streamed, Watched)).storage.windows()
+    next(windows)
+    assert second_is_read.wait(30)
+    next(windows)
+    with pytest.raises(OSError, match="full"):
+        next(windows)
+
+
 def test_8bit_state_passes_through_the_buffer_in_parts():
     optimizer = attached("adamw_8bit", {"w": torch.zeros(2**21)}, place=partial(streamed, OnHost))
     sizes = [sum(t.nbytes for t in w[0].state.values()) for w in optimizer.storage.windows()]
-    assert max(sizes) <= 2**20
+    assert max(sizes) <= 2**20 / 2
     assert sum(sizes) == 2.125 * 2**21

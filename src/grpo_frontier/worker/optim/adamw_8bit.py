@@ -79,7 +79,8 @@ class AdamW8bit(AdamW):
             draws = (each.table(self.updates, weights.device) for each in self._draws)
             rates = lr * self._weight_decay, lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
             numbers = len(weights), first % PERIOD, 1 - beta1, 1 - beta2, *map(float, rates)
-            return self._kernel(*tensors, *stored_mean, *stored_root, *draws, *numbers)
+            self._kernel(*tensors, *stored_mean, *stored_root, *draws, *numbers)
+            return
         mean = _decode(*stored_mean)[: len(weights)]
         square = _decode(*stored_root)[: len(weights)].square_()
         moments = {"exp_avg": mean, "exp_avg_sq": square}

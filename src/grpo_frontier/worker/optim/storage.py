@@ -6,8 +6,11 @@ Either way, the tensors of one name and dtype lie end to end in one flat array.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +20,10 @@ from grpo_frontier.worker.optim.types import Layout, Optimizer, Span, Storage
 from grpo_frontier.worker.runtime.scratch import read_tensor, scratch_file, write_tensor
 
 _Array = tuple[str, torch.dtype]
+_Extents = dict[_Array, range]
+_Buffers = dict[_Array, Tensor]
 _WHOLE = slice(None)
+_HALVES = slice(0, None, 2), slice(1, None, 2)  # the windows that each takes
 
 
 class _Place(NamedTuple):
@@ -97,7 +103,11 @@ class OnHost:
 
 
 class StreamedStorage:
-    """State is cut to fit the buffer between blocks of `granule` elements, or with None not cut."""
+    """The buffer has two halves, which windows take in turn: one is updated while the other is
+    written back and filled again.
+
+    State is cut to fit a half between blocks of `granule` elements, or with None not cut.
+    """
 
     def __init__(
         self,
@@ -113,33 +123,50 @@ class StreamedStorage:
         self._arrays = {key: backing(n * key[1].itemsize) for key, n in sizes.items()}
         choices = {None: self._places} | {name: {name: own} for name, own in self._places.items()}
         self._windows = {
-            only: list(_windows(places, buffer_mib * 2**20, granule))
+            only: list(_windows(places, buffer_mib * 2**20 // 2, granule))
             for only, places in choices.items()
         }
-        longest: Counter[_Array] = Counter()
-        for window in (window for windows in self._windows.values() for window in windows):
-            longest |= Counter({key: len(run) for key, run in _extents(window).items()})
-        pinned = pin_memory and device.type == "cuda"
-        self._buffers = {
-            key: torch.empty(longest[key], dtype=key[1], pin_memory=pinned) for key in sizes
-        }
+        on_cuda = device.type == "cuda"
+        self._streams = [torch.cuda.Stream(device) if on_cuda else None for _ in _HALVES]
+        self._halves = [
+            _buffers(
+                [window for each in self._windows.values() for window in each[half]],
+                pin_memory=pin_memory and on_cuda,
+            )
+            for half in _HALVES
+        ]
         kept = (tensor for array in self._arrays.values() for tensor in array.resident)
-        self.resident = [*self._buffers.values(), *kept]
+        self.resident = [*(buffer for half in self._halves for buffer in half.values()), *kept]
 
     def windows(self, only: str | None = None) -> Iterator[list[Span]]:
+        windows, halves = self._windows[only], self._halves
+        if self._device != torch.device("cpu"):
+            halves = [_buffers(windows[half], device=self._device) for half in _HALVES]
+        for stream in filter(None, self._streams):  # earlier work may still use that memory
+            stream.wait_stream(torch.cuda.current_stream())
+        extents = [*map(_extents, windows), {}, {}]
         # A file and a thread for each array, since writers of one file wait for each other.
-        with ThreadPoolExecutor(max(1, len(self._arrays))) as threads:
-            for window in self._windows[only]:
-                extents = _extents(window)
-                arrays = [self._arrays[key] for key in extents]
-                hosts = [self._buffers[key][: len(run)] for key, run in extents.items()]
-                offsets = [run.start * key[1].itemsize for key, run in extents.items()]
-                list(threads.map(lambda array, *at: array.read(*at), arrays, hosts, offsets))
-                loaded = {key: h.to(self._device) for key, h in zip(extents, hosts, strict=True)}
-                yield [_span(part, loaded, extents) for part in window]
-                for host, updated in zip(hosts, loaded.values(), strict=True):
-                    host.copy_(updated)  # on a CPU they are one tensor, and this does nothing
-                list(threads.map(lambda array, *at: array.write(*at), arrays, hosts, offsets))
+        with ThreadPoolExecutor(max(1, 2 * len(self._arrays))) as threads:
+
+            def swap(half: int, done: _Extents, wanted: _Extents) -> Iterator[None]:
+                return threads.map(partial(self._swap, half, done, wanted), done | wanted)
+
+            swaps = [swap(half, {}, extents[half]) for half in (0, 1)]
+            for number, window in enumerate(windows):
+                half, own = number % 2, extents[number]
+                list(swaps[half])
+                with _copied(self._halves[half], halves[half], own, self._streams[half]):
+                    yield [_span(part, halves[half], own) for part in window]
+                swaps[half] = swap(half, own, extents[number + 2])
+            list(chain(*swaps))
+
+    def _swap(self, half: int, done: _Extents, wanted: _Extents, key: _Array) -> None:
+        if stream := self._streams[half]:
+            stream.synchronize()
+        array, buffer = self._arrays[key], self._halves[half][key]
+        for move, extents in ((array.write, done), (array.read, wanted)):
+            if run := extents.get(key):
+                move(buffer[: len(run)], run.start * buffer.itemsize)
 
     def read(self, parameter: str, name: str) -> Tensor:
         (shape, dtype), at = self._layout[parameter][name], self._places[parameter][name]
@@ -204,15 +231,43 @@ def _cut(place: _Place, first: int, count: int, units: int) -> _Place:
     return _Place(place.array, place.start + first * size, place.start + (first + count) * size)
 
 
-def _extents(window: list[_Part]) -> dict[_Array, range]:
+def _extents(window: list[_Part]) -> _Extents:
     """The run of each array that a window covers."""
-    extents: dict[_Array, range] = {}
+    extents: _Extents = {}
     for array, start, stop in (place for part in window for place in part.places.values()):
         extents[array] = range(extents[array].start if array in extents else start, stop)
     return extents
 
 
-def _span(part: _Part, loaded: dict[_Array, Tensor], extents: dict[_Array, range]) -> Span:
+def _buffers(windows: list[list[_Part]], **options: Any) -> _Buffers:
+    """With room for any one of those windows."""
+    longest: Counter[_Array] = Counter()
+    for window in windows:
+        longest |= Counter({key: len(run) for key, run in _extents(window).items()})
+    return {key: torch.empty(size, dtype=key[1], **options) for key, size in longest.items()}
+
+
+@contextmanager
+def _copied(
+    host: _Buffers, device: _Buffers, extents: _Extents, stream: torch.cuda.Stream | None
+) -> Iterator[None]:
+    """To the device and back, on a stream that runs beside the other half's copies and update."""
+
+    def copy(target: _Buffers, source: _Buffers) -> None:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            for key, run in extents.items() if target is not source else ():
+                target[key][: len(run)].copy_(source[key][: len(run)], non_blocking=True)
+
+    copy(device, host)
+    if stream:
+        torch.cuda.current_stream().wait_stream(stream)
+    yield
+    if stream:
+        stream.wait_stream(torch.cuda.current_stream())
+    copy(host, device)
+
+
+def _span(part: _Part, loaded: _Buffers, extents: _Extents) -> Span:
     state = {
         name: loaded[array].narrow(0, start - extents[array].start, stop - start)
         for name, (array, start, stop) in part.places.items()
