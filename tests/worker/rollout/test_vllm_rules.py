@@ -10,8 +10,10 @@ from peft import LoraConfig, get_peft_model
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.worker.rollout.samplers import Request
-from grpo_frontier.worker.rollout.samplers.vllm import arguments, weights
+from grpo_frontier.worker.rollout.samplers.sampling import choose
+from grpo_frontier.worker.rollout.samplers.vllm import arguments, engine, truncation, weights
 from tests.models import make_trainer, plain_model, quick_spec, save_tiny
+from tests.operators import NoHostSync
 
 CONFIG = SimpleNamespace(
     num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, head_dim=32
@@ -69,6 +71,29 @@ def test_a_request_has_its_own_seed_and_the_runs_truncation():
     assert one["seed"] == again["seed"] != other["seed"]
     assert (one["top_p"], one["top_k"], one["max_tokens"]) == (0.9, 7, 5)
     assert (one["stop_token_ids"], one["detokenize"], greedy["temperature"]) == ([9], False, 0)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9), (1, 1), (50, 1), (50, 0.8), (9999, 0.5)])
+def test_the_kept_mass_is_the_native_samplers_and_costs_no_setting_of_vllms(top_k, top_p):
+    changes = {"rollout.top_k": top_k, "rollout.top_p": top_p}
+    rollout, spreads = quick_spec(changes).rollout, torch.tensor([[0.1], [1], [3], [10]])
+    logits = spreads * torch.randn(4, 5000, generator=torch.Generator().manual_seed(0))
+    with NoHostSync():
+        got = truncation.kept_mass(logits, rollout)
+    expected = choose(logits, torch.zeros(4, 1), rollout)[:, 0, 2].float()
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-5 if top_k else 1 / 1024)
+    assert given(changes) == given()
+
+
+def test_only_the_assertion_about_the_cards_free_memory_is_ignored_in_sleep():
+    def sleep(level):
+        raise AssertionError("Memory usage increased after sleeping." if level == 2 else "another")
+
+    worker = SimpleNamespace(sleep=sleep)
+    engine.allow_sleep_on_a_shared_gpu(worker)
+    worker.sleep(level=2)
+    with pytest.raises(AssertionError, match="another"):
+        worker.sleep(level=1)
 
 
 @pytest.mark.parametrize(

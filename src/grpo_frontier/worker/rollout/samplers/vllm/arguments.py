@@ -32,10 +32,6 @@ def sleeps(spec: RunSpec, on_cuda: bool) -> bool:
     return on_cuda and not spec.rollout.keep_cache
 
 
-def truncates(rollout: RolloutSpec) -> bool:
-    return bool(rollout.top_k) or rollout.top_p < 1
-
-
 def capture_sizes(spec: RunSpec) -> tuple[list[int], list[int]]:
     """The requests of each decode graph, and the tokens of each prefill graph."""
     buckets = plan_buckets(spec.cuda_graph, sizing.slots(spec.train, spec.rollout))
@@ -81,9 +77,6 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         raise cannot_honour("rollout.keep_cache=false", "can free its memory only on a GPU")
     longest = sizing.cache_length(rollout, sizes.longest_prompt)
     decodes, prefills = capture_sizes(spec)
-    # The kept mass is a mean over rows of logits, so then each row must give a token. A part of a
-    # prompt gives none, and nor does the step that vLLM schedules ahead of a sequence's end.
-    exact_rows = truncates(rollout)
     arguments = {
         "load_format": "dummy",  # every weight comes from the trainer
         "skip_tokenizer_init": True,
@@ -95,7 +88,7 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         "logprobs_mode": "raw_logprobs",
         "max_model_len": longest,
         "max_num_seqs": slots,
-        "max_num_batched_tokens": max(_STEP_TOKENS, slots, *prefills, longest if exact_rows else 0),
+        "max_num_batched_tokens": max(_STEP_TOKENS, slots, *prefills),
         "enable_prefix_caching": spec.train.share_prefixes,
         "block_size": BLOCK_TOKENS,
         "kv_cache_dtype": "fp8" if rollout.cache_dtype == "float8" else "auto",
@@ -105,8 +98,6 @@ def engine_arguments(spec: RunSpec, sizes: Sizes) -> dict[str, Any]:
         "enable_sleep_mode": sleeps(spec, sizes.on_cuda),
         "enforce_eager": not (decodes and sizes.on_cuda),
     }
-    if exact_rows:
-        arguments |= {"enable_chunked_prefill": False, "async_scheduling": False}
     if not arguments["enforce_eager"]:
         arguments["compilation_config"] = {
             "decode_cudagraph_capture_request_sizes": decodes,

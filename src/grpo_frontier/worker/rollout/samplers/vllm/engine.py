@@ -28,8 +28,9 @@ _SETTINGS = {
 def import_vllm(on_cuda: bool) -> Any:
     if importlib.util.find_spec("vllm") is None:
         raise BadInput(
-            "sampler=vllm needs vLLM, which is not installed. In a clone of this project, run: "
-            "pip install '.[vllm]'"
+            "sampler=vllm needs vLLM, which is not installed. It would replace this torch with its "
+            "own, so give it a new environment. In a clone of this project, run: python3 -m venv "
+            ".venv-gpu-vllm && . .venv-gpu-vllm/bin/activate && pip install '.[vllm]'"
         )
     os.environ.update(_SETTINGS)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -65,6 +66,8 @@ class Engine:
             self._llm = self._vllm.LLM(folder, distributed_executor_backend=executor, **arguments)
             self._stream = torch.cuda.current_stream() if on_cuda else None  # it may make another
         (self.model,) = self._llm.apply_model(lambda model: model)
+        if self._sleeps:
+            self._llm.collective_rpc(allow_sleep_on_a_shared_gpu)
         self.version = self._vllm.__version__
 
     def transform_logits(self, transform: Callable[[Tensor], Tensor]) -> None:
@@ -128,6 +131,23 @@ class Engine:
             torch.cuda.empty_cache()
             self._llm.wake_up([tag])
             gpu_memory.set_unmapped(*_unmapped())
+
+
+def allow_sleep_on_a_shared_gpu(worker: Any) -> None:
+    """Once it is asleep, vLLM asserts that the whole card has no less free memory than before.
+
+    Another process on the card can make that false, and vLLM would not record that it sleeps.
+    """
+    sleep = worker.sleep
+
+    def tolerant(level: int) -> None:
+        try:
+            sleep(level=level)
+        except AssertionError as error:
+            if "Memory usage increased" not in str(error):
+                raise
+
+    worker.sleep = tolerant
 
 
 def _saved(config: Any, parent: Path) -> str:

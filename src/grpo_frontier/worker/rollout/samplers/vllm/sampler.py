@@ -15,16 +15,16 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.sampler import cannot_honour
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
-from grpo_frontier.worker.rollout.samplers.sampling import choose
 from grpo_frontier.worker.rollout.samplers.types import Request
-from grpo_frontier.worker.rollout.samplers.vllm import arguments, weights
+from grpo_frontier.worker.rollout.samplers.vllm import arguments, truncation, weights
 from grpo_frontier.worker.rollout.samplers.vllm.engine import Engine
 from grpo_frontier.worker.runtime.machine import MIB
 from grpo_frontier.worker.types import Completion, MicroBatch
 
 _CHECKED_PROMPT, _CHECKED_TOKENS = 4, 16
 # In nats. Rounding stays far below these, and a weight in the wrong place goes far above.
-_MOST_GAP_FLOAT32, _MOST_GAP_ROUNDED = 0.01, 0.5
+# On a GPU, its Triton kernels multiply float32 in TF32, which has 3 bits more than bfloat16.
+_MOST_GAP_FLOAT32, _MOST_GAP_TF32, _MOST_GAP_ROUNDED = 0.01, 0.1, 0.5
 
 
 class StaleWeights(RuntimeError):
@@ -151,9 +151,8 @@ class VllmSampler:
         if self._scale != 1:
             logits = logits.float()
             logits = (logits - logits.amax(1, keepdim=True)).mul_(self._scale)
-        if arguments.truncates(self._spec.rollout):
-            no_noise = logits.new_zeros(len(logits), 1, dtype=torch.float32)
-            self._kept.append(choose(logits.float(), no_noise, self._spec.rollout)[:, 0, 2])
+        if truncation.truncates(self._spec.rollout):
+            self._kept.append(truncation.kept_mass(logits, self._spec.rollout))
         return logits
 
     def _checksum_problem(self, sent: dict[str, Tensor]) -> str | None:
@@ -182,6 +181,7 @@ class VllmSampler:
         ours = logits.log_softmax(0).cpu()
         gap = (ours[list(theirs)] - torch.tensor(list(theirs.values()))).abs().mean().item()
         is_exact = self._spec.model.dtype == "float32" and self._spec.rollout.cache_dtype == "same"
-        if gap <= (_MOST_GAP_FLOAT32 if is_exact else _MOST_GAP_ROUNDED) or ours.isnan().any():
+        exact_gap = _MOST_GAP_TF32 if self._policy.on_cuda else _MOST_GAP_FLOAT32
+        if gap <= (exact_gap if is_exact else _MOST_GAP_ROUNDED) or ours.isnan().any():
             return None  # a model that has diverged is reported as that, by its first token
         return f"gives log-probs that are {gap:.2g} from the trainer's"
