@@ -23,7 +23,10 @@ from grpo_frontier.spec.prediction import (
 )
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.model import shapes, varlen
+from grpo_frontier.worker.model.attention import attend
+from grpo_frontier.worker.predict.fake_tensors import GPU, FakeTensors
 from grpo_frontier.worker.predict.predictor import Predictor
+from grpo_frontier.worker.predict.trace import Kind, Trace
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
@@ -113,6 +116,25 @@ def test_attention_of_variable_length_is_traced_only_if_torch_has_its_arguments(
     prediction = Predictor(spec, find_card("L4")).predict(spec)
     assert prediction.effective["model.dtype"] == "bfloat16"
     assert prediction.summary[PEAK] > 0
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("is_varlen", [False, True])
+def test_attentions_backward_pass_takes_the_scratch_that_flash_does(is_varlen, deterministic):
+    fakes, options = FakeTensors(Trace()), {"device": GPU, "dtype": torch.bfloat16}
+    fakes.deterministic = deterministic
+    with fakes:
+        states = [torch.empty(1000, n, 80, **options).requires_grad_() for n in (16, 4, 4)]
+        if is_varlen:
+            offsets = torch.empty(3, dtype=torch.int32, device=GPU)
+            output = varlen.kernel()(*states, offsets, offsets, 500, 500, enable_gqa=True)
+        else:
+            output = attend(*(x.transpose(0, 1)[None] for x in states), None, None)
+        output.backward(torch.empty_like(output))
+    sizes = [block.nbytes for kind, block in fakes.trace.events if kind is Kind.ALLOCATE]
+    rows, copies = (1000 + 2 * 128, 6) if is_varlen else (1024, 12)
+    sums = [4 * rows * 16, 4 * rows * 16 * 96 * (copies if deterministic else 1)]
+    assert sizes[sizes.index(sums[1]) - 1 :][:4] == [*sums, *[2 * 1000 * 16 * 80] * 2]
 
 
 def test_a_reference_is_on_the_gpu_or_on_the_host_and_only_a_local_host_is_a_limit(model):

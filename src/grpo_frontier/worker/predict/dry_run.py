@@ -31,6 +31,7 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
         vocab=setting.source.vocab_size,
         workspace=workspace_bytes(card) if card else 0,
     )
+    fakes.deterministic = spec.deterministic
     parts = TracedParts(setting, fakes)
     with short_run(traced, GPU if card else HOST) as (stand_ins, *given):
         stand_ins.for_fake_tensors(trace)

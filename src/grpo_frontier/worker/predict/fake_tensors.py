@@ -60,6 +60,7 @@ class FakeTensors(TorchDispatchMode):
         self.trace, self._real_below = trace, real_below
         self._vocab, self._workspace = vocab, workspace
         self.weight_shapes: set[tuple[int, ...]] = set()
+        self.deterministic = False  # whether a GPU would take the kernels that repeat
         self._first = self._next = _zeros()
         self._blocks: dict[int, Block] = {}  # by address
         self._handles: set[tuple[bool, bool]] = set()
@@ -126,7 +127,9 @@ class FakeTensors(TorchDispatchMode):
             results = own[0] if len(own) == 1 else tuple(own) or None
         held = [
             self.trace.allocate(nbytes, on_gpu)
-            for nbytes in operators.temporaries(func, args, on_gpu, self.block_of)
+            for nbytes in operators.temporaries(
+                func, args, on_gpu, self.block_of, self.deterministic
+            )
             if nbytes >= _PAGE
         ]
         for block in held:

@@ -10,6 +10,7 @@ aten = torch.ops.aten
 
 PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}  # those that cuBLAS takes
 _ELEMENTWISE = {aten.add, aten.add_, aten.sub, aten.sub_, aten.mul, aten.mul_, aten.div, aten.div_}
+_MOST_MULTIPROCESSORS = 192  # of any GPU
 
 
 def is_opened(func: Any, on_gpu: bool) -> bool:
@@ -33,7 +34,7 @@ def on_meta(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def temporaries(
-    func: Any, args: Any, on_gpu: bool, is_dense: Callable[[Tensor], Any]
+    func: Any, args: Any, on_gpu: bool, is_dense: Callable[[Tensor], Any], deterministic: bool
 ) -> Iterator[int]:
     """The bytes that it holds only while it runs."""
     if func.overloadpacket in _ELEMENTWISE and not on_gpu:
@@ -42,3 +43,28 @@ def temporaries(
         if len(operands) == 2 and operands[0].dtype != operands[1].dtype:
             common = torch.promote_types(operands[0].dtype, operands[1].dtype)
             yield from (x.numel() * common.itemsize for x in operands if x.dtype != common)
+    elif func.name() == "torch_attn::_varlen_attn_backward":
+        query, key, sequences = args[1], args[2], len(args[6]) - 1
+        yield from _flash_backward(
+            query, key, sequences, len(query) + 128 * sequences, deterministic
+        )
+    elif on_gpu and func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+        query, key = (states.transpose(1, 2) for states in args[1:3])
+        rows = query.shape[1] + -query.shape[1] % 128
+        yield from _flash_backward(query, key, len(query), len(query) * rows, deterministic)
+
+
+def _flash_backward(
+    query: Tensor, key: Tensor, sequences: int, rows: int, deterministic: bool
+) -> Iterator[int]:
+    """As in torch's `flash_api.cpp`, for states [..., heads, size] and padded `rows` of queries.
+
+    The memory-efficient kernel sums the queries' gradient in about as much.
+    """
+    (heads, size), kv_heads = query.shape[-2:], key.shape[-2]
+    # For repeatable sums, each block of threads adds into its own copy.
+    copies = -(-_MOST_MULTIPROCESSORS // (sequences * heads)) if deterministic else 1
+    yield 4 * rows * heads
+    yield 4 * rows * heads * (size + -size % (32 if size <= 128 else 64)) * copies
+    if heads != kv_heads:  # the gradients of keys and of values, for each head of queries
+        yield from [key.nbytes * heads // kv_heads] * 2
