@@ -1,8 +1,9 @@
 """Whole runs as a GPU user starts them, at Qwen3-0.6B's shape with random weights."""
 
 import pytest
+import torch
 
-from tests.gpu.host import GPU, MINIMAL, REHEARSING, needs_gib, run
+from tests.gpu.host import GPU, HAS_BFLOAT16, MINIMAL, REHEARSING, needs_gib, run
 from tests.runs import curve
 
 SHAPE = {
@@ -33,5 +34,8 @@ def test_a_preset_trains_with_the_kernel_and_graphs_and_samples_what_it_scores(p
     if not REHEARSING:
         assert result.effective["model.dtype"] in ("bfloat16", "float16")
         assert result.effective["head.kernel"] == "triton"
+        if HAS_BFLOAT16 and torch.__version__ >= (2, 13):
+            assert result.effective["rollout.attention"] == "flash"
+            assert "flash" in result.effective["update.attention"]
         assert result.summary["cuda_graph/captured"] > 0
         assert not any("suit a CPU" in notice for notice in result.notices)

@@ -62,6 +62,7 @@ class Run:
         with meters.phase("load"):
             self.trainer = assemble(spec, world, logger, make)
         self.spec = self.trainer.spec
+        self.attention: set[str] = set()  # the kernels that the updates have taken
         if self.trainer.streams:
             meters.totals = self.trainer.policy.origin.store.totals
         self.stop = SafeStop(
@@ -91,7 +92,8 @@ class Run:
                 self.stop.save()
             evaluations.after_step(step)
         self.logger.sum_up()
-        self.logger.emit("setup", effective=self.trainer.collector.sampler.effective)
+        attention = {"update.attention": " ".join(sorted(self.attention))}
+        self.logger.emit("setup", effective=self.trainer.collector.sampler.effective | attention)
         if train.save_model:
             self.save_model()
         if self.stop.has_unsaved and checkpoints.is_due_at_the_end():
@@ -126,6 +128,7 @@ class Run:
                 objective = updater.build_objective(batch)
                 outcomes.append(updater.backward(batch, objective, lr, self.meters.expect))
                 batch = replace(batch, old=outcomes[-1].old)
+                self.attention |= outcomes[-1].attention
             with phase("optimizer"):
                 norms.append(engine.step(lr))
             _require_finite(norms[-1], step, self.spec)

@@ -15,6 +15,7 @@ Variables that steer it:
   SCRIPTED_STATE_AT_LOAD  MiB of optimizer state allocated at load, as the plain engine does
   SCRIPTED_LARGEST   the tokens of the largest micro-batch, to report
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
+  SCRIPTED_ATTENTION JSON: {"<seed>": the kernels that its update takes}
   SCRIPTED_FAULTS    JSON: {"<seed>": "exit" | "kill" | "orphan" | "refuse" | "deaf" | "raise"}
   SCRIPTED_PREVIEW   "exit" or "kill": how the process behind `preview` or `predict` dies
   SCRIPTED_PREDICTED a factor by which predictions are wrong
@@ -126,6 +127,8 @@ def work(folder):
     gpu = os.environ.get("SCRIPTED_GPU")
     device = "cuda" if gpu else "cpu"
     folder.emit("setup", hardware={"device": device, "gpu": gpu}, effective={"device": device})
+    if attention := json.loads(os.environ.get("SCRIPTED_ATTENTION", "{}")).get(str(spec.seed)):
+        folder.emit("setup", effective={"update.attention": attention})
     budget = 1024 * (spec.budget.host_gib or spec.budget.device_gib or math.inf)
     done = 0
     if spec.resume:

@@ -236,6 +236,16 @@ def test_runs_that_share_a_device_are_marked(bare_lab, monkeypatch):
     assert "not comparable" in done.out
 
 
+@pytest.mark.parametrize(("gpu", "slower"), [("A", ["update.attention=sdpa"]), ("", [])])
+def test_a_setting_that_took_a_slower_kernel_for_its_device_is_marked(bare_lab, gpu, slower):
+    kernels = '{"0": "chunks flash", "1": "flash sdpa"}'
+    sweep = ("-m", "train.steps=1", "seed=0,1")
+    out = bare_lab.run(*sweep, SCRIPTED_ATTENTION=kernels, SCRIPTED_GPU=gpu).out
+    assert [trial.slower_kernels for trial in bare_lab.sweep().trials] == [[], slower]
+    assert ("† seed=1 took a slower kernel: update.attention=sdpa." in out) == bool(slower)
+    assert out.count("†") == 2 * len(slower)
+
+
 @pytest.mark.parametrize(
     ("one", "other", "apart"),
     [

@@ -317,3 +317,19 @@ def test_after_two_steps_only_a_probe_or_a_larger_micro_batch_empties_cudas_cach
     steps = {name: [n for n, x in enumerate(each, 1) if x] for name, each in emptied.items()}
     assert steps == {"rollout": [1, 2, 6], "optimizer": [1, 2, 4, 6]}
     assert not meters.keeps_cache
+
+
+@pytest.mark.parametrize(
+    ("changes", "taken"),
+    [
+        ({}, ("sdpa", "flash_on_cpu")),
+        ({"train.micro_batch_tokens": 16}, ("chunks", "flash_on_cpu")),
+        ({"train.share_prefixes": False}, ("sdpa", "sdpa")),
+    ],
+)
+def test_a_run_records_the_attention_kernels_that_it_took(changes, taken, tmp_path):
+    spec = quick_spec(changes | {"train.steps": 1, "probe.every": 0, "train.save_model": False})
+    cpu, folder = torch.device("cpu"), RunFolder(tmp_path)
+    Run(spec, World(cpu), RunLogger(folder, True), Meters(cpu, lambda phase: None)).run()
+    effective = folder.effective()
+    assert (effective["update.attention"], effective["rollout.attention"]) == taken

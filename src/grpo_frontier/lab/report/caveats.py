@@ -67,6 +67,9 @@ def of_section(analysis: Analysis) -> Iterator[str]:
             f"{count(shared, 'setting')} shared the device with another run. Those times are "
             "marked *, and decide nothing."
         )
+    slower = Counter(kernel for setting in finished for kernel in setting.trial.slower_kernels)
+    for kernel, settings in slower.items():
+        yield f"{count(settings, 'setting')} took a slower kernel: {kernel}."
     if uncaptured := sum(setting.time_doubt == UNCAPTURED for setting in finished):
         yield (
             f"{count(uncaptured, 'setting')} planned graphs and captured none, so what graphs gain "

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from grpo_frontier.lab.results.constraints import Constraint
+from grpo_frontier.lab.results.kernels import slower_kernels
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.results.work import work_of
 from grpo_frontier.records import RunResult
@@ -48,6 +49,7 @@ def judged(
         hardware=last.hardware,
         work=work_of(last.spec),
         shared_device=any(result.effective.get("shared_device") for result in results),
+        slower_kernels=slower_kernels(results),
     )
 
 

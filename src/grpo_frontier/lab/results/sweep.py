@@ -40,6 +40,7 @@ class Trial:
     at_edge: list[str] = field(default_factory=list)  # tuned keys whose best may lie further out
     setting: str | None = None  # its name in hydra.sweeper.compare
     predicted: dict[str, float] = field(default_factory=dict)  # never mixed into `summary`
+    slower_kernels: list[str] = field(default_factory=list)  # than its device's fastest
 
     @property
     def feasible(self) -> bool:

@@ -12,6 +12,7 @@ from grpo_frontier.lab.report import sources, terminal_answer
 from grpo_frontier.lab.report.analysis import Analysis, analyses
 from grpo_frontier.lab.report.measures import canonical
 from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.report.wording import some
 from grpo_frontier.lab.results.frontier import by_hardware
 from grpo_frontier.lab.results.sweep import NOT_EXACT, PREDICTED, SweepRecord, Trial
 from grpo_frontier.lab.runs.single import ending
@@ -128,6 +129,10 @@ def _tables(record: SweepRecord, analysed: list[Analysis]) -> None:
         say()
     if any(trial.shared_device for trial in record.trials):
         say("* It shared its device with another run, so its times are not comparable.")
+    for kernel in dict.fromkeys(k for trial in record.trials for k in trial.slower_kernels):
+        slow = [str(trial.name) for trial in record.trials if kernel in trial.slower_kernels]
+        which = "Every setting" if len(slow) == len(record.trials) else some(slow)
+        say(f"† {which} took a slower kernel: {kernel}.")
     if len(record.seeds) > 1:
         interval = "; ± is a 95% interval" if with_margins else ""
         say(f"Metrics are means over {len(record.seeds)} seeds{interval}.")
@@ -141,7 +146,7 @@ def _status(trial: Trial) -> str:
         status = f"oom in {trial.phase}"
     if trial.status == PREDICTED:
         status = "predicted not to fit"
-    return f"{status}*" if trial.shared_device else status
+    return status + "*" * trial.shared_device + "†" * bool(trial.slower_kernels)
 
 
 def _failure(trial: Trial) -> str:

@@ -103,6 +103,7 @@ class Policy(nn.Module):
         self.model, self.packed, self.has_linear_head = model, packed, transform is not None
         self.origin, self.placement = origin, Placement()
         self.fused_layers, self.can_split = FusedLayers(), False  # until `loading` has checked
+        self.attention_taken: set[str] = set()  # the kernels that its layouts have run
         self.device: torch.device = model.device
         self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
         self._transform = replace(
@@ -128,7 +129,7 @@ class Policy(nn.Module):
 
     def layout_of(self, tree: PrefixTree) -> Layout:
         """Attention over the tree, by a kernel that is chosen in the same way."""
-        return TreeLayout(tree, self.device, varlen_works)
+        return TreeLayout(tree, self.device, varlen_works, self.attention_taken)
 
     def chunks_of(self, tree: PrefixTree, size: int) -> list[Chunk]:
         return chunks_of(tree, size, self.device)

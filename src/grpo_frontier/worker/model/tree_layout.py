@@ -37,9 +37,16 @@ class _Block:
 class TreeLayout:
     """Each token attends to its ancestors, at a cost that follows the branches' own lengths."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device, has_varlen: HasVarlen) -> None:
+    def __init__(
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        has_varlen: HasVarlen,
+        taken: set[str] | None = None,
+    ) -> None:
         self._tree, self._device, self._has_varlen = tree, device, has_varlen
         copies = sum(len(path) for path, _ in tree.branches) / max(1, len(tree.tokens))
+        self._taken = set() if taken is None else taken  # it gets the names of the kernels
         self._may_be_one_call = copies <= _MOST_COPIES
 
     def __call__(self, call: Call) -> Tensor:
@@ -47,7 +54,9 @@ class TreeLayout:
         if self._may_be_one_call:
             sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
             if self._has_varlen(query.device, query.dtype, sizes):
+                self._taken.add("flash")
                 return self._branches(call)
+        self._taken.add("sdpa")
         return self._blocks(call)
 
     @cached_property

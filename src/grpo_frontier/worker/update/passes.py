@@ -31,6 +31,7 @@ class Outcome:
     largest_micro_batch: int  # in tokens
     epoch: int
     old: TokenStats  # the batch's own, and this pass's where the batch had none yet
+    attention: set[str]  # the kernels that this process took
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Updater:
         mine = self.my_micro_batches(rollouts, _indices(trained))
         mine, idle = self._in_lockstep(mine) if self.engine.lockstep else (mine, [])
         announce(mine)
+        self.policy.attention_taken.clear()  # of what sampling and scoring took
         for _ in self.engine.attempts(lr, len(mine) + len(idle)):
             losses, parts = self._accumulate(mine, objective)
         nothing = torch.zeros_like(objective.advantage)
@@ -88,7 +90,9 @@ class Updater:
         shares, sizes = zip(*self.world.gather([(loss, largest)]), strict=True)
         clipped = objective.is_clipped(stats.logp)[batch.members[rollouts.sequence_of_token]]
         share, old = float(clipped.float().mean()), _completed(batch.old, stats)
-        return Outcome(sum(shares), share, trained, max(sizes), batch.update.epoch, old)
+        taken = self.policy.attention_taken | {"chunks" for x in mine if x.is_split}
+        attention = taken if self.policy.packed else {self.policy.model.config._attn_implementation}
+        return Outcome(sum(shares), share, trained, max(sizes), batch.update.epoch, old, attention)
 
     def _accumulate(
         self, mine: list[MicroBatch], objective: Objective

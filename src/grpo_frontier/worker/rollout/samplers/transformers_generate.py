@@ -24,7 +24,12 @@ class TransformersSampler:
 
     @property
     def effective(self) -> dict[str, Any]:
-        return {"rollout.sampler": "eager", "cuda_graph.name": "none", "cuda_graph.captured": 0}
+        return {
+            "rollout.sampler": "eager",
+            "rollout.attention": self._policy.model.config._attn_implementation,
+            "cuda_graph.name": "none",
+            "cuda_graph.captured": 0,
+        }
 
     def sync_weights(self) -> None:
         """It runs the policy's own weights."""

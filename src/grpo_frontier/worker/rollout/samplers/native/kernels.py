@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -173,3 +173,14 @@ def kernel_for(
     expected = results(plain)
     right = (k for k in CANDIDATES[device.type] if varlen.agrees(partial(results, k), expected))
     return next(right, plain)
+
+
+def recording(choose: ChooseKernel, names: set[str]) -> ChooseKernel:
+    """The same choice, which also adds each kernel's name to `names`."""
+
+    def chosen(*given: Any) -> Kernel:
+        kernel = choose(*given)
+        names.add(kernel.__name__)
+        return kernel
+
+    return chosen

@@ -24,7 +24,7 @@ from grpo_frontier.worker.rollout.samplers.native.graphs import (
     CudaCapture,
     Graphs,
 )
-from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, kernel_for
+from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, kernel_for, recording
 from grpo_frontier.worker.rollout.samplers.native.schedule import Row, Scheduler, groups_of
 from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
 from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stopping
@@ -64,12 +64,14 @@ class NativeSampler:
         self._captures: dict[str, float] = {"cuda_graph/captured": 0}
         self.new_capture: Callable[[], Capture] | None = CudaCapture if policy.on_cuda else None
         self.choose_kernel: ChooseKernel = kernel_for
+        self._kernels: set[str] = set()
 
     @property
     def effective(self) -> dict[str, Any]:
         names = self._policy.fused_layers.names
         return {
             "rollout.sampler": "static",
+            "rollout.attention": " ".join(sorted(self._kernels)),
             "rollout.max_sequences": self._slots,
             "rollout.keep_cache": self._keep,
             "rollout.cache_tokens": self._cache_tokens,
@@ -162,7 +164,7 @@ class NativeSampler:
                 self._slots,
                 self._cache_tokens,
                 tokens,
-                self.choose_kernel,
+                recording(self.choose_kernel, self._kernels),
             )
         if self._prepared is None or copy_budget != self._prepared_budget:
             self._drop_copies()

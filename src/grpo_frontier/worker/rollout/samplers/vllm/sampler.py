@@ -76,8 +76,11 @@ class VllmSampler:
     @property
     def effective(self) -> dict[str, Any]:
         given, (decodes, prefills) = self._arguments, arguments.capture_sizes(self._spec)
+        layers = (x for x in self._engine.model.modules() if hasattr(x, "get_attn_backend"))
+        kernels = {layer.get_attn_backend().get_name().lower() for layer in layers}
         return {
             "rollout.sampler": "vllm",
+            "rollout.attention": " ".join(sorted(kernels)),
             "rollout.max_sequences": given["max_num_seqs"],
             "rollout.keep_cache": not given["enable_sleep_mode"],
             "sampler.version": self._engine.version,
