@@ -8,13 +8,10 @@ defaults:
   - override lora: r16
   - _self_
 
-task:
-  max_prompt_tokens: 64
-  eval_size: 0
 train:
   steps: 1
-  prompts: 2
-  micro_batch_tokens: 128  # every sequence is split
+  prompts: 1
+  micro_batch_tokens: 256  # every sequence is split
   save_model: false
 offload:
   activations: true
@@ -28,7 +25,7 @@ hydra:
   sweeper:
     compare:
       whole-cache: []
-      small-cache: [rollout.cache_tokens=3072]
+      small-cache: [rollout.cache_tokens=2816]
       float8: [rollout.cache_dtype=float8]
       window: [rollout.window=128]
     params:

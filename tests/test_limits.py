@@ -54,7 +54,8 @@ def test_the_table_has_each_limit_of_the_code():
         "Seconds of processor time for one comparison by math": equivalence._SECONDS,
     }
     assert limits.BY_KEY | named | in_a_cell | in_an_answer == STATED
-    in_code = [v for m in (limits, record) for k, v in vars(m).items() if k[0].isupper()]
+    names = vars(limits) | vars(record) | vars(json_rows)
+    in_code = [value for name, value in names.items() if name[0].isupper()]
     assert sorted(value for value in in_code if type(value) is int) == sorted(named.values())
 
 

@@ -299,7 +299,9 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "share", "higher"),
         Metric("rollout_is/kl", "mean(−d) over the tokens, for d = trainer − sampler log-prob",
                "nats"),
-        Metric("rollout_is/k3", "mean(eᵈ − d − 1)", "nats", "lower", Summary.MEAN),
+        Metric("rollout_is/k3", "mean(eᵈ − d − 1)", "nats", "lower"),
+        Metric("rollout_is/k3_mean", "`rollout_is/k3` over the run", "nats", "lower", Summary.MEAN,
+               curve="rollout_is/k3"),
         Metric("rollout_is/chi2", "mean(e²ᵈ) − 1", better="lower"),
     ),
 }

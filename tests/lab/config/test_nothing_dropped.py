@@ -25,7 +25,7 @@ def notes(done):
     [
         ("entropy.k=64", "entropy.k=64 has no effect without entropy=topk"),
         ("lora.alpha=8", "lora.alpha=8 has no effect without LoRA"),
-        ("offload.disk_dir=/scratch", "without offload=disk"),
+        ("offload.disk_dir=/scratch", "or the optimizer's state are offloaded"),
         ("offload.reference=true algo.beta=0.1 lora.rank=4", "and no LoRA"),
         ("task.split=test", "task.split=test has no effect with task=arithmetic"),
         ("sampler.memory_share=0.5", "has no effect without sampler=vllm."),

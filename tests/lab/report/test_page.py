@@ -217,6 +217,9 @@ def test_damaged_events_cost_only_the_curve(tmp_path, unrendered):
     assert plots_in(report(tmp_path)) == {"phases"}
 
 
+SEARCHED = {"head.name": "fused", "head.k": 64, "entropy.k": 64, "cuda_graph.name": "none"}
+
+
 def search(folder, runs):
     """A random search over every kind of key, with a fifth of its runs out of memory."""
     rng = random.Random(0)
@@ -230,6 +233,8 @@ def search(folder, runs):
             "train.lr": 10 ** rng.uniform(-6, -4),
             "budget.device_gib": 4,
         }
+        if index in (1, 2):  # two that differ in their length alone
+            changes = {"rollout.max_new_tokens": 16 * index, "budget.device_gib": 4} | SEARCHED
         sparse = changes["head.name"] == "sparse"
         for seed in (0, 1):
             summary = {
@@ -239,6 +244,7 @@ def search(folder, runs):
                 "memory/host_peak_mib": rng.uniform(2000, 4000),
                 "cuda_graph/planned": int(changes["cuda_graph.name"] == "linear"),
                 "rollout/padding_share": 0.2,
+                "rollout_is/k3_mean": 1e-9,
             }
             steps = [metrics | {"cuda_graph/steps/d8": 3} for metrics in LEARNING]
             costs = (2000 if sparse else 3000) * rng.uniform(0.99, 1.01), rng.uniform(4, 8)

@@ -10,7 +10,7 @@ from grpo_frontier.lab.report.measures import MEMORY, TIME
 from grpo_frontier.lab.report.plots.sheet import COLOURS, MARKERS, NUMBERS, Sheet
 from grpo_frontier.lab.report.settings import Setting
 
-_LENGTH, _MISMATCH = "rollout.max_new_tokens", "rollout_is/k3"
+_LENGTH, _MISMATCH = "rollout.max_new_tokens", "rollout_is/k3_mean"
 _PANELS = {MEMORY: "Peak memory (MiB)", TIME: "Step time (s)", _MISMATCH: "Mismatch (nats a token)"}
 _LOWEST = 1e-12  # a mismatch of 0 has no place on a log scale
 
