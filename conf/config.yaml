@@ -1,5 +1,5 @@
 # One run. Override any key on the command line: python run.py train.steps=5 head=chunked
-# spec/defaults.py has the rule for each key that says auto here.
+# spec/defaults.py has the rule for each key that says auto or by_device here.
 defaults:
   - schema
   - _self_
@@ -11,11 +11,14 @@ defaults:
   - head: fused
   - entropy: exact
   - offload: none
-  - cuda_graph: none
+  - cuda_graph: by_device
   - sampler: native
   - preset/micro_batch: null
   - preset: none
   - launch
+
+model:
+  dtype: by_device                 # float32, bfloat16, float16, or auto for the device's best; by_device is auto on a GPU, and float32 on a CPU
 
 task:
   eval_size: auto                  # held-out prompts, scored before and after training; 0 skips that, and null is all; auto is all of eval_path or eval_split, else 64
@@ -29,7 +32,7 @@ train:
   group_size: 8                    # completions per prompt
   updates_per_batch: 1             # passes over each batch; clipping acts from the second optimizer step
   mini_batches: 1                  # parts of a batch, each with an optimizer step of its own in every pass
-  micro_batch_tokens: 384          # tokens per forward pass, or 0 to size it from free memory; a longer sequence is split
+  micro_batch_tokens: by_device    # tokens per forward pass, or 0 to size it from free memory; a longer sequence is split; by_device is 0 on a GPU, and on a CPU 384, or 768 from 64 new tokens
   lr: auto                         # the peak learning rate; auto suits the optimizer, LoRA and the model's width
   schedule: constant               # constant, linear or cosine, after the warm-up
   warmup_steps: 0                  # steps over which the learning rate rises to lr

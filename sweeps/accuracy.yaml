@@ -6,6 +6,8 @@ defaults:
   - override task: digits  # still climbing at the end, so a slower rule ends lower
   - _self_
 
+model:
+  dtype: float32  # the baseline is exact on a GPU too
 # With answers of one token, a seed can lose all its entropy in a few steps and then learn no more.
 # That would hide any difference between settings, and these keep it from happening.
 algo:

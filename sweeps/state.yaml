@@ -5,6 +5,8 @@ defaults:
   - config
   - _self_
 
+model:
+  dtype: float32  # the baseline is exact on a GPU too
 task:
   eval_size: 0
 train:

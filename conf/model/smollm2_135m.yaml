@@ -1,5 +1,4 @@
 name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id, a model folder or a PEFT adapter
-dtype: float32                             # float32, bfloat16, float16, or auto for the device's best
 init: pretrained                           # pretrained, or random weights of the same shape
 trust_remote_code: false                   # allow Python code that comes with the model
 revision: null                             # a branch, tag or commit on the hub; null is the main branch

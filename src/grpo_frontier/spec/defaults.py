@@ -1,8 +1,8 @@
 """The value of each `auto`.
 
 The keys in `AUTOMATIC` follow from the other settings and the model's size. They get their values
-before a run is stored, so a stored run keeps them whatever a later release would choose. `resolve`
-settles what depends on the device, for the worker and the predictor alike.
+before a run is stored, so a stored run keeps them whatever a later release would choose. So do
+those in `by_device`. `resolve` settles what depends on the card, for worker and predictor alike.
 """
 
 import math
@@ -17,7 +17,8 @@ from grpo_frontier.spec.groups import CudaGraphSpec
 from grpo_frontier.spec.main_reward import main_reward
 from grpo_frontier.spec.run import RunSpec
 
-AUTO = "auto"
+AUTO, BY_DEVICE = "auto", "by_device"
+DEVICE_KEYS = ("model.dtype", "train.micro_batch_tokens", "cuda_graph.name")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,18 @@ AUTOMATIC: dict[str, Callable[[RunSpec, ModelSize], Any]] = {
 }
 
 
+def by_device(spec: RunSpec, on_gpu: bool) -> dict[str, Any]:
+    """The defaults of `DEVICE_KEYS`. On a GPU they are those of `preset=gpu`."""
+    # Each micro-batch computes its prompt again, so it should hold several completions.
+    tokens = 384 if spec.rollout.max_new_tokens < 64 else 768
+    must_repeat = spec.deterministic or spec.optimizer.in_backward  # whatever memory is free
+    return {
+        "model.dtype": AUTO if on_gpu else "float32",
+        "train.micro_batch_tokens": 0 if on_gpu and not must_repeat else tokens,
+        "cuda_graph.name": "linear" if on_gpu and spec.train.share_prefixes else "none",
+    }
+
+
 def resolve(spec: RunSpec, card: Card | None) -> RunSpec:
     """The spec as it runs on that GPU, or with None on a CPU. Nothing changes it afterwards."""
     if spec.model.dtype == "bfloat16" and card and not card.has_bfloat16:
@@ -93,8 +106,11 @@ def resolve(spec: RunSpec, card: Card | None) -> RunSpec:
         spec = replace(spec, cuda_graph=CudaGraphSpec())
     if spec.model.dtype != AUTO:
         return spec
-    if card:
-        dtype = "bfloat16" if card.has_bfloat16 else "float16"
+    if card and card.has_bfloat16:
+        dtype = "bfloat16"
+    elif card:  # DeepSpeed is set up without the loss scaling that float16 needs
+        has_zero = sizing.zero_stage(spec.offload, spec.train) and not spec.eval.only
+        dtype = "float32" if has_zero else "float16"
     else:
         dtype = "float32" if spec.model.master_weights else "bfloat16"
     return spec.with_values({"model.dtype": dtype})

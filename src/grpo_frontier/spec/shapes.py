@@ -45,4 +45,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
     },
+    "Qwen/Qwen3.5-0.8B": {  # its text model, in which three layers of four are recurrent
+        **_qwen3(width=1024, inner=3584, layers=24, heads=8),
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "max_position_embeddings": 262_144,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
 }

@@ -27,12 +27,13 @@ def by_hydra_alone(overrides):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_composes_to_a_valid_spec(composer, option):
-    spec = composer.spec([option, *(["task.path=rows.jsonl"] if option == "task=file" else [])])
+    needs = {"task=file": ["task.path=rows.jsonl"], "offload=layers": ["lora=r16"]}
+    spec = composer.spec([option, *needs.get(option, [])])
     group, name = option.split("=")
     if group in ("model", "lora", "preset"):
         assert (spec == composer.spec([])) == (name in ("smollm2_135m", "none"))
     else:
-        assert getattr(spec, group).name == name
+        assert getattr(spec, group).name == ("none" if name == "by_device" else name)
 
 
 def test_plain_keys_laid_over_a_composition_give_what_hydra_gives(composer):

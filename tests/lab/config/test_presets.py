@@ -1,14 +1,19 @@
-"""`preset=gpu`, alone and beside a lean preset."""
+"""A GPU's defaults, and `preset=gpu` alone and beside a lean preset."""
+
+from types import SimpleNamespace
 
 import pytest
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config import gpus
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
-from grpo_frontier.lab.report.commands import _exact_presets
+from grpo_frontier.lab.report.commands import _made_exact
 from grpo_frontier.lab.runs.resume import _changes
 from grpo_frontier.lab.sweep.fit.plan import as_tried
-from grpo_frontier.spec import levers
+from grpo_frontier.spec import RunSpec, levers
+from grpo_frontier.spec.cards import Card
+from grpo_frontier.spec.defaults import resolve
 
 BOTH = "preset=[gpu,minimal]"
 FOR_A_GPU = {"model.dtype": "auto", "cuda_graph.name": "linear"}
@@ -17,6 +22,33 @@ FOR_A_GPU = {"model.dtype": "auto", "cuda_graph.name": "linear"}
 @pytest.fixture(scope="module")
 def composer():
     return Composer.open()
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["model=qwen3_4b", "lora=r16"], ["preset=none", "task=gsm8k"]]
+)
+def test_with_no_flags_a_gpu_gets_what_its_preset_gives(composer, words, monkeypatch):
+    on_cpu, preset = composer.spec(words), composer.spec([*words, "preset=gpu"])
+    assert composer.spec([*words, "device=cuda"]) == preset.with_values({"device": "cuda"})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(gpus, "_installed", list)
+    assert composer.spec(words) == on_cpu
+    monkeypatch.setattr(gpus, "_installed", lambda: ["GPU-0"])
+    assert composer.spec(words) == preset != on_cpu
+    assert composer.spec([*words, "device=cpu"]) == on_cpu.with_values({"device": "cpu"})
+    assert composer.spec(composer.repeating(on_cpu, words)) == on_cpu
+
+
+def test_a_gpus_defaults_give_way_to_what_a_user_sets_or_needs(composer):
+    typed = ["model.dtype=float32", "cuda_graph=none", "train.micro_batch_tokens=384"]
+    assert composer.spec(["device=cuda", *typed]) == composer.spec([]).with_values(
+        {"device": "cuda"}
+    )
+    for repeats in ("deterministic=true", "optimizer.in_backward=true"):
+        spec = composer.spec(["device=cuda", repeats])
+        assert spec.train.micro_batch_tokens == RunSpec().train.micro_batch_tokens
+    t4, two = Card(14.56, (7, 5)), composer.spec(["device=cuda", "train.processes=2"])
+    assert [resolve(x, t4).model.dtype for x in (spec, two)] == ["float16", "float32"]
 
 
 def test_fit_can_shrink_an_automatic_micro_batch_and_fixes_the_one_that_it_tried(composer):
@@ -64,10 +96,13 @@ def test_other_spellings_are_refused(composer, text, hint):
     assert hint in str(refusal.value)
 
 
-@pytest.mark.parametrize("text", [BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal"])
+@pytest.mark.parametrize(
+    "text", [BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal", "device=cuda"]
+)
 def test_the_reports_exact_setting_is_exact_and_keeps_the_graphs(composer, text):
-    exact = composer.spec(_exact_presets(text))
-    assert (exact.lossy(), exact.cuda_graph) == ({}, composer.spec([text]).cuda_graph)
+    spec = composer.spec([text])
+    exact = composer.spec(_made_exact(SimpleNamespace(spec=spec, lossy=spec.lossy()), [text]))
+    assert (exact.lossy(), exact.cuda_graph) == ({}, spec.cuda_graph)
 
 
 @pytest.mark.slow

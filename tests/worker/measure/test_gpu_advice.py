@@ -26,24 +26,10 @@ def test_a_cpu_run_and_a_suited_gpu_run_get_no_advice():
     assert advice(SUITED | {"budget.device_gib": 13}, T4) == []
 
 
-@pytest.mark.parametrize(
-    ("changes", "card", "overrides"),
-    [
-        ({}, T4, "preset=gpu"),
-        ({"train.micro_batch_tokens": 256}, H200, "model.dtype=auto cuda_graph=linear"),
-        ({"eval.only": True}, H200, "model.dtype=auto cuda_graph=linear"),
-        (
-            {"model.dtype": "float16", "train.share_prefixes": False},
-            T4,
-            "train.micro_batch_tokens=0",
-        ),
-        ({"train.processes": 2}, T4, "train.micro_batch_tokens=0 cuda_graph=linear"),
-    ],
-)
-def test_cpu_sized_settings_get_one_notice_with_the_overrides_that_apply(changes, card, overrides):
-    (notice,) = advice(changes, card)
-    assert f"add {overrides}." in notice
-    assert ("lossy" in notice) == ("float32" in notice)
+def test_only_a_run_with_all_of_a_cpus_defaults_is_told_how_to_get_a_gpus():
+    (notice,) = advice({})
+    assert "device=cuda" in notice
+    assert advice(SUITED | {"model.dtype": "float32"}) == advice({"device": "cuda"}) == []
 
 
 @pytest.mark.parametrize("sold_as", OFFERED_GIB)

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hints, presets
+from grpo_frontier.lab.config.gpus import has_gpu
 from grpo_frontier.lab.config.interpolation import interpolated
 from grpo_frontier.lab.config.loader import BASE_CONFIG, config_root, find_config
 from grpo_frontier.lab.config.mappings import merged
@@ -32,7 +33,7 @@ from grpo_frontier.lab.config.overrides import (
     written,
 )
 from grpo_frontier.spec import RunSpec, flatten
-from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
+from grpo_frontier.spec.defaults import AUTO, AUTOMATIC, BY_DEVICE, DEVICE_KEYS, by_device
 from grpo_frontier.spec.fields import MAPPING_KEYS, build, nested, suggest
 
 
@@ -130,9 +131,10 @@ class Composer:
     def _spelled_out(self, overrides: Sequence[str], wanted: dict[str, Any]) -> list[str]:
         """These overrides, and one for each wanted value that they do not give."""
         words = list(overrides)
-        for automatic in (False, True):  # an `auto` follows the other keys, so it comes second
+        # An `auto` follows the plain keys, and a `by_device` follows both.
+        for kind in (KEYS.keys() - {*AUTOMATIC, *DEVICE_KEYS}, AUTOMATIC, DEVICE_KEYS):
             given = self.values(words)
-            keys = [k for k in wanted if (k in AUTOMATIC) == automatic and wanted[k] != given[k]]
+            keys = [key for key in wanted if key in kind and wanted[key] != given[key]]
             words = [text for text in words if parse(text).key_or_group not in keys]
             words += [written(key, wanted[key]) for key in keys]
         return words
@@ -211,10 +213,17 @@ def resolved(values: dict[str, Any]) -> dict[str, Any]:
     with explained():
         first = interpolated(values)
         known = {key: x for key, x in first.items() if x != AUTO or key == "model.dtype"}
-        draft = build(RunSpec, nested(known))
+        draft = _draft(known)
         size = model_size(draft.model)
         chosen = {key: rule(draft, size) for key, rule in AUTOMATIC.items() if key not in known}
+        draft = _draft(interpolated(values | chosen) if "${" in str(values) else first | chosen)
+        on_gpu = draft.device == "cuda" or (draft.device == AUTO and has_gpu())
+        chosen |= {key: x for key, x in by_device(draft, on_gpu).items() if first[key] == BY_DEVICE}
         return interpolated(values | chosen) if "${" in str(values) else first | chosen
+
+
+def _draft(values: dict[str, Any]) -> RunSpec:
+    return build(RunSpec, nested({key: x for key, x in values.items() if x != BY_DEVICE}))
 
 
 def _is_section(key: str) -> bool:

@@ -10,10 +10,11 @@ from grpo_frontier.spec import ModelSpec
 from grpo_frontier.spec.defaults import ModelSize
 from grpo_frontier.spec.shapes import SHAPES
 
-# The other models in conf/, so that composing any shipped option needs no network.
+# Models in conf/, so that composing any shipped option needs no network.
 _SHIPPED = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ModelSize(576, 8192, 134_515_008),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ModelSize(960, 8192, 361_821_120),
+    "Qwen/Qwen3.5-0.8B": ModelSize(1024, 262_144, 752_393_024),  # the estimate is off for a hybrid
 }
 
 

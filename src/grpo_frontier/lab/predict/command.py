@@ -40,7 +40,7 @@ def predict(
             terminal.complain(f"There is no prediction, because it cannot model {part}.")
             return Outcome(1, {"predicted": True, "summary": {}, "not_modelled": [str(part)]})
         asked = remedies.asked
-        _describe(Composer.open().spec(overrides), asked)
+        _describe(_spec(predictor, overrides), asked)
         found = [] if asked.fits else _offer_exact(remedies, overrides)
         if not asked.fits and most_lossy != 0:
             found += _offer_lossy(remedies, overrides, found, most_lossy)
@@ -100,8 +100,12 @@ def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[
 
 
 def _remedies(predictor: Predictor, overrides: Sequence[str]) -> Remedies:
-    composer = Composer.open()
-    return Remedies(predictor, lambda point: composer.spec(_with(overrides, point)), overrides)
+    return Remedies(predictor, lambda point: _spec(predictor, _with(overrides, point)), overrides)
+
+
+def _spec(predictor: Predictor, overrides: Sequence[str]) -> RunSpec:
+    """A card that is named gets a GPU's defaults, whatever this machine has."""
+    return Composer.open().spec([*overrides, *(["device=cuda"] if predictor.gpu else [])])
 
 
 def _with(overrides: Sequence[str], point: Point) -> list[str]:

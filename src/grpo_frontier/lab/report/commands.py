@@ -69,16 +69,16 @@ def _made_exact(setting: Setting, words: list[str]) -> list[str]:
     keys = {*setting.lossy, *(key.partition(".")[0] for key in setting.lossy), "train.lr"}
     keys.discard("model")  # that option chooses the weights, and not how they train
     kept = [word for word in words if word.partition("=")[0] not in keys]
-    return [exact for word in kept for exact in _exact_presets(word)]
+    exact = [exact for word in kept for exact in _without_minimal(word)]
+    # Where a GPU is at hand, 16 bits are the default.
+    return [*exact, "model.dtype=float32"] if setting.spec.model.dtype == "auto" else exact
 
 
-def _exact_presets(word: str) -> list[str]:
-    named = presets.names_in(word)
-    if not {"minimal", "gpu"}.intersection(named):
+def _without_minimal(word: str) -> list[str]:
+    if "minimal" not in (named := presets.names_in(word)):
         return [word]
     others = [name for name in named if name != "minimal"]
-    words = [f"preset={presets.as_value(others)}"] if others else []
-    return [*words, "model.dtype=float32"] if "gpu" in others else words
+    return [f"preset={presets.as_value(others)}"] if others else []
 
 
 def _trains(setting: Setting) -> bool:

@@ -1,26 +1,15 @@
-"""This machine's GPUs and who uses them, seen without importing torch."""
+"""Who uses this machine's GPUs and cores, seen without importing torch."""
 
 import os
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from grpo_frontier.lab.config.gpus import listed
+
 WORKER_MODULE = "grpo_frontier.worker"
-
-
-def gpus() -> list[str]:
-    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return _listed(os.environ["CUDA_VISIBLE_DEVICES"])
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return listing.stdout.split()
 
 
 def shares_device(folder: Path, environment: Mapping[str, str]) -> bool:
@@ -38,7 +27,7 @@ def are_apart(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     mine, theirs = _allocated(one), _allocated(other)
     # Every Slurm job calls its own GPU 0, so CUDA's numbers compare only inside one allocation.
     if mine == theirs:
-        mine, theirs = (set(_listed(env.get("CUDA_VISIBLE_DEVICES", ""))) for env in (one, other))
+        mine, theirs = (set(listed(env.get("CUDA_VISIBLE_DEVICES", ""))) for env in (one, other))
     return bool(mine and theirs and not mine & theirs)
 
 
@@ -52,11 +41,7 @@ def threads_for_each(processes: int) -> int:
 
 
 def _allocated(environment: Mapping[str, str]) -> set[str]:
-    return set(_listed(environment.get("SLURM_STEP_GPUS", environment.get("SLURM_JOB_GPUS", ""))))
-
-
-def _listed(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip() not in ("", "-1")]
+    return set(listed(environment.get("SLURM_STEP_GPUS", environment.get("SLURM_JOB_GPUS", ""))))
 
 
 def workers() -> Iterator[tuple[Path, psutil.Process]]:

@@ -19,7 +19,7 @@ from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import flatten
-from grpo_frontier.spec.defaults import AUTOMATIC
+from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 
 # These describe the run's own process, and the model that it started from rather than saved.
 _NOT_BROUGHT = (
@@ -64,6 +64,7 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
 def _completed(composer: Composer, given: list[str]) -> list[str]:
     """With the run's own settings before the user's, and the model's folder after them."""
     asked, usual = composer.values(given), composer.values([], resolve=False)
+    usual |= {key: asked[key] for key in DEVICE_KEYS}
     brought: dict[str, object] = {}
     last: dict[str, object] = {"eval.only": True}
     if found := _run_and_model(asked["model.name"]):

@@ -11,6 +11,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.gpus import gpus
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.process import POLL_S, Worker
@@ -31,7 +32,7 @@ class Dispatcher:
         self._parallel = parallel
         self._local = config.hydra.launcher._target_.endswith(".BasicLauncher")
         self.is_here = self._local or config.hydra.launcher._target_.endswith(".LocalLauncher")
-        self._gpus = devices.gpus() if self._local and parallel != 1 else []
+        self._gpus = gpus() if self._local and parallel != 1 else []
         self._running: dict[Worker | Job, list[str]] = {}  # each with the GPUs that it was given
         self._jobs: list[Job] = []
         _check_settings(config.hydra.launcher)

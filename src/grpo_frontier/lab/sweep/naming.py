@@ -12,7 +12,7 @@ from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.sweep.plan import PATHS, Plan
 from grpo_frontier.spec import distinguishing
-from grpo_frontier.spec.defaults import AUTOMATIC
+from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 from grpo_frontier.spec.redact import expanded
 
 
@@ -63,7 +63,8 @@ def _option_digests(plan: Plan) -> dict[str, str]:
     for dimension in plan.dimensions:
         for point in ({dimension.key: value} for value in dimension.landmarks()):
             values = _settings(plan, plan.overrides(point))
-            moved = any(values[key] != usual[key] for key in AUTOMATIC if key not in point)
+            follow = {*AUTOMATIC, *DEVICE_KEYS} - point.keys()
+            moved = any(values[key] != usual[key] for key in follow)
             if dimension.is_group or moved:
                 digests[as_overrides(point)[0]] = short_hash(distinguishing(expanded(values)))
     return digests

@@ -1,13 +1,14 @@
 """Telling the user, before a model loads, which settings do not suit the GPU at hand."""
 
-from grpo_frontier.spec import RunSpec, TrainSpec, sizing
+from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.cards import CONTEXT_GIB, OFFERED_GIB, Card, budget_for
+from grpo_frontier.spec.defaults import by_device
 
 
 def advice_for(spec: RunSpec, card: Card | None) -> list[str]:
     messages = [_on_repeating(spec)]
     if card:
-        messages += [_on_budget(spec, card), _on_cpu_sizes(spec, card), _on_offload(spec, card)]
+        messages += [_on_budget(spec, card), _on_cpu_defaults(spec), _on_offload(spec, card)]
     return [message for message in messages if message]
 
 
@@ -31,27 +32,14 @@ def _on_budget(spec: RunSpec, card: Card) -> str | None:
     return None
 
 
-def _on_cpu_sizes(spec: RunSpec, card: Card) -> str | None:
-    train, trains = spec.train, not spec.eval.only
-    # DeepSpeed is set up without the loss scaling that float16 needs.
-    has_16_bits = card.has_bfloat16 or not (trains and sizing.zero_stage(spec.offload, train))
-    cures = {
-        "model.dtype=auto": spec.model.dtype == "float32" and has_16_bits and "float32 weights",
-        "train.micro_batch_tokens=0": trains
-        and train.micro_batch_tokens == TrainSpec().micro_batch_tokens
-        and f"micro-batches of {train.micro_batch_tokens} tokens",
-        "cuda_graph=linear": train.share_prefixes
-        and spec.cuda_graph.name == "none"
-        and "no CUDA graphs",
-    }
-    slow = {override: cause for override, cause in cures.items() if cause}
-    if not slow:
+def _on_cpu_defaults(spec: RunSpec) -> str | None:
+    """As when the run was submitted from a machine that has no GPU."""
+    flat = flatten(spec.to_dict())
+    if spec.device == "cuda" or not by_device(spec, on_gpu=False).items() <= flat.items():
         return None
-    overrides = "preset=gpu" if len(slow) == len(cures) else " ".join(slow)
-    lossy = " Its 16-bit weights are a lossy setting." if "model.dtype=auto" in slow else ""
     return (
-        f"This run is on a GPU with settings that suit a CPU: {', '.join(slow.values())}. "
-        f"For speed, add {overrides}.{lossy}"
+        "This run is on a GPU with a CPU's defaults, which are slow there. "
+        "Add device=cuda to get a GPU's defaults from any machine."
     )
 
 
