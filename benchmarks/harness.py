@@ -10,11 +10,14 @@ from typing import Any
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.fields import flatten, nested
 
 _MARK = "result: "
 
 
-def measure(script: str, job: dict[str, Any], source: Path | None = None) -> dict[str, Any]:
+def measure(
+    script: str, job: dict[str, Any], source: Path | None = None, python: str = sys.executable
+) -> dict[str, Any]:
     """Run `script --job JSON` in a new process, and return what it passed to `report`.
 
     It imports the package from `source`, if that is given.
@@ -22,7 +25,7 @@ def measure(script: str, job: dict[str, Any], source: Path | None = None) -> dic
     variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
     paths = source, Path(__file__).parents[1], os.environ.get("PYTHONPATH")
     variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-    command = [sys.executable, script, "--job", json.dumps(job)]
+    command = [python, script, "--job", json.dumps(job)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     for line in done.stdout.splitlines():
         if line.startswith(_MARK):
@@ -31,13 +34,17 @@ def measure(script: str, job: dict[str, Any], source: Path | None = None) -> dic
     return {"problem": f"failed: {cause[0]}"}
 
 
-def run_worker(spec: RunSpec, path: Path) -> RunFolder:
-    """A run with no tracker, in a new folder."""
-    folder = RunFolder(path)
+def run_worker(spec: RunSpec, path: Path, source: Path | None = None) -> RunFolder:
+    """A run with no tracker, in a new folder, by the package in `source` if that is given."""
+    folder, variables = RunFolder(path), {"PYTHONPATH": str(source)} if source else {}
     folder.write_spec(spec)
+    if source:  # it refuses keys that it lacks, and an absent key has the frozen value
+        absent, stored = flatten(RunSpec().to_dict()), json.loads(folder.spec_file.read_text())
+        chosen = {key: x for key, x in flatten(stored).items() if x != absent.get(key, ...)}
+        folder.spec_file.write_text(json.dumps(nested(chosen)))
     with folder.log_file.open("ab") as log:
         command = [sys.executable, "-m", "grpo_frontier.worker", str(folder.spec_file)]
-        subprocess.run(command, stdout=log, stderr=log)
+        subprocess.run(command, stdout=log, stderr=log, env=os.environ | variables)
     folder.conclude()
     return folder
 

@@ -1,77 +1,24 @@
-"""The measurements of `step.py` that need a process of their own."""
+"""Sampling alone and the floor for `step.py`, each in a process of its own."""
 
 import json
 import statistics
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from transformers import AutoModelForCausalLM
+
+from benchmarks.floor import floors
 from benchmarks.harness import report
-from benchmarks.trl_peer import trl_adapter, trl_config, trl_model
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.build import assemble
 from grpo_frontier.worker.measure.meters import clock
-from grpo_frontier.worker.model.source import open_source
-from grpo_frontier.worker.runtime.machine import MIB, resident_peak_mib
 from grpo_frontier.worker.runtime.run_logger import RunLogger
-from grpo_frontier.worker.runtime.world import World, join_world
-from grpo_frontier.worker.tasks import load_task
-from grpo_frontier.worker.types import Completion
-
-
-def run_trl(spec: RunSpec, job: dict[str, Any]) -> None:
-    try:
-        from datasets import Dataset
-        from trl import GRPOTrainer
-    except ImportError as error:
-        return report(problem=f"missing: {error.name}")
-    device, tokenizer = join_world(spec).device, open_source(spec.model).tokenizer
-    spec = resolve(spec, World(device).card)
-    task = load_task(spec, tokenizer)
-    asked = task.prompts(0, spec.train.steps * spec.train.prompts)
-    record: dict[str, list[float]] = {"seconds": [], "rewards": [], "lengths": []}
-
-    def reward(completions: Any, completion_ids: Any, index: list[int], **_: Any) -> Any:
-        texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
-        ended = [
-            Completion(ids, [], text, truncated=ids[-1] != tokenizer.eos_token_id)
-            for ids, text in zip(completion_ids, texts, strict=True)
-        ]
-        rewards: Any = task.score([asked[i] for i in index], ended).total
-        record["rewards"].append(statistics.fmean(rewards))
-        record["lengths"].append(statistics.fmean(map(len, completion_ids)))
-        return rewards
-
-    class Stopwatch(TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.start = clock(device)
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            record["seconds"].append(clock(device) - self.start)
-
-    rows = [{"prompt": prompt.content, "index": i} for i, prompt in enumerate(asked)]
-    with tempfile.TemporaryDirectory() as folder:
-        GRPOTrainer(
-            trl_model(spec),
-            reward,
-            trl_config(
-                spec, folder, job["micro_batch"], job["checkpointing"], device.type == "cpu"
-            ),
-            Dataset.from_list(rows),
-            processing_class=tokenizer,
-            callbacks=[Stopwatch()],
-            peft_config=trl_adapter(spec),
-        ).train()
-    mib = torch.cuda.max_memory_reserved() / MIB if device.type == "cuda" else resident_peak_mib()
-    return report(**record, mib=mib)
+from grpo_frontier.worker.runtime.world import join_world
 
 
 def run_sampling(spec: RunSpec, scratch: str) -> None:
@@ -104,5 +51,8 @@ def run_sampling(spec: RunSpec, scratch: str) -> None:
 if __name__ == "__main__":
     job = json.loads(sys.argv[2])
     spec = RunSpec.from_dict(job["spec"])
-    with tempfile.TemporaryDirectory() as scratch:
-        run_trl(spec, job) if job["kind"] == "trl" else run_sampling(spec, scratch)
+    if job["kind"] == "floor":
+        report(**floors(resolve(spec, None), job["length"]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            run_sampling(spec, scratch)

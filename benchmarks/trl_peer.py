@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, set up to do what a `RunSpec` says."""
+"""TRL's GRPOTrainer, and Unsloth's model for it, set up to do what a `RunSpec` says."""
 
 from typing import Any
 
@@ -26,6 +26,26 @@ def trl_model(spec: RunSpec) -> Any:
         spec.model.name,
         dtype=torch.float32 if spec.model.master_weights and not spec.lora.rank else dtype,
         quantization_config=four_bits if spec.model.quantize == "nf4" else None,
+    )
+
+
+def unsloth_model(spec: RunSpec, checkpointing: bool) -> Any:
+    from unsloth import FastLanguageModel
+
+    lora, kept = spec.lora, "unsloth" if checkpointing else False
+    model, _ = FastLanguageModel.from_pretrained(
+        spec.model.name,
+        dtype=getattr(torch, spec.model.dtype),
+        load_in_4bit=spec.model.quantize == "nf4",
+        full_finetuning=not lora.rank,
+        use_gradient_checkpointing=kept,
+        use_exact_model_name=True,
+    )
+    if not lora.rank:
+        return model
+    targets = {"target_modules": list(lora.targets)} if lora.targets else {}
+    return FastLanguageModel.get_peft_model(
+        model, r=lora.rank, lora_alpha=lora.alpha, use_gradient_checkpointing=kept, **targets
     )
 
 
