@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from grpo_frontier.ops import head_loss, matmul
-from grpo_frontier.worker.model.cpu_linear import CpuLinear, use_cpu_linears
+from grpo_frontier.worker.model.linear import Linear, use_our_linears
 from tests.tensors import relative
 
 
@@ -42,8 +42,8 @@ def test_products_of_any_strides_are_float64s(rows):
 def test_a_linear_layer_keeps_its_output_and_gradients(rows):
     ours, exact = nn.Linear(256, 300), nn.Linear(256, 300).double()
     exact.load_state_dict(ours.state_dict())
-    use_cpu_linears(ours)
-    assert type(ours) is CpuLinear
+    use_our_linears(ours, False)
+    assert type(ours) is Linear
     x = torch.randn(1, rows, 256, requires_grad=True)
 
     def results(layer):

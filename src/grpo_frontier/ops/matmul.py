@@ -26,7 +26,7 @@ def use_onednn() -> None:
     """
     global _chosen
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(capacity, "32")
+        os.environ.setdefault(capacity, "128")
     _chosen = True
 
 
@@ -60,7 +60,9 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Non
 
 
 def can_pack(weight: Tensor) -> bool:
-    return _suits_onednn(weight) and _has_onednn()
+    is_native = weight.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    is_large = weight.is_cpu and weight.numel() >= _SMALLEST
+    return bool(is_large and (is_native or weight.dtype == torch.float32) and _has_onednn())
 
 
 def packed(weight: Tensor, rows: int) -> Tensor:
@@ -70,6 +72,10 @@ def packed(weight: Tensor, rows: int) -> Tensor:
 
 def prefers_onednn(*factors: Tensor) -> bool:
     return _chosen and any(map(_suits_onednn, factors)) and _mkl_is_slow()
+
+
+def mkl_is_slow(like: Tensor) -> bool:
+    return like.is_cpu and _mkl_is_slow()
 
 
 def _suits_onednn(factor: Tensor) -> bool:

@@ -21,6 +21,7 @@ from grpo_frontier.worker.measure.meters import release_memory
 from grpo_frontier.worker.measure.probe import Findings
 from grpo_frontier.worker.measure.update_probe import UpdateProbe
 from grpo_frontier.worker.model import quantized
+from grpo_frontier.worker.model.fused_layers import projections
 from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.reference import make_reference
@@ -142,6 +143,10 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     with policy.placement.model():
         effective = _effective(spec, policy, world, logger) | source.commits | dict(task.facts)
         footprint = _footprint(spec, policy, task)
+    stays = not (spec.offload.moves_weights or sizing.zero_stage(spec.offload, spec.train))
+    if policy.on_cuda and stays:
+        release = partial(make.release_memory, world.device)
+        projections.join_in_place(policy.model, policy.fused_layers.copies, release)
     reference, place = make.reference(policy, spec)
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)

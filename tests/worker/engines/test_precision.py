@@ -12,6 +12,7 @@ from grpo_frontier.spec.cards import Card
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.model import mixers
 from grpo_frontier.worker.model.precision import highest_precision
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
@@ -213,7 +214,10 @@ def test_what_deepspeed_cannot_do_is_refused_by_the_pairs_names(cause, changes, 
     ("family", "more", "packed"),
     [("llama", {}, True), ("lfm2", {"layer_types": ["conv", "full_attention"]}, False)],
 )
-def test_large_logits_in_float16_are_not_taken_for_mixed_tokens(tmp_path, family, more, packed):
+def test_large_logits_in_float16_are_not_taken_for_mixed_tokens(
+    tmp_path, family, more, packed, monkeypatch
+):
+    monkeypatch.setattr(mixers, "install", lambda model: None)  # so that a convolution leaks
     name = save_tiny(tmp_path / "model", family, lambda m: m.lm_head.weight.mul_(100), **more)
     assert make_trainer(tmp_path, FP16 | {"model.name": name}).policy.packed == packed
 

@@ -7,15 +7,17 @@ from transformers.models.qwen2 import modeling_qwen2
 from grpo_frontier.ops import matmul
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.evaluation.scores import evaluate
-from grpo_frontier.worker.model import capabilities
-from grpo_frontier.worker.model.fused_layers import norms
+from grpo_frontier.worker.model import capabilities, short_attention
+from grpo_frontier.worker.model.fused_layers import gated, norms, projections
 from grpo_frontier.worker.rollout.samplers.native.step import Step
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from tests.models import make_trainer, plain_logps, plain_model, save_tiny
 from tests.operators import Operators
-from tests.tensors import tensor_peak
-from tests.worker.model.checks import train_once
+from tests.sampling import Tracer
+from tests.tensors import relative, tensor_peak
+from tests.worker.model.checks import assert_scores, save, scores, train_once
 
+PROJECTIONS = "worker.model.fused_layers.projections"
 LONG = {"rollout.max_new_tokens": 32, "train.prompts": 1}
 
 
@@ -38,11 +40,11 @@ def assert_sampler_agrees_with_trainer(trainer, within=1e-4):
 @pytest.mark.parametrize(
     ("family", "expected"),
     [
-        ("qwen2", "rms_norm rotary copies"),  # biases on some of the joined layers
+        ("qwen2", "rms_norm rotary copies swiglu"),  # biases on some of the joined layers
         ("gemma3_text", "rms_norm rotary copies"),  # norms that add one to their weight
-        ("olmo2", "rms_norm rotary copies"),  # norms over all heads
+        ("olmo2", "rms_norm rotary copies swiglu"),  # norms over all heads
         ("phi", "rotary copies"),  # layer norms, part of a head rotated, and parallel blocks
-        ("cohere", "copies"),  # its norm subtracts the mean, and it rotates neighbours
+        ("cohere", "copies swiglu"),  # its norm subtracts the mean, and it rotates neighbours
         ("gpt2", "copies"),
     ],
 )
@@ -63,7 +65,8 @@ def test_a_fused_layer_that_changes_the_models_answers_is_dropped_alone(tmp_path
     monkeypatch.setattr(
         norms, "find", lambda model: {k: replace(v, eps=0.1) for k, v in find(model).items()}
     )
-    assert capabilities.find_fused_layers(trainer.policy, True).names == ["rotary", "copies"]
+    found = capabilities.find_fused_layers(trainer.policy, True)
+    assert found.names == ["rotary", "copies", "swiglu"]
 
 
 @pytest.mark.parametrize("copy_budget", [0, 2**30])
@@ -81,6 +84,7 @@ def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(copy_budget,
         modeling_qwen2.apply_rotary_pos_emb,
     )
     sampler._copy_budget = copy_budget
+    forwards = [vars(module).get("forward") for module in model.modules()]
     assert not any(w.any() for key, w in model.named_parameters() if "lora_B" in key)
     for _ in range(2):
         train_once(trainer)
@@ -92,7 +96,7 @@ def test_sampling_follows_an_adapter_and_leaves_the_model_as_it_was(copy_budget,
     joined = [len(group) for group in trainer.policy.fused_layers.copies]
     assert joined == [3, 1, 2, 1] * 2 + [1]
     assert bool(sampler._copied) == bool(copy_budget)
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert [vars(module).get("forward") for module in model.modules()] == forwards
     assert modeling_qwen2.apply_rotary_pos_emb is rotary
 
 
@@ -117,28 +121,52 @@ def test_nothing_is_copied_under_kept_graphs_or_for_short_completions(changes, t
     assert make_trainer(tmp_path, LONG | changes).collector.sampler._copy_budget == 0
 
 
-def test_a_decode_step_at_the_depth_of_qwen3_takes_at_most_800_operators(tmp_path, monkeypatch):
-    name = save_tiny(tmp_path / "model", "qwen3", num_hidden_layers=28, initializer_range=0.02)
-    trainer = make_trainer(tmp_path, LONG | {"model.name": name, "model.dtype": "bfloat16"})
-    monkeypatch.setattr(
-        "grpo_frontier.worker.rollout.samplers.native.layout.needs_widening", lambda _: False
-    )
-    trainer.collector.sampler._stopping.is_finished = lambda ids, _: len(ids) == 3
-    run_exact, counts = Step.run_exact, []
+@pytest.mark.parametrize(
+    ("family", "rank", "kernels"), [("llama", 0, 24), ("qwen3", 0, 26), ("qwen3", 4, 37)]
+)
+def test_the_kernels_of_a_layer_in_a_decode_step_as_a_gpu_would_run_it(
+    family, rank, kernels, tmp_path, monkeypatch
+):
+    for module in ("ops.widening", "worker.rollout.samplers.native.layout", PROJECTIONS):
+        monkeypatch.setattr(f"grpo_frontier.{module}.needs_widening", lambda _: False)
+    run_exact, counts = Step.run_exact, {}
 
     def counted(*arguments):
         with Operators() as operators:
             run_exact(*arguments)
-        counts.append(operators.counts)
+        counts[layers] = operators.counts
 
     monkeypatch.setattr(Step, "run_exact", counted)
-    for module in trainer.policy.modules():  # as on a GPU, whatever this CPU can multiply
-        if isinstance(module, torch.nn.Linear):
-            module.__class__ = torch.nn.Linear
-    trainer.policy.fused_layers = capabilities.find_fused_layers(trainer.policy, True)
-    trainer.collector.sampler._copy_budget = 2**30
-    sampled(trainer)
-    assert 28 * 20 < counts[-1].total() <= 800, counts[-1]
+    for layers in (1, 2):
+        name = save_tiny(tmp_path / str(layers), family, num_hidden_layers=layers)
+        changes = {"model.name": name, "model.dtype": "bfloat16", "lora.rank": rank}
+        trainer = as_on_a_gpu(make_trainer(tmp_path, LONG | changes))
+        trainer.collector.sampler._stopping.is_finished = lambda ids, _: len(ids) == 3
+        sampled(trainer)
+    assert (counts[2] - counts[1]).total() == kernels, counts[2] - counts[1]
+
+
+def as_on_a_gpu(trainer):
+    projections.join_in_place(trainer.policy.model, trainer.policy.fused_layers.copies, list)
+    trainer.collector.sampler._copy_budget = 0
+    return trainer
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora.rank": 4, "lora.targets": ["q_proj", "v_proj"]}])
+def test_weights_joined_in_place_train_save_and_keep_their_graphs(lora, tmp_path):
+    name = save_tiny(tmp_path / "model", "qwen2", edit=uneven_norms)
+    changes = {"model.name": name, "cuda_graph.name": "linear", "cuda_graph.count": 1}
+    trainer = as_on_a_gpu(make_trainer(tmp_path, LONG | lora | changes))
+    sampler, attention = trainer.collector.sampler, trainer.policy.model.model.layers[0].self_attn
+    sampler.new_capture, graphs = Tracer, []
+    for _ in range(2):
+        train_once(trainer)
+        assert_sampler_agrees_with_trainer(trainer)
+        graphs.append(sampler._graphs)
+    assert graphs[0] is graphs[1] is not None
+    assert any(owner is attention.k_proj for owner, *_ in sampler._prepared.replacements)
+    save(trainer, tmp_path / "saved")
+    assert_scores(plain_model(tmp_path / "saved"), scores(trainer))
 
 
 def test_an_evaluation_is_the_same_to_the_bit_whatever_room_training_has(tmp_path):
@@ -154,3 +182,60 @@ def test_an_evaluation_is_the_same_to_the_bit_whatever_room_training_has(tmp_pat
         sampled(trainer)
     assert seen[0] == seen[2]
     assert seen[1] != seen[3]
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_an_mlp_keeps_two_of_its_wide_activations_for_the_gradient(lora, tmp_path):
+    name, wide = save_tiny(tmp_path / "model"), set()
+    model = make_trainer(tmp_path, {"model.name": name, "lora.rank": lora}).policy.model
+
+    def keep(tensor):
+        wide.update([tensor.data_ptr()] if tensor.numel() == 5 * 48 else [])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        output = model.model.layers[0].mlp(torch.randn(1, 5, 32, requires_grad=True))
+    assert (len(wide), output.requires_grad) == (2, True)
+
+
+def test_a_block_that_differs_only_at_large_values_is_no_swiglu(tmp_path):
+    block = plain_model(save_tiny(tmp_path / "model")).model.layers[0].mlp
+    assert gated.find(block) == {"": gated.SwiGlu("gate_proj", "up_proj", "down_proj")}
+    block.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-100, 100))
+    assert gated.find(block) == {}
+
+
+@pytest.mark.parametrize("keys", [7, 19])
+def test_attention_by_plain_products_is_as_close_to_float64_as_torchs_kernel(keys):
+    torch.manual_seed(0)
+    given = [3 * torch.randn(1, *size, 64).bfloat16() for size in ((6, 7), (2, keys), (2, keys))]
+    mask = None if keys == 7 else torch.full((7, keys), -torch.inf).triu(keys - 6)
+
+    def by_torch(query, key, value, mask, scale):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
+
+    def results(attend, dtype):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in given]
+        output = attend(*leaves, mask if mask is None else mask.to(dtype), 0.1)
+        return output, *torch.autograd.grad(output, leaves, given[0].to(dtype))
+
+    ours, torchs = (results(x, torch.bfloat16) for x in (short_attention.attend, by_torch))
+    for got, other, exact in zip(ours, torchs, results(by_torch, torch.float64), strict=True):
+        assert relative(got, exact) < 2 * relative(other, exact)
+
+
+@pytest.mark.parametrize("copy_budget", [0, 2**30])
+def test_sampling_in_16_bits_follows_an_adapter(copy_budget, tmp_path):
+    name = save_tiny(tmp_path / "model", "qwen2", edit=uneven_norms, initializer_range=0.05)
+    changes = {"model.name": name, "lora.rank": 4, "model.dtype": "bfloat16"}
+    trainer = make_trainer(tmp_path, LONG | changes | {"algo.beta": 0.1})
+    trainer.collector.sampler._copy_budget = copy_budget
+    train_once(trainer)
+    rollouts = sampled(trainer)
+    with_it, without = (
+        (trainer.updater.reference_logp(policy, rollouts) - rollouts.sampler_logp).abs().mean()
+        for policy in (trainer.policy, trainer.reference)
+    )
+    assert with_it < 0.1 * without

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.worker.model import capabilities, tree_layout
+from grpo_frontier.worker.model import capabilities, mixers, tree_layout
 from grpo_frontier.worker.model.saving import save_model
 from tests.models import (
     make_trainer,
@@ -47,7 +47,7 @@ FAMILIES = {
     "granite": (True, {"logits_scaling": 3.0}),
     "mixtral": (True, EXPERTS),
     "llama4_text": (False, EXPERTS | {"attention_chunk_size": 12, "intermediate_size_mlp": 48}),
-    "lfm2": (False, {"layer_types": ["conv", "full_attention"]}),
+    "lfm2": (True, {"layer_types": ["conv", "full_attention"]}),
     "mamba": (False, {"state_size": 4}),
     "bloom": (False, {}),
 }
@@ -62,13 +62,17 @@ def test_each_family_matches_its_own_forward_pass(family, tmp_path, monkeypatch)
     sizes = {"train.activation_checkpointing": True, "train.micro_batch_tokens": 12}
     trainer = make_trainer(tmp_path, {"model.name": name} | sizes)
     notices = RunFolder(tmp_path).result().notices
-    assert trainer.policy.packed == trainer.policy.can_split == packed, notices
+    assert trainer.policy.packed == packed, notices
+    assert trainer.policy.can_split == (packed and family != "lfm2")
     assert any("transformers fallback" in notice for notice in notices) != packed
     assert_same_as_plain(trainer, plain_model(name))
 
 
 @pytest.mark.parametrize(("family", "packed"), [("llama", True), ("gpt2", True), ("lfm2", False)])
-def test_bfloat16_rounding_neither_hides_a_leak_nor_forbids_the_shortcut(family, packed, tmp_path):
+def test_bfloat16_rounding_neither_hides_a_leak_nor_forbids_the_shortcut(
+    family, packed, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(mixers, "install", lambda model: None)  # so that a convolution leaks
     name = save_tiny(
         tmp_path / "model", family, **FAMILIES[family][1] | {"initializer_range": 0.02}
     )

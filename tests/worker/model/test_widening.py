@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from grpo_frontier.worker.model.widening import WidenedLinear
+from grpo_frontier.worker.model.linear import WidenedLinear
 from tests.models import accumulate, fixed_rollouts, make_trainer
 from tests.tensors import relative
 

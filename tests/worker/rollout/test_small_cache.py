@@ -63,7 +63,9 @@ def test_completions_are_the_models_own_whatever_the_caches_size(seed, collector
         "rollout.cache_tokens": LEAST + [0, 70, 40, 10, 25, 5][seed],
         "rollout.max_sequences": [0, 0, 0, 2, 5, 3][seed],
     }
-    rollouts, metrics = sample(collector_for(base | changes), size, seed)
+    collector = collector_for(base | changes)
+    collector.sampler.steps_ahead = [3, 3, 0][seed % 3]  # as on a GPU, or on a CPU
+    rollouts, metrics = sample(collector, size, seed)
     assert ids_of(rollouts) == ids_of(sample(collector_for(base), size, seed)[0])
     with torch.no_grad():
         expected = torch.cat([logp for logp, _ in plain_logps(plain_model(model), rollouts)])
@@ -76,7 +78,9 @@ def test_completions_are_the_models_own_whatever_the_caches_size(seed, collector
 )
 def test_a_lossy_cache_loses_the_same_whatever_its_size(lossy, collector_for):
     whole, _ = sample(collector_for(lossy))
-    small, metrics = sample(collector_for(lossy | {"rollout.cache_tokens": LEAST + 5}))
+    collector = collector_for(lossy | {"rollout.cache_tokens": LEAST + 5})
+    collector.sampler.steps_ahead = 3
+    small, metrics = sample(collector)
     assert metrics["rollout/recomputed_tokens"] > 0
     assert ids_of(small) == ids_of(whole) != ids_of(sample(collector_for({}))[0])
 
@@ -88,6 +92,18 @@ def test_frozen_graphs_follow_rows_that_are_paused_and_moved(collector_for):
     rollouts, metrics = sample(collector)
     assert ids_of(rollouts) == ids_of(sample(collector_for({}))[0])
     assert min(metrics["rollout/recomputed_tokens"], metrics["cuda_graph/replays"]) > 20
+
+
+def test_with_steps_ahead_the_host_waits_for_every_fourth(collector_for):
+    collector, waits = collector_for({}), []
+    sampler, take_draws = collector.sampler, collector.sampler.take_draws
+    sampler._stopping._fixed_length, sampler.steps_ahead = True, 3
+    sampler.take_draws = lambda outputs, rows: (
+        waits.append(len(outputs)) or take_draws(outputs, rows)
+    )
+    collector.collect([Prompt([1, 2], "", {"draw": 0})], 1, "")
+    assert (sum(waits), max(waits)) == (NEW, 4)
+    assert len(waits) <= NEW // 3  # it also waits when the row outgrows its slot
 
 
 def test_one_sequence_at_a_time_computes_a_groups_prompt_once(collector_for):

@@ -136,7 +136,7 @@ def test_with_layer_inputs_offloaded_memory_grows_by_a_few_hidden_states_a_token
 @pytest.mark.parametrize(
     ("family", "config", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "does not run on packed rows"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "some of its layers are recurrent"),
         ("diffllama", {}, "other results in chunks"),
     ],
 )

@@ -18,7 +18,7 @@ FUSED = ("fused", "sparse")  # the heads that take these passes
 
 
 def logit_bytes(weight: Tensor, head: str, passes: ModuleType | None) -> int:
-    """Of one logit in that head's chunk. Without Triton, the fused passes work in float32."""
+    """Of one logit in that head's chunk. Without Triton, the fused passes hold float32."""
     is_widened = head in FUSED and passes is rows
     return (wide(weight.dtype) if is_widened else weight.dtype).itemsize
 

@@ -95,7 +95,8 @@ class Chunk:
         used = slice(-1, None) if all(g is None for g in upstream[1:]) else slice(None)
         columns, raw, d_raw = (t[:, used][kept] for t in (self._columns, self._raw, d_raw))
         stats = self._row_stats[kept]
-        gain = _fp16_gain(d_raw, d_log_sum, d_entropy) if buffer.dtype == torch.float16 else 1.0
+        in_fp16 = torch.float16 in (buffer.dtype, into.product_type)
+        gain = _fp16_gain(d_raw, d_log_sum, d_entropy) if in_fp16 else 1.0
         d_raw, d_log_sum = d_raw * gain, d_log_sum[kept] * gain
         d_entropy = None if d_entropy is None else d_entropy[kept] * gain
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from grpo_frontier.ops import matmul
 from grpo_frontier.ops.logit_transform import wide
+from grpo_frontier.ops.widening import needs_widening
 
 _TILE_ELEMENTS = 2**21
 # Columns of logits to a product on a CPU. These are faster than the whole vocabulary, and a kernel
@@ -16,10 +17,13 @@ _CPU_COLUMNS = 1024
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    """out = hidden · weightᵀ + bias, computed in the type of `out`."""
-    hidden = hidden.to(out.dtype)
-    for columns in _tiles(weight, out.dtype):
-        matmul.product_into(out[:, columns], hidden, weight[columns].to(out.dtype).T)
+    """out = hidden · weightᵀ + bias, summed in the type of `out`."""
+    if weight.is_cuda and hidden.dtype == weight.dtype != out.dtype:
+        torch.mm(hidden, weight.T, out_dtype=out.dtype, out=out)
+    else:
+        hidden = hidden.to(out.dtype)
+        for columns in _tiles(weight, out.dtype):
+            matmul.product_into(out[:, columns], hidden, weight[columns].to(out.dtype).T)
     return out if bias is None else out.add_(bias)
 
 
@@ -39,7 +43,7 @@ class Gradients:
     ) -> None:
         self.is_direct = weight_grad is not None
         needed = (needed[0], needed[1] and not self.is_direct, needed[2])
-        self._hidden, self._weight = hidden, weight
+        self._hidden, self._weight, self.product_type = hidden, weight, _product_type(weight)
         self.hidden, self.weight, self.bias = (
             tensor.new_zeros(tensor.shape, dtype=wide(weight.dtype))
             if need and tensor is not None
@@ -51,16 +55,18 @@ class Gradients:
 
     def add_dense(self, rows: Tensor, d_raw: Tensor, alpha: float) -> None:
         """Add the effect of alpha · d_raw [n, V], the gradient at the raw outputs of `rows`."""
+        dtype, tiles = self.product_type, [*_tiles(self._weight, d_raw.dtype)]
         if self.hidden is not None:
             d_hidden = self.hidden.new_zeros(len(rows), self.hidden.shape[1])
-            for columns in _tiles(self._weight, d_raw.dtype):
-                tile = self._weight[columns].to(d_raw.dtype)
-                _add_product(d_hidden, d_raw[:, columns], tile, alpha)
+            for columns in tiles:
+                tile = self._weight[columns].to(dtype)
+                _add_product(d_hidden, d_raw[:, columns].to(dtype), tile, alpha)
             self.hidden[rows] = d_hidden
         if self.weight is not None:
-            hidden = self._hidden[rows].to(d_raw.dtype)
-            for columns in _tiles(self.weight, self.weight.dtype):
-                _add_product(self.weight[columns], d_raw[:, columns].T, hidden, alpha)
+            dtype = dtype if d_raw.is_cuda else self.weight.dtype  # a CPU would round each term
+            hidden = self._hidden[rows].to(dtype)
+            for columns in tiles:
+                _add_product(self.weight[columns], d_raw[:, columns].to(dtype).T, hidden, alpha)
         if self.bias is not None:
             self.bias.add_(d_raw.sum(0, dtype=self.bias.dtype), alpha=alpha)
 
@@ -98,15 +104,23 @@ def add_by_index(total: Tensor, columns: Tensor, d_raw: Tensor, hidden: Tensor) 
 
 
 def _tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[slice]:
-    """Spans of the vocabulary: a weight that must be widened is never copied whole."""
+    """Spans of the vocabulary: what must change its type is never copied whole."""
     step = _CPU_COLUMNS if weight.is_cpu else len(weight)
     if weight.dtype != dtype:
         step = min(step, max(1, _TILE_ELEMENTS // weight.shape[1]))
     return (slice(start, start + step) for start in range(0, len(weight), step))
 
 
+def _product_type(weight: Tensor) -> torch.dtype:
+    """Of the gradients' factors. A CPU's float16 product would overflow, having no wider sum."""
+    is_narrow = weight.is_cuda or (weight.dtype == torch.bfloat16 and not needs_widening(weight))
+    return weight.dtype if is_narrow else wide(weight.dtype)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
-    if a.dtype != total.dtype and total.is_cuda:  # cuBLAS sums half products in float32
+    if a.dtype == total.dtype:
+        matmul.add_product_(total, a, b, alpha)
+    elif total.is_cuda:  # cuBLAS sums half products in float32
         torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
     else:
-        matmul.add_product_(total, a.to(total.dtype), b.to(total.dtype), alpha)
+        total.add_(a @ b, alpha=alpha)

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from grpo_frontier.ops.widening import needs_widening
+from grpo_frontier.worker.model import short_attention
 
 IMPLEMENTATION = "grpo_frontier"
 
@@ -38,6 +39,8 @@ class Call:
 
 
 class Layout(Protocol):
+    """One that can take a hybrid model also has `mix`, as `TreeLayout` does."""
+
     def __call__(self, call: Call) -> Tensor:
         """The attention output, [1, heads, T, d]."""
 
@@ -47,6 +50,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | 
     if needs_widening(query):
         mask = None if mask is None else mask.float()
         return attend(query.float(), key.float(), value.float(), mask, scale).to(query.dtype)
+    if short_attention.suits(query, key):
+        return short_attention.attend(query, key, value, mask, scale)
     repeats = query.shape[1] // key.shape[1]
     if query.is_cuda and repeats > 1 and not _takes_flash(query, key, value, mask):
         # CUDA's other lean kernel lacks grouped queries.

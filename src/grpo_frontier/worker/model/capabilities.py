@@ -4,7 +4,7 @@ Nothing here knows an architecture by name.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from grpo_frontier.worker.model.fused_layers import FusedLayers, projections
 from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.split import CannotSplit
-from grpo_frontier.worker.model.tree_layout import TreeLayout, varlen_works
+from grpo_frontier.worker.model.tree_layout import TreeLayout, WatchedLayout, varlen_works
 
 _CANNOT_RUN = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _DIFFERS = "its logits differ on a packed row"
@@ -116,20 +116,16 @@ def _try_packing(model: Any, ids: list[int], longest: int) -> str | None:
 def check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) -> None:
     ids, positions = (torch.tensor([x], device=model.device) for x in (tree.tokens, tree.positions))
     inner = TreeLayout(tree, model.device, varlen_works)
-    calls: list[Call] = []
-
-    def watched(call: Call) -> Tensor:
-        calls.append(call)
-        return inner(call)
+    watched = WatchedLayout(inner)
 
     def run(at: Tensor, layout: Layout) -> Tensor:
         return call_model(model, ids, position_ids=at, layout=layout).logits[0]
 
     with torch.enable_grad(), _embeddings_as_leaves(model) as embeddings:
         logits = run(positions, watched)
-    if not calls:
+    if not watched.calls:
         raise CannotPack("it does not use transformers' attention interface")
-    for call in calls:
+    for call in watched.calls:
         _check_rule(call, len(tree.tokens), longest)
     # A gradient of exactly zero shows, in any precision, that no layer leaks between sequences.
     last = max(tree.paths)
@@ -144,6 +140,8 @@ def check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) -
     unpacked = logits.detach()[[node for path in tree.paths for node in path]]
     if not close(unpacked, expected, model.dtype, in_float32=1e-3):
         raise CannotPack(_DIFFERS)
+    if not all(close(*pair, model.dtype, in_float32=1e-3) for pair in watched.steps):
+        raise CannotPack("its recurrent layers give other results token by token")
 
 
 def _check_rule(call: Call, tokens: int, longest: int) -> None:
@@ -162,6 +160,8 @@ def why_not_split(policy: Policy) -> str | None:
     """None if the model's layers give their own answers on a row that they take in chunks."""
     if not policy.packed:
         return "it does not run on packed rows"
+    if policy.is_hybrid:
+        return "some of its layers are recurrent"
     if not policy.has_linear_head:
         return "its head cannot be run apart from it"
     for ids in (ids.tolist() for ids in _attempts(policy.model, 7)):
@@ -209,13 +209,17 @@ def find_fused_layers(policy: Policy, with_copies: bool) -> FusedLayers:
 
 @contextmanager
 def _embeddings_as_leaves(model: Any) -> Iterator[list[Tensor]]:
+    """And the only ones, since our layers take the gradient of every weight that trains."""
     leaves: list[Tensor] = []
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
 
     def swap(module: Any, inputs: Any, output: Tensor) -> Tensor:
         leaves.append(output.detach().requires_grad_())
         return leaves[-1].clone()
 
-    with model.get_input_embeddings().register_forward_hook(swap):
+    with model.get_input_embeddings().register_forward_hook(swap), ExitStack() as frozen:
+        for weight in trained:
+            frozen.callback(weight.requires_grad_(False).requires_grad_)
         yield leaves
 
 

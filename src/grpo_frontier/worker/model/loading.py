@@ -9,9 +9,9 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.ops import matmul
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.run import distinguishing
-from grpo_frontier.worker.model import capabilities
-from grpo_frontier.worker.model.cpu_linear import use_cpu_linears
+from grpo_frontier.worker.model import capabilities, mixers
 from grpo_frontier.worker.model.lazy_weights import weight_files
+from grpo_frontier.worker.model.linear import use_our_linears
 from grpo_frontier.worker.model.lora import add_lora
 from grpo_frontier.worker.model.placement import OnDemand, Placement, Streamed
 from grpo_frontier.worker.model.policy import Policy
@@ -25,7 +25,6 @@ from grpo_frontier.worker.model.weights import (
     load_weights,
     stays_on_host,
 )
-from grpo_frontier.worker.model.widening import use_widened_linears
 
 _NATIVE_KEYS = ("cuda_graph.", "rollout.keep_cache", "rollout.cache_dtype", "rollout.window")
 
@@ -76,8 +75,9 @@ def make_ready(
     model.eval()
     if not (origin.is_quantized or stays_on_host(spec, device)):  # or it is there already
         model.to(device)
-    use_cpu_linears(model)
-    use_widened_linears(model)
+    # ZeRO-3 gathers a weight only when the module that owns it is called.
+    use_our_linears(model, with_adapters=sizing.zero_stage(spec.offload, spec.train) < 3)
+    mixers.install(model)
     # cuDNN's attention builds a plan for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -114,9 +114,10 @@ def _checked(
                 f"This model cannot split a sequence, because {reason}. One that is longer than "
                 "train.micro_batch_tokens is computed whole."
             )
-    if packed and is_native:
-        copies = sizing.copies_weights(spec.rollout, spec.offload)
+    if packed:
+        copies = is_native and sizing.copies_weights(spec.rollout, spec.offload)
         policy.fused_layers = capabilities.find_fused_layers(policy, copies)
+        policy.fused_layers.install(model)
     return policy
 
 

@@ -203,6 +203,18 @@ def plain_loras(
     return found
 
 
+def lone_loras(model: nn.Module) -> dict[str, Any]:
+    """The linear layers whose only adapter is the one that trains, which is a plain LoRA."""
+    layers = tuner_layers(model) if hasattr(model, "peft_config") else {}
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if isinstance(layer.base_layer, nn.Linear)
+        and list(layer.lora_A) == [TRAINED]
+        and not hasattr(layer, "parameter_name")
+    }
+
+
 def adapted_weight(layer: Any) -> Tensor:
     weight: Tensor = layer.get_param() if hasattr(layer, "get_param") else layer.base_layer.weight
     return weight

@@ -17,6 +17,7 @@ from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.ops.objective import Objective
 from grpo_frontier.ops.transfer import send
 from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.worker.model import mixers
 from grpo_frontier.worker.model.attention import Layout
 from grpo_frontier.worker.model.chunks import Chunk, chunks_of
 from grpo_frontier.worker.model.fused_layers import FusedLayers
@@ -103,6 +104,7 @@ class Policy(nn.Module):
         self.model, self.packed, self.has_linear_head = model, packed, transform is not None
         self.origin, self.placement = origin, Placement()
         self.fused_layers, self.can_split = FusedLayers(), False  # until `loading` has checked
+        self.is_hybrid = bool(mixers.find(model))
         self.attention_taken: set[str] = set()  # the kernels that its layouts have run
         self.device: torch.device = model.device
         self.on_cuda: bool = model.get_input_embeddings().weight.is_cuda
@@ -191,7 +193,9 @@ class Policy(nn.Module):
 
     def run_row(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """Features [T, H] of one packed row."""
-        return self._run(ids[None], position_ids=positions[None], layout=layout)[0]
+        # Recurrent layers would wait for the device to say whether a mask [B, T] hides anything.
+        mask = {"attention_mask": torch.ones_like(ids)[None, None]} if self.is_hybrid else {}
+        return self._run(ids[None], position_ids=positions[None], layout=layout, **mask)[0]
 
     def logits(self, features: Tensor) -> Tensor:
         """At the run's temperature, in float32."""
@@ -216,7 +220,8 @@ def backbone(model: Any) -> Any:
 
 def call_model(module: Any, ids: Tensor, **more: Any) -> Any:
     # Given no mask, transformers would look for packed sequences in the positions: a host sync.
-    return module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **more)
+    more = more if "attention_mask" in more else more | {"attention_mask": torch.ones_like(ids)}
+    return module(input_ids=ids, use_cache=False, **more)
 
 
 def head_weights(model: Any) -> tuple[Tensor, Tensor | None]:

@@ -7,11 +7,12 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from grpo_frontier.ops.transfer import send
-from grpo_frontier.worker.model import varlen
+from grpo_frontier.worker.model import mixers, varlen
 from grpo_frontier.worker.model.attention import Call, Layout, attend, causal_mask, tree_mask
+from grpo_frontier.worker.model.mixers import State, TreeMixing
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 
 # Short branches share a masked call up to this many tokens; a longer one gets a call of its own.
@@ -59,6 +60,14 @@ class TreeLayout:
         self._taken.add("sdpa")
         return self._blocks(call)
 
+    def mix(self, mixer: nn.Module, hidden: Tensor) -> Tensor:
+        """A recurrent layer's output, for the row's tokens [T, H]."""
+        return self._mixing(mixer, hidden)
+
+    @cached_property
+    def _mixing(self) -> TreeMixing:
+        return TreeMixing(self._tree, self._device)
+
     @cached_property
     def _branches(self) -> Layout:
         return _Branches(self._tree, self._device)
@@ -66,6 +75,30 @@ class TreeLayout:
     @cached_property
     def _blocks(self) -> Layout:
         return _Blocks(self._tree, self._device)
+
+
+class WatchedLayout:
+    """A tree's layout that notes what the layers ask of it."""
+
+    def __init__(self, layout: Any) -> None:
+        self._layout, self.calls = layout, list[Call]()
+        self.states: list[State] = []  # of each recurrent layer, for one sequence
+        self.steps: list[tuple[Tensor, Tensor]] = []  # its output token by token, and at once
+
+    def __call__(self, call: Call) -> Tensor:
+        self.calls.append(call)
+        return self._layout(call)
+
+    def mix(self, mixer: nn.Module, hidden: Tensor) -> Tensor:
+        with torch.no_grad():
+            start, *tokens = hidden[None, :4].split([2, 1, 1], 1)
+            outputs = [mixers.run(mixer, start, state := State())]
+            state.in_place = True
+            outputs += [mixers.run(mixer, token, state) for token in tokens]
+        self.states.append(state)
+        output: Tensor = self._layout.mix(mixer, hidden)
+        self.steps.append((torch.cat(outputs, 1)[0], output[:4].detach()))
+        return output
 
 
 class _Branches:

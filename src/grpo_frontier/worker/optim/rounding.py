@@ -28,7 +28,7 @@ class Draws:
             seed = random.Random(f"{self._seed}/{update}").getrandbits(32)
             generator = torch.Generator().manual_seed(seed)
             whole = torch.randint(2**self._bits, (PERIOD,), generator=generator)
-            self._update, self._table = update, (whole / 2**self._bits).to(device)
+            self._update, self._table = update, whole.float().div_(2**self._bits).to(device)
         return self._table
 
     def like(self, values: Tensor, update: int, first: int) -> Tensor:

@@ -47,6 +47,7 @@ class AbridgedSampler(NativeSampler):
     def __init__(self, fakes: FakeTensors, is_traced: IsTraced, *given: Any) -> None:
         super().__init__(*given)
         self._fakes, self._is_traced = fakes, is_traced
+        self.steps_ahead = 0
         self._seen: list[Bucket] = []
         self._wanted: set[Bucket] = set()
 
@@ -78,18 +79,20 @@ class AbridgedSampler(NativeSampler):
             step.cache.copy([(moved, moved)])
             length = last.prompt_length + last.row_length
             with prepared.in_use():
-                self.prefill(step, [0] * length, range(length), 0)
+                self.prefill(step, [0] * length, range(length), 0, 0)
 
     def prefill(
-        self, step: Step, ids: list[int], places: Sequence[int], cached: int
+        self, step: Step, ids: list[int], places: Sequence[int], slot: int, cached: int
     ) -> list[Tensor]:
-        """Only the chunk that attends furthest."""
-        features = super().prefill(step, ids, places, max(cached, len(ids) - self._chunk_tokens))
+        """Only the chunk that attends furthest, after one that makes any recurrent states."""
+        step.prefill(ids, places, slot, 0, 1)
+        start = max(cached, len(ids) - self._chunk_tokens)
+        features = super().prefill(step, ids, places, slot, start)
         self._label_cache(step)
         return features
 
     def _label_cache(self, step: Step) -> None:
-        for pool in itertools.chain.from_iterable(step.cache.layers):
+        for pool in itertools.chain(*step.cache.layers, step.states.pools):
             self._fakes.label(pool, CACHE)
 
     def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
@@ -99,9 +102,9 @@ class AbridgedSampler(NativeSampler):
             self._label_cache(step)
         self._seen.append(shape.bucket)
 
-    def take_draws(self, step: Step, running: list[Row]) -> None:
+    def take_draws(self, outputs: Tensor, rows: list[Row]) -> None:
         """Each request of a group gets another token, so that none shares a slot."""
-        for state in (state for row in running for state in row.states):
+        for state in (state for row in rows for state in row.states):
             state.add(int(state.request.seed) % _IDS, 0.0, 1.0)
 
 

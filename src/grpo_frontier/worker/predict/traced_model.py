@@ -1,7 +1,6 @@
 """A policy and a reference on fake tensors, whose allocations the trace can tell apart."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -13,8 +12,8 @@ from grpo_frontier.ops import TokenStats
 from grpo_frontier.ops.head import backend
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.prediction import ACTIVATIONS, HEAD, WEIGHTS
-from grpo_frontier.worker.model import capabilities, loading, quantized, weights
-from grpo_frontier.worker.model.attention import IMPLEMENTATION, CannotPack, Layout
+from grpo_frontier.worker.model import loading, quantized, weights
+from grpo_frontier.worker.model.attention import IMPLEMENTATION, Layout
 from grpo_frontier.worker.model.chunks import Chunk
 from grpo_frontier.worker.model.fused_layers import FusedLayers, Prepared
 from grpo_frontier.worker.model.policy import Head, Policy
@@ -102,6 +101,7 @@ def traced_policy(
             model.set_attn_implementation(IMPLEMENTATION)
         policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
         policy.fused_layers = TracedFusedLayers(**vars(found.fused_layers))
+        policy.fused_layers.install(model)
         policy.can_split = found.can_split and sizing.may_split(spec.train, longest)
         if found.packed and not policy.on_cuda:
             with trace.labelled(ACTIVATIONS):
@@ -111,9 +111,7 @@ def traced_policy(
 
 
 def _hold_what_checks_do(policy: Policy) -> None:
-    """A CPU's layers take a weight's gradient in one check, and pack a copy of it in another."""
+    """A CPU packs a copy of each weight in one of them."""
     tree, ids = PrefixTree.of([list(range(7))]), torch.arange(7)
-    with suppress(CannotPack):
-        capabilities.check_packed(policy.model, tree, ids, len(ids))
     with torch.no_grad(), policy.fused_layers.for_checking(policy.model).in_use():
         policy.run_row(ids, ids, policy.layout_of(tree))

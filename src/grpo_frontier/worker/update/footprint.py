@@ -13,16 +13,16 @@ from torch import Tensor
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.worker.engines import Engine
 from grpo_frontier.worker.model import nf4_experts, quantized
-from grpo_frontier.worker.model.attention import Call
 from grpo_frontier.worker.model.policy import Policy, call_model
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.split import layers_of
-from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS
+from grpo_frontier.worker.model.tree_layout import BLOCK_TOKENS, WatchedLayout
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 
 _TOKENS = 8  # activations are measured on this many, and on two and three times as many
+_RECURRENT_CHUNK = 64  # tokens, to a multiple of which a recurrent layer pads its input
 _USED_SHARE = 0.6  # the rest is for the backward pass's temporaries and the allocator's gaps
 _PINNED_SHARE = 0.3  # of the host's, as torch rounds each pinned block up to a power of two
 _HIDDEN_STATES = 6  # float32 tensors of a split sequence's that exist at once, as in the last norm
@@ -48,10 +48,11 @@ class Footprint:
     def measure(policy: Policy, spec: RunSpec, longest_prompt: int) -> "Footprint":
         """Call it before an engine or activation checkpointing has changed the model."""
         longest = sizing.cache_length(spec.rollout, longest_prompt)
-        (a, _), (b, _), (c, calls) = (_saved(policy, n * _TOKENS) for n in (1, 2, 3))
+        tokens = _RECURRENT_CHUNK if policy.is_hybrid else _TOKENS
+        (a, *_), (b, *_), (c, calls, state) = (_saved(policy, n * tokens) for n in (1, 2, 3))
         # The parabola through those three. Only eager attention makes it curve.
-        curve = max(0, a - 2 * b + c) / (2 * _TOKENS**2)
-        slope = (b - a) / _TOKENS - 3 * _TOKENS * curve
+        curve = max(0, a - 2 * b + c) / (2 * tokens**2)
+        slope = (b - a) / tokens - 3 * tokens * curve
         fixed, activations = max(0, 3 * (a - b) + c), max(1, int(slope + curve * longest))
         kv_values = sum(kv for kv, _ in calls)
         embeddings = policy.model.get_input_embeddings().weight
@@ -84,7 +85,7 @@ class Footprint:
             activations=activations,
             keys_and_values=attended,
             fixed=fixed,
-            cache=cached * cache,
+            cache=cached * cache + state * sizing.slots(spec.train, spec.rollout),
             in_chunk=in_chunk,
             in_sequence=(inputs + _HIDDEN_STATES * 4 * width) * policy.can_split,
             offloaded=saved if on_cuda and spec.offload.activations else 0,
@@ -138,8 +139,8 @@ class Footprint:
         if keeps and spec.cuda_graph.name != "none":  # a kept graph would keep the copies too
             return 0
         most = sizing.sequences_per_process(spec.train) * spec.rollout.max_new_tokens
-        tokens = min(micro_batch_tokens, most) // 2  # short completions may fill no more
-        update = engine.gradient_bytes + tokens * self.activations
+        tokens = min(micro_batch_tokens, most // 2)  # short completions may fill no more
+        update = engine.gradient_bytes + self.fixed + tokens * 7 // 8 * self.activations
         return max(0, update - self.sampling - (0 if keeps else self.cache))
 
 
@@ -181,27 +182,26 @@ def free_bytes(device: torch.device, spec: RunSpec) -> int:
     return min(free, int(budget * 2**30) - held) if budget else free
 
 
-def _saved(policy: Policy, tokens: int) -> tuple[int, list[tuple[int, int]]]:
-    """The bytes that autograd keeps. By layer, a token's cached values and a KV head's queries."""
+def _saved(policy: Policy, tokens: int) -> tuple[int, list[tuple[int, int]], int]:
+    """The bytes that autograd keeps; by layer, a token's cached values and a KV head's queries;
+    and the bytes of a sequence's recurrent states."""
     weights = {t.untyped_storage().data_ptr() for t in quantized.held_tensors(policy.model)}
     saved: dict[int, Tensor] = {}
-    calls: list[tuple[int, int]] = []
 
     def keep(tensor: Tensor) -> None:
         if (address := tensor.untyped_storage().data_ptr()) not in weights:
             saved[address] = tensor.detach()
 
     ids = torch.arange(tokens, device=policy.device)
-    inner = policy.layout_of(PrefixTree.of([ids.tolist()]))
-
-    def layout(call: Call) -> Tensor:
-        values = (call.key.numel() + call.value.numel()) // tokens
-        calls.append((values, call.query.shape[1] // call.key.shape[1]))
-        return inner(call)
-
+    layout = WatchedLayout(policy.layout_of(PrefixTree.of([ids.tolist()])))
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids):
         if policy.packed:
             policy.run_row(ids, ids, layout)
         else:
             call_model(policy.model, ids[None])
-    return sum(tensor.untyped_storage().nbytes() for tensor in saved.values()), calls
+    calls = [
+        ((x.key.numel() + x.value.numel()) // tokens, x.query.shape[1] // x.key.shape[1])
+        for x in layout.calls
+    ]
+    states = sum(tensor.nbytes for state in layout.states for tensor in state.tensors.values())
+    return sum(tensor.untyped_storage().nbytes() for tensor in saved.values()), calls, states

@@ -1,17 +1,19 @@
-"""Forms of a model's own layers that take fewer operators, for sampling.
+"""Forms of a model's own layers that take fewer operators, or less memory.
 
 The model's forward pass stays in charge, and only its smallest parts are replaced. Each is found
-by what it computes, and never by an architecture's name. Training takes none of them.
+by what it computes, and never by an architecture's name. `install` puts in those that training
+takes too, and `prepare` those that only sampling does.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from grpo_frontier.worker.model.fused_layers import norms, projections, rotary
+from grpo_frontier.worker.model.fused_layers import gated, norms, projections, rotary
 
 # An object, the name of one of its attributes, and the function to put there.
 Replacement = tuple[Any, str, Callable[..., Any]]
@@ -45,6 +47,7 @@ class FusedLayers:
     rotary: tuple[str, ...] = ()  # Python modules
     lora: tuple[str, ...] = ()
     copies: tuple[tuple[str, ...], ...] = ()  # the linear layers, grouped by the input they take
+    swiglu: dict[str, gated.SwiGlu] = field(default_factory=dict)
 
     @staticmethod
     def suggested_by(
@@ -55,7 +58,8 @@ class FusedLayers:
             expected = run()
         copies = tuple(map(tuple, groups)) if with_copies else ()
         lora = tuple(projections.adapters(model))
-        return FusedLayers(norms.find(model), rotary.find(model), lora, copies), expected
+        found = FusedLayers(norms.find(model), rotary.find(model), lora, copies, gated.find(model))
+        return found, expected
 
     @property
     def names(self) -> list[str]:
@@ -69,20 +73,25 @@ class FusedLayers:
                 kept[name] = getattr(self, name)
         return FusedLayers(**kept)
 
+    def install(self, model: nn.Module) -> None:
+        for name, forward in self._for_training(model).items():
+            model.get_submodule(name).forward = forward
+
     def prepare(self, model: nn.Module, copy_budget: int) -> Prepared:
         """For the weights as they are now, of which at most `copy_budget` bytes are copied."""
-        copies, copied = projections.copied(model, self.copies, copy_budget)
+        copies, copied = projections.joined(model, self.copies, copy_budget)
         return Prepared(self._replacements(model, copies), copied)
 
     def for_checking(self, model: nn.Module) -> Prepared:
         """With every copy, each of which lasts only for one call."""
-        return Prepared(self._replacements(model, projections.fleeting(model, self.copies)))
+        forwards = self._for_training(model) | projections.fleeting(model, self.copies)
+        return Prepared(self._replacements(model, forwards))
 
-    def _replacements(self, model: nn.Module, copies: projections.Forwards) -> list[Replacement]:
-        modules = dict(model.named_modules())
-        forwards: projections.Forwards = {
-            name: norm.forward_of(modules[name]) for name, norm in self.rms_norm.items()
-        }
-        forwards |= projections.low_rank(model, self.lora) | copies
-        layers = [(modules[name], "forward", forward) for name, forward in forwards.items()]
+    def _for_training(self, model: nn.Module) -> projections.Forwards:
+        forms: list[tuple[str, Any]] = [*self.rms_norm.items(), *self.swiglu.items()]
+        return {name: partial(form.forward, model.get_submodule(name)) for name, form in forms}
+
+    def _replacements(self, model: nn.Module, more: projections.Forwards) -> list[Replacement]:
+        forwards = projections.low_rank(model, self.lora) | more
+        layers = [(model.get_submodule(name), "forward", x) for name, x in forwards.items()]
         return [*layers, *map(rotary.replacement, self.rotary)]

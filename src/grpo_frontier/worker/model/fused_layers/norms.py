@@ -1,6 +1,5 @@
-"""Root-mean-square norms, as torch's one operator in place of a model's eight."""
+"""Root-mean-square norms, as one operator in place of a model's eight."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +14,39 @@ class Norm:
     adds_one: bool  # to its weight, in float32
 
     def __call__(self, states: Tensor, weight: Tensor) -> Tensor:
-        if not self.adds_one:
-            return F.rms_norm(states, weight.shape, weight, self.eps)
-        wide = F.rms_norm(states.float(), weight.shape, weight.float() + 1, self.eps)
-        return wide.type_as(states)
+        if self.adds_one:
+            return _rms_norm(states.float(), weight.float() + 1, self.eps).type_as(states)
+        return _rms_norm(states, weight, self.eps)
 
-    def forward_of(self, module: Any) -> Callable[[Tensor], Tensor]:
-        weight = module.weight
-        return lambda states: self(states, weight)
+    def forward(self, module: Any, states: Tensor) -> Tensor:
+        return self(states, module.weight)
+
+
+def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if states.is_cpu and torch.is_grad_enabled():
+        return _OnCpu.apply(states, weight, eps)
+    return F.rms_norm(states, weight.shape, weight, eps)
+
+
+class _OnCpu(torch.autograd.Function):
+    """There torch has no fused kernel, and would keep the states in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = states.to(torch.promote_types(states.dtype, torch.float32), copy=True)
+        scale = wide.norm(dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(states, weight, scale)
+        return wide.mul_(scale).mul_(weight).to(states.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, scale = ctx.saved_tensors
+        normed, wide = states * scale, upstream.to(scale.dtype)
+        along = wide * normed
+        d_weight = along.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        weight = weight.to(scale.dtype)
+        d_states = normed.mul_(-along.mul_(weight).mean(-1, keepdim=True)).addcmul_(wide, weight)
+        return d_states.mul_(scale), d_weight, None
 
 
 def find(model: nn.Module) -> dict[str, Norm]:

@@ -1,12 +1,14 @@
 """Choosing each row's next token, with no random generator, and on a GPU with no host sync."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_frontier.spec import RolloutSpec
 from grpo_frontier.worker.rollout.samplers.requests import NOISE_BITS
 
 _TRIED_FOR_TOP_P = (256, 4096)
+_BLOCK = 128  # tokens; it divides most vocabularies
 
 
 def choose(
@@ -27,13 +29,29 @@ def choose(
         weights = _truncated(weights, logits, total, spec)
         kept = weights.sum(1, keepdim=True) / total
 
-    cumulative = weights.cumsum(1) if logits.is_cuda else weights.cumsum_(1)
-    level = noise * 2.0**-NOISE_BITS * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, level, right=True).clamp(max=logits.shape[1] - 1)
-    if logits.is_cuda:  # a parallel sum can rise, by rounding, at a token of no weight
-        tokens = tokens.where(weights.gather(1, tokens) > 0, weights.argmax(1, keepdim=True))
+    tokens = _draw(weights, noise.double() * 2.0**-NOISE_BITS)
     logp = (logits.gather(1, tokens) - largest) * inverse_temperature - total.log()
     return torch.stack([tokens.double(), logp, kept.expand_as(logp)], 2)
+
+
+def _draw(weights: Tensor, shares: Tensor) -> Tensor:
+    """The tokens at those shares of each row's sum: first a block, and then a token in it."""
+    if missing := -weights.shape[1] % _BLOCK:
+        weights = F.pad(weights, (0, missing))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    block, shares = _at_share(blocks.sum(2), shares)
+    chosen = blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK))
+    return block * _BLOCK + _at_share(chosen, shares[..., None])[0][..., 0]
+
+
+def _at_share(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The places in which those shares of the sum fall, and how far into each."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    level = shares * cumulative[..., -1:]
+    at = torch.searchsorted(cumulative, level, right=True).clamp_(max=weights.shape[-1] - 1)
+    # Rounding can land on a place of no weight: at the end, or anywhere in a parallel sum.
+    at = at.where(weights.gather(-1, at) > 0, weights.argmax(-1, keepdim=True))
+    return at, 1 - (cumulative.gather(-1, at) - level) / weights.gather(-1, at)
 
 
 def _truncated(weights: Tensor, logits: Tensor, total: Tensor, spec: RolloutSpec) -> Tensor:

@@ -85,8 +85,9 @@ class Graphs:
         if shape in self._replays:
             self._replays[shape]()
             return 0.0
-        # A step can be repeated: it writes the same values to the same places.
+        # A step can be repeated, but for recurrent states: it writes the same to the same places.
         start, step = time.perf_counter(), self._step
+        rewind = step.states.saved()
         logits = step.some_logits[: shape.bucket.decodes + shape.bucket.prefills]
         step.run_padded(shape)
         expected = logits.clone()
@@ -97,10 +98,13 @@ class Graphs:
                 raise
             cause = str(error).partition("\n")[0]
             raise CannotGraph(f"this model's forward pass cannot be captured ({cause})") from error
+        finally:
+            rewind()
         logits.zero_()
         replay()
         # Sampled tokens are not compared, because rounding alone can change one.
         if (logits - expected).norm() > 0.02 * expected.norm():
+            rewind()
             raise CannotGraph(f"graph {shape.bucket} differed from the eager step")
         self._replays[shape] = replay
         return time.perf_counter() - start

@@ -1,10 +1,11 @@
 """Attention in one sampling step: rows that extend the cache, then prompts that enter it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from grpo_frontier.ops.widening import needs_widening
 from grpo_frontier.worker.model.attention import Call, Layout, attend, causal_mask, tree_mask
@@ -15,6 +16,7 @@ from grpo_frontier.worker.rollout.samplers.native.cache import (
     read,
 )
 from grpo_frontier.worker.rollout.samplers.native.kernels import ChooseKernel, Reach, Window
+from grpo_frontier.worker.rollout.samplers.native.states import RecurrentStates
 
 
 @dataclass
@@ -111,6 +113,8 @@ class PrefillLayout:
     """The next tokens of one sequence, whose earlier ones are in the cache."""
 
     cache: KVCache
+    states: RecurrentStates
+    slot: int
     places: Tensor  # of all its tokens so far, with these
     _layer: int = 0
 
@@ -122,15 +126,22 @@ class PrefillLayout:
         key, value = (read(pool, visible, call.query.dtype) for pool in pools)
         return attend(call.query, key, value, causal_mask(len(visible), call), call.scale)
 
+    def mix(self, mixer: nn.Module, hidden: Tensor) -> Tensor:
+        if len(hidden) == len(self.places):
+            return self.states.start(mixer, hidden, self.slot)
+        return self.states.go_on(mixer, hidden[None], self.slot)[0]
+
 
 @dataclass
 class StepLayout:
     cache: KVCache
+    states: RecurrentStates
     slot_mapping: Tensor  # by token: where the cache takes it
     decoding: Decoding | None = None  # of the first tokens
     prompts: Layout | None = None  # attention among the tokens from `prompts_from` on
     prompts_from: int = 0
     extends: Tensor | None = None  # where those two ranges overlap: which tokens are really rows
+    paths: Sequence[Tensor] = ()  # each new prompt's tokens, for recurrent layers
     _layer: int = 0
 
     def __call__(self, call: Call) -> Tensor:
@@ -151,3 +162,15 @@ class StepLayout:
         if self.extends is not None:
             decoded = decoded.where(self.extends[:, None], output[:, :, :count])
         return torch.cat([decoded, output[:, :, count - start :]], 2)
+
+    def mix(self, mixer: nn.Module, hidden: Tensor) -> Tensor:
+        """The new prompts take the slots after the running rows."""
+        rows = len(self.decoding.lengths) if self.decoding else 0
+        if not self.paths:
+            return self.states.go_on(mixer, hidden[:, None])[:, 0]
+        output = torch.empty_like(hidden)
+        if rows:
+            output[:rows] = self.states.go_on(mixer, hidden[:rows, None])[:, 0]
+        for slot, path in enumerate(self.paths, rows):
+            output[path] = self.states.start(mixer, hidden[path], slot)
+        return output

@@ -31,6 +31,8 @@ from grpo_frontier.worker.rollout.samplers.requests import RequestState, Stoppin
 from grpo_frontier.worker.rollout.samplers.types import Request
 from grpo_frontier.worker.types import Completion
 
+_STEPS_AHEAD = 3  # that a GPU is given before the last is read; a row that ends meanwhile idles
+
 
 class NativeSampler:
     def __init__(
@@ -46,6 +48,8 @@ class NativeSampler:
         self._policy, self._spec, self._stopping, self._notice = policy, spec, stopping, notice
         self._slots = sizing.slots(spec.train, spec.rollout)
         self._buckets = plan_buckets(spec.cuda_graph, self._slots)
+        if policy.is_hybrid:  # a recurrent layer takes each prompt at its own length
+            self._buckets = [bucket for bucket in self._buckets if not bucket.prefills]
         self._step_tokens = sizing.prefill_tokens(spec.cuda_graph, self._slots)
         self._chunk_tokens = max(self._step_tokens, sizing.prefill_chunk(policy.on_cuda))
         self._longest_prompt = longest_prompt
@@ -63,6 +67,7 @@ class NativeSampler:
         self._counts: Counter[str] = Counter()
         self._captures: dict[str, float] = {"cuda_graph/captured": 0}
         self.new_capture: Callable[[], Capture] | None = CudaCapture if policy.on_cuda else None
+        self.steps_ahead = _STEPS_AHEAD if policy.on_cuda and not spec.offload.moves_weights else 0
         self.choose_kernel: ChooseKernel = kernel_for
         self._kernels: set[str] = set()
 
@@ -102,11 +107,13 @@ class NativeSampler:
         with prepared.in_use():
             while scheduler.has_work:
                 for ids, places, cached in scheduler.resume():
+                    cached = 0 if self._policy.is_hybrid else cached  # no prompt's state is kept
                     self._counts.update(recomputed=len(ids) - cached)
-                    self.prefill(step, ids, places, cached)
+                    self.prefill(step, ids, places, len(scheduler.running) - 1, cached)
                 prefills = scheduler.admit(self._step_tokens, self._spec.is_multi_turn)
                 self._advance(step, scheduler, prefills)
                 step.cache.copy(scheduler.regroup(prefills))
+                step.states.copy(scheduler.moved)
         return [state.completion() for state in states]
 
     def _advance(self, step: Step, scheduler: Scheduler, prefills: list[Row]) -> None:
@@ -114,25 +121,33 @@ class NativeSampler:
         if prefills and len(prefills[0].prompt) > self._chunk_tokens:
             (row,) = prefills
             self._counts.update(tokens=len(row.prompt))
-            step.draw(row, self.prefill(step, row.prompt, scheduler.prompt_places(row), 0)[-1])
-            return self.take_draws(step, prefills)
+            places, slot = scheduler.prompt_places(row), len(scheduler.running)
+            step.draw(row, self.prefill(step, row.prompt, places, slot, 0)[-1])
+            return self.take_draws(step.outputs[None], prefills)
         tree = PrefixTree.of([row.prompt for row in prefills])
         slot_mapping, shared = scheduler.place_prompts(prefills, tree)
         self.run_step(step, step.load(scheduler, prefills, tree, slot_mapping), tree)
         step.cache.copy(shared)
-        return self.take_draws(step, scheduler.running + prefills)
+        outputs = [step.outputs.clone()]
+        for unread in range(1, 1 + (0 if prefills else min(self.steps_ahead, scheduler.steady))):
+            self.run_step(step, step.load(scheduler, [], tree, [], unread), tree)
+            outputs.append(step.outputs.clone())
+        return self.take_draws(torch.stack(outputs), scheduler.running + prefills)
 
     def prefill(
-        self, step: Step, ids: list[int], places: Sequence[int], cached: int
+        self, step: Step, ids: list[int], places: Sequence[int], slot: int, cached: int
     ) -> list[Tensor]:
         """Cache a sequence's further tokens in chunks. Gives the features at the end of each."""
         edges = [*range(cached, len(ids), self._chunk_tokens), len(ids)]
-        return [step.prefill(ids, places, start, stop) for start, stop in pairwise(edges)]
+        return [step.prefill(ids, places, slot, *span) for span in pairwise(edges)]
 
-    def take_draws(self, step: Step, running: list[Row]) -> None:
-        for row, draws in zip(running, step.outputs[: len(running)].tolist(), strict=True):
-            for state, draw in zip(row.states, draws, strict=False):
-                state.add(*draw)
+    def take_draws(self, outputs: Tensor, rows: list[Row]) -> None:
+        """From the outputs of one or more steps. This is where the host waits for the device."""
+        for of_step in outputs[:, : len(rows)].tolist():
+            for row, draws in zip(rows, of_step, strict=True):
+                for state, draw in zip(row.states, draws, strict=False):
+                    if not state.done:
+                        state.add(*draw)
 
     def release(self) -> None:
         self._drop_copies()

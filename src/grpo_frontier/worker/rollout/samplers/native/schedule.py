@@ -49,10 +49,21 @@ class Scheduler:
         self._paused: list[Row] = []  # the longest first
         self.running: list[Row] = []  # by slot
         self.prompt_slots: dict[int, int] = {}  # by group, of the prompts that are cached
+        self.moved: list[tuple[int, int]] = []  # by the last `regroup`, from slot to slot
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self._paused or self._waiting)
+
+    @property
+    def steady(self) -> int:
+        """How many steps can follow the next before a row may split, or outgrow its slot."""
+        if any(row.states[1:] for row in self.running):
+            return 0
+        room = self.partition.row_length if self.partition != self._partitions[-1] else 2**62
+        return min(
+            min(room, row.first.request.max_new_tokens - 1) - row.sampled for row in self.running
+        )
 
     def prompt_places(self, row: Row) -> range:
         return self.partition.of_prompt(self.prompt_slots[row.group], len(row.prompt))
@@ -158,12 +169,13 @@ class Scheduler:
         """The running rows take the first slots, and as many as can keep their own."""
         staying = {row.slot: row for row in reversed(rows) if row.slot < len(rows)}
         moving = (row for row in rows if staying.get(row.slot) is not row)
-        self.running, copies = [], []
+        self.running, self.moved, copies = [], [], []
         for slot in range(len(rows)):
             row = staying.get(slot) or next(moving)
             cached = min(row.sampled - 1, before.row_length)
             copies.append((before.of_row(row.slot, cached), self.partition.of_row(slot, cached)))
             self.running.append(replace(row, slot=slot))
+            self.moved += [(row.slot, slot)] if row.slot != slot else []
         return [(source, target) for source, target in copies if source != target]
 
 

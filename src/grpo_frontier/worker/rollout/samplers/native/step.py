@@ -23,6 +23,7 @@ from grpo_frontier.worker.rollout.samplers.native.layout import (
     StepLayout,
 )
 from grpo_frontier.worker.rollout.samplers.native.schedule import Row, Scheduler
+from grpo_frontier.worker.rollout.samplers.native.states import RecurrentStates
 from grpo_frontier.worker.rollout.samplers.sampling import choose
 
 _SEEN_LOGITS = 256  # of each row, by which a graph is compared with the eager step
@@ -82,6 +83,7 @@ class Step:
         self._choose_kernel = choose_kernel
         self._policy, self._spec, draws = policy, spec.rollout, spec.train.group_size
         self.cache = KVCache(cache_tokens, spec.rollout.cache_dtype)
+        self.states = RecurrentStates(slots)
         width = max(step_tokens, 2 * (slots + draws))
         # Padding attends to itself, or to one token of the cache, and is stored nowhere.
         self._blank = torch.zeros(_Line.NOISE + draws, width, dtype=torch.long)
@@ -94,13 +96,21 @@ class Step:
         self.some_logits = self.inputs.new_zeros(slots, _SEEN_LOGITS, dtype=torch.float32)
 
     def load(
-        self, scheduler: Scheduler, prefills: list[Row], tree: PrefixTree, slot_mapping: list[int]
+        self,
+        scheduler: Scheduler,
+        prefills: list[Row],
+        tree: PrefixTree,
+        slot_mapping: list[int],
+        unread: int = 0,
     ) -> Shape:
-        """A token for each running row, then the `tree` of new prompts, at `slot_mapping`."""
+        """A token for each running row, then the `tree` of new prompts, at `slot_mapping`.
+
+        The rows are `unread` steps further than the host knows, so their tokens are in `outputs`.
+        """
         partition, running = scheduler.partition, scheduler.running
         prompt_of = [scheduler.prompt_slots[row.group] for row in running]
         count, draws, rows = len(running), self.outputs.shape[1], running + prefills
-        lengths = [min(row.sampled, partition.row_length) for row in running]
+        lengths = [min(row.sampled + unread, partition.row_length) for row in running]
         members, member_of = [0] * (partition.prompts * partition.group_size), []
         prompt_lengths, sizes = [1] * partition.prompts, Counter[int]()
         for row, slot in zip(running, prompt_of, strict=True):
@@ -110,9 +120,9 @@ class Step:
             prompt_lengths[slot] = len(row.prompt)
         lines = {
             _Line.ID: [row.first.ids[-1] for row in running] + tree.tokens,
-            _Line.POSITION: [row.first.length - 1 for row in running] + tree.positions,
+            _Line.POSITION: [row.first.length + unread - 1 for row in running] + tree.positions,
             _Line.END: [*range(1, count + 1), *(count + end for end in tree.ends)],
-            _Line.PLACE: [partition.of_newest(row.slot, row.sampled) for row in running]
+            _Line.PLACE: [partition.of_newest(row.slot, row.sampled + unread) for row in running]
             + slot_mapping,
             _Line.EXTENDS: [1] * count,
             _Line.LENGTH: lengths,
@@ -127,9 +137,11 @@ class Step:
         for line, values in lines.items():
             staged[line, : len(values)] = values
         staged[_Line.NOISE :, : len(rows)].T[:] = noise
-        self.inputs.copy_(torch.from_numpy(staged))
+        self.inputs.copy_(send(torch.from_numpy(staged), self.inputs.device))
+        if unread:
+            self.inputs[_Line.ID, :count] = self.outputs[:count, 0, 0]
         factors = [[row.first.inverse_temperature(self._spec)] for row in rows]
-        self.inverse_temperature[: len(rows)].copy_(torch.tensor(factors))
+        self.inverse_temperature[: len(rows)].copy_(send(torch.tensor(factors), self.inputs.device))
 
         bucket = Bucket(count + len(tree.tokens), len(prefills), count)
         grid = max(sizes, default=-1) + 1, max(sizes.values(), default=0)
@@ -147,13 +159,20 @@ class Step:
 
     def run_exact(self, shape: Shape, tree: PrefixTree) -> None:
         prompts = self._policy.layout_of(tree) if shape.bucket.prefills else None
-        self._run(self._layout(shape, prompts, shape.bucket.decodes), shape.bucket)
+        layout = self._layout(shape, prompts, shape.bucket.decodes)
+        if self._policy.is_hybrid:
+            paths = (torch.tensor(path) + shape.bucket.decodes for path in tree.paths)
+            layout.paths = [send(path, self._policy.device) for path in paths]
+        self._run(layout, shape.bucket)
 
-    def prefill(self, ids: list[int], places: Sequence[int], start: int, stop: int) -> Tensor:
+    def prefill(
+        self, ids: list[int], places: Sequence[int], slot: int, start: int, stop: int
+    ) -> Tensor:
         """Cache those tokens of one sequence, after the earlier ones. Gives the last's features."""
         device = self._policy.device
         tokens = send(torch.tensor([ids[start:stop], range(start, stop)]), device)
-        layout = PrefillLayout(self.cache, send(torch.tensor(places[:stop]), device))
+        so_far = send(torch.tensor(places[:stop]), device)
+        layout = PrefillLayout(self.cache, self.states, slot, so_far)
         return self._policy.run_row(tokens[0], tokens[1], layout)[-1:].clone()
 
     def draw(self, row: Row, features: Tensor) -> None:
@@ -181,7 +200,7 @@ class Step:
                 members=members.view(count, -1)[:, :size],
                 prompt_lengths=self.inputs[_Line.PROMPT_LENGTH, :count],
             )
-        return StepLayout(self.cache, slot_mapping, decoding, prompts, start)
+        return StepLayout(self.cache, self.states, slot_mapping, decoding, prompts, start)
 
     def _run(self, layout: StepLayout, bucket: Bucket) -> Tensor:
         rows, lines = bucket.decodes + bucket.prefills, self.inputs[:, : bucket.tokens]
