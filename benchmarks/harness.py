@@ -10,7 +10,6 @@ from typing import Any
 
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.fields import flatten, nested
 
 _MARK = "result: "
 
@@ -39,14 +38,18 @@ def run_worker(spec: RunSpec, path: Path, source: Path | None = None) -> RunFold
     folder, variables = RunFolder(path), {"PYTHONPATH": str(source)} if source else {}
     folder.write_spec(spec)
     if source:  # it refuses keys that it lacks, and an absent key has the frozen value
-        absent, stored = flatten(RunSpec().to_dict()), json.loads(folder.spec_file.read_text())
-        chosen = {key: x for key, x in flatten(stored).items() if x != absent.get(key, ...)}
-        folder.spec_file.write_text(json.dumps(nested(chosen)))
+        stored = json.loads(folder.spec_file.read_text())
+        folder.spec_file.write_text(json.dumps(_without(stored, RunSpec().to_dict())))
     with folder.log_file.open("ab") as log:
         command = [sys.executable, "-m", "grpo_frontier.worker", str(folder.spec_file)]
         subprocess.run(command, stdout=log, stderr=log, env=os.environ | variables)
     folder.conclude()
     return folder
+
+
+def _without(values: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    changed = {key: x for key, x in values.items() if x != usual.get(key, ...)}
+    return {k: _without(x, usual.get(k, {})) if type(x) is dict else x for k, x in changed.items()}
 
 
 def be_the_worker(spec: RunSpec, path: str) -> None:

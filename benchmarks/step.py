@@ -49,7 +49,7 @@ PEERS = TRL | {name.replace("trl", "unsloth"): settings for name, settings in TR
 
 def compose(overrides: list[str]) -> RunSpec:
     only_steps = ["task.eval_size=0", "probe.every=0", "train.save_model=false"]
-    only_steps += ["train.keep_checkpoint=false"]
+    only_steps += ["train.keep_checkpoint=false", "train.checkpoint_minutes=0"]
     return Composer.open().spec([*overrides, *only_steps])
 
 
