@@ -1,5 +1,5 @@
 # @package _global_
-# Where to start on a GPU. It is lossy, since the weights are 16-bit. AdamW is fused already.
+# A GPU's defaults, on any machine. It is lossy, since the weights are 16-bit. AdamW is fused already.
 # To save memory as well: preset=[gpu,lean] or preset=[gpu,minimal].
 defaults:
   - override /cuda_graph: linear

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from grpo_frontier.records import RunFolder
-from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model
+from tests.models import accumulate, fixed_rollouts, make_trainer, plain_model, save_tiny
 from tests.sampling import (
     GRAPHS,
     UNEVEN,
@@ -13,6 +13,8 @@ from tests.sampling import (
     sample,
     save_uneven,
 )
+from tests.worker.model.checks import train_once
+from tests.worker.model.test_hybrids import HYBRIDS, long_memory
 
 CUDA = {"device": "cuda"}
 
@@ -45,6 +47,19 @@ def test_real_graphs_sample_from_the_updated_weights(keep, tmp_path):
     assert [completion.ids for completion in after.completions] == ids_of(eager) != before
     assert metrics["cuda_graph/replays"] > 0
     assert ("cuda_graph/capture_s" in sample(graphed)[1]) != keep
+
+
+@pytest.mark.parametrize("family", ["qwen3", *HYBRIDS])
+def test_joined_weights_and_recurrent_states_under_real_graphs(family, tmp_path):
+    name = save_tiny(tmp_path / "model", family, long_memory, **HYBRIDS.get(family, {}))
+    changes = {"model.name": name, "rollout.max_new_tokens": 32, "lora.rank": 4}
+    trainer = make_trainer(tmp_path, CUDA | GRAPHS["linear"] | changes)
+    for step in (1, 2):
+        train_once(trainer)
+        rollouts, metrics = trainer.collector.next_batch(step)
+        scored = trainer.updater.reference_logp(trainer.policy, rollouts)
+        torch.testing.assert_close(rollouts.sampler_logp, scored, atol=0.02, rtol=0)
+        assert metrics["cuda_graph/replays"] > 0
 
 
 def test_a_sync_that_only_the_capture_notices_falls_back_to_eager_steps(tmp_path):

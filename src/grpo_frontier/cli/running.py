@@ -45,7 +45,7 @@ examples:
 
 _PREDICT_EXAMPLES = """\
 examples:
-  {predict} model=qwen3_8b preset=gpu rollout.max_new_tokens=512 --gpu 'RTX 4090'
+  {predict} model=qwen3_8b rollout.max_new_tokens=512 --gpu 'RTX 4090'
       whether that fits the card, and with which changes it would
   {predict} budget.host_gib=2.2
       the default run on this machine, against a budget"""
