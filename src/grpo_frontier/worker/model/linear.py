@@ -105,9 +105,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         weight, down, up, inner, *inputs = ctx.saved_tensors
-        _, to_rows, to_weight, to_bias, *_ = ctx.needs_input_grad
-        if inputs:
-            rows = ctx.function(*inputs).flatten(0, -2) if ctx.function else inputs[0]
+        _, to_rows, to_weight, to_bias, *to_adapter = ctx.needs_input_grad
+        rows: Any = inputs[0] if inputs else None
+        if inputs and ctx.function:
+            rows = ctx.function(*inputs).flatten(0, -2)
         d_rows = matmul.product(upstream, weight) if to_rows else None
         d_weight = matmul.product(upstream.T, rows) if to_weight else None
         found = [None, d_rows, d_weight, upstream.sum(0) if to_bias else None]
@@ -116,6 +117,8 @@ class _Product(torch.autograd.Function):
         d_inner = matmul.product(upstream, up).mul_(ctx.scaling)
         if d_rows is not None:
             d_rows.addmm_(d_inner, down)
+        if not any(to_adapter):
+            return *found, None, None, None
         # A kernel is faster with the rank as its rows.
         d_up = matmul.product(inner.T, upstream).T.contiguous().mul_(ctx.scaling)
         return *found, matmul.product(d_inner.T, rows), d_up, None
