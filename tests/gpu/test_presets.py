@@ -38,4 +38,4 @@ def test_a_preset_trains_with_the_kernel_and_graphs_and_samples_what_it_scores(p
             assert result.effective["rollout.attention"] == "flash"
             assert "flash" in result.effective["update.attention"]
         assert result.summary["cuda_graph/captured"] > 0
-        assert not any("suit a CPU" in notice for notice in result.notices)
+        assert not any("a CPU's defaults" in notice for notice in result.notices)

@@ -97,11 +97,15 @@ def test_other_spellings_are_refused(composer, text, hint):
 
 
 @pytest.mark.parametrize(
-    "text", [BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal", "device=cuda"]
+    "text",
+    [
+        *(BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal"),
+        *("device=cuda", "device=cuda model.dtype=bfloat16"),
+    ],
 )
 def test_the_reports_exact_setting_is_exact_and_keeps_the_graphs(composer, text):
-    spec = composer.spec([text])
-    exact = composer.spec(_made_exact(SimpleNamespace(spec=spec, lossy=spec.lossy()), [text]))
+    spec = composer.spec(words := text.split())
+    exact = composer.spec(_made_exact(SimpleNamespace(lossy=spec.lossy()), words))
     assert (exact.lossy(), exact.cuda_graph) == ({}, spec.cuda_graph)
 
 

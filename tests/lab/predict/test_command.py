@@ -8,6 +8,7 @@ import pytest
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
+from grpo_frontier.lab.predict.command import _checked
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.spec import levers
 from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, Prediction
@@ -32,6 +33,14 @@ def test_a_gpus_prediction_says_that_no_gpu_has_checked_it(bare_lab):
     done = bare_lab.call("predict", "--gpu", "l4", "--json", SCRIPTED_GPU="L4")
     assert json.loads(done.out)["checked_on_a_gpu"] is False
     assert "It has not been checked on a GPU." in done.err
+
+
+def test_a_named_card_gets_a_gpus_defaults_and_what_a_users_file_sets(tmp_path, capsys):
+    (file := tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nmodel: {dtype: float32}")
+    overrides = _checked(Composer.open(str(file)), ["cuda_graph.count=2"], "L4")
+    spec = Composer.open().spec(overrides)
+    assert (spec.model.dtype, spec.cuda_graph.name) == ("float32", "linear")
+    assert "no effect" not in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(

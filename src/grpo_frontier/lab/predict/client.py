@@ -19,7 +19,7 @@ MODULE = "grpo_frontier.worker.predict"
 class Predictor:
     def __init__(self, gpu: str | None = None) -> None:
         """`gpu` names a card. Without it, predictions are for the device that a run would take."""
-        self.gpu, self._open = gpu, ExitStack()
+        self._gpu, self._open = gpu, ExitStack()
         self._subject: Any = None  # of the process that is open
         self._answers: dict[str, dict[str, Any]] = {}
 
@@ -81,7 +81,7 @@ class Predictor:
     def _start(self) -> None:
         self.close()
         self._log = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command = [sys.executable, "-m", MODULE, *([self.gpu] if self.gpu else [])]
+        command = [sys.executable, "-m", MODULE, *([self._gpu] if self._gpu else [])]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = self._open.enter_context(subprocess.Popen(command, bufsize=0, **pipes))  # type: ignore[call-overload]
         self._open.callback(self._process.kill)

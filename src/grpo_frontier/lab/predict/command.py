@@ -40,7 +40,7 @@ def predict(
             terminal.complain(f"There is no prediction, because it cannot model {part}.")
             return Outcome(1, {"predicted": True, "summary": {}, "not_modelled": [str(part)]})
         asked = remedies.asked
-        _describe(_spec(predictor, overrides), asked)
+        _describe(Composer.open().spec(overrides), asked)
         found = [] if asked.fits else _offer_exact(remedies, overrides)
         if not asked.fits and most_lossy != 0:
             found += _offer_lossy(remedies, overrides, found, most_lossy)
@@ -94,18 +94,16 @@ def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[
     if gpu and spec.device == "cpu":
         raise BadInput(f"--gpu {gpu} and device=cpu contradict each other. Remove one of them.")
     fingerprints(spec)
+    if gpu:  # it gets a GPU's defaults, whatever this machine has
+        words = last_of_each([*words, "device=cuda"])
     overrides = composer.on_base(words)
-    terminal.note(*unused.without_effect(overrides, [spec]))
+    terminal.note(*unused.without_effect(overrides, [composer.spec(words)]))
     return overrides
 
 
 def _remedies(predictor: Predictor, overrides: Sequence[str]) -> Remedies:
-    return Remedies(predictor, lambda point: _spec(predictor, _with(overrides, point)), overrides)
-
-
-def _spec(predictor: Predictor, overrides: Sequence[str]) -> RunSpec:
-    """A card that is named gets a GPU's defaults, whatever this machine has."""
-    return Composer.open().spec([*overrides, *(["device=cuda"] if predictor.gpu else [])])
+    composer = Composer.open()
+    return Remedies(predictor, lambda point: composer.spec(_with(overrides, point)), overrides)
 
 
 def _with(overrides: Sequence[str], point: Point) -> list[str]:

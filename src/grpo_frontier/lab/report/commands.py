@@ -71,7 +71,7 @@ def _made_exact(setting: Setting, words: list[str]) -> list[str]:
     kept = [word for word in words if word.partition("=")[0] not in keys]
     exact = [exact for word in kept for exact in _without_minimal(word)]
     # Where a GPU is at hand, 16 bits are the default.
-    return [*exact, "model.dtype=float32"] if setting.spec.model.dtype == "auto" else exact
+    return [*exact, "model.dtype=float32"] if "model.dtype" in setting.lossy else exact
 
 
 def _without_minimal(word: str) -> list[str]:
