@@ -39,7 +39,10 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(kind, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [GPU, pytest.param({"lora.rank": 2, "algo.beta": 0.1}, marks=needs("peft"))],
+    [
+        GPU | {"rollout.max_new_tokens": 32},  # from this length its weights are joined
+        pytest.param({"lora.rank": 2, "algo.beta": 0.1}, marks=needs("peft")),
+    ],
     ids=["gpu", "lora"],
 )
 def test_a_saved_model_repeats_the_score_that_its_run_recorded(changes, tmp_path):

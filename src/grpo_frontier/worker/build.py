@@ -143,10 +143,7 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     with policy.placement.model():
         effective = _effective(spec, policy, world, logger) | source.commits | dict(task.facts)
         footprint = _footprint(spec, policy, task)
-    stays = not (spec.offload.moves_weights or sizing.zero_stage(spec.offload, spec.train))
-    if policy.on_cuda and stays:
-        release = partial(make.release_memory, world.device)
-        projections.join_in_place(policy.model, policy.fused_layers.copies, release)
+    join_weights(spec, policy, make)
     reference, place = make.reference(policy, spec)
     if spec.train.activation_checkpointing:
         checkpoint_activations(policy.model)
@@ -196,6 +193,14 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
         progress.step,
         resume.lr_scale(spec.train, progress, logger),
     )
+
+
+def join_weights(spec: RunSpec, policy: Policy, make: Factories = REAL) -> None:
+    """On a GPU, where they stay. Their products round differently, so `eval` joins them too."""
+    stays = not (spec.offload.moves_weights or sizing.zero_stage(spec.offload, spec.train))
+    if policy.on_cuda and stays:
+        release = partial(make.release_memory, policy.device)
+        projections.join_in_place(policy.model, policy.fused_layers.copies, release)
 
 
 def _keep_layers(

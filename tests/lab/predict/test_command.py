@@ -36,7 +36,9 @@ def test_a_gpus_prediction_says_that_no_gpu_has_checked_it(bare_lab):
 
 
 def test_a_named_card_gets_a_gpus_defaults_and_what_a_users_file_sets(tmp_path, capsys):
-    (file := tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nmodel: {dtype: float32}")
+    (file := tmp_path / "mine.yaml").write_text(
+        "defaults: [config, _self_]\nmodel: {dtype: float32}"
+    )
     overrides = _checked(Composer.open(str(file)), ["cuda_graph.count=2"], "L4")
     spec = Composer.open().spec(overrides)
     assert (spec.model.dtype, spec.cuda_graph.name) == ("float32", "linear")

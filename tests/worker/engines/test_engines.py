@@ -22,6 +22,7 @@ from grpo_frontier.spec import flatten
 from grpo_frontier.worker.engines import checkpoint, deepspeed_setup
 from tests.models import plain_model, quick_spec, save_tiny
 from tests.runs import as_rank, curve, finish, run, run_two_ranks, start, stored, wait_for
+from tests.worker.model.test_hybrids import HYBRIDS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed needs Linux")
 
@@ -125,6 +126,18 @@ QUICK_PRESETS = [_slow(name) if name == "optimizer_torch" else name for name in 
 def test_two_processes_give_the_plain_gradient_and_weights(name, head, tied, plain, tmp_path):
     settings, expected = plain({"head.name": head}, tied)  # three prompts: one rank has two
     assert_same_run(run_two_ranks(tmp_path, settings | preset(name)), expected)
+
+
+@pytest.mark.parametrize("stage", [_slow(2), 3])
+def test_two_processes_call_a_hybrids_layers_unequally_often(stage, plain, tmp_path):
+    family = "qwen3_5_text"
+    wide = HYBRIDS[family] | {"hidden_size": 512, "linear_value_head_dim": 64}
+    name = save_tiny(tmp_path / "model", family, initializer_range=0.05, **wide)
+    once = {"train.steps": 1, "train.checkpoint_every": 1, "train.micro_batch_tokens": 384}
+    settings, expected = plain({"model.name": name} | once)  # one process has two prompts
+    got = run_two_ranks(tmp_path / "run", settings | {"offload.zero_stage": stage})
+    assert got.result().effective["train.share_prefixes"]
+    assert_same_run(got, expected, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

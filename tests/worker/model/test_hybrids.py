@@ -6,12 +6,20 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.worker.model import mixers, shapes
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.types import Prompt
-from tests.models import make_trainer, plain_logps, plain_model, save_tiny
+from tests.models import (
+    accumulate,
+    fixed_rollouts,
+    make_trainer,
+    plain_logps,
+    plain_model,
+    save_tiny,
+)
 from tests.sampling import ENDS, PROMPTS, UNEVEN, Tracer
-from tests.worker.model.checks import assert_same_as_plain, notices_of
+from tests.worker.model.checks import assert_same_as_plain, assert_scores, notices_of, scores
 
 HYBRIDS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -93,6 +101,34 @@ def test_a_layer_that_loses_its_state_between_tokens_falls_back(hybrid, tmp_path
     )
     assert not make_trainer(tmp_path, {"model.name": hybrid}).policy.packed
     assert "other results token by token" in notices_of(tmp_path)
+
+
+def test_a_convolution_is_no_target_for_lora(hybrid, tmp_path):
+    target = "conv.conv" if plain_model(hybrid).config.model_type == "lfm2" else "conv1d"
+    changes = {"model.name": hybrid, "lora.rank": 64, "lora.targets": [target]}
+    with pytest.raises(BadInput, match=f"names {target}; this model has .*out_proj"):
+        make_trainer(tmp_path, changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "packed"),
+    [
+        ("bamba", {"mamba_n_heads": 8, "mamba_d_state": 8, "attn_layer_indices": [1]}, True),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4}, False),
+    ],
+)
+def test_another_family_shares_its_prompts_or_falls_back(family, config, packed, tmp_path):
+    name = save_tiny(tmp_path / "model", family, long_memory, mamba_chunk_size=8, **config)
+    trainer = make_trainer(tmp_path, {"model.name": name})
+    assert trainer.policy.packed == packed
+    assert_same_as_plain(trainer, plain_model(name))
+
+
+def test_a_backbone_with_float32_residuals_takes_the_fused_head_in_16_bits(tmp_path):
+    name = save_tiny(tmp_path / "model", "mamba", state_size=4)
+    trainer = make_trainer(tmp_path, {"model.name": name, "model.dtype": "bfloat16"})
+    assert_scores(plain_model(name, dtype=torch.bfloat16), scores(trainer), within=1e-2)
+    assert accumulate(trainer, fixed_rollouts())[0].loss != 0
 
 
 def test_the_built_in_shape_has_the_published_count_of_parameters():

@@ -28,9 +28,10 @@ class Sharded(OnDemand):
         super().__init__(StreamedModel(policy.model, self._store, policy.device, pin_memory))
         self._policy, self._gathered = policy, deepspeed.zero.GatheredParameters
         self._own_hooks = _hooks_of(policy)
-        # Processes split their rows into different numbers of chunks, so a layer that can be split
-        # is gathered once as a whole, and not part by part for each chunk.
-        for layer in layers_of(policy.model) if policy.can_split else ():
+        # Processes cut their rows into different numbers of chunks, or of a recurrent layer's
+        # batches. So a layer is gathered once as a whole, and not part by part for each of those.
+        runs_in_parts = policy.can_split or (policy.packed and policy.is_hybrid)
+        for layer in layers_of(policy.model) if runs_in_parts else ():
             deepspeed.utils.set_z3_leaf_module(layer, True)
             layer.register_forward_pre_hook(_with_gradient)
 

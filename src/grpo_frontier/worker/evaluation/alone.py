@@ -11,7 +11,7 @@ from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.spec.task import RESERVED
-from grpo_frontier.worker.build import describe_policy, scratch_folder, weight_store
+from grpo_frontier.worker.build import describe_policy, join_weights, scratch_folder, weight_store
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
 from grpo_frontier.worker.model.loading import load_policy
@@ -69,6 +69,7 @@ def _assemble(spec: RunSpec, run: RunFolder | None, world: World, logger: RunLog
     if adapter:
         with explaining_failure(spec.model):
             set_adapter_tensors(policy.model, adapter)
+    join_weights(spec, policy)
     stopping = Stopping(spec.rollout, source.tokenizer, policy.model, task.fixed_length)
     effective = describe_policy(spec, policy, world) | {"rollout.end_ids": sorted(stopping.end_ids)}
     if spec.offload.stream_layers:

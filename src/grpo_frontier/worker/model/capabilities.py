@@ -15,7 +15,7 @@ from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.ops.logit_transform import LogitTransform
 from grpo_frontier.worker.model.attention import IMPLEMENTATION, Call, CannotPack, Layout
 from grpo_frontier.worker.model.fused_layers import FusedLayers, projections
-from grpo_frontier.worker.model.policy import Policy, backbone, call_model, head_weights
+from grpo_frontier.worker.model.policy import Policy, call_model, head_input, head_weights
 from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.split import CannotSplit
 from grpo_frontier.worker.model.tree_layout import TreeLayout, WatchedLayout, varlen_works
@@ -59,8 +59,7 @@ def find_transform(model: Any) -> LogitTransform | None:
     ids = _some_ids(model, 6)[None]
     try:
         transform = _fit_transform(model, ids[:, :1])
-        hidden = call_model(backbone(model), ids)[0]
-        ours = transform(F.linear(hidden, *head_weights(model)))
+        ours = transform(F.linear(head_input(model, ids), *head_weights(model)))
     except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise

@@ -45,13 +45,17 @@ def add_lora(model: Any, spec: LoraSpec, notice: Callable[[str], None]) -> None:
     ]
     others = "|".join(map(re.escape, [*multimodal.other_parts(model), *routers]))
     excluded = rf"({others})(\..*)?" if others else None
-    modules = {n: m for n, m in model.named_modules() if not re.fullmatch(excluded or "", n)}
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        # A recurrent layer reads its convolution's weight directly, and would skip an adapter.
+        if not (re.fullmatch(excluded or "", name) or isinstance(module, nn.Conv1d))
+    }
     experts = {
         f"{name}.{leaf}": weight
         for name, module in modules.items()
         for leaf, weight in module.named_parameters(recurse=False)
-        if (weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d))
-        or nf4_experts.is_packed(weight)
+        if (weight.ndim == 3 and min(weight.shape) > 1) or nf4_experts.is_packed(weight)
     }
     module_targets, expert_targets = [], []
     for target in spec.targets:

@@ -204,10 +204,9 @@ class Policy(nn.Module):
         )
 
     def _run(self, ids: Tensor, **more: Any) -> Tensor:
-        output = call_model(
-            backbone(self.model) if self.has_linear_head else self.model, ids, **more
-        )
-        return output[0] if self.has_linear_head else output.logits
+        if self.has_linear_head:
+            return head_input(self.model, ids, **more)
+        return call_model(self.model, ids, **more).logits
 
     def _ids(self, values: list[Any]) -> Tensor:
         return send(torch.tensor(values), self.device)
@@ -216,6 +215,12 @@ class Policy(nn.Module):
 def backbone(model: Any) -> Any:
     inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
     return next(inner, model) if model.base_model is model else model.base_model
+
+
+def head_input(model: Any, ids: Tensor, **more: Any) -> Tensor:
+    """In the head's type, though a backbone may keep its residuals in float32, as Mamba's does."""
+    hidden: Tensor = call_model(backbone(model), ids, **more)[0]
+    return hidden.to(model.get_output_embeddings().weight.dtype)
 
 
 def call_model(module: Any, ids: Tensor, **more: Any) -> Any:
