@@ -59,6 +59,7 @@ def test_it_trains_as_the_rounded_model_and_is_saved_as_that(family, changes, tm
     held = sum(tensor.nbytes for tensor in quantized.held_tensors(trainer.policy))
     assert held == count * 0.5625 + 16 * 4 + 4 * (effective["model.parameters"] - count)
     assert "not quantised" not in notices_of(tmp_path)
+    assert trainer.policy.packed == (family != "gpt_oss")  # whose attention has sinks
 
     train_once(trainer)
     with adapter_off(trainer.policy):

@@ -120,16 +120,17 @@ def check_packed(model: Any, tree: PrefixTree, expected: Tensor, longest: int) -
     def run(at: Tensor, layout: Layout) -> Tensor:
         return call_model(model, ids, position_ids=at, layout=layout).logits[0]
 
+    last = max(tree.paths)
+    # The backward pass is inside too, since what it computes again must find the same leaves.
     with torch.enable_grad(), _embeddings_as_leaves(model) as embeddings:
         logits = run(positions, watched)
-    if not watched.calls:
-        raise CannotPack("it does not use transformers' attention interface")
-    for call in watched.calls:
-        _check_rule(call, len(tree.tokens), longest)
+        if not watched.calls:
+            raise CannotPack("it does not use transformers' attention interface")
+        for call in watched.calls:
+            _check_rule(call, len(tree.tokens), longest)
+        size = logits[last].float().norm()  # its gradient has a length of 1, which float16 carries
+        (reach,) = torch.autograd.grad(size, embeddings[:1])
     # A gradient of exactly zero shows, in any precision, that no layer leaks between sequences.
-    last = max(tree.paths)
-    size = logits[last].float().norm()  # its gradient has a length of 1, which float16 can carry
-    (reach,) = torch.autograd.grad(size, embeddings[:1])
     if reach[0, [node for node in range(len(tree.tokens)) if node not in last]].any():
         raise CannotPack("some of its layers mix tokens outside attention")
     with torch.no_grad():
