@@ -67,6 +67,18 @@ def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes)
     assert_traced(on_cpu, quick_spec(SIZES | {"model.name": model} | changes), tmp_path)
 
 
+@pytest.mark.parametrize(("card", "streams"), [(None, False), (None, True), ("L4", True)])
+def test_merging_an_adapter_on_the_host_is_predicted_without_writing_the_weights(
+    model, card, streams
+):
+    changes = {"model.name": model, "device": "auto", "lora.rank": 2, "train.save_model": True}
+    spec = quick_spec(SIZES | changes | {"offload.stream_layers": streams})
+    predictor, written = Predictor(spec, card and find_card(card)), psutil.Process().io_counters
+    before = written().write_chars
+    assert predictor.predict(spec).host_by_phase["save"] > 0
+    assert written().write_chars - before < 2**21  # the adapted weights have 7.5 MiB
+
+
 def test_a_tied_heads_gradient_is_copied_as_often_as_the_trainer_copies_it(tmp_path):
     shape = {"hidden_size": 256, "vocab_size": 16384, "tie_word_embeddings": True}
     small = {"model.name": save_tiny(tmp_path / "model", **shape), "rollout.max_new_tokens": 2}

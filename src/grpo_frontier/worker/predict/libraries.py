@@ -5,6 +5,7 @@ own parts are handed to it, through `build.Factories`.
 """
 
 import gc
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -57,6 +58,8 @@ class StandIns(ExitStack):
 
         self.set(safetensors.torch, "save_file", save_file)
         self.set(transformers.modeling_utils, "safe_save_file", save_file)
+        self.set(os, "pwrite", lambda file, data, offset: len(data))  # for scratch files
+        self.set(os, "preadv", lambda file, buffers, offset: len(buffers[0]))
         self.set(transformers.Cache, "update", trace.labelling(CACHE, transformers.Cache.update))
 
     def for_a_gpu(self, kernels: GpuKernels) -> None:
