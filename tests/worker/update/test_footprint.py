@@ -105,11 +105,15 @@ def test_an_automatic_micro_batch_uses_much_of_the_free_memory_and_no_more(chang
     assert 0.3 * free < peak < free
 
 
-def test_a_budget_bounds_the_free_memory_and_a_kept_cache_takes_from_it(tmp_path):
-    cpu = torch.device("cpu")
-    free = [free_bytes(cpu, quick_spec({"budget.host_gib": gib})) for gib in (0.01, 0.26)]
+@pytest.mark.parametrize("key", ["budget.host_gib", "budget.device_gib"])
+def test_on_a_cpu_the_smaller_budget_bounds_the_free_memory(key):
+    cpu, wide = torch.device("cpu"), {"budget.host_gib": 999.0, "budget.device_gib": 999.0}
+    free = [free_bytes(cpu, quick_spec(wide | {key: gib})) for gib in (0.01, 0.26)]
     assert free[0] < 0
     assert free[1] - free[0] == pytest.approx(2**28, rel=0.05)
+
+
+def test_a_kept_cache_takes_from_the_free_memory(tmp_path):
     trainer = make_trainer(tmp_path)
     held = Footprint.measure(trainer.policy, trainer.spec, 24)
     kept = quick_spec({"rollout.keep_cache": True})

@@ -177,7 +177,9 @@ def free_bytes(device: torch.device, spec: RunSpec) -> int:
         held, budget = torch.cuda.memory_allocated(device), spec.budget.device_gib
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
     else:
-        held, budget = int(resident_mib() * MIB), spec.budget.host_gib
+        is_the_device = spec.device == "cpu" or not torch.cuda.is_available()
+        budgets = spec.budget.host_gib, spec.budget.device_gib if is_the_device else None
+        held, budget = int(resident_mib() * MIB), min(filter(None, budgets), default=None)
         free = psutil.virtual_memory().available // spec.train.processes
     return min(free, int(budget * 2**30) - held) if budget else free
 
