@@ -83,13 +83,19 @@ def test_a_finished_run_that_kept_no_checkpoint_is_not_begun_again(bare_lab):
     assert (done.code, "start a new run with model.name=" in done.err) == (2, True)
 
 
-def test_a_changed_base_is_refused_since_the_adapter_would_not_fit_it(bare_lab):
-    (base := bare_lab.path / "base").mkdir()
-    (base / "model.safetensors").write_text("before")
-    bare_lab.run("model.name=./base", "lora=r16", "train.steps=1", "train.checkpoint_every=1")
-    (base / "model.safetensors").write_text("after")
-    done = bare_lab.run(f"resume={bare_lab.folders()[0].path}", "train.steps=2")
-    assert (done.code, "./base has changed" in done.err) == (2, True)
+@pytest.mark.parametrize("start", ["./base", "./adapter"])
+def test_a_changed_base_is_refused_since_the_adapter_would_not_fit_it(start, bare_lab):
+    for name in ("base", "adapter"):
+        (bare_lab.path / name).mkdir()
+    config = json.dumps({"base_model_name_or_path": "./base"})
+    (bare_lab.path / "adapter" / "adapter_config.json").write_text(config)
+    (weights := bare_lab.path / "base" / "model.safetensors").write_text("before")
+    bare_lab.run(f"model.name={start}", "lora=r16", "train.steps=1", "train.checkpoint_every=1")
+    weights.write_text("after")
+    path = bare_lab.folders()[0].path
+    (RunFolder(path).checkpoint_dir(1) / "state.json").write_text('{"step": 1}')
+    for done in (bare_lab.run(f"resume={path}", "train.steps=2"), bare_lab.call("export", path)):
+        assert (done.code, "./base has changed" in done.err) == (2, True)
 
 
 def test_a_failed_run_says_what_it_saved_and_goes_on_from_anywhere_in_less_memory(make_lab):

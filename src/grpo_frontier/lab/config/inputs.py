@@ -47,6 +47,12 @@ def changed_files(digests: Mapping[str, str]) -> list[str]:
     return [name for name, was in digests.items() if not _exists(name) or _fingerprint(name) != was]
 
 
+def model_names(spec: RunSpec) -> set[str]:
+    """The starting model, and its base if it is an adapter, as `fingerprints` names them."""
+    base = adapter_base(spec.model)
+    return {spec.model.name, base.name} if base else {spec.model.name}
+
+
 def outdated(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
     """Whether a file of the `old` fingerprints has other contents now. It may have moved."""
     return any(new.get(name, was) != was or was not in new.values() for name, was in old.items())

@@ -5,7 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.inputs import changed_files
+from grpo_frontier.lab.config.inputs import changed_files, model_names
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.runs.process import run_module
@@ -26,7 +26,7 @@ def export(path: Path, checkpoint: Path | None, to: Path | None, dtype: str | No
         paths = [path.absolute() for path in paths]
     with chdir(home):
         # Only an adapter leaves the starting model's weights in use.
-        used = {spec.model.name if spec.lora.rank else None, spec.task.chat_template}
+        used = {*(model_names(spec) if spec.lora.rank else ()), spec.task.chat_template}
         if changed := used.intersection(changed_files(label.inputs)):
             raise BadInput(
                 f"{changed.pop()} has changed since that run began, or is gone, so the exported "

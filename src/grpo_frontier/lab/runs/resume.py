@@ -10,7 +10,7 @@ from typing import Any, Self
 from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, resolved
-from grpo_frontier.lab.config.inputs import changed_files, fingerprints
+from grpo_frontier.lab.config.inputs import changed_files, fingerprints, model_names
 from grpo_frontier.lab.config.overrides import is_plain, literal, parse, uninterpolated
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
@@ -103,9 +103,9 @@ def _check_inputs(folder: RunFolder, spec: RunSpec, label: RunLabel) -> None:
     step, changed = folder.last_checkpoint(), changed_files(label.inputs)
     if step is None or not changed:
         return
-    if spec.model.name in changed and (spec.lora.rank or spec.algo.beta):
+    if (models := model_names(spec).intersection(changed)) and (spec.lora.rank or spec.algo.beta):
         raise BadInput(
-            f"{spec.model.name} has changed since this run began, and the run still needs it as "
+            f"{min(models)} has changed since this run began, and the run still needs it as "
             f"its {'base' if spec.lora.rank else 'reference'}. Restore it, or start a new run."
         )
     # The worker compares the rows as it reads them, but only with this release's checkpoints.
