@@ -197,7 +197,7 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
 
 def join_weights(spec: RunSpec, policy: Policy, make: Factories = REAL) -> None:
     """On a GPU, where they stay. Their products round differently, so `eval` joins them too."""
-    stays = not (spec.offload.moves_weights or sizing.zero_stage(spec.offload, spec.train))
+    stays = not (spec.offload.stream_layers or sizing.zero_stage(spec.offload, spec.train))
     if policy.on_cuda and stays:
         release = partial(make.release_memory, policy.device)
         projections.join_in_place(policy.model, policy.fused_layers.copies, release)

@@ -5,12 +5,14 @@ import time
 import psutil
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import modeling_utils
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.export import export
 from grpo_frontier.worker.model import nf4, quantized, saving, slots, streaming
+from grpo_frontier.worker.model.loading import load_policy
 from grpo_frontier.worker.model.split import layers_of
 from tests.models import (
     END,
@@ -22,8 +24,9 @@ from tests.models import (
     save_tiny,
 )
 from tests.runs import curve, run
-from tests.tensors import tensor_peak
-from tests.worker.model.checks import assert_scores, save, scores, train_once
+from tests.tensors import relative, tensor_peak
+from tests.worker.model.checks import assert_scores, save, save_adapter, scores, train_once
+from tests.worker.model.test_hybrids import HYBRIDS
 from tests.worker.model.test_quantized import NF4 as BNB_NF4
 from tests.worker.model.test_quantized import save_quantized
 
@@ -31,6 +34,8 @@ LAYERS = {"offload.stream_layers": True, "offload.resident_layers": 0}
 LORA = {"lora.rank": 4, "algo.beta": 0.1}
 NF4, CHECKPOINTING = {"model.quantize": "nf4"}, {"train.activation_checkpointing": True}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+KINDS = ["linear_attention", "full_attention"] * 3
+HYBRID = HYBRIDS["qwen3_5_text"] | {"layer_types": KINDS[:5]}
 CASES = {
     "tied": ("qwen3", {"tie_word_embeddings": True}, {}),
     "untied": ("llama", {"pad_token_id": 299}, {"model.dtype": "bfloat16"} | CHECKPOINTING),
@@ -39,6 +44,7 @@ CASES = {
     "nf4-experts": ("qwen3_moe", EXPERTS | {"tie_word_embeddings": True}, NF4 | CHECKPOINTING),
     "embedding": ("llama", {"pad_token_id": END}, {"lora.targets": ["embed_tokens", "lm_head"]}),
     "state-space": ("mamba", {}, {"lora.targets": ["in_proj"]}),
+    "hybrid": ("qwen3_5_text", HYBRID, CHECKPOINTING | {"model.dtype": "bfloat16"}),
     "fallback": ("gemma3_text", {"tie_word_embeddings": False}, {"train.share_prefixes": False}),
 }
 
@@ -83,6 +89,21 @@ def test_a_quantised_checkpoint_is_streamed_and_none_of_it_stays(options, route,
     assert all(getattr(weight, "CB", None) is None for weight in streamed.policy.parameters())
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"modules_to_save": ["mlp"]}])
+def test_weights_that_a_starting_adapter_replaces_are_streamed_too(options, tmp_path):
+    base, config = (
+        save_tiny(tmp_path / "base"),
+        LoraConfig(r=2, target_modules=["q_proj"], **options),
+    )
+    expected = save_adapter(tmp_path / "adapter", plain_model(base), config)
+    trainer = make_trainer(tmp_path, LORA | LAYERS | {"model.name": str(tmp_path / "adapter")})
+    assert relative(scores(trainer), expected) < 1e-5
+    layers = trainer.policy.model.model.layers
+    frozen = [w for w in layers.parameters() if w.ndim == 2 and not w.requires_grad]
+    assert [*map(trainer.policy.origin.store.is_in_file, frozen)] == [True] * 14
+
+
 @pytest.mark.parametrize("experts", [True, False])
 def test_quantising_reserves_no_room_on_a_gpu_for_the_whole_model(experts, tmp_path, monkeypatch):
     def warm_up(model, places, quantizer):
@@ -114,6 +135,21 @@ def test_an_offloaded_reference_is_streamed_where_it_does_not_fit(route, tmp_pat
     assert (whole.streams, tight.streams) == (False, True)
     expected = results_of(make_trainer(tmp_path, changes))
     assert all(all(map(torch.equal, results_of(each), expected)) for each in (whole, tight))
+
+
+def test_an_offloaded_reference_does_not_slow_a_gpus_sampler(tmp_path):
+    def as_on_a_gpu(*given):
+        policy = load_policy(*given)
+        policy.on_cuda = True
+        return policy
+
+    changes = {"algo.beta": 0.1, "offload.reference": True, "rollout.max_new_tokens": 32}
+    trainer = make_trainer(tmp_path, changes, policy=as_on_a_gpu)
+    mlp = trainer.policy.model.model.layers[0].mlp
+    assert mlp.gate_proj.weight.data_ptr() + mlp.gate_proj.weight.nbytes == (
+        mlp.up_proj.weight.data_ptr()
+    )
+    assert trainer.collector.sampler.steps_ahead > 0
 
 
 WIDE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 16, "vocab_size": 2048}

@@ -96,8 +96,12 @@ def load_weights(
             )
         if not (is_quantized or stays_on_host(spec, device)):
             whole.to(device)
+        kept = {weight.data_ptr() for weight in whole.parameters()}
         with store.paged_out():
             adapter = apply_adapter(whole, source.adapter, source.base, resized, spec)
+        for weight in whole.parameters() if spec.offload.stream_layers else ():
+            if weight.data_ptr() not in kept:  # PEFT replaced it, as PiSSA and modules_to_save do
+                store.keep(weight)
         is_as_stored &= not adapter.changes_base
         whole.requires_grad_(not (is_quantized or spec.lora.rank))
 

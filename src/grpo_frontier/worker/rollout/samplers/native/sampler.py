@@ -67,7 +67,7 @@ class NativeSampler:
         self._counts: Counter[str] = Counter()
         self._captures: dict[str, float] = {"cuda_graph/captured": 0}
         self.new_capture: Callable[[], Capture] | None = CudaCapture if policy.on_cuda else None
-        self.steps_ahead = _STEPS_AHEAD if policy.on_cuda and not spec.offload.moves_weights else 0
+        self.steps_ahead = _STEPS_AHEAD if policy.on_cuda and not policy.placement.streams else 0
         self.choose_kernel: ChooseKernel = kernel_for
         self._kernels: set[str] = set()
 
