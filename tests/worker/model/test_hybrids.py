@@ -19,6 +19,7 @@ from tests.models import (
     save_tiny,
 )
 from tests.sampling import ENDS, PROMPTS, UNEVEN, Tracer
+from tests.tensors import tensor_peak
 from tests.worker.model.checks import assert_same_as_plain, assert_scores, notices_of, scores
 
 HYBRIDS = {
@@ -129,6 +130,17 @@ def test_a_backbone_with_float32_residuals_takes_the_fused_head_in_16_bits(tmp_p
     trainer = make_trainer(tmp_path, {"model.name": name, "model.dtype": "bfloat16"})
     assert_scores(plain_model(name, dtype=torch.bfloat16), scores(trainer), within=1e-2)
     assert accumulate(trainer, fixed_rollouts())[0].loss != 0
+
+
+def test_an_automatic_micro_batch_allows_for_the_padding_of_short_completions(hybrid, tmp_path):
+    room, short = (
+        12 * 2**20,
+        {"train.prompts": 4, "train.group_size": 32, "task.max_prompt_tokens": 4},
+    )
+    changes = short | {"model.name": hybrid, "train.micro_batch_tokens": 0}
+    trainer = make_trainer(tmp_path, changes, free_bytes=lambda *_: room)
+    rollouts, _ = trainer.collector.next_batch(1)
+    assert tensor_peak(lambda: accumulate(trainer, rollouts)) < room
 
 
 def test_the_built_in_shape_has_the_published_count_of_parameters():

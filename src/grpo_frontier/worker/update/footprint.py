@@ -54,6 +54,8 @@ class Footprint:
         curve = max(0, a - 2 * b + c) / (2 * tokens**2)
         slope = (b - a) / tokens - 3 * tokens * curve
         fixed, activations = max(0, 3 * (a - b) + c), max(1, int(slope + curve * longest))
+        if policy.is_hybrid:  # each completion is padded to whole chunks
+            activations += activations * _RECURRENT_CHUNK // spec.rollout.max_new_tokens
         kv_values = sum(kv for kv, _ in calls)
         embeddings = policy.model.get_input_embeddings().weight
         (vocab, width), value_bytes = embeddings.shape, embeddings.itemsize

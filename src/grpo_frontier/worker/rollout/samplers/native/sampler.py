@@ -81,7 +81,9 @@ class NativeSampler:
             "rollout.keep_cache": self._keep,
             "rollout.cache_tokens": self._cache_tokens,
             "rollout.shortcuts": " ".join(
-                name for name in names if self._copy_budget or name != "copies"
+                name
+                for name in names
+                if self._copy_budget or self._policy.on_cuda or name != "copies"
             ),
             "rollout.copied_weights_mib": round(self._copied / 2**20, 1),
             "cuda_graph.planned": " ".join(map(str, self._buckets)),
