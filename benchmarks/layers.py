@@ -29,6 +29,7 @@ COMMON = {
     "task.eval_size": 0,
     "train.steps": 2,
     "train.save_model": True,
+    "probe.every": 0,
 }
 LAYERS = {  # as offload=layers sets them
     "offload.stream_layers": True,

@@ -29,5 +29,5 @@ hydra:
       float8: [rollout.cache_dtype=float8]
       window: [rollout.window=128]
     params:
-      rollout.max_new_tokens: 256,512,1024
-    minimize: [memory/peak_mib, time/step_s]
+      rollout.max_new_tokens: 256,1024
+    minimize: [memory/peak_mib, rollout_is/k3_mean]

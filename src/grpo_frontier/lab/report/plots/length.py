@@ -1,5 +1,6 @@
 """How memory, time and the sampler's mismatch grow with the length of completions."""
 
+import math
 from collections import defaultdict
 
 from matplotlib.ticker import NullLocator
@@ -17,7 +18,7 @@ _LOWEST = 1e-12  # a mismatch of 0 has no place on a log scale
 
 def costs_against_length(analysis: Analysis) -> Sheet | None:
     series: dict[str, list[Setting]] = defaultdict(list)
-    for setting in sorted(analysis.section.having(*_PANELS), key=_length):
+    for setting in sorted(analysis.section.having(MEMORY, _MISMATCH), key=_length):
         others = {key: value for key, value in setting.knobs.items() if key != _LENGTH}
         series[knobs.label(others)].append(setting)
     lengths = sorted({_length(setting) for settings in series.values() for setting in settings})
@@ -36,7 +37,7 @@ def costs_against_length(analysis: Analysis) -> Sheet | None:
         for (label, settings), colour, marker in zip(
             series.items(), COLOURS, MARKERS, strict=False
         ):
-            values = [max(setting.metrics[name], _LOWEST) for setting in settings]
+            values = [max(_value(setting, name), _LOWEST) for setting in settings]
             axes.plot([*map(_length, settings)], values, color=colour, marker=marker, label=label)
         axes.set(title=title, xlabel="Longest completion (tokens)", xticks=lengths[-5:])
         if name == _MISMATCH:
@@ -49,6 +50,12 @@ def costs_against_length(analysis: Analysis) -> Sheet | None:
         axes.grid()
     sheet.legend(panels[0].lines, 0.8)
     return sheet
+
+
+def _value(setting: Setting, name: str) -> float:
+    """A run of one step has no time in its summary. A long step is mostly not warm-up."""
+    first = setting.runs[0].curves().get(1, {})
+    return setting.metrics.get(name, first.get(name, math.nan))
 
 
 def _length(setting: Setting) -> int:
