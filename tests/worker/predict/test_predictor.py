@@ -60,8 +60,9 @@ def on_cpu(model):
         {},
         {"optimizer.name": "sgd", "head.name": "full", "algo.beta": 0.1},
         {"lora.rank": 16, "train.activation_checkpointing": True, "train.share_prefixes": False},
+        {"train.micro_batch_tokens": 32, "offload.activations": True, "lora.rank": 16},
     ],
-    ids=["default", "reference", "fallback"],
+    ids=["default", "reference", "fallback", "split"],
 )
 def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes):
     assert_traced(on_cpu, quick_spec(SIZES | {"model.name": model} | changes), tmp_path)
