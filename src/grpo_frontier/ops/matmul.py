@@ -26,7 +26,7 @@ def use_onednn() -> None:
     """
     global _chosen
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(capacity, "128")
+        os.environ.setdefault(capacity, "32")
     _chosen = True
 
 
