@@ -43,8 +43,9 @@ def costs_against_length(analysis: Analysis) -> Sheet | None:
         if name == _MISMATCH:
             axes.set_yscale("log")
             axes.yaxis.set_minor_locator(NullLocator())
+            axes.yaxis.set_major_formatter("{x:.0e}")
         else:
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
             axes.yaxis.set_major_formatter(NUMBERS)
         axes.xaxis.set_major_formatter(NUMBERS)
         axes.grid()
