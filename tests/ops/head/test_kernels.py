@@ -1,26 +1,15 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from grpo_frontier.ops.head import backend, rows
+from tests.interpreter import assert_checks_pass_in_the_interpreter
 
 triton = pytest.importorskip("triton")
 triton_rows = pytest.importorskip("grpo_frontier.ops.head.triton_rows")
 
 
 def test_kernels_match_float64_in_the_interpreter():
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.kernel_checks"],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        cwd=Path(__file__).parents[3],
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout == "checked\n", done.stderr
+    assert_checks_pass_in_the_interpreter("tests.kernel_checks")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,5 @@
 """8-bit Adam's Triton kernel against its torch code. Run as a module, it needs the interpreter."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -13,6 +8,7 @@ from grpo_frontier.worker.optim import adamw_8bit
 from grpo_frontier.worker.optim.rounding import PERIOD, Stochastic
 from grpo_frontier.worker.optim.storage import MemoryStorage
 from grpo_frontier.worker.optim.types import Gradients
+from tests.interpreter import assert_checks_pass_in_the_interpreter
 from tests.tensors import relative
 
 triton = pytest.importorskip("triton")
@@ -20,14 +16,7 @@ CPU = torch.device("cpu")
 
 
 def test_the_kernel_gives_torchs_weights_and_codes_in_the_interpreter():
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.worker.optim.test_kernel"],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        cwd=Path(__file__).parents[3],
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout == "checked\n", done.stderr
+    assert_checks_pass_in_the_interpreter("tests.worker.optim.test_kernel")
 
 
 def test_the_kernel_compiles_for_sm_90():

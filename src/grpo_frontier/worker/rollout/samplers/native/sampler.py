@@ -131,7 +131,8 @@ class NativeSampler:
         self.run_step(step, step.load(scheduler, prefills, tree, slot_mapping), tree)
         step.cache.copy(shared)
         outputs = [step.outputs.clone()]
-        for unread in range(1, 1 + (0 if prefills else min(self.steps_ahead, scheduler.steady))):
+        ahead = min(self.steps_ahead, scheduler.steady) if self.steps_ahead and not prefills else 0
+        for unread in range(1, 1 + ahead):
             self.run_step(step, step.load(scheduler, [], tree, [], unread), tree)
             outputs.append(step.outputs.clone())
         return self.take_draws(torch.stack(outputs), scheduler.running + prefills)
