@@ -2,6 +2,10 @@ import atexit
 import gc
 import os
 
+import pytest
+
+from grpo_frontier.spec import redact
+
 # Tests run two at a time on tiny tensors, where more threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -14,3 +18,9 @@ os.environ.pop("GRPO_FRONTIER_SHARE_TEXT", None)
 gc.set_threshold(50_000)
 # Building a trainer freezes them, and Triton reports what is left uncollected at exit as a leak.
 atexit.register(gc.unfreeze)
+
+
+@pytest.fixture(autouse=True)
+def no_variable_is_referred_to_yet():
+    """A process remembers the variables that its settings named, and tests share a process."""
+    redact._expanded.clear()
