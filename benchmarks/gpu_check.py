@@ -38,7 +38,7 @@ LATER = {
     "length": ("split sequences, a small cache, a window", 600),
     "layers": ("streamed layers, and the order of their copies", 900),
     "memory": ("each offload lever, budgets, pinned memory", 900),
-    "predict": ("predicted peaks against measured ones", 900),
+    "predict": ("predicted peaks and times against measured ones", 900),
     "nf4": ("a 4-bit base under LoRA", 300),
     "deepspeed": ("ZeRO, CPUAdam, bfloat16, two ranks", 1500),
 }

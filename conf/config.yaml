@@ -41,6 +41,7 @@ train:
   weight_decay: 0.0                # decoupled, on every trained parameter
   max_grad_norm: 1.0               # clip the gradient to this norm; 0 does not clip
   activation_checkpointing: false  # recompute each layer in the backward pass
+  auto_memory: false               # take the fastest exact settings that are predicted to fit; preset=auto sets it
   share_prefixes: true             # compute shared tokens once; false takes the transformers fallback
   processes: 1                     # data-parallel processes on this machine, one per GPU
   checkpoint_minutes: auto         # the longest time between checkpoints to resume from; 0 is never; auto is 10, and more for a large model without LoRA

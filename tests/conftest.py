@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import tempfile
 
 import pytest
 
@@ -11,6 +12,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+# Kernels that are timed beside other tests are slow, and a user's predictions must not take those.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _rates = tempfile.TemporaryDirectory()
+    os.environ["HF_ASSETS_CACHE"] = _rates.name
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("GRPO_FRONTIER_SHARE_TEXT", None)
 

@@ -1,4 +1,4 @@
-"""Predictions for this GPU against the peaks of real runs."""
+"""Predictions for this GPU against the peaks and the times of real runs."""
 
 import pytest
 
@@ -39,7 +39,7 @@ def model(tmp_path_factory):
 def test_a_run_peaks_where_it_is_predicted_to(model, changes, tmp_path, capsys):
     changes = ON_DEVICE | SIZES | {"model.name": model} | changes
     with Predictor() as predict:
-        predicted = predict(quick_spec(changes)).summary
+        predicted = (prediction := predict(quick_spec(changes))).summary
     measured = run(tmp_path, changes).result().summary
     ratios = {
         name: predicted[name] / measured[name] for name in (PEAK, ALLOCATED) if name in measured
@@ -47,4 +47,9 @@ def test_a_run_peaks_where_it_is_predicted_to(model, changes, tmp_path, capsys):
     with capsys.disabled():  # for the report, whether or not it passes
         for name in ratios:
             print(f"\n{name}: predicted {predicted[name]:.0f}, measured {measured[name]:.0f}")
+        for name in (name for name in predicted if name.startswith("time/")):
+            ends = " to ".join(
+                f"{x:.3f}" for x in prediction.time_ranges.get(name, [predicted[name]])
+            )
+            print(f"{name}: predicted {ends}, measured {measured[name]:.3f}")
     assert all(0.97 < ratio < 1.08 for ratio in ratios.values()), ratios

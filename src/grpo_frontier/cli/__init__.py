@@ -18,7 +18,7 @@ Measure what each GRPO setting costs in memory, time and accuracy.
 
 commands:
   run      train and measure: one run, a grid (-m) or a ready sweep (-cn)
-  predict  work out a run's memory without running it, for this machine or any GPU
+  predict  work out a run's memory and time before it runs, for this machine or any GPU
   eval     score a model, an adapter or a run folder on a task, without training
   export   save the model of a run's checkpoint, without training further
   samples  show a run's prompts, completions and rewards, early beside late

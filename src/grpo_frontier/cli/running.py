@@ -48,7 +48,11 @@ examples:
   {predict} model=qwen3_8b rollout.max_new_tokens=512 --gpu 'RTX 4090'
       whether that fits the card, and with which changes it would
   {predict} budget.host_gib=2.2
-      the default run on this machine, against a budget"""
+      the default run on this machine, against a budget
+  {predict} model=qwen3_8b lora=r16 --gpu 16GB --max rollout.max_new_tokens
+      the longest completion that fits, and the command that runs it
+  {predict} model=qwen3_4b,qwen3_8b lora=r16 --gpu 16GB,24GB
+      a table"""
 
 
 def run_parser() -> argparse.ArgumentParser:
@@ -113,23 +117,26 @@ def evaluate(words: list[str]) -> int:
 
 
 def predict(words: list[str]) -> int:
-    from grpo_frontier.lab.predict.command import predict
+    from grpo_frontier.lab.predict import largest, questions
     from grpo_frontier.spec.cards import CARDS
 
     parser = command_parser(
-        "predict", "Predict a run's memory from its model's config, and say what would make it fit."
+        "predict", "Predict a run's memory and time without running it, and say what would fit."
     )
     add_config_options(parser)
     parser.epilog = _PREDICT_EXAMPLES.format(predict=terminal.command("predict")).replace("%", "%%")
     names = ", ".join(card.name for card in CARDS)
     parser.add_argument("--gpu", metavar="NAME", help=f"a size, as 24GB, or one of {names}")
+    most = f"the largest value that fits, of {', '.join(largest.KEYS)}"
+    parser.add_argument("--max", metavar="KEY", choices=largest.KEYS, help=most)
     lossy = parser.add_mutually_exclusive_group()
     lossy.add_argument("--exact", action="store_true", help="look for no lossy change")
     lossy.add_argument("--all", action="store_true", help="list every lossy change that would fit")
     add_json(parser)
     given, composer = read_config_options(parser, words)
     most_lossy = None if given.all else 0 if given.exact else 1
-    return carry_out(partial(predict, composer, given.overrides, given.gpu, most_lossy), given.json)
+    asked = composer, given.overrides, given.gpu, given.max, most_lossy
+    return carry_out(partial(questions.answer, *asked), given.json)
 
 
 def preview(words: list[str]) -> int:

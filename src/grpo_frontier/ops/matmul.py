@@ -33,7 +33,7 @@ def use_onednn() -> None:
 def times_transposed(rows: Tensor, weight: Tensor) -> Tensor:
     """rows · weightᵀ, for a plain or `packed` weight. The result may be a transposed view."""
     if weight.is_mkldnn or prefers_onednn(weight):
-        return _onednn(rows, weight)
+        return by_onednn(rows, weight)
     is_narrow = len(rows) in _NARROW_ROWS and weight.is_cpu and weight.dtype == torch.float32
     if is_narrow and torch.backends.mkl.is_available():
         return torch.mm(weight, rows.T).T
@@ -41,12 +41,12 @@ def times_transposed(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    return _onednn(a, b.T) if prefers_onednn(a, b) else torch.mm(a, b)
+    return by_onednn(a, b.T) if prefers_onednn(a, b) else torch.mm(a, b)
 
 
 def product_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     if prefers_onednn(b):
-        out.copy_(_onednn(a, b.T))
+        out.copy_(by_onednn(a, b.T))
     else:
         torch.mm(a, b, out=out)
 
@@ -54,7 +54,7 @@ def product_into(out: Tensor, a: Tensor, b: Tensor) -> None:
 def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
     # With few terms to a sum, oneDNN's temporary result costs more than its speed gains.
     if len(b) >= 64 and prefers_onednn(a, b):
-        total.add_(_onednn(a, b.T), alpha=alpha)
+        total.add_(by_onednn(a, b.T), alpha=alpha)
     else:
         total.addmm_(a, b, alpha=alpha)
 
@@ -95,7 +95,7 @@ def _mkl_is_slow() -> bool:
     return bool(on_amd) and torch.backends.cpu.get_cpu_capability() == "AVX512" and _has_onednn()
 
 
-def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
+def by_onednn(rows: Tensor, weight: Tensor) -> Tensor:
     if not rows.numel():
         return rows.new_zeros(len(rows), weight.shape[0])
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):

@@ -1,8 +1,9 @@
-"""Common GPUs: the memory that each really offers, and its compute capability."""
+"""Common GPUs: the memory that each really offers, its compute capability, and its rates."""
 
 import math
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import suggest
@@ -14,11 +15,21 @@ _LEAST_SHARE = 0.9  # that a card offers of the size that it is sold as
 AMPERE = (8, 0)  # the first compute capability with bfloat16 and flash attention
 
 
+class Rates(NamedTuple):
+    """As the maker publishes them."""
+
+    half_tflops: float  # dense 16-bit products that are summed in float32
+    float32_tflops: float
+    memory_gb_s: float
+    link_gb_s: float = 32  # PCIe, in one direction
+
+
 @dataclass(frozen=True)
 class Card:
     gib: float  # the "total capacity" of torch's out-of-memory message
     capability: tuple[int, int] = AMPERE
     name: str = "GPU"
+    rates: Rates | None = None
 
     @property
     def has_bfloat16(self) -> bool:
@@ -26,29 +37,36 @@ class Card:
 
 
 CARDS = (
-    Card(14.5, (7, 5), "T4"),
-    Card(15.7, (7, 0), "V100-16GB"),
-    Card(31.7, (7, 0), "V100-32GB"),
-    Card(11.6, (8, 6), "RTX 3060"),
-    Card(23.5, (8, 6), "RTX 3090"),
-    Card(7.6, (8, 9), "RTX 4060"),
-    Card(11.6, (8, 9), "RTX 4070"),
-    Card(15.5, (8, 9), "RTX 4080"),
-    Card(23.5, (8, 9), "RTX 4090"),
-    Card(15.4, (12, 0), "RTX 5080"),
-    Card(31.3, (12, 0), "RTX 5090"),
-    Card(47.4, (8, 6), "RTX A6000"),
-    Card(21.9, (8, 6), "A10"),
-    Card(21.9, (8, 6), "A10G"),
-    Card(44.3, (8, 6), "A40"),
-    Card(21.9, (8, 9), "L4"),
-    Card(44.3, (8, 9), "L40S"),
-    Card(39.3, (8, 0), "A100-40GB"),
-    Card(79.1, (8, 0), "A100-80GB"),
-    Card(79.1, (9, 0), "H100"),
-    Card(139.7, (9, 0), "H200"),
-    Card(178.3, (10, 0), "B200"),
+    Card(14.5, (7, 5), "T4", Rates(65, 8.1, 320, 16)),
+    Card(15.7, (7, 0), "V100-16GB", Rates(112, 14, 900, 16)),
+    Card(31.7, (7, 0), "V100-32GB", Rates(112, 14, 900, 16)),
+    Card(11.6, (8, 6), "RTX 3060", Rates(25, 12.7, 360)),
+    Card(23.5, (8, 6), "RTX 3090", Rates(71, 35.6, 936)),
+    Card(7.6, (8, 9), "RTX 4060", Rates(30, 15.1, 272, 16)),
+    Card(11.6, (8, 9), "RTX 4070", Rates(58, 29.1, 504)),
+    Card(15.5, (8, 9), "RTX 4080", Rates(97, 48.7, 717)),
+    Card(23.5, (8, 9), "RTX 4090", Rates(165, 82.6, 1008)),
+    Card(15.4, (12, 0), "RTX 5080", Rates(112, 56.3, 960, 64)),
+    Card(31.3, (12, 0), "RTX 5090", Rates(209, 104.8, 1792, 64)),
+    Card(47.4, (8, 6), "RTX A6000", Rates(155, 38.7, 768)),
+    Card(21.9, (8, 6), "A10", Rates(125, 31.2, 600)),
+    Card(21.9, (8, 6), "A10G", Rates(70, 31.5, 600)),
+    Card(44.3, (8, 6), "A40", Rates(150, 37.4, 696)),
+    Card(21.9, (8, 9), "L4", Rates(121, 30.3, 300)),
+    Card(44.3, (8, 9), "L40S", Rates(362, 91.6, 864)),
+    Card(39.3, (8, 0), "A100-40GB", Rates(312, 19.5, 1555)),
+    Card(79.1, (8, 0), "A100-80GB", Rates(312, 19.5, 1935)),
+    Card(79.1, (9, 0), "H100", Rates(989, 67, 3350, 64)),
+    Card(139.7, (9, 0), "H200", Rates(989, 67, 4800, 64)),
+    Card(178.3, (10, 0), "B200", Rates(2250, 75, 7700, 64)),
 )
+# A card that is given by its size is timed as the one of these that is nearest in size.
+_TYPICAL = ("RTX 4060", "RTX 4070", "RTX 4080", "RTX 4090", "RTX 5090", "A100-40GB", "A40", "H100")
+
+
+def timed_as(card: Card) -> Card:
+    typical = (known for known in CARDS if known.name in _TYPICAL)
+    return card if card.rates else min(typical, key=lambda known: abs(known.gib - card.gib))
 
 
 def find_card(text: str) -> Card:

@@ -7,6 +7,7 @@ sweeps are named by how they differ from them.
 others, which keeps them out of a run's identity, and says why.
 """
 
+import math
 from dataclasses import dataclass
 
 from grpo_frontier.errors import BadInput
@@ -297,6 +298,7 @@ class TrainSpec(Group):
     mini_batches: int = setting(1, at_least=1)
     checkpoint_minutes: float = setting(0.0, at_least=0)
     keep_checkpoint: bool = False
+    auto_memory: bool = False
 
     @property
     def writes_checkpoints(self) -> bool:
@@ -344,3 +346,8 @@ class BudgetSpec(Group):
     device_gib: float | None = setting(None, above=0)
     host_gib: float | None = setting(None, above=0)
     minutes: float | None = setting(None, above=0)
+
+    def with_headroom(self, share: float) -> dict[str, float]:
+        """The memory budgets that are set, each less that share, by their keys."""
+        gibs = {"budget.device_gib": self.device_gib, "budget.host_gib": self.host_gib}
+        return {k: math.floor(1e4 * x * (1 - share)) / 1e4 or x for k, x in gibs.items() if x}

@@ -1,7 +1,7 @@
 """The settings that are tried to save memory, in one table.
 
-`predict`, `fit` and the advice after running out of memory choose among them, and a resumed run may
-change the exact ones.
+`predict`, `fit`, `preset=auto` and the advice after running out of memory choose among them, and a
+resumed run may change the exact ones.
 """
 
 import bisect
@@ -41,6 +41,7 @@ RECIPES = (
     ("model.dtype", "lora", "model.quantize"),
     ("model.dtype", "rollout.cache_dtype"),
     ("model.dtype", "rollout.window"),
+    ("model.dtype", "lora", "model.quantize", "rollout.cache_dtype", "rollout.window"),
 )
 
 
@@ -59,6 +60,11 @@ class Lever:
     def values(self) -> list[Value]:
         """From the fastest to the leanest. None stands for the user's own."""
         return [*self.faster, None, *self.leaner]
+
+    def is_leaner(self, value: Value, other: Value) -> bool:
+        """A value that is not among its own is taken to be the leanest."""
+        ranks = {known: rank for rank, known in enumerate(self.values)}
+        return ranks.get(value, len(ranks)) > ranks.get(other, len(ranks))
 
     def left(self, value: Value, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
         """What that value can leave of a phase's peak, which was predicted `before` for `spec`."""
@@ -84,8 +90,10 @@ def table(
     halved = {WEIGHTS: 0.5, ACTIVATIONS: 0.4, HEAD: 0.4, CACHE: 0.5, GRAPHS: 0}
     adapted = {WEIGHTS: 0.5 if spec.algo.beta else 1, GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0.2}
     minimal = halved | {GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0, HEAD: 0}
+    places, keeps_cache = _places(spec, on_gpu), sizing.keeps_cache(spec.rollout, spec.cuda_graph)
     exact = [
-        Lever("offload", _places(spec, on_gpu), _left_by_place, pinned_by=_PLACEMENT_KEYS),
+        Lever("offload", places, _left_by_place, pinned_by=_PLACEMENT_KEYS),
+        Lever("offload.resident_layers", _resident_layers(spec, places), _left_by_layers),
         Lever(
             "offload.activations",
             _if(not offload.activations and (on_gpu or is_long), True),
@@ -112,12 +120,17 @@ def table(
         ),
         Lever("rollout.max_sequences", _sequences(spec), _left_by_sequences),
         Lever("rollout.cache_tokens", _cache_sizes(spec, longest_prompt), _left_by_cache),
+        Lever(
+            "rollout.keep_cache",
+            _if(keeps_cache and spec.sampler.name == "native", False),
+            {CACHE: 0, GRAPHS: 0},
+            (*_PASSES, "optimizer", "save"),
+        ),
         Lever("train.micro_batch_tokens", smaller, _left_by_micro_batch, _PASSES, faster=larger),
         Lever("head.chunk_tokens", _if(may_chunk, _SMALLEST_CHUNK), {HEAD: 0}, _PASSES),
         Lever("head", _if(head.keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
         # No value of these is tried, so only the user moves them.
-        *map(Lever, ("train.processes", "train.share_prefixes")),
-        *map(Lever, ("rollout.keep_cache", "sampler.memory_share")),
+        *map(Lever, ("train.processes", "train.share_prefixes", "sampler.memory_share")),
     ]
     lossy = [
         Lever("model.dtype", _if(on_gpu and spec.model.dtype == "float32", "auto"), halved),
@@ -173,6 +186,19 @@ def _left_by_place(place: str, spec: RunSpec, before: Prediction, phase: str) ->
     if place == "layers":  # it also brings checkpointing, and takes no graphs
         return {WEIGHTS: 0, ACTIVATIONS: 0, GRAPHS: 0, CACHE: 1 if phase == "rollout" else 0}
     return {STATE: 0, GRADIENTS: 1 if has_masters else 0}  # 16-bit ZeRO-2 sums them on the device
+
+
+def _resident_layers(spec: RunSpec, places: Sequence[Value]) -> list[Value]:
+    """An automatic count takes up whatever the other levers free, so it is only ever set to 0."""
+    count = spec.offload.resident_layers
+    if count == 0 or not (spec.offload.stream_layers or "layers" in places):
+        return []
+    return [*sorted({(count or 0) * 3 // 4, (count or 0) // 2, 0}, reverse=True)]
+
+
+def _left_by_layers(count: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    now = before.effective.get("offload.resident_layers") if spec.offload.stream_layers else 0
+    return {WEIGHTS: count / now} if now else {}
 
 
 def _sequences(spec: RunSpec) -> list[Value]:

@@ -1,9 +1,12 @@
-"""A run's memory as it is predicted without running. Nothing in it was measured."""
+"""A run's memory and time as they are predicted without running. No run was measured."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_frontier.spec.run import RunSpec
+
 PEAK, HOST_PEAK = "memory/peak_mib", "memory/host_peak_mib"
+STEP = "time/step_s"
 
 WEIGHTS, GRADIENTS, STATE = "weights", "gradients", "optimizer state"
 ACTIVATIONS, HEAD, CACHE, GRAPHS = "activations", "head", "KV cache", "graphs"
@@ -15,9 +18,14 @@ class CannotPredict(Exception):
     """Some part of the run cannot be modelled, so there is no total. The message names it."""
 
 
+def subject_of(spec: RunSpec) -> object:
+    """Equal for settings that one predictor can take."""
+    return spec.model.name, spec.model.init, spec.model.revision, spec.task
+
+
 @dataclass(frozen=True)
 class Prediction:
-    """Of one process, in MiB."""
+    """Of one process, in MiB and seconds."""
 
     summary: dict[str, float]  # by a run's metric names
     phase: str  # of the peak
@@ -28,6 +36,9 @@ class Prediction:
     over: list[str]  # those of the limits that the run would pass
     effective: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    # On a GPU: the fast and the slow end of each time in the summary, and whose rates gave them.
+    time_ranges: dict[str, list[float]] = field(default_factory=dict)
+    timed_as: str | None = None
 
     @property
     def fits(self) -> bool:

@@ -8,23 +8,24 @@ import pytest
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
-from grpo_frontier.lab.predict.command import _checked
+from grpo_frontier.lab.predict.command import checked
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.spec import levers
-from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, Prediction
+from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, STEP, Prediction
 from tests.lab.harness import finished, printed_commands
 
 TASK = ("task=synthetic", "task.max_prompt_tokens=48")
 
 
-def test_the_fewest_exact_changes_come_before_the_lossy_ones(bare_lab):
+def test_exact_changes_come_before_the_lossy_ones_and_each_has_its_time(bare_lab):
     done = bare_lab.call("predict", *TASK, "budget.host_gib=2", "--json")
     answer = json.loads(done.out)
     assert (done.code, answer["predicted"], answer["fits"]) == (0, True, False)
     assert answer["summary"]["memory/peak_mib"] == sum(answer["parts"].values()) == 2848
     changes = [(change["overrides"], change["lossy"]) for change in answer["changes"]]
     assert changes == [(["offload=disk"], False), (["lora=r16"], True)]
-    assert "Nothing was measured." in done.err
+    assert "Nothing was run." in done.err
+    assert "offload=disk: 1,848 MiB and 5.5 s a step, 1.10 times the time" in done.err
     assert [Composer.open().spec(x).lora.rank for x in printed_commands(done.err)] == [0, 16]
     assert not bare_lab.outputs.exists()
 
@@ -39,7 +40,7 @@ def test_a_named_card_gets_a_gpus_defaults_and_what_a_users_file_sets(tmp_path, 
     (file := tmp_path / "mine.yaml").write_text(
         "defaults: [config, _self_]\nmodel: {dtype: float32}"
     )
-    overrides = _checked(Composer.open(str(file)), ["cuda_graph.count=2"], "L4")
+    overrides = checked(Composer.open(str(file)), ["cuda_graph.count=2"], "L4")
     spec = Composer.open().spec(overrides)
     assert (spec.model.dtype, spec.cuda_graph.name) == ("float32", "linear")
     assert "no effect" not in "".join(capsys.readouterr())
@@ -63,7 +64,9 @@ def test_what_cannot_be_modelled_is_named_and_gets_no_total(bare_lab, variables,
     [
         (["--gpu", "A100"], "A100-40GB or A100-80GB"),
         (["--gpu", "T4", "device=cpu"], "contradict"),
-        (["lora=none,r16"], "one value of each key"),
+        (["--gpu", "T4,A100"], "A100-40GB or A100-80GB"),
+        (["train.lr=interval(0,1)"], "cannot cover"),
+        (["--max", "train.prompts", "train.prompts=2"], "chooses train.prompts itself"),
     ],
 )
 def test_bad_input_is_refused_by_name(bare_lab, words, cause):
@@ -103,7 +106,7 @@ def test_an_8b_model_is_predicted_offline(real_lab):
     done = finished(real_lab.spawn(*words, program=program, HF_HUB_OFFLINE="1"))
     answer = json.loads(done.out)
     assert answer["parts"]["weights"] == pytest.approx(8_190_735_360 * 2 / 2**20, rel=1e-3)
-    assert [change["lossy"] for change in answer["changes"]] == [False, True]
+    assert [answer["changes"][n]["lossy"] for n in (0, -1)] == [False, True]
 
 
 def test_with_activations_on_the_host_checkpointing_may_bring_the_host_within_its_budget():
@@ -112,10 +115,86 @@ def test_with_activations_on_the_host_checkpointing_may_bring_the_host_within_it
         parts, limits = {"update": {"weights": 100}}, {PEAK: 1000, HOST_PEAK: 4000}
         over, longest = [HOST_PEAK] * (host > 4000), {"task.longest_prompt": 8}
         return Prediction(
-            {PEAK: 100, HOST_PEAK: host}, "update", parts, {}, "L4", limits, over, longest
+            {PEAK: 100, HOST_PEAK: host, STEP: 1}, "update", parts, {}, "L4", limits, over, longest
         )
 
     def spec_of(point):
         return Composer.open().spec(["offload.activations=true", *as_overrides(point)])
 
-    assert Remedies(predict, spec_of, []).exact().point["train.activation_checkpointing"]
+    assert Remedies(predict, spec_of, []).exact()[0].point["train.activation_checkpointing"]
+
+
+def test_exact_changes_are_ordered_by_their_time(bare_lab):
+    done = bare_lab.call("predict", *TASK, "budget.host_gib=1.6", "--exact", "--json")
+    changes = json.loads(done.out)["changes"]
+    assert ["train.activation_checkpointing=true" in x["overrides"] for x in changes] == [
+        True,
+        False,
+    ]
+    assert changes[0]["summary"][STEP] < changes[1]["summary"][STEP]
+
+
+def test_a_lossy_preset_names_all_that_it_changes(bare_lab):
+    done = bare_lab.call("predict", *TASK, "lora=r16", "budget.host_gib=0.6", "--json")
+    (change,) = json.loads(done.out)["changes"]
+    assert change["lossy_settings"]["optimizer.name"] == "sgd"
+    assert "optimizer.name=sgd" in done.err
+    assert "lora.rank" not in change["lossy_settings"]
+
+
+@pytest.mark.parametrize("gib", [2, 3.3, 7])
+def test_the_longest_completion_is_within_5_percent_of_what_arithmetic_gives(bare_lab, gib):
+    words = (*TASK, f"budget.host_gib={gib}", "--max", "rollout.max_new_tokens", "--json")
+    done = bare_lab.call("predict", *words, SCRIPTED_LONG="1")
+    most = json.loads(done.out)["max"]
+    longest = int(1024 * gib) - 900 - 48 + 1  # weights and runtime, the prompt, the last token
+    assert longest / 1.05 <= most["value"] <= longest
+    assert printed_commands(done.err) == [most["overrides"]]
+    assert bare_lab.run(*most["overrides"], "train.steps=2", SCRIPTED_LONG="1").code == 0
+    reach = {" ".join(choice["overrides"]): choice["value"] for choice in most["lossy"]}
+    assert reach["optimizer=adamw_8bit"] == most["value"]
+    with_float8 = min(8192 - 48, 4 * longest)
+    assert reach["rollout.cache_dtype=float8"] == pytest.approx(with_float8, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("key", "words", "value", "bound"),
+    [
+        ("rollout.max_new_tokens", ["budget.host_gib=20"], 8192 - 48, "the model's context"),
+        ("rollout.max_new_tokens", ["budget.host_gib=1"], None, "memory"),
+        ("train.prompts", ["budget.host_gib=2"], 128, "the end of the search"),
+        ("train.prompts", ["budget.host_gib=2", "rollout.max_sequences=0"], 6, "memory"),
+        ("train.group_size", ["budget.host_gib=2", "rollout.max_sequences=0"], 15, "memory"),
+        (
+            "model",
+            ["budget.host_gib=2", "model=qwen3_8b,tiny"],
+            "qwen3_8b",
+            "the end of the search",
+        ),
+        ("model", ["budget.host_gib=1"], None, "memory"),
+    ],
+)
+def test_the_most_says_what_limits_it(bare_lab, key, words, value, bound):
+    done = bare_lab.call("predict", *TASK, *words, "--max", key, "--json", SCRIPTED_LONG="1")
+    most = json.loads(done.out)["max"]
+    assert (done.code, most["key"], most["value"], most["bound"]) == (0, key, value, bound)
+
+
+def test_lists_of_values_give_a_table(bare_lab):
+    done = bare_lab.call("predict", *TASK, "budget.host_gib=0.5,2,3", "--json")
+    rows = [(x["setting"], x["fits"], len(x["changes"])) for x in json.loads(done.out)["table"]]
+    assert rows == [
+        (["budget.host_gib=0.5"], False, 0),
+        (["budget.host_gib=2"], False, 1),
+        (["budget.host_gib=3"], True, 0),
+    ]
+    assert "1,848 MiB, 5.5 s with offload=disk" in done.err
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.25, "may fit"), (0.5, "not to fit")])
+def test_vllm_gets_a_least_peak_from_its_share(bare_lab, share, verdict):
+    words = ("sampler=vllm", f"sampler.memory_share={share}", "budget.host_gib=4", "--json")
+    done = bare_lab.call("predict", *TASK, *words)
+    least = json.loads(done.out)["at_least"]
+    assert sum(least["update"].values()) == 500 + 500 + 1000 + 400 + share * 4096
+    assert (done.code, verdict in done.err) == (1, True)

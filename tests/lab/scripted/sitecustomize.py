@@ -13,6 +13,7 @@ Variables that steer it:
   SCRIPTED_LATE      a learning rate that earns nothing until the last step, and then the most
   SCRIPTED_METRICS   more metrics to log at each step; the real worker has about 50
   SCRIPTED_STATE_AT_LOAD  MiB of optimizer state allocated at load, as the plain engine does
+  SCRIPTED_LONG      if set, the KV cache takes 1 MiB for each of its tokens
   SCRIPTED_LARGEST   the tokens of the largest micro-batch, to report
   SCRIPTED_GPU       a GPU's name, to run on unlike hardware
   SCRIPTED_ATTENTION JSON: {"<seed>": the kernels that its update takes}
@@ -35,6 +36,8 @@ from pathlib import Path
 
 
 def parts_of_peaks(spec, stepped):
+    from grpo_frontier.spec import sizing
+
     is_away = spec.offload.moments_to_disk or (
         spec.offload.moments_to_host and os.environ.get("SCRIPTED_GPU")
     )
@@ -53,6 +56,9 @@ def parts_of_peaks(spec, stepped):
     }
     lossy = 0.3 if spec.optimizer.in_backward else 0.6 if spec.lora.rank else 1
     held = {"weights": 500, "runtime": 400}
+    if os.environ.get("SCRIPTED_LONG"):
+        cached = sizing.cache_tokens(spec.train, spec.rollout, spec.task.max_prompt_tokens)
+        usual["rollout"]["KV cache"] = cached / (4 if spec.rollout.cache_dtype == "float8" else 1)
     return {
         phase: {part: lossy * mib for part, mib in (held | own).items()}
         for phase, own in usual.items()
@@ -77,14 +83,17 @@ def prediction(spec):
     summary |= {f"memory/{name}_mib": by_phase[top] for name in budgets}
     limits = {f"memory/{name}_mib": 1024 * gib for name, gib in budgets.items() if gib}
     return {
-        "summary": summary | {"update/largest_micro_batch": spec.train.micro_batch_tokens},
+        "summary": summary
+        | {"time/step_s": step_seconds(spec)}
+        | {"update/largest_micro_batch": spec.train.micro_batch_tokens},
         "phase": top,
         "parts_by_phase": parts,
         "host_by_phase": by_phase,
         "gpu": gpu or None,
         "limits": limits or {"memory/peak_mib": 2**20},
         "over": [name for name, most in limits.items() if summary[name] > most],
-        "effective": {"task.longest_prompt": spec.task.max_prompt_tokens, "model.dtype": "float32"},
+        "effective": {"task.longest_prompt": spec.task.max_prompt_tokens, "model.dtype": "float32"}
+        | {"model.context": 8192, "model.parameters": 500 * 2**18},
     }
 
 
@@ -199,7 +208,7 @@ if sys.orig_argv[1:3] == ["-m", "grpo_frontier.worker.predict"]:
 
     for request in sys.stdin:
         die(os.environ.get("SCRIPTED_PREVIEW"))
-        answer = {"prediction": prediction(RunSpec.from_record(json.loads(request)))}
+        answer = {"prediction": prediction(RunSpec.from_record(json.loads(request)["spec"]))}
         part = os.environ.get("SCRIPTED_CANNOT")
         print(json.dumps({"cannot": part} if part else answer), flush=True)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The predictor's process, which is kept for as long as the model and the task stay the same."""
+"""The predictor's process, which is kept from one question to the next."""
 
 import json
 import signal
@@ -11,7 +11,7 @@ from typing import Any, Self
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records.stops import killed_by
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.prediction import CannotPredict, Prediction
+from grpo_frontier.spec.prediction import CannotPredict, Prediction, subject_of
 
 MODULE = "grpo_frontier.worker.predict"
 
@@ -31,9 +31,16 @@ class Predictor:
 
     def __call__(self, spec: RunSpec) -> Prediction:
         """Raises `BadInput` if the run would be refused, and `CannotPredict`."""
+        return self._answer(spec, {})
+
+    def outline(self, spec: RunSpec) -> Prediction:
+        """Only the device, the limits, and the model's and the task's sizes. It takes no trace."""
+        return self._answer(spec, {"outline": True})
+
+    def _answer(self, spec: RunSpec, options: dict[str, bool]) -> Prediction:
         if spec.sampler.name == "vllm":
-            raise CannotPredict("vLLM's memory (with sampler=native, it predicts the trainer's)")
-        request = json.dumps(spec.to_dict())
+            raise CannotPredict("vLLM's working memory")
+        request = json.dumps({"spec": spec.to_dict(), **options})
         if request not in self._answers:
             self._answers[request] = self._ask(spec, request)
         answer = self._answers[request]
@@ -51,15 +58,8 @@ class Predictor:
         self._subject = None
 
     def _ask(self, spec: RunSpec, request: str) -> dict[str, Any]:
-        model = spec.model
-        subject = (
-            model.name,
-            model.init,
-            model.revision,
-            spec.task,
-            spec.train.processes,
-            spec.device,
-        )
+        # A CPU's peak includes what the process itself holds, so there each model needs a new one.
+        subject = spec.train.processes, spec.device, self._gpu or subject_of(spec)
         if subject != self._subject:
             self._start()
             self._subject = subject

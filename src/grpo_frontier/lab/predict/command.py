@@ -1,52 +1,97 @@
-"""`grpo-frontier predict`, and the same answer after a run has run out of memory."""
+"""The answer of `predict` for one setting, and the same after a run has run out of memory."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
-from grpo_frontier.lab.config.overrides import last_of_each, parse
+from grpo_frontier.lab.config.overrides import last_of_each
 from grpo_frontier.lab.config.space import Point, as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.terminal import say
+from grpo_frontier.lab.predict import auto, vllm, wording
 from grpo_frontier.lab.predict.client import Predictor
+from grpo_frontier.lab.predict.describe import basis, describe
+from grpo_frontier.lab.predict.largest import Largest, Search
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
-from grpo_frontier.records.metrics import PHASES
-from grpo_frontier.spec import RunSpec, sizing
-from grpo_frontier.spec.cards import CONTEXT_GIB, find_card
+from grpo_frontier.lab.predict.wording import mib
+from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
 
-NOT_CHECKED = "It has not been checked on a GPU. `make gpu-check` does that on yours."
-_NOT_MODELLED_ON_GPU = (
-    "The host's figures leave out CUDA's own libraries, which take 1 to 3 GiB there."
-)
 
-
-def predict(
-    composer: Composer, words: Sequence[str], gpu: str | None, most_lossy: int | None
-) -> Outcome:
+def predict(predictor: Predictor, overrides: Sequence[str], most_lossy: int | None) -> Outcome:
     """Lists up to `most_lossy` lossy changes, or with None all. It exits 0, fitting or not."""
-    overrides = _checked(composer, words, gpu)
-    with Predictor(gpu) as predictor:
-        try:
-            remedies = _remedies(predictor, overrides)
-        except CannotPredict as part:
-            terminal.complain(f"There is no prediction, because it cannot model {part}.")
-            return Outcome(1, {"predicted": True, "summary": {}, "not_modelled": [str(part)]})
-        asked = remedies.asked
-        _describe(Composer.open().spec(overrides), asked)
-        found = [] if asked.fits else _offer_exact(remedies, overrides)
-        if not asked.fits and most_lossy != 0:
-            found += _offer_lossy(remedies, overrides, found, most_lossy)
-            if most_lossy and any(remedy.is_lossy for remedy in found):
-                say("Add --all for the other lossy choices.")
-    return Outcome(0, _document(asked, found))
+    if (spec := spec_with(overrides, {})).sampler.name == "vllm":
+        least = vllm.least_peaks(predictor, spec)
+        say("There is no total, since vLLM's working memory cannot be traced.", "bold")
+        say("\n".join(vllm.in_words(least)))
+        part = "vLLM's working memory"
+        return Outcome(1, no_total(part) | {"at_least": least.parts_by_phase})
+    if spec.train.auto_memory:
+        with suppress(auto.NothingFits):
+            chosen = auto.choose(predictor, partial(spec_with, overrides), overrides)
+            say(f"{auto.in_words(chosen)}\n")
+            overrides = _with(overrides, chosen.point)
+    remedies = remedies_for(predictor, overrides)
+    asked = remedies.asked
+    describe(spec_with(overrides, {}), asked)
+    found = [] if asked.fits else _offer_exact(remedies, overrides)
+    if not asked.fits and most_lossy != 0:
+        found += _offer_lossy(remedies, overrides, found, most_lossy)
+        if most_lossy and any(remedy.lossy for remedy in found):
+            say("Add --all for the other lossy choices.")
+    return Outcome(0, document(asked, found))
+
+
+def say_largest(found: Largest, overrides: Sequence[str], key: str) -> None:
+    if found.remedy is None:
+        say(f"No value of {key} is predicted to fit, with any exact change.", "bold red")
+    else:
+        prediction, point = found.remedy.prediction, {key: found.value} | found.remedy.point
+        terminal.note(*prediction.notices)
+        where = f"the {prediction.gpu}" if prediction.gpu else "this CPU"
+        say(f"{key}={found.value} is the most that is predicted to fit {where}.", "bold green")
+        say(f"What limits it is {found.bound}. It takes {wording.cost(prediction)}:\n")
+        say(f"  {terminal.command('run', *_with(overrides, point))}\n")
+        say(basis(prediction))
+    if found.lossy:
+        say("\nWhat each lossy choice would reach, from one prediction each:")
+        rows = [
+            [
+                " ".join(as_overrides(recipe)),
+                ", ".join(f"{name}={value}" for name, value in changes.items()),
+                "no more" if reach == found.value else f"about {reach} or more",
+            ]
+            for recipe, changes, reach in found.lossy
+        ]
+        terminal.table(["add", "which sets", key], rows, text_columns=2)
+
+
+def largest_document(found: Largest, overrides: Sequence[str], key: str) -> dict[str, Any]:
+    point = {key: found.value} | found.remedy.point if found.remedy else None
+    most = {
+        "key": key,
+        "value": found.value,
+        "overrides": _with(overrides, point) if point else None,
+        "bound": found.bound,
+        "lossy": [{"overrides": as_overrides(x), "value": reach} for x, _, reach in found.lossy],
+    }
+    rest = document(found.remedy.prediction, []) if found.remedy else {"fits": False, "summary": {}}
+    return {"predicted": True, **rest, "max": most}
+
+
+def search_for(predictor: Predictor, overrides: Sequence[str], key: str) -> Search:
+    return Search(predictor, partial(spec_with, overrides), overrides, key)
+
+
+def no_total(part: str) -> dict[str, Any]:
+    return {"predicted": True, "summary": {}, "not_modelled": [part]}
 
 
 def explain_out_of_memory(overrides: Sequence[str]) -> None:
@@ -54,7 +99,7 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
     say("Predicting what would fit. Ctrl-C skips this.")
     with suppress(KeyboardInterrupt), Predictor() as predictor:
         try:
-            remedies = _remedies(predictor, overrides)
+            remedies = remedies_for(predictor, overrides)
         except BadInput as error:
             say(f"There is no prediction: {error}")
             return
@@ -63,10 +108,10 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
             return
         asked = remedies.asked
         if asked.gpu and asked.over == [HOST_PEAK]:
-            host = _mib(asked.summary[HOST_PEAK])
+            host = mib(asked.summary[HOST_PEAK])
             say(f"At its longest, this run is predicted to take {host} on the host.")
         else:
-            peak, size = _mib(asked.summary[PEAK]), _mib(asked.parts[asked.largest_part])
+            peak, size = mib(asked.summary[PEAK]), mib(asked.parts[asked.largest_part])
             say(
                 f"At its longest, this run is predicted to take {peak}. The largest part is the "
                 f"{asked.largest_part}, at {size}."
@@ -77,15 +122,8 @@ def explain_out_of_memory(overrides: Sequence[str]) -> None:
             _offer_lossy(remedies, overrides, [], 1)
 
 
-def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[str]:
+def checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[str]:
     """The user's settings as overrides of the base config."""
-    if gpu is not None:
-        find_card(gpu)
-    if any(parse(text).is_sweep_override() for text in words):
-        raise BadInput("predict takes one value of each key. Run it once for each setting.")
-    unused.note_given_in_vain(composer, words, is_sweep=False)
-    if composer.is_sweep(words):
-        terminal.note(f"{composer.name} is a sweep. Only the settings that it fixes are predicted.")
     spec = composer.spec(words)
     if spec.resume:
         raise BadInput(
@@ -96,98 +134,33 @@ def _checked(composer: Composer, words: Sequence[str], gpu: str | None) -> list[
     fingerprints(spec)
     if gpu:  # it gets a GPU's defaults, whatever this machine has
         words = last_of_each([*words, "device=cuda"])
-    overrides = composer.on_base(words)
-    terminal.note(*unused.without_effect(overrides, [composer.spec(words)]))
-    return overrides
+    return composer.on_base(words)
 
 
-def _remedies(predictor: Predictor, overrides: Sequence[str]) -> Remedies:
-    composer = Composer.open()
-    return Remedies(predictor, lambda point: composer.spec(_with(overrides, point)), overrides)
+def remedies_for(predictor: Predictor, overrides: Sequence[str]) -> Remedies:
+    return Remedies(predictor, partial(spec_with, overrides), overrides)
+
+
+def spec_with(overrides: Sequence[str], point: Point) -> RunSpec:
+    return Composer.open().spec(_with(overrides, point))
 
 
 def _with(overrides: Sequence[str], point: Point) -> list[str]:
     return last_of_each([*overrides, *as_overrides(point)])
 
 
-def _describe(spec: RunSpec, prediction: Prediction) -> None:
-    effective, gpu = prediction.effective, prediction.gpu
-    terminal.note(*prediction.notices)
-    each = f" in each of {spec.train.processes} processes" if spec.train.processes > 1 else ""
-    say(
-        f"Predicted memory of {spec.model.name} on {f'the {gpu}' if gpu else 'this CPU'}{each}. "
-        "Nothing was measured.",
-        "bold",
-    )
-    say(
-        f"It takes {effective['model.dtype']} weights, and {spec.train.prompts} × "
-        f"{spec.train.group_size} completions of {spec.rollout.max_new_tokens:,} tokens on prompts "
-        f"of {effective['task.longest_prompt']:,}, in micro-batches of up to "
-        f"{prediction.summary['update/largest_micro_batch']:,.0f} tokens.\n"
-    )
-    if mib := effective.get("offload.pass_mib"):
-        rows = sizing.slots(spec.train, spec.rollout)
-        say(
-            f"It keeps {effective['offload.resident_layers']} layers on the device, and fetches "
-            f"{_mib(mib)} in each pass. While all {rows} sequences run, that is "
-            f"{_mib(mib / rows)} for each token sampled.\n"
-        )
-    phases = [phase for phase in PHASES.values() if phase.peak in prediction.summary]
-    terminal.table(
-        ["phase", "GPU, reserved", "host"] if gpu else ["phase", "resident"],
-        [
-            [
-                phase.name,
-                _mib(prediction.summary[phase.peak]),
-                *([_mib(prediction.host_by_phase[phase.name])] if gpu else []),
-            ]
-            for phase in phases
-        ],
-    )
-    say()
-    peak = prediction.summary[PEAK]
-    parts = [[name, _mib(mib), f"{mib / peak:.0%}"] for name, mib in prediction.parts.items()]
-    terminal.table([f"the peak, in {prediction.phase}", "size", "share"], parts)
-    say()
-    if gpu:
-        say(f"{NOT_CHECKED}\n{_NOT_MODELLED_ON_GPU}\n")
-    verdict = "It is predicted to fit." if prediction.fits else "It is predicted not to fit."
-    say(verdict, "bold green" if prediction.fits else "bold red")
-    for line in _against_limits(spec, prediction):
-        say(f"  {line}")
-
-
-def _against_limits(spec: RunSpec, prediction: Prediction) -> Iterator[str]:
-    budgets = {
-        PEAK: ("device_gib", spec.budget.device_gib),
-        HOST_PEAK: ("host_gib", spec.budget.host_gib),
-    }
-    for name, most in prediction.limits.items():
-        key, gib = budgets[name]
-        if gib and 1024 * gib == most:
-            limit = f"budget.{key}={gib:g} allows"
-        elif prediction.gpu and name == PEAK:
-            limit = f"this card leaves beside the {CONTEXT_GIB:g} GiB that CUDA may take"
-        else:
-            limit = "this machine has" + (" for each" if spec.train.processes > 1 else "")
-        where = " on the host" if prediction.gpu and name == HOST_PEAK else ""
-        yield f"It needs {_mib(prediction.summary[name])}{where}, of the {_mib(most)} that {limit}."
-    if spec.budget.device_gib and not prediction.gpu:
-        yield "That budget was held against a CPU's memory. For a GPU's answer, add --gpu NAME."
-
-
 def _offer_exact(remedies: Remedies, overrides: Sequence[str]) -> list[Remedy]:
-    if (exact := remedies.exact()) is None:
+    if found := remedies.exact():
+        say("\nExact changes that are predicted to fit, the fastest first:")
+    else:
         say("\nNo exact change is predicted to make it fit.")
-        return []
-    say("\nThe fewest exact changes that were found, and are predicted to fit:")
-    return [_said(exact, overrides)]
+    return [_said(remedy, remedies.asked, overrides) for remedy in found]
 
 
 def _offer_lossy(
     remedies: Remedies, overrides: Sequence[str], exact: Sequence[Remedy], most: int | None
 ) -> list[Remedy]:
-    """Each is said as soon as it is found. One that needs the exact change too gains nothing."""
+    """Each is said as soon as it is found. One that needs an exact remedy too gains nothing."""
     found: list[Remedy] = []
     useful = (
         remedy
@@ -197,24 +170,19 @@ def _offer_lossy(
     for remedy in itertools.islice(useful, most):
         if not found:
             say("\nPredicted to fit, but lossy, since it changes the update:")
-        found.append(_said(remedy, overrides))
+        found.append(_said(remedy, remedies.asked, overrides))
     if not (found or exact):
-        say(
-            "Nor is any lossy one. What is left is a smaller model, fewer tokens "
-            "(rollout.max_new_tokens, task.max_prompt_tokens), or more memory."
-        )
+        say(wording.NOTHING_LOSSY)
     return found
 
 
-def _said(remedy: Remedy, overrides: Sequence[str]) -> Remedy:
-    summary = remedy.prediction.summary
-    host = f", and {_mib(summary[HOST_PEAK])} on the host" if remedy.prediction.gpu else ""
-    say(f"  {' '.join(as_overrides(remedy.point))}: {_mib(summary[PEAK])}{host}")
+def _said(remedy: Remedy, asked: Prediction, overrides: Sequence[str]) -> Remedy:
+    say(f"  {wording.remedy(remedy, asked)}")
     say(f"    {terminal.command('run', *_with(overrides, remedy.point))}")
     return remedy
 
 
-def _document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, Any]:
+def document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, Any]:
     on_gpu = {"checked_on_a_gpu": False, "not_modelled": ["CUDA's libraries in host memory"]}
     return {
         "predicted": True,
@@ -225,13 +193,10 @@ def _document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, A
         "changes": [
             {
                 "overrides": as_overrides(remedy.point),
-                "lossy": remedy.is_lossy,
+                "lossy": bool(remedy.lossy),
+                "lossy_settings": remedy.lossy,
                 "summary": remedy.prediction.summary,
             }
             for remedy in remedies
         ],
     }
-
-
-def _mib(value: float) -> str:
-    return terminal.format_metric(PEAK, value)

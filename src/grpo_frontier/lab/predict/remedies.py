@@ -1,10 +1,14 @@
-"""The fewest changes that would make a run fit."""
+"""The settings with which a run would fit, from the fastest on.
 
-import itertools
+A prediction takes seconds, so most settings get none: each one that did not fit rules out all
+those whose further changes could not save enough.
+"""
+
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.presets import names_in
@@ -16,130 +20,205 @@ from grpo_frontier.spec.prediction import (
     HOST_PEAK,
     PEAK,
     SLACK,
+    STEP,
     CannotPredict,
     Prediction,
 )
 
-_MOST_MISSES = 2
-_CACHE = "rollout.cache_tokens"
-_STEP_BY_STEP = ("offload", _CACHE)  # their leanest values cost far more time
+# Of its limit, what the next setting to be predicted may seem to take, after each that missed.
+_MARGINS = (1, 1, 0.97, 0.9, 0.8)
 _TO_DISK = ("disk", "layers")
+# These free enough to let several cheaper levers go back.
+_WORTH_TRADING = ("train.activation_checkpointing", "offload")
+_NOTICEABLE = 1.05  # as a ratio of two predicted times
 
 
 @dataclass(frozen=True)
 class Remedy:
     point: Point
     prediction: Prediction
-    is_lossy: bool
+    lossy: Mapping[str, object] = field(default_factory=dict)  # each such setting that it changes
 
 
+@dataclass
 class Remedies:
-    """`spec_of` gives the user's run with a point's changes, and may raise `BadInput`."""
+    predict: Callable[[RunSpec], Prediction]
+    spec_of: Callable[[Point], RunSpec]  # the user's run with those changes; may raise `BadInput`
+    given: Sequence[str]  # the user's overrides
+    pinned: frozenset[str] = frozenset()  # keys and groups that must stay
+    like: Prediction | None = None  # of the same task and device, which saves predicting `asked`
+    most: float = 1  # the share of its limits that a setting may take
+    caps: Mapping[str, float] = field(default_factory=dict)  # further limits, by phase
+    may_speed_up: bool = False  # whether levers may also go to faster values than the user's
 
-    def __init__(
-        self,
-        predict: Callable[[RunSpec], Prediction],
-        spec_of: Callable[[Point], RunSpec],
-        given: Sequence[str],
-        pinned: frozenset[str] = frozenset(),
-    ) -> None:
-        self._predict, self._pinned = predict, pinned
-        self._composed = cache(lambda changes: spec_of(dict(changes)))
-        self.asked = predict(self._spec_of({}))
-        presets = [name for text in given for name in names_in(text)][-2:]
-        self.levers = self._table({}, presets)
+    def __post_init__(self) -> None:
+        self._known: list[tuple[Point, RunSpec, Prediction]] = []
+        self._failed: list[Point] = []  # that cannot run, or cannot be predicted
+        if self.like is None:
+            self.like = self.asked
 
-    def exact(self) -> Remedy | None:
-        return self._fewest({}, self.asked)
+    @cached_property
+    def asked(self) -> Prediction:
+        """Raises `BadInput` and `CannotPredict`."""
+        self._known.append(({}, spec := self.spec_of({}), prediction := self.predict(spec)))
+        return prediction
+
+    @cached_property
+    def table(self) -> dict[str, Lever]:
+        assert self.like
+        presets = [name for text in self.given for name in names_in(text)][-2:]
+        longest, on_gpu = self.like.effective["task.longest_prompt"], self.like.gpu is not None
+        return table(self.spec_of({}), longest, on_gpu, presets)
+
+    @cached_property
+    def levers(self) -> list[Lever]:
+        """The exact ones that may move, the costliest in time first."""
+        usable = exact_levers(self.table, self.pinned)
+        return usable if self.may_speed_up else [replace(lever, faster=()) for lever in usable]
+
+    def exact(self) -> list[Remedy]:
+        """The fastest first. Beside the least use of costly levers, it tries using them more."""
+        if (best := self._cheapest({})) is None:
+            return []
+        found = [best]
+        is_fast = [x for x in self.levers if best.point.get(x.key) in x.faster]
+        found += filter(None, (self._fitting(best.point | {x.key: None}) for x in is_fast))
+        for lever in (x for key in _WORTH_TRADING for x in self.levers if x.key == key):
+            cheaper = self.levers[self.levers.index(lever) + 1 :]
+            further = lever.values[lever.values.index(best.point.get(lever.key)) + 1 :]
+            if further and self._is_slowed(min(found, key=self._seconds), cheaper):
+                kept = {x.key: best.point.get(x.key) for x in self.levers if x not in cheaper}
+                found += filter(None, [self._cheapest(kept | {lever.key: further[0]})])
+        return sorted({str(x.point): x for x in found}.values(), key=self._seconds)
+
+    def leanest(self) -> Remedy | None:
+        """It may not fit. Beside a GPU, most levers add to the host's share."""
+        point = {lever.key: lever.values[-1] for lever in self.levers}
+        if (
+            (found := self.at(point))
+            and found.prediction.gpu
+            and HOST_PEAK in found.prediction.over
+        ):
+            places = (
+                x for x in self.table["offload"].leaner if x in _TO_DISK and "offload" in point
+            )
+            point |= {"offload.activations": None, "offload": [None, *places][-1]}
+            return self.at(point)
+        return found
 
     def lossy(self) -> Iterator[Remedy]:
         """They give up different things, the mildest first. Each takes some seconds to find."""
-        recipes = (tuple((k, v) for k in keys for v in self.levers[k].leaner) for keys in RECIPES)
-        for recipe in dict.fromkeys(recipes):
-            if remedy := self._with_recipe(dict(recipe)):
-                yield remedy
+        for recipe, changes in self.recipes():
+            if not self.is_ruled_out_with(recipe):
+                with suppress(BadInput, CannotPredict):
+                    if found := self.with_recipe(recipe, like=None)._cheapest({}):
+                        yield Remedy(recipe | found.point, found.prediction, changes)
 
-    def at(self, point: Point) -> Prediction | None:
-        """None for a point that cannot run, or cannot be predicted."""
+    def recipes(self) -> Iterator[tuple[Point, dict[str, object]]]:
+        """Each lossy choice that is open to this run, and all that it gives up."""
+        before = self.spec_of({}).lossy()
+        recipes = (tuple((k, v) for k in keys for v in self.table[k].leaner) for keys in RECIPES)
+        for recipe in map(dict, dict.fromkeys(recipes)):
+            with suppress(BadInput):
+                after = self.spec_of(recipe).lossy()
+                if changes := {key: x for key, x in after.items() if before.get(key) != x}:
+                    yield recipe, changes
+
+    def with_recipe(self, recipe: Point, like: Prediction | None) -> "Remedies":
+        return replace(self, spec_of=lambda point: self.spec_of(recipe | point), like=like)
+
+    def is_ruled_out_with(self, recipe: Point) -> bool:
+        """Whether the predictions so far show that no exact change makes that lossy one fit."""
+        levers = self.with_recipe(recipe, self.like).levers
+        return self._is_ruled_out(recipe | {lever.key: lever.values[-1] for lever in levers}, 1)
+
+    def at(self, point: Point) -> Remedy | None:
+        """None for a point that cannot run, or cannot be predicted. Idle changes are left out."""
+        point = {key: value for key, value in point.items() if value is not None}
         try:
-            return self._predict(self._spec_of(point))
+            spec = self.spec_of(point)
+            self._known.append((point, spec, prediction := self.predict(spec)))
         except (BadInput, CannotPredict):
+            self._failed.append(point)
             return None
+        for key in reversed(list(point)):
+            fewer = {name: value for name, value in point.items() if name != key}
+            with suppress(BadInput):
+                point = fewer if self.spec_of(fewer).active() == spec.active() else point
+        return Remedy(point, prediction)
 
-    def _spec_of(self, point: Point) -> RunSpec:
-        return self._composed(tuple(point.items()))
+    def _fitting(self, point: Point) -> Remedy | None:
+        found = self.at(point)
+        return found if found and self._fits(found.prediction) else None
 
-    def _table(self, point: Point, presets: Sequence[str] = ()) -> dict[str, Lever]:
-        longest = self.asked.effective["task.longest_prompt"]
-        return table(self._spec_of(point), longest, self.asked.gpu is not None, presets)
+    def _fits(self, prediction: Prediction) -> bool:
+        peaks = {phase: sum(parts.values()) for phase, parts in prediction.parts_by_phase.items()}
+        return prediction.load <= self.most and all(peaks[x] <= self.caps[x] for x in self.caps)
 
-    def _with_recipe(self, recipe: Point) -> Remedy | None:
-        try:
-            if not self._spec_of(recipe).is_lossier_than(self._spec_of({})):
+    def _seconds(self, remedy: Remedy) -> float:
+        """A faster value than the user's takes more memory, and must be noticeably faster."""
+        is_greedy = any(remedy.point.get(lever.key) in lever.faster for lever in self.levers)
+        return remedy.prediction.summary[STEP] * (_NOTICEABLE if is_greedy else 1)
+
+    def _is_slowed(self, remedy: Remedy, by: Sequence[Lever]) -> bool:
+        fastest = min(prediction.summary[STEP] for *_, prediction in self._known)
+        has_moved = any(remedy.point.get(lever.key) != lever.values[0] for lever in by)
+        return has_moved and remedy.prediction.summary[STEP] > _NOTICEABLE * fastest
+
+    def _cheapest(self, fixed: Point) -> Remedy | None:
+        """Each lever stays as fast as it may, given that those after it can go all the way."""
+        point = leanest = {lever.key: lever.values[-1] for lever in self.levers} | fixed
+        for margin in _MARGINS:
+            if (candidate := self._first_open(leanest, fixed, margin)) is None:
+                break
+            if found := self._fitting(point := candidate):
+                return found
+        # A margin may have ruled out what fits.
+        nearest = leanest | {"offload": point.get("offload")}
+        open_ = (x for x in (nearest, leanest) if not self._is_ruled_out(x, 1))
+        return next(filter(None, map(self._fitting, open_)), None)
+
+    def _first_open(self, leanest: Point, fixed: Point, margin: float) -> Point | None:
+        point, is_ruled_out = dict(leanest), partial(self._is_ruled_out, margin=margin)
+        for lever in (lever for lever in self.levers if lever.key not in fixed):
+            values = [x for x in lever.values if not is_ruled_out(point | {lever.key: x})]
+            if not values:
                 return None
-        except BadInput:
-            return None
-        leanest = {lever.key: lever.leaner[-1] for lever in self._leaner(recipe)}
-        if self.is_hopeless({}, self.asked, recipe | leanest):
-            return None
-        if (start := self.at(recipe)) is None:
-            return None
-        if start.fits:
-            return Remedy(recipe, start, True)
-        return self._fewest(recipe, start)
+            point[lever.key] = values[0]
+        return None if is_ruled_out(point) else point
 
-    def _leaner(self, base: Point) -> list[Lever]:
-        """The cheapest in time first. Though `fit` tries no other head, one may be advised."""
-        usable = exact_levers(self._table(base), self._pinned - {"head"})
-        return [lever for lever in reversed(usable) if lever.leaner]
+    def _is_ruled_out(self, point: Point, margin: float) -> bool:
+        if any(failed.get("offload") == point.get("offload") for failed in self._failed):
+            return True
+        misses = (known for known in self._known if not self._fits(known[2]))
+        return any(self._would_miss_too(point, margin, *known) for known in misses)
 
-    def _fewest(self, base: Point, start: Prediction) -> Remedy | None:
-        """After a few misses, it only adds further changes to the miss that came nearest."""
-        known: list[tuple[Point, Prediction]] = [(base, start)]
-        for point in (base | changes for changes in _fewest_first(self._leaner(base))):
-            nearest, _ = min(reversed(known), key=lambda pair: pair[1].summary[PEAK])
-            if len(known) > _MOST_MISSES and not nearest.keys() <= point.keys():
-                continue
-            earlier = (pair for pair in known if _leads_to(pair[0], point))
-            if any(self.is_hopeless(*pair, point) for pair in earlier):
-                continue
-            if prediction := self.at(point):
-                if prediction.fits:
-                    return Remedy(point, prediction, bool(base))
-                known.append((point, prediction))
-        return None
-
-    def is_hopeless(self, base: Point, before: Prediction, point: Point) -> bool:
-        """Whether some phase would still not fit, if the further changes did all that they can."""
-        changes = {key: value for key, value in point.items() if base.get(key) != value}
-        spec, levers = self._spec_of(base), self.levers
-        if before.gpu and HOST_PEAK in before.over:  # most changes only add to the host's share
-            is_lossy = not all(levers[key].is_exact for key in changes)
-            return not (is_lossy or spec.offload.activations or changes.get("offload") in _TO_DISK)
-        limit = before.limits[PEAK] if before.gpu else min(before.limits.values())
+    def _would_miss_too(
+        self, point: Point, margin: float, missed: Point, spec: RunSpec, before: Prediction
+    ) -> bool:
+        """Whether some phase would not fit, even if the further changes did all that they can."""
+        if self.table["offload"].is_leaner(missed.get("offload"), point.get("offload")):
+            return False  # its automatic sizes took up the room that it made
+        further = {k: x for k, x in point.items() if self.table[k].is_leaner(x, missed.get(k))}
+        if before.gpu and HOST_PEAK in before.over:
+            takes_less = any(
+                point.get(key) != missed.get(key) for key in missed if "offload" in key
+            )
+            is_lossy = not all(self.table[key].is_exact for key in further)
+            may_help = further and (spec.offload.activations or further.get("offload") in _TO_DISK)
+            return not (takes_less or is_lossy or may_help)
+        if not further:
+            return True
+        limit = self.most * (before.limits[PEAK] if before.gpu else min(before.limits.values()))
         for phase, parts in before.parts_by_phase.items():
-            shares = [levers[k].left(value, spec, before, phase) for k, value in changes.items()]
+            shares = [self.table[k].left(x, spec, before, phase) for k, x in further.items()]
             shares += [{SLACK: 0.0} if before.gpu else {}]
             left = {x: mib * math.prod(s.get(x, 1) for s in shares) for x, mib in parts.items()}
             if phase == "update" and not (
-                spec.offload.activations or "offload.activations" in point
+                spec.offload.activations or "offload.activations" in further
             ):
                 left[ACTIVATIONS] = max(left[ACTIVATIONS], layer_inputs_mib(spec, before))
-            if sum(left.values()) > limit:
+            most = min(limit, self.caps.get(phase, limit))
+            if sum(left.values()) > most * (margin if sum(parts.values()) > most else 1):
                 return True
         return False
-
-
-def _leads_to(earlier: Point, point: Point) -> bool:
-    """Whether the point has all of those changes, though perhaps with a cache of another size."""
-    return all(key in point and (point[key] == x or key == _CACHE) for key, x in earlier.items())
-
-
-def _fewest_first(usable: Sequence[Lever]) -> Iterator[Point]:
-    """Of equally many changes, the cheaper first. Most levers go all the way."""
-    for count in range(1, len(usable) + 1):
-        sets = itertools.combinations(range(len(usable)), count)
-        for chosen in ([usable[i] for i in some] for some in sorted(sets, key=lambda s: s[::-1])):
-            options = (x.leaner if x.key in _STEP_BY_STEP else x.leaner[-1:] for x in chosen)
-            for values in itertools.product(*options):
-                yield {lever.key: value for lever, value in zip(chosen, values, strict=True)}

@@ -41,6 +41,7 @@ class Trial:
     setting: str | None = None  # its name in hydra.sweeper.compare
     predicted: dict[str, float] = field(default_factory=dict)  # never mixed into `summary`
     slower_kernels: list[str] = field(default_factory=list)  # than its device's fastest
+    chosen: dict[str, Any] | None = None  # by preset=auto
 
     @property
     def feasible(self) -> bool:

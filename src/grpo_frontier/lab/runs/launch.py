@@ -19,6 +19,7 @@ from grpo_frontier.lab.config.space import check_grid, split
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import name_from
+from grpo_frontier.lab.runs.auto_memory import start_as_chosen, until_it_fits
 from grpo_frontier.lab.runs.process import run_module
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import create, run_resumed, start
@@ -35,8 +36,9 @@ def run(
     if is_sweep:
         return _sweep(composer, overrides, as_json)
     if resume := composer.values(overrides)["resume"]:
-        return run_resumed(Resumption.check(Path(str(resume)).expanduser(), composer, overrides))
-    return _run_new(composer, overrides)
+        path = Path(str(resume)).expanduser()
+        return until_it_fits(run_resumed(Resumption.check(path, composer, overrides)))
+    return until_it_fits(_run_new(composer, overrides))
 
 
 def show(composer: Composer, overrides: Sequence[str], part: str, as_json: bool = False) -> int:
@@ -94,7 +96,9 @@ def _sweep(composer: Composer, overrides: Sequence[str], as_json: bool) -> Outco
 def _run_new(composer: Composer, overrides: Sequence[str]) -> Outcome:
     spec, on_base = composer.spec(overrides), composer.on_base(overrides)
     terminal.note(*unused.without_effect(on_base, [spec]))
-    return start(create(spec, on_base, name_from(on_base)), spec)
+    if not spec.train.auto_memory or spec.eval.only:
+        return start(create(spec, on_base, name_from(on_base)), spec)
+    return start_as_chosen(on_base)
 
 
 def _run_job(composer: Composer, config: DictConfig) -> int:

@@ -24,10 +24,11 @@ _MAY_CHANGE = (
     *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout"),
     # where and in what pieces it computes the same update; the table has the same rows for any run
     *(key for key, lever in levers.table(RunSpec(), 1, on_gpu=False).items() if lever.is_exact),
-    *("device", "deterministic", "rollout.tool_concurrency"),
+    *("device", "deterministic", "rollout.tool_concurrency", "train.auto_memory"),
     # how its rows are read, as long as they come out the same
     *("task.encoding", "task.max_prompt_tokens"),
 )
+_OF_NO_OPTION = {"offload.activations", "offload.reference"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Resumption:
                     f"model further, start a new run with model.name={folder.model_dir}."
                 )
             label = RunLabel.read(folder)
-            changes = _changes(stored, label.overrides, composer, overrides)
+            changes = changes_of(stored, label.overrides, composer, overrides)
             if (home := label.home(folder)) != Path.cwd():
                 if disk_dir := changes.get("offload.disk_dir"):
                     changes["offload.disk_dir"] = os.path.abspath(os.path.expanduser(disk_dir))
@@ -117,7 +118,7 @@ def _check_inputs(folder: RunFolder, spec: RunSpec, label: RunLabel) -> None:
         )
 
 
-def _changes(
+def changes_of(
     stored: RunSpec, first: Sequence[str], composer: Composer, overrides: Sequence[str]
 ) -> dict[str, Any]:
     """What the overrides ask for that differs from the stored run, which began with `first`."""
@@ -130,7 +131,7 @@ def _changes(
     for group in (parse(text).key_or_group for text in overrides if not is_plain(text)):
         keys |= was.keys() & {f"{group}.name", f"{group}.rank"}  # which a default leaves unchanged
     if "offload.name" in keys:  # it also undoes what the run's own option set
-        typed = {text.partition("=")[0] for text in first}
+        typed = {text.partition("=")[0] for text in first} | _OF_NO_OPTION
         keys |= {key for key in was if key.startswith("offload.") and key not in typed}
     # An `auto` and a ${…} follow the run's own settings.
     asked = resolved(uninterpolated(was) | {key: given[key] for key in keys})

@@ -133,7 +133,7 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
     say()
     if result.status != "ok" and not spec.eval.only:
         _say_what_is_saved(folder, result)
-    if result.status == "oom" and not spec.eval.only:
+    if result.status == "oom" and not (spec.eval.only or spec.train.auto_memory):
         overrides = Composer.open().repeating(spec, RunLabel.read(folder).overrides)
         explain_out_of_memory(overrides)
         if spec.sampler.name == "vllm":

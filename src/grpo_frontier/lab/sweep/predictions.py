@@ -1,10 +1,11 @@
 """What a sweep learns from predictions: the trials of a fit, and the settings not worth running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.space import Point
+from grpo_frontier.lab.predict import auto
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.lab.results.sweep import PREDICTED, Trial
@@ -12,7 +13,6 @@ from grpo_frontier.lab.sweep.fit import strategy
 from grpo_frontier.lab.sweep.fit.plan import FitPlan
 from grpo_frontier.lab.sweep.plan import Plan, Settled
 from grpo_frontier.spec.cards import CONTEXT_GIB
-from grpo_frontier.spec.levers import exact_levers
 from grpo_frontier.spec.prediction import PEAK, CannotPredict
 
 
@@ -30,19 +30,21 @@ class TrialPredictions:
             return None
         with self.predictor:  # it ends here, so that the trial can have its memory
             try:
-                remedies = Remedies(self.predictor, plan.predicted_spec, plan.fixed, plan.pinned)
-                levers, self.remedies = exact_levers(remedies.levers, plan.pinned), remedies
-                reasoning = strategy.by_prediction(remedies, levers)
+                given = self.predictor, plan.predicted_spec, plan.fixed, plan.pinned
+                self.remedies = Remedies(*given, may_speed_up=True)
+                reasoning = strategy.by_prediction(self.remedies)
             except CannotPredict as part:
                 self._note(f"fit cannot model {part}. It tries your settings, then the leanest.")
                 reasoning = strategy.without_prediction(plan.levers)
             return strategy.next_trial(reasoning, lambda point: settled.get(plan.key(point)))
 
-    def before_running(self, trial: Trial, point: Point) -> Trial:
+    def before_running(self, trial: Trial, point: Point, earlier: Sequence[Trial]) -> Trial:
         """The trial with its prediction, if it has one, and ended if it is to be skipped."""
-        if self.remedies and (prediction := self.remedies.at(point)):
-            return replace(trial, predicted=prediction.summary)
+        if self.remedies and (found := self.remedies.at(point)):
+            return replace(trial, predicted=found.prediction.summary)
         factor, spec = self._plan.settings.skip_predicted, self._plan.spec(point)
+        if spec.train.auto_memory and not spec.eval.only:
+            return self._with_auto(trial, point, earlier)
         if not (factor and (spec.budget.device_gib or spec.budget.host_gib)):
             return trial
         try:
@@ -60,3 +62,21 @@ class TrialPredictions:
             f"it would take {prediction.load:.2f} times its budget."
         )
         return replace(trial, status=PREDICTED, phase=prediction.phase, message=message)
+
+    def _with_auto(self, trial: Trial, point: Point, earlier: Sequence[Trial]) -> Trial:
+        """A setting that was begun before keeps what was chosen for it, so that its runs resume."""
+        plan = self._plan
+        if begun := [old for old in earlier if old.key == trial.key and old.chosen is not None]:
+            chosen, predicted = begun[-1].chosen or {}, begun[-1].predicted
+        else:
+            try:
+                with self.predictor:
+                    spec_of = lambda more: plan.spec(point | more)  # noqa: E731
+                    found = auto.choose(self.predictor, spec_of, plan.overrides(point))
+            except auto.NothingFits as error:
+                return replace(trial, status=PREDICTED, message=str(error))
+            self._note(f"For {trial.name}, {auto.in_words(found)}")
+            chosen, predicted = found.point, found.prediction.summary
+        return replace(
+            trial, chosen=chosen, predicted=predicted, overrides=plan.command(point | chosen)
+        )

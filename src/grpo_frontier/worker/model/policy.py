@@ -1,6 +1,6 @@
 """The model as the trainer sees it: a backbone that gives features, and a head that scores them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
@@ -133,7 +133,7 @@ class Policy(nn.Module):
         """Attention over the tree, by a kernel that is chosen in the same way."""
         return TreeLayout(tree, self.device, varlen_works, self.attention_taken)
 
-    def chunks_of(self, tree: PrefixTree, size: int) -> list[Chunk]:
+    def chunks_of(self, tree: PrefixTree, size: int) -> Sequence[Chunk]:
         return chunks_of(tree, size, self.device)
 
     def forward(

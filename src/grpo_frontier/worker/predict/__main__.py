@@ -1,6 +1,6 @@
 """`python -m grpo_frontier.worker.predict [GPU]`: a prediction for each spec on standard input.
 
-Each is one line of JSON, and so is each answer. All are of one model, task and number of processes.
+Each is one line of JSON, and so is each answer. All have the same number of processes.
 """
 
 import gc
@@ -17,21 +17,22 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records.stops import die_with_parent
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import find_card
-from grpo_frontier.spec.prediction import CannotPredict
+from grpo_frontier.spec.prediction import CannotPredict, subject_of
 from grpo_frontier.worker.runtime.machine import prepare_libraries
 
 
 def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]]:
     from grpo_frontier.worker.predict.predictor import Predictor, card_here
 
-    predictor = None
-    for line in requests:
+    predictor, subject = None, None
+    for request in map(json.loads, requests):
         try:
-            spec = RunSpec.from_record(json.loads(line)).with_environment()
-            predictor = predictor or Predictor(
-                spec, find_card(gpu) if gpu else card_here(spec), not gpu
-            )
-            yield {"prediction": asdict(predictor.predict(spec))}
+            spec = RunSpec.from_record(request["spec"]).with_environment()
+            if predictor is None or subject != subject_of(spec):
+                predictor = Predictor(spec, find_card(gpu) if gpu else card_here(spec), not gpu)
+                subject = subject_of(spec)
+            predict = predictor.outline if request.get("outline") else predictor.predict
+            yield {"prediction": asdict(predict(spec))}
         except BadInput as error:
             yield {"bad_input": str(error)}
         except CannotPredict as error:

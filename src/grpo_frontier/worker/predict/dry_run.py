@@ -54,7 +54,8 @@ class _TracedRun(Run):
 
     def step(self, step: int) -> dict[str, float]:
         self._parts.in_last_step = step == self.spec.train.steps
-        metrics = super().step(step)
+        with self._trace.work.times(self._parts.in_last_step):
+            metrics = super().step(step)
         self._parts.in_last_step = False
         return metrics
 
@@ -70,10 +71,18 @@ class _TracedRun(Run):
 class _Phases(Meters):
     def __init__(self, trace: Trace) -> None:
         super().__init__(HOST, nothing)
-        self._trace = trace
+        self._trace, self.in_step = trace, False
+
+    @contextmanager
+    def step(self, is_measured: bool) -> Iterator[None]:
+        self.in_step = True
+        yield
+        self.in_step = False
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self._trace.release()
         self._trace.enter(name)
+        self._trace.work.phase = name if self.in_step else ""
         yield
+        self._trace.work.phase = ""

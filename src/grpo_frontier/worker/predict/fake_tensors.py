@@ -24,12 +24,14 @@ from torch.utils._pytree import tree_map_only
 from grpo_frontier.spec.prediction import GRADIENTS, HEAD, RUNTIME, CannotPredict
 from grpo_frontier.worker.predict import operators
 from grpo_frontier.worker.predict.trace import MAIN_STREAM, Block, Kind, Trace
+from grpo_frontier.worker.predict.work import CALL, Operation
 
 HOST, GPU = torch.device("cpu"), torch.device("cpu", 1)
 aten = torch.ops.aten
 
 _SPAN = 2**40  # of addresses; more than any one tensor takes
 _PAGE = 4096  # a host tensor below this is real, and is not counted
+_CALL = Operation(CALL)
 
 
 class Form(NamedTuple):
@@ -87,6 +89,7 @@ class FakeTensors(TorchDispatchMode):
         if operator.is_composite:
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        self.trace.work.add(_CALL)
         if operator.is_view:
             return func(*args, **kwargs)
         tensors = list(_tensors_in((*args, *kwargs.values())))
@@ -97,12 +100,18 @@ class FakeTensors(TorchDispatchMode):
             limit = _PAGE if operator.is_empty else self._real_below
             if (tensors and not operator.may_grow) or _forms(func, args, kwargs)[0].nbytes < limit:
                 return self._real(func, args, kwargs, tensors)
-        return self._fake(func, operator, args, kwargs, device)
+        return self._fake(func, operator, args, kwargs, tensors, device)
 
     def _fake(
-        self, func: Any, operator: _Operator, args: Any, kwargs: Any, device: torch.device
+        self,
+        func: Any,
+        operator: _Operator,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        device: torch.device,
     ) -> Any:
-        on_gpu = device == GPU
+        on_gpu, work = device == GPU, self.trace.work
         if func is aten._local_scalar_dense.default:
             return torch.zeros((), dtype=args[0].dtype).item()
         if func is aten._sparse_coo_tensor_with_dims_and_tensors.default:
@@ -111,7 +120,9 @@ class FakeTensors(TorchDispatchMode):
             with self:
                 return self._sparse(args[0].shape, func(args[0].untyped_storage().values, **kwargs))
         if operators.is_opened(func, on_gpu):
-            with self:
+            if is_fused := on_gpu and operators.is_fused_on_a_gpu(func, args):
+                work.add_operator(func, args, inputs, [], on_gpu)
+            with self, work.times(not is_fused):
                 return func.redispatch(torch.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
         if on_gpu and func.overloadpacket in operators.PRODUCTS:
             self._take_workspace()
@@ -125,6 +136,8 @@ class FakeTensors(TorchDispatchMode):
         else:
             own = [args[i] if i < len(args) else kwargs[name] for i, name in operator.written]
             results = own[0] if len(own) == 1 else tuple(own) or None
+        new = [*_tensors_in([results])] if operator.written is None else []
+        work.add_operator(func, args, inputs, new, on_gpu)
         held = [
             self.trace.allocate(nbytes, on_gpu)
             for nbytes in operators.temporaries(

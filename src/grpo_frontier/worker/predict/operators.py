@@ -23,6 +23,11 @@ def is_opened(func: Any, on_gpu: bool) -> bool:
     )
 
 
+def is_fused_on_a_gpu(func: Any, args: Any) -> bool:
+    """bitsandbytes multiplies a few rows without expanding the weight. How few varies by card."""
+    return func.name() == "bitsandbytes::gemm_4bit" and args[0].numel() <= 32 * args[0].shape[-1]
+
+
 def on_meta(func: Any, args: Any, kwargs: Any) -> Any:
     if func is aten._grouped_mm.default:  # the meta kernel takes fewer types than the real ones
         return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)

@@ -2,6 +2,9 @@
 
 import gc
 import math
+import statistics
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -10,15 +13,26 @@ import torch
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records.metrics import PHASES
 from grpo_frontier.spec import RunSpec, sizing
-from grpo_frontier.spec.cards import CONTEXT_GIB, Card
+from grpo_frontier.spec.cards import CONTEXT_GIB, Card, timed_as
 from grpo_frontier.spec.defaults import resolve
-from grpo_frontier.spec.prediction import HOST_PEAK, PARTS, PEAK, RUNTIME, CannotPredict, Prediction
+from grpo_frontier.spec.prediction import (
+    HOST_PEAK,
+    PARTS,
+    PEAK,
+    RUNTIME,
+    STEP,
+    CannotPredict,
+    Prediction,
+)
+from grpo_frontier.worker.predict.card_time import measured_rates, on_card
+from grpo_frontier.worker.predict.cpu_time import CpuRates
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
 from grpo_frontier.worker.predict.dry_run import dry_run
 from grpo_frontier.worker.predict.narrow_run import Capabilities, run_narrow_copy
 from grpo_frontier.worker.predict.replay import Heap, Peak, replay
 from grpo_frontier.worker.predict.subject import read_subject
 from grpo_frontier.worker.predict.traced_parts import Setting
+from grpo_frontier.worker.predict.work import Work
 from grpo_frontier.worker.runtime.machine import MIB, resident_mib, trim_heap
 from grpo_frontier.worker.runtime.world import World
 
@@ -36,7 +50,8 @@ _EFFECTIVE = (
 def card_here(spec: RunSpec) -> Card | None:
     """The GPU that a run would take on this machine."""
     if spec.device != "cpu" and torch.cuda.is_available():
-        return World(torch.device("cuda", 0)).card
+        card = World(gpu := torch.device("cuda", 0)).card
+        return card and replace(card, rates=measured_rates(gpu, card))
     if spec.device == "cuda":
         raise BadInput(
             "device=cuda, but torch finds no GPU here. To predict for one, name it to "
@@ -55,9 +70,23 @@ class Predictor:
     def __init__(self, spec: RunSpec, card: Card | None, is_here: bool = False) -> None:
         """Unless the card `is_here`, this machine's memory says nothing of its host's."""
         self._card, self._subject = card, read_subject(spec)
+        self._time = partial(on_card, card) if card else CpuRates(spec.train.processes).seconds
         self._is_here = is_here
         self._runtime_mib = _settled_mib()
         self._capabilities: dict[Any, Capabilities] = {}
+
+    def outline(self, spec: RunSpec) -> Prediction:
+        """What is known without a trace."""
+        config, card = self._subject.source.config.get_text_config(), self._card
+        layers, width = (getattr(config, name, 0) for name in ("num_hidden_layers", "hidden_size"))
+        facts = {
+            "task.longest_prompt": self._subject.longest_prompt,
+            "model.layer_inputs": layers * width,
+            "model.context": getattr(config, "max_position_embeddings", None),
+        }
+        limits, notices = self._limits(spec), self._subject.notices
+        timed = timed_as(card).name if card and not self._is_here else None
+        return Prediction({}, "", {}, {}, card and card.name, limits, [], facts, notices, {}, timed)
 
     def predict(self, spec: RunSpec) -> Prediction:
         card, subject = self._card, self._subject
@@ -89,20 +118,28 @@ class Predictor:
         summary |= {PHASES[name].peak: mib for name, mib in by_phase.items()}
         for name in ("memory/state_bytes_per_parameter", "update/largest_micro_batch"):
             summary[name] = counted[name]
-        config = subject.source.config.get_text_config()
-        inputs = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
-        return Prediction(
+        ranges = self._seconds(trace.work)
+        summary |= {name: statistics.geometric_mean(ends) for name, ends in ranges.items()}
+        outline = self.outline(spec)
+        return replace(
+            outline,
             summary=summary,
             phase=phase,
             parts_by_phase={name: _parts(x, 0 if card else runtime) for name, x in peaks.items()},
             host_by_phase=host_mib,
-            gpu=card.name if card else None,
-            limits=limits,
             over=[name for name, most in limits.items() if summary[name] > most],
-            effective={key: effective[key] for key in _EFFECTIVE if key in effective}
-            | {"task.longest_prompt": subject.longest_prompt, "model.layer_inputs": inputs},
-            notices=subject.notices,
+            effective={k: effective[k] for k in _EFFECTIVE if k in effective} | outline.effective,
+            time_ranges=ranges if card else {},
         )
+
+    def _seconds(self, work: Work) -> dict[str, list[float]]:
+        """By metric. A GPU has two values of each, for the fast end and the slow one."""
+        found = {
+            phase.time: self._time(work.by_phase[name])
+            for name, phase in PHASES.items()
+            if any(work.by_phase[name].values())
+        }
+        return {STEP: [*map(sum, zip(*found.values(), strict=True))]} | found
 
     def _prepare(self, spec: RunSpec) -> Capabilities:
         """The libraries that an earlier setting brought in stay counted for the later ones."""

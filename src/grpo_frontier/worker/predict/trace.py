@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from grpo_frontier.spec.prediction import ACTIVATIONS
+from grpo_frontier.worker.predict.work import Work
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class Trace:
         self.events: list[tuple[Kind, Any]] = []
         self.part, self.stream = ACTIVATIONS, MAIN_STREAM  # of the next blocks
         self.held = {False: 0, True: 0}  # bytes now, by whether they are on the GPU
+        self.work = Work()
 
     def allocate(self, nbytes: int, on_gpu: bool, part: str | None = None) -> Block:
         block = Block(nbytes, on_gpu, part or self.part, self.stream)
@@ -81,7 +83,7 @@ class Trace:
     def so_far(self) -> "Trace":
         """A copy, to which the tensors that are still alive add nothing when they go."""
         copy = Trace()
-        copy.events = list(self.events)
+        copy.events, copy.work = list(self.events), self.work
         return copy
 
     def live_since(self, start: int) -> list[Block]:

@@ -1,6 +1,6 @@
 """A policy and a reference on fake tensors, whose allocations the trace can tell apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -21,9 +21,11 @@ from grpo_frontier.worker.model.prefix_tree import PrefixTree
 from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.model.weight_store import WeightStore
+from grpo_frontier.worker.predict import abridged
 from grpo_frontier.worker.predict.gpu_kernels import TRITON_PASSES, GpuKernels
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
+from grpo_frontier.worker.types import MicroBatch
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,12 @@ class _TracedPolicy(Policy):
             return TreeLayout(tree, self.device, self._kernels.has_varlen)
         return super().layout_of(tree)
 
-    def chunks_of(self, tree: PrefixTree, size: int) -> list[Chunk]:
-        """Of chunks that attend alike, only the one that attends furthest, and the last."""
-        *chunks, last = super().chunks_of(tree, size)
-        chunks.sort(key=lambda chunk: len(chunk.ancestors))
-        kinds = {(x.is_chain, len(x.ancestors) == x.rows.start): x for x in chunks}
-        return [*sorted(kinds.values(), key=lambda chunk: chunk.rows.start), last]
+    def chunks_of(self, tree: PrefixTree, size: int) -> Sequence[Chunk]:
+        return abridged.few_chunks(super().chunks_of(tree, size), self._trace.work)
+
+    def score(self, batch: MicroBatch, with_entropy: bool) -> TokenStats:
+        with self._trace.work.times(abridged.stands_for(batch)):
+            return super().score(batch, with_entropy)
 
 
 def traced_policy(

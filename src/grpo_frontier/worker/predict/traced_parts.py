@@ -24,6 +24,7 @@ from grpo_frontier.worker.optim import Optimizer
 from grpo_frontier.worker.optim.adamw_8bit import AdamW8bit
 from grpo_frontier.worker.optim.types import Layout, Storage
 from grpo_frontier.worker.predict import abridged
+from grpo_frontier.worker.predict.abridged_sampling import AbridgedFallback, AbridgedSampler
 from grpo_frontier.worker.predict.fake_tensors import GPU, FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
 from grpo_frontier.worker.predict.libraries import nothing
@@ -31,9 +32,11 @@ from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.predict.traced_model import traced_policy
 from grpo_frontier.worker.predict.traced_store import TracedStore
+from grpo_frontier.worker.predict.work import FILE, Operation
 from grpo_frontier.worker.rollout.samplers import Sampler, Stopping
 from grpo_frontier.worker.rollout.samplers.native.kernels import Kernel, kernel_for
 from grpo_frontier.worker.runtime.world import World
+from grpo_frontier.worker.types import MicroBatch
 from grpo_frontier.worker.update.activations import Fetch, Offload, activation_offload, saved_by
 
 
@@ -59,7 +62,12 @@ class TracedParts:
     def factories(self) -> Factories:
         setting, trace = self._setting, self.trace
         policy = partial(traced_policy, trace, self.kernels, setting.capabilities)
-        vary = setting.spec.task.name != "synthetic"
+        updating: dict[str, Any] = {
+            "is_traced": self._is_traced,
+            "lengths_vary": setting.spec.task.name != "synthetic",
+            "work": trace.work,
+            "count": setting.spec.train.updates_per_batch * setting.spec.train.mini_batches,
+        }
         return Factories(
             source=lambda *_: setting.source,
             policy=trace.labelling(WEIGHTS, policy),
@@ -68,8 +76,8 @@ class TracedParts:
             backing=_backing,
             engine=trace.labelling(STATE, self._engine),
             sampler=self._sampler,
-            updater=partial(abridged.AbridgedUpdater, is_traced=self._is_traced, lengths_vary=vary),
-            activation_offload=_activation_offload,
+            updater=partial(abridged.AbridgedUpdater, **updating),
+            activation_offload=partial(_activation_offload, trace),
             free_bytes=self.free_bytes,
             release_memory=lambda device: trace.release(),
         )
@@ -97,7 +105,9 @@ class TracedParts:
             optimizer.choose_kernel = lambda _: nothing  # Triton's works in place
 
         def place_few(state: Layout) -> Storage:
-            return abridged.AbridgedStorage(place(state), shapes)
+            away = sum(kind.nbytes for own in state.values() for kind in own.values())
+            away *= spec.offload.streams_state
+            return abridged.AbridgedStorage(place(state), shapes, self.trace.work, away)
 
         engine = make_engine(policy, optimizer, spec, world, place_few, *given)
         for weight in policy.parameters():  # DeepSpeed moves them
@@ -107,9 +117,9 @@ class TracedParts:
 
     def _sampler(self, policy: Policy, spec: RunSpec, stopping: Stopping, *given: Any) -> Sampler:
         if not policy.packed:
-            return abridged.AbridgedFallback(self.trace, self._is_traced, policy, spec, stopping)
+            return AbridgedFallback(self.trace, self._is_traced, policy, spec, stopping)
         own = self._fakes, self._is_traced
-        sampler = abridged.AbridgedSampler(*own, policy, spec, stopping, *given)
+        sampler = AbridgedSampler(*own, policy, spec, stopping, *given)
         sampler.choose_kernel = self.kernels.for_decoding if self.kernels else _tried_for_real
         sampler.new_capture = partial(TracedCapture, self.trace) if self.kernels else None
         return sampler
@@ -130,10 +140,11 @@ class _TracedEngine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def accumulate(self, *given: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def accumulate(self, batch: MicroBatch, *given: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         """What outlives a pass is a gradient, whatever it was taken for."""
         start = len(self._trace.events)
-        output = self._engine.accumulate(*given)
+        with self._trace.work.times(abridged.stands_for(batch)):
+            output = self._engine.accumulate(batch, *given)
         for block in self._trace.live_since(start):
             block.part = GRADIENTS if block.part in (ACTIVATIONS, HEAD) else block.part
         return output
@@ -173,10 +184,11 @@ def _backing(spec: OffloadSpec, scratch: Path) -> Callable[[int], _NoCopies]:
     return partial(_NoCopies, spec.moments_to_host)
 
 
-def _activation_offload(spec: OffloadSpec, on_cuda: bool, scratch: Path) -> Offload:
+def _activation_offload(trace: Trace, spec: OffloadSpec, on_cuda: bool, scratch: Path) -> Offload:
     """What would go into a file is dropped."""
 
     def drop(flat: Tensor) -> Fetch:
+        trace.work.add(Operation(FILE, sizes=(flat.nbytes,)), 2)
         return partial(torch.empty, len(flat), dtype=flat.dtype)
 
     in_file = spec.activations and not on_cuda

@@ -11,6 +11,7 @@ from grpo_frontier.spec.prediction import WEIGHTS
 from grpo_frontier.worker.model.weight_store import SHARD_BYTES, WeightStore
 from grpo_frontier.worker.predict.fake_tensors import FakeTensors
 from grpo_frontier.worker.predict.trace import Block
+from grpo_frontier.worker.predict.work import FILE, Operation
 
 
 class TracedStore(WeightStore):
@@ -33,6 +34,7 @@ class TracedStore(WeightStore):
         for address in (tensor.data_ptr() for tensor in tensors if self.is_in_file(tensor)):
             if address not in self._pages:
                 self._pages[address] = self._trace.allocate(self._sizes[address], False, WEIGHTS)
+                self._trace.work.add(Operation(FILE, "mapped", sizes=(self._sizes[address],)))
 
     def page_out(self, tensors: Iterable[Tensor] | None = None) -> None:
         for address in [*self._pages] if tensors is None else map(Tensor.data_ptr, tensors):

@@ -1,5 +1,7 @@
 """For `fit`: the answer in the terminal."""
 
+from dataclasses import replace
+
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console import terminal
@@ -64,8 +66,9 @@ def show_what_is_left(trials: list[Trial], remedies: Remedies | None) -> None:
             format_metric(PEAK, mib) for mib in (asked.summary[PEAK], max(asked.parts.values()))
         )
         say(f"As given, it is predicted at {peak}, of which {part} is the {asked.largest_part}.")
-    if remedies and not exact and (other_head := remedies.exact()):
-        changes = " ".join(as_overrides(other_head.point))
+    free = remedies and not exact and replace(remedies, pinned=frozenset(), like=None).exact()
+    if free:
+        changes = " ".join(as_overrides(free[0].point))
         say(f"fit leaves your own keys and the head alone, but this should fit: {changes}")
     elif fitting := [t for t in lossy if t.status == "ok" and t.broken == [NOT_EXACT]]:
         say("These lossy settings do fit. Each changes the update, so the choice is yours:")

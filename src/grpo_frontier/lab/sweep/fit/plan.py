@@ -1,6 +1,5 @@
 """For `fit`: what a trial runs, what it is held to, and which trial is the fastest."""
 
-import math
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -39,6 +38,8 @@ class FitPlan(Plan):
             key = plan.dimensions[0].key
             raise BadInput(f"fit chooses what to vary by itself. Give {key} one value.")
         spec, headroom = plan.composer.spec(plan.fixed), plan.settings.headroom
+        if spec.train.auto_memory:
+            raise BadInput("fit and preset=auto both choose the memory settings. Use one of them.")
         longest = longest_prompt(spec)
         limits = [
             Constraint(metric, "<=", round(gib * 1024 * (1 - headroom), 1))
@@ -66,7 +67,7 @@ class FitPlan(Plan):
     def predicted_spec(self, point: Point) -> RunSpec:
         """On the real task, whose data and rewards take memory too."""
         spec = self.composer.spec(self.overrides(point))
-        return spec.with_values(_with_headroom(spec, self.settings.headroom))
+        return spec.with_values(spec.budget.with_headroom(self.settings.headroom))
 
     def judged(self, trial: Trial, results: Sequence[RunResult]) -> Trial:
         trial, spec = super().judged(trial, results), self.spec(trial.point)
@@ -99,18 +100,6 @@ class FitPlan(Plan):
         return [replace(trial, frontier=trial is fastest) for trial in trials]
 
 
-def _with_headroom(spec: RunSpec, headroom: float) -> dict[str, float]:
-    """The budgets that a trial is capped at. Finishing under them is the test.
-
-    A GPU's allocator fills whatever it may with cached blocks, so its peak alone would say little.
-    """
-    return {
-        f"budget.{key}": math.floor(1e4 * gib * (1 - headroom)) / 1e4 or gib
-        for key in BUDGETS
-        if (gib := getattr(spec.budget, key))
-    }
-
-
 def worst_case(spec: RunSpec, longest: int, headroom: float) -> list[str]:
     """Overrides for a short run in which every prompt and completion is as long as it can be."""
     batch = spec.train.prompts * spec.train.group_size
@@ -119,7 +108,8 @@ def worst_case(spec: RunSpec, longest: int, headroom: float) -> list[str]:
         "train.steps": _TRIAL_STEPS,
         "train.checkpoint_every": _TRIAL_STEPS if spec.train.checkpoint_every else 0,
         "budget.minutes": None,
-        **_with_headroom(spec, headroom),
+        # Finishing under these is the test, since a GPU's allocator fills whatever it may.
+        **spec.budget.with_headroom(headroom),
     }
     # An `auto` would follow the synthetic task, and not the user's.
     before = flatten(spec.to_dict()) | dict.fromkeys(AUTOMATIC, AUTO)

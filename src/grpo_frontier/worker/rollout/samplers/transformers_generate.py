@@ -39,12 +39,14 @@ class TransformersSampler:
         # Only prompts of one length share a batch: not every architecture ignores left padding.
         by_length = sorted(states, key=lambda state: state.length)
         for same in [list(same) for _, same in itertools.groupby(by_length, lambda s: s.length)]:
-            longest = same[0].length + max(state.request.max_new_tokens for state in same)
-            fitting = max(1, self._spec.cache_tokens // longest)
-            count = min(self._slots, fitting) if self._spec.cache_tokens else self._slots
+            count = self.batch_size(same[0].length + max(x.request.max_new_tokens for x in same))
             for start in range(0, len(same), count):
                 self._generate(same[start : start + count])
         return [state.completion() for state in states]
+
+    def batch_size(self, longest: int) -> int:
+        fitting = max(1, self._spec.cache_tokens // longest)
+        return min(self._slots, fitting) if self._spec.cache_tokens else self._slots
 
     def release(self) -> None:
         """Its cache lasts only as long as each batch."""

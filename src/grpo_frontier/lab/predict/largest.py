@@ -1,0 +1,144 @@
+"""`predict --max KEY`: the largest value with which a run fits, under every exact lever."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.space import Point, Value
+from grpo_frontier.lab.predict.client import Predictor
+from grpo_frontier.lab.predict.remedies import Remedies, Remedy
+from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.prediction import ACTIVATIONS, CACHE, PEAK, SLACK, Prediction
+
+TOKENS, MODEL = "rollout.max_new_tokens", "model"
+KEYS = (TOKENS, "train.prompts", "train.group_size", MODEL)
+MODELS = ("qwen3_0_6b", "qwen3_4b", "qwen3_8b", "qwen3_14b", "qwen3_30b_a3b", "qwen3_32b")
+_MORE = 1.05  # the search ends when so much more is known not to fit
+_MOST_COMPLETIONS = 1024  # of a step; with every lever free, their number takes no device memory
+_MOST_TOKENS = 2**17  # for a model that names no context
+
+SpecOf = Callable[[Point], RunSpec]
+
+
+@dataclass(frozen=True)
+class Largest:
+    value: Value = None  # None if not even the least fits
+    remedy: Remedy | None = None  # the fastest exact changes that were found for it
+    bound: str = "memory"  # what keeps it from being larger
+    # Each lossy choice: its overrides and all that it gives up, and about how far it would reach.
+    lossy: list[tuple[Point, dict[str, object], Value]] = field(default_factory=list)
+
+
+class Search:
+    """The keys that the user has `given` stay as they are."""
+
+    def __init__(self, predictor: Predictor, spec_of: SpecOf, given: Sequence[str], key: str):
+        self._predictor, self._spec_of, self._given, self._key = predictor, spec_of, given, key
+        self._pinned = frozenset(parse(text).key_or_group for text in given)
+        self._at = cache(self._remedies)
+
+    def largest(self, with_lossy: bool, models: Sequence[Value] = MODELS) -> Largest:
+        """`models` go from the smallest to the largest."""
+        if self._key == MODEL:
+            value, over, bound = self._bisect(models)
+            most: Value = models[-1]
+        else:
+            most, bound = self._most()
+            value, over = self._between(2 if self._key == "train.group_size" else 1, most)
+        remedy = None
+        if value is not None:
+            remedies = self._at(value)
+            remedy = next(iter(remedies.exact()), None) or remedies.leanest()
+        if over is None:
+            return Largest(value, remedy, bound)
+        return Largest(value, remedy, lossy=[*self._lossy(value, over, most)] if with_lossy else [])
+
+    def _remedies(self, value: Value) -> Remedies:
+        def spec_of(point: Point) -> RunSpec:
+            return self._spec_of({self._key: value} | point)
+
+        like = self._predictor.outline(spec_of({}))
+        return Remedies(self._predictor, spec_of, self._given, self._pinned, like)
+
+    def _leanest(self, value: Value) -> Prediction:
+        remedies = self._at(value)
+        found = remedies.leanest()
+        return found.prediction if found else remedies.asked  # which says why there is none
+
+    def _most(self) -> tuple[int, str]:
+        spec = self._spec_of({})
+        if self._key != TOKENS:
+            other = spec.train.group_size if self._key == "train.prompts" else spec.train.prompts
+            return max(2, _MOST_COMPLETIONS // other), "the end of the search"
+        facts = self._predictor.outline(spec).effective
+        if not (context := facts.get("model.context")):
+            return _MOST_TOKENS, "the end of the search"
+        return context - facts["task.longest_prompt"], "the model's context"
+
+    def _bisect(self, models: Sequence[Value]) -> tuple[Value, Value, str]:
+        low, high = -1, len(models)
+        while high - low > 1:
+            middle = (low + high + 1) // 2 if low >= 0 or high < len(models) else high - 1
+            low, high = (middle, high) if self._leanest(models[middle]).fits else (low, middle)
+        return [None, *models][low + 1], [*models, None][high], "the end of the search"
+
+    def _between(self, least: int, most: int) -> tuple[int | None, int | None]:
+        """A value that fits and one that is little larger and does not, where there are such."""
+        low, high, guess = least - 1, most + 1, most
+        while high > max(low + 1, low * _MORE) and low < most:
+            try:
+                fits = self._leanest(guess).fits
+            except BadInput:  # a value that is too small for the other settings
+                if guess == most:
+                    raise
+                return (low, high) if low >= least else (None, high)
+            low, high = (guess, high) if fits else (low, guess)
+            if low < most:
+                below = (low, self._leanest(low)) if low >= least else None
+                reach = _reach((high, self._leanest(high)), below)
+                guess = _rounded(min(max(0.98 * reach, low * _MORE), high / _MORE + 1))
+                guess = min(max(guess, low + 1), high - 1)
+        return low if low >= least else None, high if high <= most else None
+
+    def _lossy(
+        self, value: Value, over: Value, most: Value
+    ) -> Iterator[tuple[Point, dict[str, object], Value]]:
+        """From one prediction each, at the least value that is known not to fit without it."""
+        remedies = self._at(over)
+        for recipe, changes in remedies.recipes():
+            reach = value
+            if not remedies.is_ruled_out_with(recipe):
+                found = remedies.with_recipe(recipe, remedies.like).leanest()
+                reach = over if found and found.prediction.fits else value
+                if found and reach == over and isinstance(over, int) and isinstance(most, int):
+                    further = _rounded(min(_reach((over, found.prediction)), 2 * most))
+                    reach = max(over, min(most, further))
+            yield recipe, changes, reach
+
+
+def _reach(known: tuple[int, Prediction], below: tuple[int, Prediction] | None = None) -> float:
+    """The value at which the first phase would meet its limit, by a line through both predictions.
+
+    With only one, the cache and the activations are taken to grow in proportion.
+    """
+    (value, prediction), found = known, []
+    limit = prediction.limits[PEAK] if prediction.gpu else min(prediction.limits.values())
+    for phase, parts in prediction.parts_by_phase.items():
+        peak = sum(parts.values())
+        slope = sum(parts.get(x, 0) for x in (ACTIVATIONS, CACHE, SLACK * bool(prediction.gpu)))
+        slope /= value
+        if below:
+            slope = (peak - sum(below[1].parts_by_phase[phase].values())) / (value - below[0])
+        found.append(value + (limit - peak) / slope if slope > 0 else (peak <= limit) * 2.0**62)
+    # It is the host that is over its limit, of whose parts nothing is known.
+    is_unexplained = not prediction.fits and min(found) >= value
+    return math.sqrt(value * (below[0] if below else 1)) if is_unexplained else min(found)
+
+
+def _rounded(value: float) -> int:
+    """Down, by less than 1%."""
+    step = 10 ** max(0, len(str(max(0, int(value)))) - 3)
+    return int(value // step * step)
