@@ -21,8 +21,9 @@ def basis(prediction: Prediction) -> str:
     worst = "Times are for completions of full length, without rewards and tools"
     if not prediction.gpu:
         return f"{worst}, at the measured rates of this CPU's kernels."
-    rates = f"the published rates of the {prediction.timed_as}"
-    return f"{worst}. They are estimates from {rates if prediction.timed_as else 'its measured rates'}.\n{_NOT_CHECKED}"
+    card = prediction.timed_as
+    rates = f"the published rates of the {card}" if card else "this GPU's measured rates"
+    return f"{worst}. They are estimates from {rates}.\n{_NOT_CHECKED}"
 
 
 def describe(spec: RunSpec, prediction: Prediction) -> None:
@@ -30,8 +31,8 @@ def describe(spec: RunSpec, prediction: Prediction) -> None:
     terminal.note(*prediction.notices)
     each = f" in each of {spec.train.processes} processes" if spec.train.processes > 1 else ""
     say(
-        f"Predicted memory and time of {spec.model.name} on {f'the {gpu}' if gpu else 'this CPU'}{each}. "
-        "Nothing was run.",
+        f"Predicted memory and time of {spec.model.name} on "
+        f"{f'the {gpu}' if gpu else 'this CPU'}{each}. Nothing was run.",
         "bold",
     )
     say(

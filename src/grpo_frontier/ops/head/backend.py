@@ -1,13 +1,14 @@
 """What the fused head uses on a given device: which passes, and how many tokens to a chunk."""
 
 import functools
-import warnings
 from dataclasses import replace
+from importlib import import_module
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from grpo_frontier.ops import optional_kernel
 from grpo_frontier.ops.entropy import Estimator
 from grpo_frontier.ops.head import rows
 from grpo_frontier.ops.head.chunk import Recipe
@@ -56,22 +57,14 @@ def checked_triton(device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The Triton passes if they build and agree with torch's on this device; else torch's."""
     if device.type == "cuda":  # not `is_bf16_supported`, which counts emulation
         check_capability(dtype, torch.cuda.get_device_capability(device))
-    try:
-        from grpo_frontier.ops.head import triton_rows
+    name = "grpo_frontier.ops.head.triton_rows"  # it imports Triton, which may be missing
 
+    def check() -> None:
         with torch.inference_mode(False), torch.enable_grad():
-            _compare(triton_rows, device, dtype)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # any failure of an optional compiler has the same remedy
-        warnings.warn(
-            f"The head's Triton kernel is not used on {device}; torch gives the same results "
-            f"more slowly. Cause: {type(error).__name__}: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return rows
-    return triton_rows
+            _compare(import_module(name), device, dtype)
+
+    works = optional_kernel.passes(check, f"On {device}, the head's Triton kernel")
+    return import_module(name) if works else rows
 
 
 def _compare(candidate: ModuleType, device: torch.device, dtype: torch.dtype) -> None:

@@ -6,13 +6,13 @@ steps than large ones. The second moment is stored as its root, which halves its
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from grpo_frontier.ops import optional_kernel
 from grpo_frontier.spec import TrainSpec
 from grpo_frontier.worker.optim.adamw import EPSILON, AdamW, on_device
 from grpo_frontier.worker.optim.rounding import PERIOD, Draws
@@ -114,17 +114,12 @@ def checked_kernel(device: torch.device) -> Kernel | None:
             rule.step(Gradients({"": (step * torch.arange(3000.0, device=device)).sin()}, 2.0), 1)
         return weights
 
-    try:
+    def check() -> None:
         expected = change(None)
         if not (gap := float((change(launch) - expected).norm() / expected.norm())) < 1e-3:
             raise ArithmeticError(f"it differs from torch by {gap:.1e}")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # any failure of an optional compiler has the same remedy
-        cause = f"{type(error).__name__}: {error}"
-        warnings.warn(f"8-bit Adam's Triton kernel is not used. {cause}", RuntimeWarning, 2)
-        return None
-    return launch
+
+    return launch if optional_kernel.passes(check, "8-bit Adam's Triton kernel") else None
 
 
 def _at(chunk: ParameterChunk, moment: str, run: slice) -> tuple[Tensor, Tensor]:
