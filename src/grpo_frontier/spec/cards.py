@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,13 +61,17 @@ CARDS = (
     Card(139.7, (9, 0), "H200", Rates(989, 67, 4800, 64)),
     Card(178.3, (10, 0), "B200", Rates(2250, 75, 7700, 64)),
 )
-# A card that is given by its size is timed as the one of these that is nearest in size.
+# Any other card is timed as the one of these that is nearest in size.
 _TYPICAL = ("RTX 4060", "RTX 4070", "RTX 4080", "RTX 4090", "RTX 5090", "A100-40GB", "A40", "H100")
 
 
 def timed_as(card: Card) -> Card:
+    """A card whose rates are known."""
+    with suppress(BadInput):
+        if (named := card if card.rates else find_card(card.name)).rates:
+            return named
     typical = (known for known in CARDS if known.name in _TYPICAL)
-    return card if card.rates else min(typical, key=lambda known: abs(known.gib - card.gib))
+    return min(typical, key=lambda known: abs(known.gib - card.gib))
 
 
 def find_card(text: str) -> Card:

@@ -240,7 +240,8 @@ def _left_by_sequences(count: int, spec: RunSpec, before: Prediction, phase: str
     return {CACHE: share, GRAPHS: share} | sampling
 
 
-def _left_by_micro_batch(tokens: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+def _left_by_micro_batch(size: int | None, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
+    tokens = size or 0  # None is the user's own, after a larger one
     share = 0.9 * min(1, tokens / before.summary["update/largest_micro_batch"])
     longest = sizing.cache_length(spec.rollout, before.effective["task.longest_prompt"])
     splits = tokens < longest - 1  # and then holds the activations of only one layer

@@ -1,6 +1,9 @@
 """`predict` and its uses, over the scripted predictor, whose answers are known."""
 
+import functools
+import itertools
 import json
+import random
 import sys
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.predict.command import checked
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.spec import levers
-from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, STEP, Prediction
+from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, STEP, CannotPredict, Prediction
 from tests.lab.harness import finished, printed_commands
 
 TASK = ("task=synthetic", "task.max_prompt_tokens=48")
@@ -65,6 +68,8 @@ def test_what_cannot_be_modelled_is_named_and_gets_no_total(bare_lab, variables,
         (["--gpu", "A100"], "A100-40GB or A100-80GB"),
         (["--gpu", "T4", "device=cpu"], "contradict"),
         (["--gpu", "T4,A100"], "A100-40GB or A100-80GB"),
+        (["--max", "model", "preset=auto"], "Leave out preset=auto"),
+        (["--gpu", "T4,L4", "--all"], "only exact changes"),
         (["train.lr=interval(0,1)"], "cannot cover"),
         (["--max", "train.prompts", "train.prompts=2"], "chooses train.prompts itself"),
     ],
@@ -162,6 +167,8 @@ def test_the_longest_completion_is_within_5_percent_of_what_arithmetic_gives(bar
     [
         ("rollout.max_new_tokens", ["budget.host_gib=20"], 8192 - 48, "the model's context"),
         ("rollout.max_new_tokens", ["budget.host_gib=1"], None, "memory"),
+        ("rollout.max_new_tokens", ["rollout.cache_tokens=1048"], 1001, "rollout.cache_tokens"),
+        ("train.prompts", ["budget.host_gib=1", "train.mini_batches=16"], None, "memory"),
         ("train.prompts", ["budget.host_gib=2"], 128, "the end of the search"),
         ("train.prompts", ["budget.host_gib=2", "rollout.max_sequences=0"], 6, "memory"),
         ("train.group_size", ["budget.host_gib=2", "rollout.max_sequences=0"], 15, "memory"),
@@ -198,3 +205,39 @@ def test_vllm_gets_a_least_peak_from_its_share(bare_lab, share, verdict):
     least = json.loads(done.out)["at_least"]
     assert sum(least["update"].values()) == 500 + 500 + 1000 + 400 + share * 4096
     assert (done.code, verdict in done.err) == (1, True)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_finds_a_setting_whenever_some_combination_of_levers_fits(seed):
+    """On a GPU with a small host, where DeepSpeed may be missing. Every combination is tried."""
+    rng = random.Random(seed)
+    limits = {PEAK: rng.uniform(300, 2500), HOST_PEAK: rng.choice([200, 900, 5000])}
+    has_deepspeed, composer = rng.random() < 0.5, Composer.open()
+
+    @functools.cache
+    def composed(changes):
+        return composer.spec(["device=cuda", "cuda_graph=none", *changes])
+
+    def predict(spec):
+        offload = spec.offload
+        if offload.zero_stage and not has_deepspeed:
+            raise CannotPredict("DeepSpeed")
+        state = 0 if offload.name != "none" else 800
+        held = 200 if spec.train.activation_checkpointing else 900
+        parts = {"weights": 0 if offload.name == "params" else 300, "optimizer state": state}
+        parts |= {"activations": 50 if offload.activations else held}
+        host = 100 + (800 - state) * (offload.name != "disk") + held * offload.activations
+        summary = {PEAK: sum(parts.values()), HOST_PEAK: host, STEP: 1}
+        over = [name for name in limits if summary[name] > limits[name]]
+        facts = {"task.longest_prompt": 8, "model.dtype": "float32"}
+        summary["update/largest_micro_batch"] = 384
+        return Prediction(summary, "update", {"update": parts}, {}, "L4", limits, over, facts)
+
+    pinned = frozenset(["cuda_graph", "train.micro_batch_tokens", "rollout.max_sequences"])
+    remedies = Remedies(predict, lambda point: composed(tuple(as_overrides(point))), [], pinned)
+    found = remedies.exact(), remedies.leanest()
+    keys = [lever.key for lever in remedies.levers]
+    every = itertools.product(*(lever.values for lever in remedies.levers))
+    tried = filter(None, (remedies.at(dict(zip(keys, values, strict=True))) for values in every))
+    assert bool(found[0]) == found[1].prediction.fits == any(x.prediction.fits for x in tried)
+    assert all(remedy.prediction.fits for remedy in found[0])

@@ -13,12 +13,16 @@ from grpo_frontier.lab.predict import wording
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.prediction import PEAK, RUNTIME, SLACK, CannotPredict
+from grpo_frontier.spec.prediction import PEAK, RUNTIME, SLACK
 
 CHOSEN = "train.auto_memory.chosen"  # among a run's effective settings
 _HEADROOM = 0.03
 # After running out of memory, the share of that phase's tensors that should go: the first that can.
 _CUTS = (0.1, 0.001)
+NO_PREDICTION = (
+    "preset=auto needs a prediction, and the predictor cannot model {}. Find settings by running "
+    "them instead, with -cn fit."
+)
 
 
 class NothingFits(BadInput):
@@ -28,7 +32,7 @@ class NothingFits(BadInput):
 def choose(
     predictor: Predictor, spec_of: Callable[[Point], RunSpec], given: Sequence[str]
 ) -> Remedy:
-    """The keys that the user has `given` stay as they are."""
+    """The keys that the user has `given` stay as they are. May raise `CannotPredict`."""
     remedies = _remedies(predictor, spec_of, given)
     if found := remedies.exact():
         return _with_sizes(found[0], spec_of)
@@ -75,13 +79,7 @@ def _remedies(
     def predicted(point: Point) -> RunSpec:
         return spec_of(point).with_values(budgets)
 
-    try:
-        return Remedies(predictor, predicted, given, pinned, may_speed_up=True)
-    except CannotPredict as part:
-        raise BadInput(
-            f"preset=auto needs a prediction, and the predictor cannot model {part}. Find "
-            "settings by running them instead, with -cn fit."
-        ) from None
+    return Remedies(predictor, predicted, given, pinned, may_speed_up=True)
 
 
 def _with_sizes(remedy: Remedy, spec_of: Callable[[Point], RunSpec]) -> Remedy:

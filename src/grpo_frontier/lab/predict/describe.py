@@ -21,8 +21,7 @@ def basis(prediction: Prediction) -> str:
     worst = "Times are for completions of full length, without rewards and tools"
     if not prediction.gpu:
         return f"{worst}, at the measured rates of this CPU's kernels."
-    card = prediction.timed_as
-    rates = f"the published rates of the {card}" if card else "this GPU's measured rates"
+    rates = f"the published rates of the {prediction.timed_as}"
     return f"{worst}. They are estimates from {rates}.\n{_NOT_CHECKED}"
 
 

@@ -19,6 +19,7 @@ MODELS = ("qwen3_0_6b", "qwen3_4b", "qwen3_8b", "qwen3_14b", "qwen3_30b_a3b", "q
 _MORE = 1.05  # the search ends when so much more is known not to fit
 _MOST_COMPLETIONS = 1024  # of a step; with every lever free, their number takes no device memory
 _MOST_TOKENS = 2**17  # for a model that names no context
+_END = "the end of the search"
 
 SpecOf = Callable[[Point], RunSpec]
 
@@ -43,11 +44,11 @@ class Search:
     def largest(self, with_lossy: bool, models: Sequence[Value] = MODELS) -> Largest:
         """`models` go from the smallest to the largest."""
         if self._key == MODEL:
-            value, over, bound = self._bisect(models)
+            (value, over), bound = self._bisect(models), _END
             most: Value = models[-1]
         else:
             most, bound = self._most()
-            value, over = self._between(2 if self._key == "train.group_size" else 1, most)
+            value, over = self._between(most)
         remedy = None
         if value is not None:
             remedies = self._at(value)
@@ -72,36 +73,42 @@ class Search:
         spec = self._spec_of({})
         if self._key != TOKENS:
             other = spec.train.group_size if self._key == "train.prompts" else spec.train.prompts
-            return max(2, _MOST_COMPLETIONS // other), "the end of the search"
+            return max(2, _MOST_COMPLETIONS // other), _END
         facts = self._predictor.outline(spec).effective
         if not (context := facts.get("model.context")):
-            return _MOST_TOKENS, "the end of the search"
-        return context - facts["task.longest_prompt"], "the model's context"
+            return _MOST_TOKENS, _END
+        most = context - (prompt := facts["task.longest_prompt"])
+        if spec.rollout.cache_tokens and not spec.rollout.window:
+            held = (spec.rollout.cache_tokens - prompt) // (2 if spec.is_multi_turn else 1) + 1
+            return min((most, "the model's context"), (max(1, held), "rollout.cache_tokens"))
+        return most, "the model's context"
 
-    def _bisect(self, models: Sequence[Value]) -> tuple[Value, Value, str]:
-        low, high = -1, len(models)
+    def _bisect(self, models: Sequence[Value]) -> tuple[Value, Value]:
+        """The largest that fits, and the next."""
+        low, high, middle = -1, len(models), len(models) - 1
         while high - low > 1:
-            middle = (low + high + 1) // 2 if low >= 0 or high < len(models) else high - 1
             low, high = (middle, high) if self._leanest(models[middle]).fits else (low, middle)
-        return [None, *models][low + 1], [*models, None][high], "the end of the search"
+            middle = (low + high + 1) // 2
+        return [None, *models][low + 1], [*models, None][high]
 
-    def _between(self, least: int, most: int) -> tuple[int | None, int | None]:
+    def _between(self, most: int) -> tuple[int | None, int | None]:
         """A value that fits and one that is little larger and does not, where there are such."""
-        low, high, guess = least - 1, most + 1, most
+        low, high, guess = 0, most + 1, most
+        known: dict[int, Prediction] = {}
         while high > max(low + 1, low * _MORE) and low < most:
             try:
-                fits = self._leanest(guess).fits
-            except BadInput:  # a value that is too small for the other settings
+                known[guess] = self._leanest(guess)
+            except BadInput:  # the value is too small for the other settings
                 if guess == most:
                     raise
-                return (low, high) if low >= least else (None, high)
-            low, high = (guess, high) if fits else (low, guess)
+            low, high = (low, guess) if guess in known and not known[guess].fits else (guess, high)
             if low < most:
-                below = (low, self._leanest(low)) if low >= least else None
-                reach = _reach((high, self._leanest(high)), below)
+                other = low if low in known else min((x for x in known if x > high), default=0)
+                reach = _reach((high, known[high]), (other, known[other]) if other else None)
+                reach = reach if guess in known else math.sqrt(low * high)
                 guess = _rounded(min(max(0.98 * reach, low * _MORE), high / _MORE + 1))
                 guess = min(max(guess, low + 1), high - 1)
-        return low if low >= least else None, high if high <= most else None
+        return low if low in known else None, high if high <= most else None
 
     def _lossy(
         self, value: Value, over: Value, most: Value
@@ -119,7 +126,7 @@ class Search:
             yield recipe, changes, reach
 
 
-def _reach(known: tuple[int, Prediction], below: tuple[int, Prediction] | None = None) -> float:
+def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None = None) -> float:
     """The value at which the first phase would meet its limit, by a line through both predictions.
 
     With only one, the cache and the activations are taken to grow in proportion.
@@ -130,12 +137,13 @@ def _reach(known: tuple[int, Prediction], below: tuple[int, Prediction] | None =
         peak = sum(parts.values())
         slope = sum(parts.get(x, 0) for x in (ACTIVATIONS, CACHE, SLACK * bool(prediction.gpu)))
         slope /= value
-        if below:
-            slope = (peak - sum(below[1].parts_by_phase[phase].values())) / (value - below[0])
+        if other:
+            slope = (peak - sum(other[1].parts_by_phase[phase].values())) / (value - other[0])
         found.append(value + (limit - peak) / slope if slope > 0 else (peak <= limit) * 2.0**62)
     # It is the host that is over its limit, of whose parts nothing is known.
     is_unexplained = not prediction.fits and min(found) >= value
-    return math.sqrt(value * (below[0] if below else 1)) if is_unexplained else min(found)
+    low = other[0] if other and other[0] < value else 1
+    return math.sqrt(value * low) if is_unexplained else min(found)
 
 
 def _rounded(value: float) -> int:

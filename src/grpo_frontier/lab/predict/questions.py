@@ -44,7 +44,12 @@ def answer(
     settings = [command.checked(composer, [*fixed, *row], cards[0]) for row in rows]
     specs = [command.spec_with(overrides, {}) for overrides in settings]
     terminal.note(*unused.without_effect(settings[0], specs))
-    if len(rows) > 1 or len(cards) > 1:
+    is_table = len(rows) > 1 or len(cards) > 1
+    if (is_table or key) and any(spec.train.auto_memory for spec in specs):
+        raise BadInput("--max and a table choose the exact settings. Leave out preset=auto.")
+    if is_table and lossy is None:
+        raise BadInput("A table has only exact changes. Give --all one setting and one card.")
+    if is_table:
         return _table(rows, settings, cards, key, models)
     with Predictor(cards[0]) as predictor:
         try:

@@ -4,6 +4,7 @@ A prediction takes seconds, so most settings get none: each one that did not fit
 those whose further changes could not save enough.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ from grpo_frontier.spec.prediction import (
 
 # Of its limit, what the next setting to be predicted may seem to take, after each that missed.
 _MARGINS = (1, 1, 0.97, 0.9, 0.8)
+_TO_THE_HOST = ("offload", "offload.activations")
 _TO_DISK = ("disk", "layers")
 # These free enough to let several cheaper levers go back.
 _WORTH_TRADING = ("train.activation_checkpointing", "offload")
@@ -92,19 +94,22 @@ class Remedies:
         return sorted({str(x.point): x for x in found}.values(), key=self._seconds)
 
     def leanest(self) -> Remedy | None:
-        """It may not fit. Beside a GPU, most levers add to the host's share."""
-        point = {lever.key: lever.values[-1] for lever in self.levers}
-        if (
-            (found := self.at(point))
-            and found.prediction.gpu
-            and HOST_PEAK in found.prediction.over
-        ):
-            places = (
-                x for x in self.table["offload"].leaner if x in _TO_DISK and "offload" in point
-            )
-            point |= {"offload.activations": None, "offload": [None, *places][-1]}
-            return self.at(point)
-        return found
+        """It may not fit. None if no setting can be predicted."""
+        first = None
+        for found in filter(None, map(self.at, self._leanest_points({}))):
+            if found.prediction.fits:
+                return found
+            first = first or found
+            if not found.prediction.gpu or PEAK in found.prediction.over:
+                break
+        return first
+
+    def _leanest_points(self, fixed: Point) -> list[Point]:
+        """For the device, and then with less on the host, which may be too small or be refused."""
+        leanest = {lever.key: lever.values[-1] for lever in self.levers} | fixed
+        moving = [x for x in self.levers if x.key in _TO_THE_HOST and x.key not in fixed]
+        others = itertools.product(*([(x.key, v) for v in reversed(x.values)] for x in moving))
+        return [leanest | dict(other) for other in others]
 
     def lossy(self) -> Iterator[Remedy]:
         """They give up different things, the mildest first. Each takes some seconds to find."""
@@ -129,8 +134,8 @@ class Remedies:
 
     def is_ruled_out_with(self, recipe: Point) -> bool:
         """Whether the predictions so far show that no exact change makes that lossy one fit."""
-        levers = self.with_recipe(recipe, self.like).levers
-        return self._is_ruled_out(recipe | {lever.key: lever.values[-1] for lever in levers}, 1)
+        points = self.with_recipe(recipe, self.like)._leanest_points({})
+        return all(self._is_ruled_out(recipe | point, 1) for point in points)
 
     def at(self, point: Point) -> Remedy | None:
         """None for a point that cannot run, or cannot be predicted. Idle changes are left out."""
@@ -167,22 +172,22 @@ class Remedies:
 
     def _cheapest(self, fixed: Point) -> Remedy | None:
         """Each lever stays as fast as it may, given that those after it can go all the way."""
-        point = leanest = {lever.key: lever.values[-1] for lever in self.levers} | fixed
+        leanest = self._leanest_points(fixed)
         for margin in _MARGINS:
-            if (candidate := self._first_open(leanest, fixed, margin)) is None:
+            firsts = (self._first_open(point, fixed, margin) for point in leanest)
+            if (point := next((first for first in firsts if first is not None), None)) is None:
                 break
-            if found := self._fitting(point := candidate):
+            if found := self._fitting(point):
                 return found
         # A margin may have ruled out what fits.
-        nearest = leanest | {"offload": point.get("offload")}
-        open_ = (x for x in (nearest, leanest) if not self._is_ruled_out(x, 1))
-        return next(filter(None, map(self._fitting, open_)), None)
+        still_open = (point for point in reversed(leanest) if not self._is_ruled_out(point, 1))
+        return next(filter(None, map(self._fitting, still_open)), None)
 
     def _first_open(self, leanest: Point, fixed: Point, margin: float) -> Point | None:
         point, is_ruled_out = dict(leanest), partial(self._is_ruled_out, margin=margin)
         for lever in (lever for lever in self.levers if lever.key not in fixed):
-            values = [x for x in lever.values if not is_ruled_out(point | {lever.key: x})]
-            if not values:
+            open_values = (x for x in lever.values if not is_ruled_out(point | {lever.key: x}))
+            if not (values := list(itertools.islice(open_values, 1))):
                 return None
             point[lever.key] = values[0]
         return None if is_ruled_out(point) else point

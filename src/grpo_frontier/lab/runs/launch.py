@@ -37,8 +37,8 @@ def run(
         return _sweep(composer, overrides, as_json)
     if resume := composer.values(overrides)["resume"]:
         path = Path(str(resume)).expanduser()
-        return until_it_fits(run_resumed(Resumption.check(path, composer, overrides)))
-    return until_it_fits(_run_new(composer, overrides))
+        return until_it_fits(run_resumed(Resumption.check(path, composer, overrides)), overrides)
+    return until_it_fits(_run_new(composer, overrides), overrides)
 
 
 def show(composer: Composer, overrides: Sequence[str], part: str, as_json: bool = False) -> int:

@@ -72,9 +72,13 @@ class TrialPredictions:
             try:
                 with self.predictor:
                     spec_of = lambda more: plan.spec(point | more)  # noqa: E731
-                    found = auto.choose(self.predictor, spec_of, plan.overrides(point))
+                    found = auto.choose(self.predictor, spec_of, plan.command(point))
             except auto.NothingFits as error:
                 return replace(trial, status=PREDICTED, message=str(error))
+            except BadInput as error:
+                return replace(trial, status="crashed", message=str(error))
+            except CannotPredict as part:
+                return replace(trial, status="crashed", message=auto.NO_PREDICTION.format(part))
             self._note(f"For {trial.name}, {auto.in_words(found)}")
             chosen, predicted = found.point, found.prediction.summary
         return replace(

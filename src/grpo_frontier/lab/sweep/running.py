@@ -16,7 +16,7 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.results.frontier import excesses
 from grpo_frontier.lab.results.labels import RunLabel, name_from
-from grpo_frontier.lab.results.sweep import PREDICTED, Trial, is_job_timeout, is_measured
+from grpo_frontier.lab.results.sweep import Trial, is_job_timeout, is_measured
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep import ladder, tuning
 from grpo_frontier.lab.sweep.archive import Archive
@@ -66,7 +66,7 @@ class RunningTrial:
     def _from_start_to_finish(self) -> Iterator[Trial | None]:
         plan = self._sweep.plan
         try:
-            if self._trial.status != PREDICTED:
+            if self._trial.status == "running":  # a prediction may have ended it
                 tuned, at_edge = yield from tuning.tune(plan, self._point, self._try)
                 command = plan.command(self._point | tuned) if tuned else self._trial.overrides
                 self._trial = replace(self._trial, tuned=tuned, at_edge=at_edge, overrides=command)

@@ -8,10 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import torch
-
 from grpo_frontier.spec.cards import Card, Rates, timed_as
-from grpo_frontier.worker.measure.meters import clock
 from grpo_frontier.worker.predict import work
 from grpo_frontier.worker.predict.work import Operation
 
@@ -62,25 +59,3 @@ def _seconds(operation: Operation, rates: Rates, end: _End) -> tuple[str, float]
         return "host", moved / (1e9 * (end.file_gb_s if family == work.FILE else end.host_gb_s))
     tflops = end.arithmetic * (rates.half_tflops if dtype.itemsize == 2 else rates.float32_tflops)
     return "GPU", max(flops / (1e12 * tflops), moved / (1e9 * rates.memory_gb_s * end.memory))
-
-
-def measured_rates(device: torch.device, card: Card, size: int = 4096) -> Rates:
-    """Of a card that is here, scaled so that the fast end is what it has just reached."""
-
-    def per_second(amount: float, run: Callable[[], object]) -> float:
-        run()
-        start = clock(device)
-        for _ in range(5):
-            run()
-        return 5 * amount / (clock(device) - start)
-
-    single, fast = torch.randn(size, size, device=device), _ENDS[0]
-    half = single.to(torch.bfloat16 if card.has_bfloat16 else torch.float16)
-    large, on_host = single.repeat(4, 1), single.cpu()
-    on_host = on_host.pin_memory() if single.is_cuda else on_host.clone()
-    return Rates(
-        per_second(2e-12 * size**3, lambda: half @ half) / fast.arithmetic,
-        per_second(2e-12 * size**3, lambda: single @ single) / fast.arithmetic,
-        per_second(2e-9 * large.nbytes, large.neg_) / fast.memory,
-        per_second(1e-9 * single.nbytes, lambda: single.copy_(on_host)) / fast.link,
-    )

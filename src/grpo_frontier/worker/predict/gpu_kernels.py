@@ -50,11 +50,14 @@ class GpuKernels:
 
 
 def _statistics(buffer: Tensor, *settings: Any) -> RowStats:
+    buffer.neg_()  # it stands for the kernel's pass over the logits
     return RowStats(*buffer.new_empty(3, len(buffer), dtype=torch.float32))
 
 
 # Triton's two passes work in place, on logits in the weights' own type.
-TRITON_PASSES: Any = SimpleNamespace(statistics=_statistics, gradient_=lambda *_, **__: None)
+TRITON_PASSES: Any = SimpleNamespace(
+    statistics=_statistics, gradient_=lambda x, *_, **__: x.mul_(x)
+)
 
 
 class TracedCapture:

@@ -24,7 +24,7 @@ from grpo_frontier.spec.prediction import (
     CannotPredict,
     Prediction,
 )
-from grpo_frontier.worker.predict.card_time import measured_rates, on_card
+from grpo_frontier.worker.predict.card_time import on_card
 from grpo_frontier.worker.predict.cpu_time import CpuRates
 from grpo_frontier.worker.predict.cuda_allocator import CudaAllocator, OutOfMemory
 from grpo_frontier.worker.predict.dry_run import dry_run
@@ -50,8 +50,7 @@ _EFFECTIVE = (
 def card_here(spec: RunSpec) -> Card | None:
     """The GPU that a run would take on this machine."""
     if spec.device != "cpu" and torch.cuda.is_available():
-        card = World(gpu := torch.device("cuda", 0)).card
-        return card and replace(card, rates=measured_rates(gpu, card))
+        return World(torch.device("cuda", 0)).card
     if spec.device == "cuda":
         raise BadInput(
             "device=cuda, but torch finds no GPU here. To predict for one, name it to "
@@ -85,7 +84,7 @@ class Predictor:
             "model.context": getattr(config, "max_position_embeddings", None),
         }
         limits, notices = self._limits(spec), self._subject.notices
-        timed = timed_as(card).name if card and not self._is_here else None
+        timed = timed_as(card).name if card else None
         return Prediction({}, "", {}, {}, card and card.name, limits, [], facts, notices, {}, timed)
 
     def predict(self, spec: RunSpec) -> Prediction:

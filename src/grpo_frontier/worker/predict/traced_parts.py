@@ -27,7 +27,6 @@ from grpo_frontier.worker.predict import abridged
 from grpo_frontier.worker.predict.abridged_sampling import AbridgedFallback, AbridgedSampler
 from grpo_frontier.worker.predict.fake_tensors import GPU, FakeTensors
 from grpo_frontier.worker.predict.gpu_kernels import GpuKernels, TracedCapture
-from grpo_frontier.worker.predict.libraries import nothing
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.predict.traced_model import traced_policy
@@ -102,7 +101,7 @@ class TracedParts:
         self._fakes.weight_shapes = set(map(tuple, shapes.values()))
 
         if self.kernels and isinstance(optimizer, AdamW8bit):
-            optimizer.choose_kernel = lambda _: nothing  # Triton's works in place
+            optimizer.choose_kernel = lambda _: _pass_over
 
         def place_few(state: Layout) -> Storage:
             away = sum(kind.nbytes for own in state.values() for kind in own.values())
@@ -123,6 +122,11 @@ class TracedParts:
         sampler.choose_kernel = self.kernels.for_decoding if self.kernels else _tried_for_real
         sampler.new_capture = partial(TracedCapture, self.trace) if self.kernels else None
         return sampler
+
+
+def _pass_over(weights: Tensor, gradient: Tensor, *_: Any) -> None:
+    """For a Triton kernel, which works in place."""
+    weights.addcmul_(weights, gradient)
 
 
 def _tried_for_real(*given: Any) -> Kernel:
