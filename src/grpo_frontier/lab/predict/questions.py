@@ -77,7 +77,7 @@ def _table(
     models: Sequence[Value],
 ) -> Outcome:
     """It has only exact changes. A cell that cannot be predicted says so, and the others go on."""
-    cells, documents, notes = [[" ".join(row)] for row in rows], [], {}
+    cells, documents, notes = [[" ".join(row)] for row in rows], [], dict[str, None]()
     for card in cards:
         with Predictor(card) as predictor:
             for row, overrides, line in zip(rows, settings, cells, strict=True):

@@ -41,7 +41,7 @@ Run = Callable[[], object]
 _KEPT_S = 24 * 3600
 _MEASURED_S = 0.02  # for each size
 _BEYOND_CACHE = 2**26  # bytes
-_SIZES = {  # for each dimension
+_SIZES: dict[str, list[tuple[int, ...]]] = {  # for each dimension
     work.PRODUCT: [(1, 8, 32, 160, 960)] * 3,
     work.ATTENTION: [(1, 16, 256), (1, 64, 512), (32, 128)],
     work.PASS: [(2**10, 2**20, 2**23, 2 * _BEYOND_CACHE)],

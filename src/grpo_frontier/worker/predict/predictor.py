@@ -84,8 +84,8 @@ class Predictor:
             "model.context": getattr(config, "max_position_embeddings", None),
         }
         limits, notices = self._limits(spec), self._subject.notices
-        timed = timed_as(card).name if card else None
-        return Prediction({}, "", {}, {}, card and card.name, limits, [], facts, notices, {}, timed)
+        gpu, timed = (card.name, timed_as(card).name) if card else (None, None)
+        return Prediction({}, "", {}, {}, gpu, limits, [], facts, notices, {}, timed)
 
     def predict(self, spec: RunSpec) -> Prediction:
         card, subject = self._card, self._subject
@@ -138,7 +138,7 @@ class Predictor:
             for name, phase in PHASES.items()
             if any(work.by_phase[name].values())
         }
-        return {STEP: [*map(sum, zip(*found.values(), strict=True))]} | found
+        return {STEP: [*map(math.fsum, zip(*found.values(), strict=True))]} | found
 
     def _prepare(self, spec: RunSpec) -> Capabilities:
         """The libraries that an earlier setting brought in stay counted for the later ones."""
