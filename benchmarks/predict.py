@@ -33,7 +33,7 @@ def on_cpu(first: int, count: int, plot: Path | None) -> None:
             if prediction.parts[RUNTIME] + prediction.parts[SLACK] > predicted / 2:
                 continue
             folder = run_worker(spec, Path(scratch, str(seed)))
-            result = folder.result()
+            result, last = folder.result(), folder.curves().get(spec.train.steps, {})
             shutil.rmtree(folder.path)
             if result.status != "ok":
                 raise SystemExit(f"Seed {seed} ended as {result.status}: {result.message}")
@@ -41,7 +41,7 @@ def on_cpu(first: int, count: int, plot: Path | None) -> None:
             kind = json.loads(config.read_text())["model_type"] if config.exists() else "llama"
             rows.append((kind, prediction.summary, result.summary))
             shown = (
-                f"{name} {prediction.summary[name]:.4g} / {result.summary[name]:.4g}"
+                f"{name} {prediction.summary[name]:.4g} / {(last | result.summary)[name]:.4g}"
                 for name in prediction.summary
                 if name == PEAK or name.startswith("time/")
             )

@@ -40,7 +40,8 @@ def test_a_run_peaks_where_it_is_predicted_to(model, changes, tmp_path, capsys):
     changes = ON_DEVICE | SIZES | {"model.name": model} | changes
     with Predictor() as predict:
         predicted = (prediction := predict(quick_spec(changes))).summary
-    measured = run(tmp_path, changes).result().summary
+    folder = run(tmp_path, changes)
+    measured = [*folder.curves().values()][-1] | folder.result().summary
     ratios = {
         name: predicted[name] / measured[name] for name in (PEAK, ALLOCATED) if name in measured
     }
