@@ -28,7 +28,6 @@ Value = int | float | bool | str | None  # the right-hand side of an override
 Leaves = Mapping[str, float]
 
 _PASSES = ("reference", "update")
-_SMALLEST_CHUNK = 64
 _WINDOW_SHARE = 4  # the window that is offered is this part of the longest completion
 _PLACEMENT_KEYS = ("offload.zero_stage", "offload.optimizer_to_cpu", "offload.cpu_adam")
 # The lossy levers that are offered together, the mildest first. On a GPU each takes 16-bit weights
@@ -86,7 +85,8 @@ def table(
     window = spec.rollout.max_new_tokens // _WINDOW_SHARE
     may_window = not (spec.is_multi_turn or spec.rollout.window) and window >= sizing.SHORTEST_SLOT
     is_long = sizing.cache_length(spec.rollout, longest_prompt) > sizing.prefill_chunk(on_gpu)
-    may_chunk = not head.keeps_logits and not 0 < head.chunk_tokens <= _SMALLEST_CHUNK
+    chunk = 256 if on_gpu else 64  # each reads the head's whole weight
+    may_chunk = not head.keeps_logits and not 0 < head.chunk_tokens <= chunk
     halved = {WEIGHTS: 0.5, ACTIVATIONS: 0.4, HEAD: 0.4, CACHE: 0.5, GRAPHS: 0}
     adapted = {WEIGHTS: 0.5 if spec.algo.beta else 1, GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0.2}
     minimal = halved | {GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0, HEAD: 0}
@@ -127,7 +127,7 @@ def table(
             (*_PASSES, "optimizer", "save"),
         ),
         Lever("train.micro_batch_tokens", smaller, _left_by_micro_batch, _PASSES, faster=larger),
-        Lever("head.chunk_tokens", _if(may_chunk, _SMALLEST_CHUNK), {HEAD: 0}, _PASSES),
+        Lever("head.chunk_tokens", _if(may_chunk, chunk), {HEAD: 0}, _PASSES),
         Lever("head", _if(head.keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
         # No value of these is tried, so only the user moves them.
         *map(Lever, ("train.processes", "train.share_prefixes", "sampler.memory_share")),

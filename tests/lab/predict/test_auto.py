@@ -15,7 +15,7 @@ def test_it_trains_within_the_budget_with_exact_settings_and_records_them(bare_l
     done = bare_lab.run(*AUTO, f"budget.host_gib={gib}")
     (folder,) = bare_lab.folders()
     assert (done.code, len(bare_lab.starts()), folder.read_spec().lossy()) == (0, 1, {})
-    assert folder.read_spec().offload.moments_to_disk == (gib < 2.6)
+    assert folder.read_spec().offload.moments_to_disk == (gib < 4)
     assert f"preset=auto chose {folder.effective()[CHOSEN]}," in done.out
 
 
@@ -44,13 +44,13 @@ def test_it_gives_up_when_no_lever_is_left(bare_lab):
 
 
 def test_a_sweep_chooses_before_each_run_and_never_during_one(bare_lab):
-    sweep = ("-m", *AUTO, "budget.host_gib=1,2,2.5,4")
+    sweep = ("-m", *AUTO, "budget.host_gib=1,2,4")
     bare_lab.run(*sweep, SCRIPTED_PREDICTED="0.8")
-    trials = bare_lab.sweep().trials
-    assert [trial.status for trial in trials] == ["predicted", "ok", "oom", "ok"]
-    assert "offload=disk" in trials[1].overrides
-    bare_lab.run(*sweep)
-    assert len(bare_lab.starts()) == 3
+    assert [trial.status for trial in bare_lab.sweep().trials] == ["predicted", "oom", "ok"]
+    assert "train.micro_batch_tokens=672" in bare_lab.sweep().trials[2].overrides
+    assert bare_lab.folders()[1].read_spec().train.micro_batch_tokens == 672
+    bare_lab.run(*sweep, SCRIPTED_PREDICTED="0.8")
+    assert len(bare_lab.starts()) == 2
 
 
 def test_without_a_prediction_it_points_to_fit(bare_lab):

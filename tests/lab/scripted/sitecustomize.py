@@ -101,7 +101,8 @@ def step_seconds(spec):
     recompute = 1.3 if spec.train.activation_checkpointing else 1
     passes = 400 / min(spec.train.micro_batch_tokens or 768, 768)
     extras = [spec.offload.moments_to_disk, spec.rollout.max_sequences, spec.head.chunk_tokens]
-    return 4 * recompute + passes + 0.5 * sum(map(bool, extras))
+    graphs = bool(os.environ.get("SCRIPTED_GPU")) and spec.cuda_graph.name != "none"
+    return 4 * recompute + passes + 0.5 * (sum(map(bool, extras)) - graphs)
 
 
 def reward(spec, step):

@@ -13,6 +13,7 @@ from grpo_frontier.spec.cards import Card, Rates, find_card, timed_as
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.predict import card_time, cpu_time, work
 from grpo_frontier.worker.predict.predictor import Predictor
+from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.predict.work import Operation
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
@@ -79,6 +80,13 @@ def test_the_few_passes_that_are_traced_stand_for_a_whole_step(
     assert traced == pytest.approx(dict(flops.by_phase), rel=0.1)
 
 
+def test_only_large_allocations_and_those_past_a_phases_peak_take_fresh_pages():
+    trace = Trace()
+    for nbytes in (2**20, 2**20, 2**26, 2**26, 2**21):
+        trace.free(trace.allocate(nbytes, on_gpu=False))
+    assert {x.sizes: n for x, n in trace.work.by_phase[""].items()} == {(2**20,): 1, (2**26,): 2}
+
+
 def test_decoding_on_a_card_is_bound_by_reading_the_weights_and_an_update_by_arithmetic():
     card = Card(24, rates=Rates(half_tflops=100, float32_tflops=10, memory_gb_s=1000))
 
@@ -114,7 +122,7 @@ def test_a_kernels_time_between_the_measured_sizes_is_linear_in_each(sizes):
 
 def test_rates_are_measured_once_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(cpu_time, "cached_assets_path", lambda name: tmp_path)
-    operations = {Operation(work.PASS, "new", sizes=(2**10,)): 3}
+    operations = {Operation(work.PASS, sizes=(2**10,)): 3}
     first = cpu_time.CpuRates(1).seconds(operations)
     assert cpu_time.CpuRates(1).seconds(operations) == first
     (file,) = tmp_path.iterdir()

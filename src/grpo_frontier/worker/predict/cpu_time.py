@@ -39,13 +39,14 @@ from grpo_frontier.worker.runtime import machine
 Run = Callable[[], object]
 
 _KEPT_S = 24 * 3600
-_MEASURED_S = 0.02  # for each size
+_MEASURED_S = 0.03  # for each size
 _BEYOND_CACHE = 2**26  # bytes
 _SIZES: dict[str, list[tuple[int, ...]]] = {  # for each dimension
     work.PRODUCT: [(1, 8, 32, 160, 960)] * 3,
     work.ATTENTION: [(1, 16, 256), (1, 64, 512), (32, 128)],
     work.PASS: [(2**10, 2**20, 2**23, 2 * _BEYOND_CACHE)],
     work.FILE: [(2**24,)],
+    work.FRESH: [(_BEYOND_CACHE,)],
     work.CALL: [],
 }
 
@@ -83,7 +84,7 @@ class CpuRates:
         if (key := str(operation[:4])) not in self._known:
             with torch.random.fork_rng(devices=[]):
                 runs, count = _KERNELS[operation.family](*operation[1:3], *operation.sizes)
-                self._known[key] = _median_seconds(runs) / count
+                self._known[key] = _mean_seconds(runs) / count
         return self._known[key]
 
 
@@ -103,7 +104,7 @@ def _corners(operation: Operation) -> Iterator[tuple[Operation, float]]:
             yield operation._replace(sizes=tuple(size for size, _ in corner)), share
 
 
-def _median_seconds(runs: list[Run]) -> float:
+def _mean_seconds(runs: list[Run]) -> float:
     """They are alike, but for their memory."""
     runs[0]()
     times: list[float] = []
@@ -113,7 +114,7 @@ def _median_seconds(runs: list[Run]) -> float:
         times.append(time.perf_counter() - start)
         if len(times) >= 3 and (sum(times) > _MEASURED_S or len(times) > 50):
             break
-    return statistics.median(times)
+    return statistics.fmean(times)
 
 
 def _some(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -177,12 +178,14 @@ def _pass(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]
     elif kernel == "exp":
         run = partial(F.silu, tensors(2)[0])
     else:
-        run = (
-            partial(torch.add, *tensors(3)[:2])
-            if kernel == "new"
-            else partial(Tensor.add_, *tensors(2))
-        )
+        run = partial(Tensor.add_, *tensors(2))
     return [run], 1
+
+
+def _fresh(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]:
+    """One write to each page. They are kept, or the system would hand out the same ones again."""
+    kept: list[Tensor] = []
+    return [lambda: kept.append(torch.empty(nbytes, dtype=torch.uint8)[::4096].zero_())], 1
 
 
 def _file(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]:
@@ -210,5 +213,6 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     work.ATTENTION: _attention,
     work.PASS: _pass,
     work.FILE: _file,
+    work.FRESH: _fresh,
     work.CALL: _call,
 }

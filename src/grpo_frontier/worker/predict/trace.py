@@ -41,6 +41,8 @@ class Trace:
         block = Block(nbytes, on_gpu, part or self.part, self.stream)
         self.events.append((Kind.ALLOCATE, block))
         self.held[on_gpu] += nbytes
+        if not on_gpu:
+            self.work.add_allocation(nbytes, self.held[False])
         return block
 
     def free(self, block: Block) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 CALL, LAUNCH = "call", "launch"  # of an operator by Python, and of a kernel on a GPU
 LINK, FILE = "link", "file"  # bytes between host and GPU, and to or from a file
+FRESH = "fresh"  # bytes of the host's memory that the system must first map and clear
 PRODUCT, ATTENTION, PASS = "product", "attention", "pass"
 
 _KINDS_OF_PASS = {
@@ -21,6 +22,7 @@ _KINDS_OF_PASS = {
     "dequantize": "dequantize_4bit",
 }
 _KIND_OF_PASS = {name: kind for kind, names in _KINDS_OF_PASS.items() for name in names.split()}
+_ALWAYS_MAPPED = 2**25  # bytes, from which malloc never reuses its pages
 # These touch only a few places of their first argument.
 _INDEXING = ("embedding", "_embedding_bag", "index", "gather", "scatter")
 
@@ -42,6 +44,7 @@ class Work:
         self.by_phase: dict[str, Counter[Operation]] = defaultdict(Counter)
         self.phase = ""
         self.packed: set[int] = set()  # the addresses of weights in oneDNN's order
+        self._most_held = Counter[str]()
         self._times, self._attention, self._is_replayed = 1.0, 1.0, False
 
     @contextmanager
@@ -70,6 +73,14 @@ class Work:
             count *= self._times * (self._attention if operation.family == ATTENTION else 1)
             self.by_phase[self.phase][operation] += count  # type: ignore[assignment]
 
+    def add_allocation(self, nbytes: int, held: int) -> None:
+        """On the host, which then holds so much. Each phase begins with no spare pages."""
+        if nbytes >= _ALWAYS_MAPPED:
+            self.add(Operation(FRESH, sizes=(nbytes,)))
+        elif held > self._most_held[self.phase]:
+            self.by_phase[self.phase][Operation(FRESH, sizes=(nbytes,))] += 1
+        self._most_held[self.phase] = max(held, self._most_held[self.phase])
+
     def add_operator(
         self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor], on_gpu: bool
     ) -> None:
@@ -89,7 +100,7 @@ class Work:
         if sparse := [x for x in inputs if hasattr(x.untyped_storage(), "values")]:
             values: Tensor = sparse[0].untyped_storage().values  # type: ignore[attr-defined]
             rows = values.numel() * (inputs[0].shape[-1] if name == "addmm_" else 1)
-            return Operation(PASS, "in place", sizes=(12 * rows,)), 1
+            return Operation(PASS, sizes=(12 * rows,)), 1
         if name.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
             a, b = args[1:3] if "add" in name else args[:2]
             kernel = "packed" if b.data_ptr() in self.packed else _order(a) + _order(b)
@@ -154,7 +165,7 @@ def _pass(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Operation:
     largest = max(tensors, key=_bytes)
     if name in ("copy", "_to_copy") and tensors[0].device != tensors[1].device:
         return Operation(LINK, sizes=(_bytes(largest),))
-    kernel = _KIND_OF_PASS.get(name, "new" if outputs and outputs[0] is largest else "in place")
+    kernel = _KIND_OF_PASS.get(name, "")
     dtype = largest.dtype if largest.dtype.is_floating_point else torch.float32
     return Operation(PASS, kernel, dtype, (sum(map(_bytes, tensors)),))
 

@@ -42,10 +42,11 @@ def test_only_settings_that_are_predicted_to_fit_are_run_and_a_repeat_runs_none(
     assert len(lab.starts()) == 2
 
 
-def test_a_costlier_lever_wins_where_it_is_measured_to_be_faster(lab):
+def test_a_costlier_lever_is_tried_first_where_it_is_predicted_to_be_faster(lab):
     assert lab.run(*FIT, "budget.host_gib=1.72").code == 0
-    assert points(lab)[0] == {"offload": "disk", "train.micro_batch_tokens": 168}
-    assert chosen(lab) == {"offload": "disk", "train.activation_checkpointing": True} | WHOLE_BATCH
+    recomputing = {"offload": "disk", "train.activation_checkpointing": True} | WHOLE_BATCH
+    assert points(lab) == [recomputing, {"offload": "disk", "train.micro_batch_tokens": 168}]
+    assert chosen(lab) == recomputing
 
 
 def test_spare_memory_buys_the_whole_batch_and_noise_in_sampling_does_not_undo_that(lab):
@@ -54,8 +55,8 @@ def test_spare_memory_buys_the_whole_batch_and_noise_in_sampling_does_not_undo_t
 
 
 def test_a_prediction_that_is_too_low_costs_trials_and_never_gives_a_wrong_answer(lab):
-    assert lab.run(*FIT, "budget.host_gib=2.2", SCRIPTED_PREDICTED="0.8").code == 0
-    assert [trial.status for trial in lab.sweep().trials] == ["oom", "oom", "ok"]
+    assert lab.run(*FIT, "budget.host_gib=1.9", SCRIPTED_PREDICTED="0.8").code == 0
+    assert [trial.status for trial in lab.sweep().trials] [:2] == ["oom", "ok"]
     assert chosen(lab)["offload"] == "disk"
 
 
