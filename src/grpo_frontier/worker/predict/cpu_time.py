@@ -183,9 +183,8 @@ def _pass(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]
 
 
 def _fresh(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]:
-    """One write to each page. They are kept, or the system would hand out the same ones again."""
-    kept: list[Tensor] = []
-    return [lambda: kept.append(torch.empty(nbytes, dtype=torch.uint8)[::4096].zero_())], 1
+    """One write to each page."""
+    return [lambda: torch.empty(nbytes, dtype=torch.uint8)[::4096].zero_()], 1
 
 
 def _file(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]:

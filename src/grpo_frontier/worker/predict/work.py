@@ -22,6 +22,7 @@ _KINDS_OF_PASS = {
     "dequantize": "dequantize_4bit",
 }
 _KIND_OF_PASS = {name: kind for kind, names in _KINDS_OF_PASS.items() for name in names.split()}
+_APART = "apart"
 _ALWAYS_MAPPED = 2**25  # bytes, from which malloc never reuses its pages
 # These touch only a few places of their first argument.
 _INDEXING = ("embedding", "_embedding_bag", "index", "gather", "scatter")
@@ -61,11 +62,11 @@ class Work:
     @contextmanager
     def set_apart(self) -> Iterator[Counter[Operation]]:
         """What happens inside is counted once, and in no phase."""
-        before, self.phase, self._times = (self.phase, self._times), "apart", 1.0
+        before, self.phase, self._times = (self.phase, self._times), _APART, 1.0
         try:
-            yield self.by_phase["apart"]
+            yield self.by_phase[_APART]
         finally:
-            del self.by_phase["apart"]
+            del self.by_phase[_APART]
             self.phase, self._times = before
 
     def add(self, operation: Operation, count: float = 1) -> None:
@@ -77,7 +78,7 @@ class Work:
         """On the host, which then holds so much. Each phase begins with no spare pages."""
         if nbytes >= _ALWAYS_MAPPED:
             self.add(Operation(FRESH, sizes=(nbytes,)))
-        elif held > self._most_held[self.phase]:
+        elif held > self._most_held[self.phase] and self.phase != _APART:
             self.by_phase[self.phase][Operation(FRESH, sizes=(nbytes,))] += 1
         self._most_held[self.phase] = max(held, self._most_held[self.phase])
 
