@@ -237,7 +237,16 @@ def _if_sampling(phase: str) -> dict[str, float]:
 def _left_by_sequences(count: int, spec: RunSpec, before: Prediction, phase: str) -> Leaves:
     share = count / sizing.slots(spec.train, spec.rollout)
     sampling = {HEAD: share, ACTIVATIONS: 0} if phase == "rollout" else {}
-    return {CACHE: share, GRAPHS: share} | sampling
+    longest, fewer = (
+        before.effective["task.longest_prompt"],
+        replace(spec.rollout, max_sequences=count),
+    )
+    then, now = (
+        sizing.cache_tokens(spec.train, x, longest, spec.is_multi_turn)
+        for x in (fewer, spec.rollout)
+    )
+    is_capped = then == spec.rollout.cache_tokens
+    return {CACHE: 1 if is_capped else min(share, then / now), GRAPHS: share} | sampling
 
 
 def _left_by_micro_batch(size: int | None, spec: RunSpec, before: Prediction, phase: str) -> Leaves:

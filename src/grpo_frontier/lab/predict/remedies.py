@@ -27,7 +27,7 @@ from grpo_frontier.spec.prediction import (
 )
 
 # Of its limit, what the next setting to be predicted may seem to take, after each that missed.
-_MARGINS = (1, 1, 0.97, 0.9, 0.8)
+_MARGINS = (1, 1, 1, 0.97, 0.9, 0.8)
 _TO_THE_HOST = ("offload", "offload.activations")
 _TO_DISK = ("disk", "layers")
 # These free enough to let several cheaper levers go back.
@@ -172,16 +172,32 @@ class Remedies:
 
     def _cheapest(self, fixed: Point) -> Remedy | None:
         """Each lever stays as fast as it may, given that those after it can go all the way."""
-        leanest = self._leanest_points(fixed)
+        leanest, kept = self._leanest_points(fixed), fixed
         for margin in _MARGINS:
-            firsts = (self._first_open(point, fixed, margin) for point in leanest)
+            firsts = (self._first_open(x | kept, kept, m) for m in (margin, 1) for x in leanest)
             if (point := next((first for first in firsts if first is not None), None)) is None:
                 break
-            if found := self._fitting(point):
+            if (found := self.at(point)) and self._fits(found.prediction):
                 return found
+            kept = (self._settled(point, found.prediction) if found else {}) | fixed
         # A margin may have ruled out what fits.
         still_open = (point for point in reversed(leanest) if not self._is_ruled_out(point, 1))
         return next(filter(None, map(self._fitting, still_open)), None)
+
+    def _settled(self, point: Point, missed: Prediction) -> Point:
+        """The levers of the phases that did fit, which the next try leaves as they are."""
+        over = {
+            x
+            for x, parts in missed.parts_by_phase.items()
+            if sum(parts.values()) > self._limit(missed, x)
+        }
+        done = (x for x in self.levers if over and x.phases and over.isdisjoint(x.phases))
+        is_the_host = missed.gpu and HOST_PEAK in missed.over
+        return {} if is_the_host else {lever.key: point[lever.key] for lever in done}
+
+    def _limit(self, like: Prediction, phase: str) -> float:
+        limit = self.most * (like.limits[PEAK] if like.gpu else min(like.limits.values()))
+        return min(limit, self.caps.get(phase, limit))
 
     def _first_open(self, leanest: Point, fixed: Point, margin: float) -> Point | None:
         point, is_ruled_out = dict(leanest), partial(self._is_ruled_out, margin=margin)
@@ -214,7 +230,6 @@ class Remedies:
             return not (takes_less or is_lossy or may_help)
         if not further:
             return True
-        limit = self.most * (before.limits[PEAK] if before.gpu else min(before.limits.values()))
         for phase, parts in before.parts_by_phase.items():
             shares = [self.table[k].left(x, spec, before, phase) for k, x in further.items()]
             shares += [{SLACK: 0.0} if before.gpu else {}]
@@ -223,7 +238,7 @@ class Remedies:
                 spec.offload.activations or "offload.activations" in further
             ):
                 left[ACTIVATIONS] = max(left[ACTIVATIONS], layer_inputs_mib(spec, before))
-            most = min(limit, self.caps.get(phase, limit))
+            most = self._limit(before, phase)
             if sum(left.values()) > most * (margin if sum(parts.values()) > most else 1):
                 return True
         return False

@@ -56,7 +56,7 @@ def test_spare_memory_buys_the_whole_batch_and_noise_in_sampling_does_not_undo_t
 
 def test_a_prediction_that_is_too_low_costs_trials_and_never_gives_a_wrong_answer(lab):
     assert lab.run(*FIT, "budget.host_gib=1.9", SCRIPTED_PREDICTED="0.8").code == 0
-    assert [trial.status for trial in lab.sweep().trials] [:2] == ["oom", "ok"]
+    assert [trial.status for trial in lab.sweep().trials][:2] == ["oom", "ok"]
     assert chosen(lab)["offload"] == "disk"
 
 
