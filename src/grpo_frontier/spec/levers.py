@@ -189,7 +189,7 @@ def _left_by_place(place: str, spec: RunSpec, before: Prediction, phase: str) ->
 
 
 def _resident_layers(spec: RunSpec, places: Sequence[Value]) -> list[Value]:
-    """An automatic count takes up whatever the other levers free, so it is only ever set to 0."""
+    """An automatic count takes up whatever the other levers free, so it can only go to 0."""
     count = spec.offload.resident_layers
     if count == 0 or not (spec.offload.stream_layers or "layers" in places):
         return []

@@ -26,7 +26,20 @@ def test_if_nothing_exact_fits_it_lists_the_lossy_choices_and_starts_nothing(bar
 
 
 def test_a_key_that_the_user_set_stays(bare_lab):
-    assert bare_lab.run(*AUTO, "budget.host_gib=2", "offload=none").code == 2
+    done = bare_lab.run(*AUTO, "budget.host_gib=2", "offload=none")
+    assert (done.code, "found no exact setting" in done.err) == (2, True)
+
+
+def test_predict_gives_the_choice_or_the_refusal(bare_lab):
+    fitting, refused = (bare_lab.call("predict", *AUTO, f"budget.host_gib={x}") for x in (2, 1))
+    assert "preset=auto chose offload=disk" in fitting.out
+    assert "found no exact setting" in refused.out
+
+
+def test_a_setting_that_cannot_be_predicted_ends_only_its_own_trial(bare_lab):
+    done = bare_lab.run("-m", *AUTO, "sampler=native,vllm")
+    assert [trial.status for trial in bare_lab.sweep().trials] == ["ok", "crashed"]
+    assert (done.code, "vLLM's working memory" in done.out) == (0, True)
 
 
 def test_a_run_that_is_out_of_memory_goes_on_with_further_levers(bare_lab):

@@ -35,7 +35,7 @@ def choose(
     """The keys that the user has `given` stay as they are. May raise `CannotPredict`."""
     remedies = _remedies(predictor, spec_of, given)
     if found := remedies.exact():
-        return _with_sizes(found[0], spec_of)
+        return _with_sizes(found[0], spec_of, remedies.pinned)
     asked, lossy = remedies.asked, list(remedies.lossy())
     lines = [
         "preset=auto found no exact setting that is predicted to fit, so nothing was loaded. As "
@@ -58,7 +58,7 @@ def next_lever(
     for cut in _CUTS:
         caps = {phase: sum(parts.values()) - cut * tensors}
         if found := replace(remedies, caps=caps, like=None, may_speed_up=False).exact():
-            return _with_sizes(found[0], spec_of)
+            return _with_sizes(found[0], spec_of, remedies.pinned)
     return None
 
 
@@ -82,12 +82,18 @@ def _remedies(
     return Remedies(predictor, predicted, given, pinned, may_speed_up=True)
 
 
-def _with_sizes(remedy: Remedy, spec_of: Callable[[Point], RunSpec]) -> Remedy:
+def _with_sizes(
+    remedy: Remedy, spec_of: Callable[[Point], RunSpec], pinned: frozenset[str]
+) -> Remedy:
     """With the automatic sizes that were predicted, since the run might choose larger ones."""
     spec, effective = spec_of(remedy.point), remedy.prediction.effective
     is_automatic = {
         "train.micro_batch_tokens": not spec.train.micro_batch_tokens,
         "offload.resident_layers": spec.offload.resident_layers is None,
     }
-    sizes = {key: effective[key] for key in is_automatic if is_automatic[key] and key in effective}
+    sizes = {
+        key: effective[key]
+        for key, x in is_automatic.items()
+        if x and key in effective and key not in pinned
+    }
     return replace(remedy, point=remedy.point | sizes)

@@ -34,10 +34,13 @@ def predict(predictor: Predictor, overrides: Sequence[str], most_lossy: int | No
         part = "vLLM's working memory"
         return Outcome(1, no_total(part) | {"at_least": least.parts_by_phase})
     if spec.train.auto_memory:
-        with suppress(auto.NothingFits):
+        try:
             chosen = auto.choose(predictor, partial(spec_with, overrides), overrides)
             say(f"{auto.in_words(chosen)}\n")
             overrides = _with(overrides, chosen.point)
+        except auto.NothingFits as refusal:
+            say(str(refusal))
+            return Outcome(0, document(predictor(spec), []) | {"fits": False})
     remedies = remedies_for(predictor, overrides)
     asked = remedies.asked
     describe(spec_with(overrides, {}), asked)

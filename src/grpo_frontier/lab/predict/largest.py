@@ -133,9 +133,10 @@ def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None =
     """
     (value, prediction), found = known, []
     limit = prediction.limits[PEAK] if prediction.gpu else min(prediction.limits.values())
+    growing = (ACTIVATIONS, CACHE, SLACK) if prediction.gpu else (ACTIVATIONS, CACHE)
     for phase, parts in prediction.parts_by_phase.items():
         peak = sum(parts.values())
-        slope = sum(parts.get(x, 0) for x in (ACTIVATIONS, CACHE, SLACK * bool(prediction.gpu)))
+        slope = sum(parts.get(x, 0) for x in growing)
         slope /= value
         if other:
             slope = (peak - sum(other[1].parts_by_phase[phase].values())) / (value - other[0])

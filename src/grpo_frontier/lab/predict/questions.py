@@ -16,7 +16,7 @@ from grpo_frontier.lab.predict import command, largest, wording
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.describe import basis
 from grpo_frontier.spec.cards import find_card
-from grpo_frontier.spec.prediction import PEAK, CannotPredict, Prediction
+from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, CannotPredict, Prediction
 
 
 def answer(
@@ -35,13 +35,14 @@ def answer(
     check_grid(dimensions)
     lists = {dimension.key: dimension.values or () for dimension in dimensions}
     models = _by_size(composer, lists.pop(key, largest.MODELS)) if key == largest.MODEL else []
-    taken = [key, "model.name"] if key == largest.MODEL else [key]
-    if clash := {*lists, *(parse(text).key_or_group for text in fixed)}.intersection(taken):
-        raise BadInput(f"--max {key} chooses {clash.pop()} itself. Leave that setting out.")
+    if key in {*lists, *(parse(text).key_or_group for text in fixed)}:
+        raise BadInput(f"--max {key} chooses {key} itself. Leave that setting out.")
     rows = [
         as_overrides(dict(zip(lists, x, strict=True))) for x in itertools.product(*lists.values())
     ]
     settings = [command.checked(composer, [*fixed, *row], cards[0]) for row in rows]
+    if models and any(text.startswith("model.name=") for text in settings[0]):
+        raise BadInput("--max model chooses among the options of model=. Leave model.name out.")
     specs = [command.spec_with(overrides, {}) for overrides in settings]
     terminal.note(*unused.without_effect(settings[0], specs))
     is_table = len(rows) > 1 or len(cards) > 1
@@ -109,10 +110,19 @@ def _cell(
         if found.remedy is None:
             return "nothing fits", document, None
         prediction = found.remedy.prediction
-        return f"{found.value}, {wording.duration(prediction)}", document, prediction
+        return (
+            f"{found.value}, {wording.duration(prediction)}{_host(prediction)}",
+            document,
+            prediction,
+        )
     remedies = command.remedies_for(predictor, overrides)
     changes = [] if remedies.asked.fits else remedies.exact()
     shown = changes[0].prediction if changes else remedies.asked
-    text = f"{wording.mib(shown.summary[PEAK])}, {wording.duration(shown)}"
+    text = f"{wording.mib(shown.summary[PEAK])}, {wording.duration(shown)}{_host(shown)}"
     text += f" with {' '.join(as_overrides(changes[0].point))}" if changes else ""
     return text if shown.fits else "does not fit", command.document(remedies.asked, changes), shown
+
+
+def _host(prediction: Prediction) -> str:
+    """A named card's host has no limit, so offload may ask a great deal of it."""
+    return f", host {prediction.summary[HOST_PEAK] / 1024:.0f} GiB" if prediction.gpu else ""

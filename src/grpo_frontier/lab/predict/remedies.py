@@ -209,7 +209,9 @@ class Remedies:
         return None if is_ruled_out(point) else point
 
     def _is_ruled_out(self, point: Point, margin: float) -> bool:
-        if any(failed.get("offload") == point.get("offload") for failed in self._failed):
+        changes = {key: value for key, value in point.items() if value is not None}
+        places = [failed["offload"] for failed in self._failed if "offload" in failed]
+        if changes in self._failed or point.get("offload") in places:  # as without DeepSpeed
             return True
         misses = (known for known in self._known if not self._fits(known[2]))
         return any(self._would_miss_too(point, margin, *known) for known in misses)

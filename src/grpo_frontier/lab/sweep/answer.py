@@ -159,7 +159,8 @@ def _crashes(record: SweepRecord, folder: Path) -> None:
     crashed = [trial for trial in record.trials if trial.status == "crashed"]
     for trial in crashed[:5]:
         say(f"{trial.name} {_failure(trial)}")
-        say(f"  log: {folder / list(trial.runs)[-1] / 'worker.log'}")
+        if trial.runs:
+            say(f"  log: {folder / list(trial.runs)[-1] / 'worker.log'}")
     if crashed:
         say(
             f"{len(crashed)} crashed. The same command tries only those again, each from its last "

@@ -40,8 +40,10 @@ class TrialPredictions:
 
     def before_running(self, trial: Trial, point: Point, earlier: Sequence[Trial]) -> Trial:
         """The trial with its prediction, if it has one, and ended if it is to be skipped."""
-        if self.remedies and (found := self.remedies.at(point)):
-            return replace(trial, predicted=found.prediction.summary)
+        if self.remedies:
+            with self.predictor:
+                found = self.remedies.at(point)
+            return replace(trial, predicted=found.prediction.summary) if found else trial
         factor, spec = self._plan.settings.skip_predicted, self._plan.spec(point)
         if spec.train.auto_memory and not spec.eval.only:
             return self._with_auto(trial, point, earlier)

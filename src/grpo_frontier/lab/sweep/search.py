@@ -82,7 +82,10 @@ class Search:
     def _claim_given(self, point: Point) -> Claim | None:
         handle = self._study.ask(PartialFixedSampler(point, RandomSampler()))
         for dimension in self._plan.dimensions:
-            if dimension.key in point:
+            # A fit's levers depend on the device and on each other, so it may take other values.
+            if dimension.key in point and not (
+                self._choose and point[dimension.key] not in dimension.landmarks()
+            ):
                 self._study.database.patiently(_suggest, handle, dimension)
         return self._claim(handle.number, point)
 

@@ -54,10 +54,21 @@ def test_spare_memory_buys_the_whole_batch_and_noise_in_sampling_does_not_undo_t
     assert (points(lab), chosen(lab)) == ([WHOLE_BATCH, {}], WHOLE_BATCH)
 
 
-def test_a_prediction_that_is_too_low_costs_trials_and_never_gives_a_wrong_answer(lab):
-    assert lab.run(*FIT, "budget.host_gib=1.9", SCRIPTED_PREDICTED="0.8").code == 0
-    assert [trial.status for trial in lab.sweep().trials][:2] == ["oom", "ok"]
+@pytest.mark.parametrize(
+    ("gib", "statuses"), [(2.2, ["ok", "oom", "oom"]), (1.9, ["oom", "ok", "ok"])]
+)
+def test_a_prediction_that_is_too_low_costs_trials_and_never_gives_a_wrong_answer(
+    lab, gib, statuses
+):
+    assert lab.run(*FIT, f"budget.host_gib={gib}", SCRIPTED_PREDICTED="0.8").code == 0
+    assert [trial.status for trial in lab.sweep().trials] == statuses
     assert chosen(lab)["offload"] == "disk"
+
+
+def test_a_cpu_fit_may_split_sequences_at_a_size_that_a_gpu_would_not(lab):
+    long = ("rollout.max_new_tokens=300", "train.activation_checkpointing=false")
+    assert lab.run(*FIT, *long, "budget.host_gib=1.62").code == 0
+    assert chosen(lab)["train.micro_batch_tokens"] == 128
 
 
 def test_a_setting_that_is_predicted_just_over_the_budget_is_still_tried(lab):
