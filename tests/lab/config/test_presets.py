@@ -9,7 +9,7 @@ from grpo_frontier.lab.config import gpus
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
 from grpo_frontier.lab.report.commands import _made_exact
-from grpo_frontier.lab.runs.resume import _changes
+from grpo_frontier.lab.runs.resume import changes_of
 from grpo_frontier.lab.sweep.fit.plan import as_tried
 from grpo_frontier.spec import RunSpec, levers
 from grpo_frontier.spec.cards import Card
@@ -77,8 +77,8 @@ def test_a_sweep_takes_combinations_as_its_values(composer):
 
 def test_a_resume_may_repeat_its_presets_and_keeps_what_one_does_not_set(composer):
     stored = composer.spec([BOTH])
-    assert _changes(stored, [BOTH], composer, ["preset=[minimal,gpu]"]) == {}
-    assert _changes(stored, [BOTH], composer, ["preset=gpu"]) == {"train.micro_batch_tokens": 0}
+    assert changes_of(stored, [BOTH], composer, ["preset=[minimal,gpu]"]) == {}
+    assert changes_of(stored, [BOTH], composer, ["preset=gpu"]) == {"train.micro_batch_tokens": 0}
 
 
 @pytest.mark.parametrize(

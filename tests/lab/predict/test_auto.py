@@ -81,7 +81,7 @@ def f(completions):
     if len(calls) == 2 and Path("fail").exists():
         Path("fail").unlink()
         raise MemoryError
-    return [sum(map(ord, text)) % 7 for text in completions]
+    return [sum(map(ord, str(text))) % 7 for text in completions]
 """
 
 

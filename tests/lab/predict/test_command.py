@@ -140,7 +140,7 @@ def test_exact_changes_are_ordered_by_their_time(bare_lab):
 
 
 def test_a_lossy_preset_names_all_that_it_changes(bare_lab):
-    done = bare_lab.call("predict", *TASK, "lora=r16", "budget.host_gib=0.75", "--json")
+    done = bare_lab.call("predict", *TASK, "lora=r16", "budget.host_gib=0.8", "--json")
     (change,) = json.loads(done.out)["changes"]
     assert change["lossy_settings"]["optimizer.name"] == "sgd"
     assert "optimizer.name=sgd" in done.err

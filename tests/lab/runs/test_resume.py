@@ -10,7 +10,7 @@ import pytest
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources
-from grpo_frontier.lab.runs.resume import Resumption, _changes
+from grpo_frontier.lab.runs.resume import Resumption, changes_of
 from grpo_frontier.records import RunFolder, RunResult
 from tests.lab.harness import contents, faults, printed_commands, wait_for
 from tests.processes import is_gone
@@ -48,7 +48,7 @@ def test_a_change_of_settings_is_refused_by_name(stopped, override, named):
 
 def test_a_resume_can_go_back_to_the_option_that_the_run_began_with():
     composer = Composer.open()
-    changes = _changes(
+    changes = changes_of(
         composer.spec(["offload=none"]), ["offload=disk"], composer, ["offload=disk"]
     )
     assert changes == {"offload.name": "disk", "offload.moments_to_disk": True}
@@ -56,7 +56,7 @@ def test_a_resume_can_go_back_to_the_option_that_the_run_began_with():
 
 def test_a_reference_in_a_resume_reads_the_runs_own_settings():
     composer, first = Composer.open(), ["train.steps=7", "task.system_prompt='\\${x}'"]
-    changes = _changes(composer.spec(first), first, composer, ["eval.every=${train.steps}"])
+    changes = changes_of(composer.spec(first), first, composer, ["eval.every=${train.steps}"])
     assert changes == {"eval.every": 7}
 
 
