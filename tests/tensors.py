@@ -2,6 +2,8 @@
 
 import math
 
+import gc
+
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -13,8 +15,12 @@ def relative(got, expected):
 
 def tensor_peak(function):
     """The most bytes of CPU tensors that `function` holds at once."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        function()
+    gc.disable()  # or an earlier test's tensors could be freed meanwhile, and be subtracted
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+            function()
+    finally:
+        gc.enable()
     events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda e: e.start_ns()):
