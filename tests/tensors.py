@@ -1,8 +1,7 @@
 """Independent references and an exact memory meter for tensor code."""
 
-import math
-
 import gc
+import math
 
 import torch
 from torch.profiler import ProfilerActivity, profile
