@@ -53,6 +53,11 @@ class Prediction:
         return max(self.parts, key=self.parts.__getitem__)
 
     @property
+    def limit(self) -> float:
+        """The most that a phase's parts may add up to. On a CPU, both budgets hold them."""
+        return self.limits[PEAK] if self.gpu else min(self.limits.values())
+
+    @property
     def load(self) -> float:
         """The largest of its peaks as a share of that peak's limit."""
         return max((self.summary[name] / most for name, most in self.limits.items()), default=0.0)

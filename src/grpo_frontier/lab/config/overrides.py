@@ -91,6 +91,11 @@ def slot(text: str) -> str:
     return text if is_mapping else key
 
 
+def keys_of(overrides: Iterable[str]) -> frozenset[str]:
+    """The keys and groups that they set."""
+    return frozenset(parse(text).key_or_group for text in overrides)
+
+
 def last_of_each(overrides: Iterable[str]) -> list[str]:
     """Without those that a later one replaces."""
     return list({slot(text): text for text in overrides}.values())

@@ -7,7 +7,7 @@ import psutil
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.gpus import has_gpu
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, as_overrides
 from grpo_frontier.lab.predict import wording
 from grpo_frontier.lab.predict.client import Predictor
@@ -70,7 +70,7 @@ def in_words(chosen: Remedy) -> str:
 def _remedies(
     predictor: Predictor, spec_of: Callable[[Point], RunSpec], given: Sequence[str]
 ) -> Remedies:
-    spec, pinned = spec_of({}), frozenset(parse(text).key_or_group for text in given)
+    spec, pinned = spec_of({}), keys_of(given)
     budgets = spec.budget.with_headroom(_HEADROOM)
     if not (budgets or spec.device == "cuda" or (spec.device == "auto" and has_gpu())):
         free = psutil.virtual_memory().available / 2**30 / spec.train.processes

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, Value
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.prediction import ACTIVATIONS, CACHE, PEAK, SLACK, Prediction
+from grpo_frontier.spec.prediction import ACTIVATIONS, CACHE, SLACK, Prediction
 
 TOKENS, MODEL = "rollout.max_new_tokens", "model"
 KEYS = (TOKENS, "train.prompts", "train.group_size", MODEL)
@@ -38,7 +38,7 @@ class Search:
 
     def __init__(self, predictor: Predictor, spec_of: SpecOf, given: Sequence[str], key: str):
         self._predictor, self._spec_of, self._given, self._key = predictor, spec_of, given, key
-        self._pinned = frozenset(parse(text).key_or_group for text in given)
+        self._pinned = keys_of(given)
         self._at = cache(self._remedies)
 
     def largest(self, with_lossy: bool, models: Sequence[Value] = MODELS) -> Largest:
@@ -132,7 +132,7 @@ def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None =
     With only one, the cache and the activations are taken to grow in proportion.
     """
     (value, prediction), found = known, []
-    limit = prediction.limits[PEAK] if prediction.gpu else min(prediction.limits.values())
+    limit = prediction.limit
     growing = (ACTIVATIONS, CACHE, SLACK) if prediction.gpu else (ACTIVATIONS, CACHE)
     for phase, parts in prediction.parts_by_phase.items():
         peak = sum(parts.values())

@@ -8,7 +8,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.models import model_size
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Value, as_overrides, check_grid, split
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.outcome import Outcome
@@ -35,7 +35,7 @@ def answer(
     check_grid(dimensions)
     lists = {dimension.key: dimension.values or () for dimension in dimensions}
     models = _by_size(composer, lists.pop(key, largest.MODELS)) if key == largest.MODEL else []
-    if key in {*lists, *(parse(text).key_or_group for text in fixed)}:
+    if key in {*lists, *keys_of(fixed)}:
         raise BadInput(f"--max {key} chooses {key} itself. Leave that setting out.")
     rows = [
         as_overrides(dict(zip(lists, x, strict=True))) for x in itertools.product(*lists.values())

@@ -196,7 +196,7 @@ class Remedies:
         return {} if is_the_host else {lever.key: point[lever.key] for lever in done}
 
     def _limit(self, like: Prediction, phase: str) -> float:
-        limit = self.most * (like.limits[PEAK] if like.gpu else min(like.limits.values()))
+        limit = self.most * like.limit
         return min(limit, self.caps.get(phase, limit))
 
     def _first_open(self, leanest: Point, fixed: Point, margin: float) -> Point | None:

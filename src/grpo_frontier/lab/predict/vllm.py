@@ -21,7 +21,7 @@ _NATIVE = {"sampler.name": "native", "sampler.memory_share": None}
 def least_peaks(predict: Callable[[RunSpec], Prediction], spec: RunSpec) -> Prediction:
     """Each phase has the trainer's lasting tensors and vLLM's share, and no activations."""
     native = predict(spec.with_values(_NATIVE))
-    limit = native.limits[PEAK] if native.gpu else min(native.limits.values())
+    limit = native.limit
     dtype_bytes = 4 if native.effective["model.dtype"] == "float32" else 2
     own = native.effective["model.parameters"] * dtype_bytes / 2**20
     own += native.parts_by_phase["rollout"][CACHE]

@@ -13,7 +13,7 @@ from pathlib import Path
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints
-from grpo_frontier.lab.config.overrides import last_of_each, parse
+from grpo_frontier.lab.config.overrides import keys_of, last_of_each
 from grpo_frontier.lab.config.space import Point, as_overrides
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.terminal import say
@@ -63,7 +63,7 @@ def _leaner(resumption: Resumption, result: RunResult, overrides: Sequence[str])
     host_limit = 1024 * (stored.budget.host_gib or math.inf)
     if result.hardware.get("gpu") and result.summary.get(HOST_PEAK, 0) > host_limit:
         return None  # the levers would only move more there
-    typed = {parse(text).key_or_group for text in given}
+    typed = keys_of(given)
 
     def spec_of(point: Point) -> RunSpec:
         changes = changes_of(stored, given, Composer.open(), as_overrides(point))

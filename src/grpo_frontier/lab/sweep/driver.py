@@ -124,7 +124,7 @@ class _Sweep:
                 self._repair()
                 sweep.plan.check_data()
                 if claim := self._search.next():
-                    trial = self._predictions.before_running(*claim, sweep.study.trials())
+                    trial = self._predictions.before_running(*claim, sweep.study.trials)
                     self._active.append(RunningTrial(sweep, trial, claim[1] | (trial.chosen or {})))
                     continue
                 if not (self._search.is_waiting or self._active):

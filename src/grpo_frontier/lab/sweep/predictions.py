@@ -1,6 +1,6 @@
 """What a sweep learns from predictions: the trials of a fit, and the settings not worth running."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from grpo_frontier.errors import BadInput
@@ -38,7 +38,9 @@ class TrialPredictions:
                 reasoning = strategy.without_prediction(plan.levers)
             return strategy.next_trial(reasoning, lambda point: settled.get(plan.key(point)))
 
-    def before_running(self, trial: Trial, point: Point, earlier: Sequence[Trial]) -> Trial:
+    def before_running(
+        self, trial: Trial, point: Point, earlier: Callable[[], list[Trial]]
+    ) -> Trial:
         """The trial with its prediction, if it has one, and ended if it is to be skipped."""
         if self.remedies:
             with self.predictor:
@@ -65,10 +67,10 @@ class TrialPredictions:
         )
         return replace(trial, status=PREDICTED, phase=prediction.phase, message=message)
 
-    def _with_auto(self, trial: Trial, point: Point, earlier: Sequence[Trial]) -> Trial:
+    def _with_auto(self, trial: Trial, point: Point, earlier: Callable[[], list[Trial]]) -> Trial:
         """A setting that was begun before keeps what was chosen for it, so that its runs resume."""
         plan = self._plan
-        if begun := [old for old in earlier if old.key == trial.key and old.chosen is not None]:
+        if begun := [old for old in earlier() if old.key == trial.key and old.chosen is not None]:
             chosen, predicted = begun[-1].chosen or {}, begun[-1].predicted
         else:
             try:

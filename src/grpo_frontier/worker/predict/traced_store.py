@@ -34,7 +34,7 @@ class TracedStore(WeightStore):
         for address in (tensor.data_ptr() for tensor in tensors if self.is_in_file(tensor)):
             if address not in self._pages:
                 self._pages[address] = self._trace.allocate(self._sizes[address], False, WEIGHTS)
-                self._trace.work.add(Operation(FILE, "mapped", sizes=(self._sizes[address],)))
+                self._trace.work.add(Operation(FILE, sizes=(self._sizes[address],)))
 
     def page_out(self, tensors: Iterable[Tensor] | None = None) -> None:
         for address in [*self._pages] if tensors is None else map(Tensor.data_ptr, tensors):

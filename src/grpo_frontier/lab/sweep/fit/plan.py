@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.overrides import parse, written
+from grpo_frontier.lab.config.overrides import keys_of, parse, written
 from grpo_frontier.lab.config.space import Point, choice
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import NOT_EXACT, Trial
@@ -55,7 +55,7 @@ class FitPlan(Plan):
     @property
     def pinned(self) -> frozenset[str]:
         """What a fit leaves alone: the keys and groups that the user has set, and the head."""
-        return frozenset(parse(text).key_or_group for text in self.fixed) | {"head"}
+        return keys_of(self.fixed) | {"head"}
 
     def levers(self, on_gpu: bool) -> list[Lever]:
         spec = self.composer.spec(self.fixed)
