@@ -12,6 +12,7 @@ import pytest
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.predict.command import checked
+from grpo_frontier.lab.predict.largest import TOKENS, Search
 from grpo_frontier.lab.predict.remedies import Remedies
 from grpo_frontier.spec import levers
 from grpo_frontier.spec.prediction import HOST_PEAK, PEAK, STEP, CannotPredict, Prediction
@@ -185,6 +186,35 @@ def test_the_most_says_what_limits_it(bare_lab, key, words, value, bound):
     done = bare_lab.call("predict", *TASK, *words, "--max", key, "--json", SCRIPTED_LONG="1")
     most = json.loads(done.out)["max"]
     assert (done.code, most["key"], most["value"], most["bound"]) == (0, key, value, bound)
+
+
+@pytest.mark.parametrize("edge", [23_999, 24_380, 25_650, 26_900])
+def test_the_search_ends_soon_where_the_allocators_slack_decides(edge):
+    composer, lengths = Composer.open(), set()
+    given = ["device=cuda", "rollout.max_sequences=1", "rollout.cache_tokens=0", "offload=none"]
+    facts = {"task.longest_prompt": 256, "model.context": 40_960, "model.dtype": "bfloat16"}
+
+    def predict(spec):
+        lengths.add(tokens := spec.rollout.max_new_tokens)
+        parts = {"weights": 2345, "KV cache": 0.14 * tokens}
+        parts["allocator slack"] = 1500 * (tokens > edge)
+        summary = {PEAK: sum(parts.values()), STEP: 1, "update/largest_micro_batch": 512}
+        over = [PEAK] * (tokens > edge)
+        return Prediction(
+            summary, "rollout", {"rollout": parts}, {}, "L4", {PEAK: 6451}, over, facts
+        )
+
+    predict.outline = lambda spec: Prediction({}, "", {}, {}, "L4", {}, [], facts)
+    search = Search(predict, lambda x: composer.spec([*given, *as_overrides(x)]), given, TOKENS)
+    assert edge / 1.05 <= search.largest().value <= edge
+    assert len(lengths) <= 6
+
+
+def test_a_smaller_cache_takes_the_room_that_there_is(bare_lab):
+    words = ("budget.host_gib=9", "rollout.max_new_tokens=1000", "offload=none", "--exact")
+    done = bare_lab.call("predict", *TASK, *words, "--json", SCRIPTED_LONG="1")
+    fastest = json.loads(done.out)["changes"][0]["summary"]
+    assert 0.8 * 9216 < fastest["memory/rollout_peak_mib"] <= 9216
 
 
 def test_lists_of_values_give_a_table(bare_lab):

@@ -11,14 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec.cards import Card, Rates, find_card, timed_as
 from grpo_frontier.worker.measure.meters import Meters
-from grpo_frontier.worker.predict import card_time, cpu_time, work
+from grpo_frontier.worker.predict import abridged_layers, card_time, cpu_time, work
 from grpo_frontier.worker.predict.predictor import Predictor
 from grpo_frontier.worker.predict.trace import Trace
 from grpo_frontier.worker.predict.work import Operation
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from grpo_frontier.worker.train import Run
-from tests.models import quick_spec
+from tests.models import quick_spec, save_tiny
 
 SIZES = {"task.max_prompt_tokens": 40, "rollout.max_new_tokens": 24, "train.prompts": 3}
 SIZES |= {"probe.every": 0, "train.steps": 1, "train.micro_batch_tokens": 100}
@@ -78,6 +78,28 @@ def test_the_few_passes_that_are_traced_stand_for_a_whole_step(
     summary = predictor.predict(spec).summary
     traced = {phase: summary[f"time/{phase}_s"] for phase in flops.by_phase}
     assert traced == pytest.approx(dict(flops.by_phase), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algo.beta": 0.1, "cuda_graph.name": "linear"},
+        {"lora.rank": 4, "offload.stream_layers": True, "offload.resident_layers": 2},
+    ],
+    ids=["full", "streamed"],
+)
+def test_leaving_out_the_middle_layers_changes_no_peak_and_no_time(changes, tmp_path, monkeypatch):
+    model = {"model.name": save_tiny(tmp_path, num_hidden_layers=7), "device": "cuda"}
+    spec = quick_spec(SIZES | model | changes | {"train.micro_batch_tokens": 24})
+    predictor = Predictor(spec, find_card("L4"))
+    predictor._time = lambda operations: [
+        sum(n * math.prod(x.sizes) for x, n in operations.items() if x.family == kind) + 1
+        for kind in (work.PRODUCT, work.ATTENTION)
+    ]
+    few = predictor.predict(spec)
+    monkeypatch.setattr(abridged_layers, "_AT_EACH_END", 7)
+    every = predictor.predict(spec)
+    assert few.summary == pytest.approx(every.summary, rel=0.005)
 
 
 def test_only_large_allocations_and_those_past_a_phases_peak_take_fresh_pages():

@@ -18,7 +18,7 @@ from grpo_frontier.lab.console.terminal import say
 from grpo_frontier.lab.predict import auto, vllm, wording
 from grpo_frontier.lab.predict.client import Predictor
 from grpo_frontier.lab.predict.describe import basis, describe
-from grpo_frontier.lab.predict.largest import Largest, Search
+from grpo_frontier.lab.predict.largest import Largest, Reach, Search
 from grpo_frontier.lab.predict.remedies import Remedies, Remedy
 from grpo_frontier.lab.predict.wording import mib
 from grpo_frontier.spec import RunSpec
@@ -63,7 +63,10 @@ def say_largest(found: Largest, overrides: Sequence[str], key: str) -> None:
         say(f"What limits it is {found.bound}. It takes {wording.cost(prediction)}:\n")
         say(f"  {terminal.command('run', *_with(overrides, point))}\n")
         say(basis(prediction))
-    if found.lossy:
+
+
+def say_reaches(reaches: Sequence[Reach], found: Largest, key: str) -> None:
+    if reaches:
         say("\nWhat each lossy choice would reach, from one prediction each:")
         rows = [
             [
@@ -71,19 +74,21 @@ def say_largest(found: Largest, overrides: Sequence[str], key: str) -> None:
                 ", ".join(f"{name}={value}" for name, value in changes.items()),
                 "no more" if reach == found.value else f"about {reach} or more",
             ]
-            for recipe, changes, reach in found.lossy
+            for recipe, changes, reach in reaches
         ]
         terminal.table(["add", "which sets", key], rows, text_columns=2)
 
 
-def largest_document(found: Largest, overrides: Sequence[str], key: str) -> dict[str, Any]:
+def largest_document(
+    found: Largest, overrides: Sequence[str], key: str, reaches: Sequence[Reach] = ()
+) -> dict[str, Any]:
     point = {key: found.value} | found.remedy.point if found.remedy else None
     most = {
         "key": key,
         "value": found.value,
         "overrides": _with(overrides, point) if point else None,
         "bound": found.bound,
-        "lossy": [{"overrides": as_overrides(x), "value": reach} for x, _, reach in found.lossy],
+        "lossy": [{"overrides": as_overrides(x), "value": reach} for x, _, reach in reaches],
     }
     rest = document(found.remedy.prediction, []) if found.remedy else {"fits": False, "summary": {}}
     return {"predicted": True, **rest, "max": most}

@@ -1,17 +1,18 @@
 """`predict --max KEY`: the largest value with which a run fits, under every exact lever."""
 
+import bisect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, Value
 from grpo_frontier.lab.predict.client import Predictor
-from grpo_frontier.lab.predict.remedies import Remedies, Remedy
-from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.prediction import ACTIVATIONS, CACHE, SLACK, Prediction
+from grpo_frontier.lab.predict.remedies import SLACK_SHARE, Remedies, Remedy, rounded
+from grpo_frontier.spec import RunSpec, sizing
+from grpo_frontier.spec.prediction import ACTIVATIONS, CACHE, HOST_PEAK, SLACK, Prediction
 
 TOKENS, MODEL = "rollout.max_new_tokens", "model"
 KEYS = (TOKENS, "train.prompts", "train.group_size", MODEL)
@@ -22,6 +23,8 @@ _MOST_TOKENS = 2**17  # for a model that names no context
 _END = "the end of the search"
 
 SpecOf = Callable[[Point], RunSpec]
+# A lossy choice: its overrides and all that it gives up, and about how far it would reach.
+Reach = tuple[Point, dict[str, object], Value]
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,8 @@ class Largest:
     value: Value = None  # None if not even the least fits
     remedy: Remedy | None = None  # the fastest exact changes that were found for it
     bound: str = "memory"  # what keeps it from being larger
-    # Each lossy choice: its overrides and all that it gives up, and about how far it would reach.
-    lossy: list[tuple[Point, dict[str, object], Value]] = field(default_factory=list)
+    over: Value = None  # the least that is known not to fit
+    most: Value = None  # the end of the search
 
 
 class Search:
@@ -41,7 +44,7 @@ class Search:
         self._pinned = keys_of(given)
         self._at = cache(self._remedies)
 
-    def largest(self, with_lossy: bool, models: Sequence[Value] = MODELS) -> Largest:
+    def largest(self, models: Sequence[Value] = MODELS) -> Largest:
         """`models` go from the smallest to the largest."""
         if self._key == MODEL:
             (value, over), bound = self._bisect(models), _END
@@ -53,9 +56,7 @@ class Search:
         if value is not None:
             remedies = self._at(value)
             remedy = next(iter(remedies.exact()), None) or remedies.leanest()
-        if over is None:
-            return Largest(value, remedy, bound)
-        return Largest(value, remedy, lossy=[*self._lossy(value, over, most)] if with_lossy else [])
+        return Largest(value, remedy, bound if over is None else "memory", over, most)
 
     def _remedies(self, value: Value) -> Remedies:
         def spec_of(point: Point) -> RunSpec:
@@ -78,9 +79,14 @@ class Search:
         if not (context := facts.get("model.context")):
             return _MOST_TOKENS, _END
         most = context - (prompt := facts["task.longest_prompt"])
-        if spec.rollout.cache_tokens and not spec.rollout.window:
-            held = (spec.rollout.cache_tokens - prompt) // (2 if spec.is_multi_turn else 1) + 1
-            return min((most, "the model's context"), (max(1, held), "rollout.cache_tokens"))
+
+        def needs(tokens: int) -> int:
+            rollout = replace(spec.rollout, max_new_tokens=tokens)
+            return sizing.least_cache_tokens(rollout, prompt, spec.is_multi_turn)
+
+        if 0 < spec.rollout.cache_tokens < needs(most):
+            held = bisect.bisect(range(1, most), spec.rollout.cache_tokens, key=needs)
+            return max(1, held), "rollout.cache_tokens"
         return most, "the model's context"
 
     def _bisect(self, models: Sequence[Value]) -> tuple[Value, Value]:
@@ -106,14 +112,16 @@ class Search:
                 other = low if low in known else min((x for x in known if x > high), default=0)
                 reach = _reach((high, known[high]), (other, known[other]) if other else None)
                 reach = reach if guess in known else math.sqrt(low * high)
-                guess = _rounded(min(max(0.98 * reach, low * _MORE), high / _MORE + 1))
+                # At either bound, one more prediction may end the search.
+                guess = min(rounded(max(0.99 * reach, low * _MORE)), -rounded(-high / _MORE))
                 guess = min(max(guess, low + 1), high - 1)
         return low if low in known else None, high if high <= most else None
 
-    def _lossy(
-        self, value: Value, over: Value, most: Value
-    ) -> Iterator[tuple[Point, dict[str, object], Value]]:
+    def lossy(self, largest: Largest) -> Iterator[Reach]:
         """From one prediction each, at the least value that is known not to fit without it."""
+        value, over, most = largest.value, largest.over, largest.most
+        if over is None:
+            return
         remedies = self._at(over)
         for recipe, changes in remedies.recipes():
             reach = value
@@ -121,7 +129,7 @@ class Search:
                 found = remedies.with_recipe(recipe, remedies.like).leanest()
                 reach = over if found and found.prediction.fits else value
                 if found and reach == over and isinstance(over, int) and isinstance(most, int):
-                    further = _rounded(min(_reach((over, found.prediction)), 2 * most))
+                    further = rounded(min(_reach((over, found.prediction)), 2 * most))
                     reach = max(over, min(most, further))
             yield recipe, changes, reach
 
@@ -132,22 +140,19 @@ def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None =
     With only one, the cache and the activations are taken to grow in proportion.
     """
     (value, prediction), found = known, []
-    limit = prediction.limit
-    growing = (ACTIVATIONS, CACHE, SLACK) if prediction.gpu else (ACTIVATIONS, CACHE)
+    # A GPU's slack jumps about with the value, so a typical share stands for it.
+    left_out = (SLACK,) if prediction.gpu else ()
+    limit = prediction.limit * (1 - SLACK_SHARE * len(left_out))
+
+    def peak(parts: Mapping[str, float]) -> float:
+        return sum(mib for part, mib in parts.items() if part not in left_out)
+
     for phase, parts in prediction.parts_by_phase.items():
-        peak = sum(parts.values())
-        slope = sum(parts.get(x, 0) for x in growing)
-        slope /= value
+        slope = (parts.get(ACTIVATIONS, 0) + parts.get(CACHE, 0)) / value
         if other:
-            slope = (peak - sum(other[1].parts_by_phase[phase].values())) / (value - other[0])
-        found.append(value + (limit - peak) / slope if slope > 0 else (peak <= limit) * 2.0**62)
-    # It is the host that is over its limit, of whose parts nothing is known.
-    is_unexplained = not prediction.fits and min(found) >= value
-    low = other[0] if other and other[0] < value else 1
-    return math.sqrt(value * low) if is_unexplained else min(found)
-
-
-def _rounded(value: float) -> int:
-    """Down, by less than 1%."""
-    step = 10 ** max(0, len(str(max(0, int(value)))) - 3)
-    return int(value // step * step)
+            slope = (peak(parts) - peak(other[1].parts_by_phase[phase])) / (value - other[0])
+        room = limit - peak(parts)
+        found.append(value + room / slope if slope > 0 else (room >= 0) * 2.0**62)
+    if prediction.gpu and HOST_PEAK in prediction.over:  # of whose parts nothing is known
+        found.append(math.sqrt(value * (other[0] if other and other[0] < value else 1)))
+    return min(found)

@@ -56,12 +56,14 @@ def answer(
         try:
             if key is None:
                 return command.predict(predictor, settings[0], lossy)
-            found = command.search_for(predictor, settings[0], key).largest(lossy != 0, models)
+            search = command.search_for(predictor, settings[0], key)
+            command.say_largest(found := search.largest(models), settings[0], key)
+            reaches = [] if lossy == 0 else list(search.lossy(found))
         except CannotPredict as part:
             terminal.complain(f"There is no prediction, because it cannot model {part}.")
             return Outcome(1, command.no_total(str(part)))
-    command.say_largest(found, settings[0], key)
-    return Outcome(0, command.largest_document(found, settings[0], key))
+    command.say_reaches(reaches, found, key)
+    return Outcome(0, command.largest_document(found, settings[0], key, reaches))
 
 
 def _by_size(composer: Composer, models: Sequence[Value]) -> list[Value]:
@@ -105,7 +107,7 @@ def _cell(
     predictor: Predictor, overrides: list[str], key: str | None, models: Sequence[Value]
 ) -> tuple[str, dict[str, Any], Prediction | None]:
     if key:
-        found = command.search_for(predictor, overrides, key).largest(False, models)
+        found = command.search_for(predictor, overrides, key).largest(models)
         document = command.largest_document(found, overrides, key)
         if found.remedy is None:
             return "nothing fits", document, None

@@ -18,6 +18,7 @@ from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, layer_inputs_mib, table
 from grpo_frontier.spec.prediction import (
     ACTIVATIONS,
+    CACHE,
     HOST_PEAK,
     PEAK,
     SLACK,
@@ -32,6 +33,8 @@ _TO_THE_HOST = ("offload", "offload.activations")
 _TO_DISK = ("disk", "layers")
 # These free enough to let several cheaper levers go back.
 _WORTH_TRADING = ("train.activation_checkpointing", "offload")
+_CACHE_TOKENS = "rollout.cache_tokens"
+SLACK_SHARE = 0.06  # what a full GPU typically loses; it only guides the next guess
 _NOTICEABLE = 1.05  # as a ratio of two predicted times
 
 
@@ -91,7 +94,24 @@ class Remedies:
             if further and self._is_slowed(min(found, key=self._seconds), cheaper):
                 kept = {x.key: best.point.get(x.key) for x in self.levers if x not in cheaper}
                 found += filter(None, [self._cheapest(kept | {lever.key: further[0]})])
+        if roomier := self._with_larger_cache(fastest := min(found, key=self._seconds)):
+            found[found.index(fastest)] = min(roomier, fastest, key=self._seconds)
         return sorted({str(x.point): x for x in found}.values(), key=self._seconds)
+
+    def _with_larger_cache(self, remedy: Remedy) -> Remedy | None:
+        """The lever's steps are coarse, and sampling is about as fast as its cache is large."""
+        prediction, tokens = remedy.prediction, remedy.point.get(_CACHE_TOKENS)
+        if not (isinstance(tokens, int) and prediction.parts_by_phase["rollout"][CACHE]):
+            return None
+        growth = min(
+            (self._limit(prediction, phase) * (1 - SLACK_SHARE) - sum(parts.values()))
+            / parts[CACHE]
+            for phase, parts in prediction.parts_by_phase.items()
+            if parts.get(CACHE)
+        )
+        # The lever's next size did not fit.
+        larger = {_CACHE_TOKENS: rounded(tokens * min(1 + growth, 2.9))}
+        return self._fitting(remedy.point | larger) if growth > 0.2 else None
 
     def leanest(self) -> Remedy | None:
         """It may not fit. None if no setting can be predicted."""
@@ -244,3 +264,9 @@ class Remedies:
             if sum(left.values()) > most * (margin if sum(parts.values()) > most else 1):
                 return True
         return False
+
+
+def rounded(value: float) -> int:
+    """Down, to three digits."""
+    step = 10 ** max(0, len(str(abs(int(value)))) - 3)
+    return int(value // step * step)

@@ -63,5 +63,7 @@ def save_joined(
 def _adapter_tensors(model: Any) -> dict[str, Tensor]:
     from peft import get_peft_model_state_dict
 
-    tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+    # PEFT compares each key with each adapted layer, and a 4-bit weight has five keys.
+    state = {key: x for key, x in model.state_dict().items() if ".base_layer.weight" not in key}
+    tensors = get_peft_model_state_dict(model, state, save_embedding_layers=False)
     return {PREFIX + name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()}

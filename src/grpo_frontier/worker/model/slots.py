@@ -4,7 +4,7 @@ A layer's weights are views of its buffer throughout. Whatever autograd has save
 therefore right again once the layer has been copied back for the backward pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -19,7 +19,7 @@ class Slots:
         self, layers: Sequence[Sequence[Tensor]], device: torch.device, pin_memory: bool
     ) -> None:
         """`layers` has each one's tensors on the host."""
-        self._layers, on_cuda = layers, device.type == "cuda"
+        on_cuda = device.type == "cuda"
         starts = [[0, *accumulate(t.nbytes + -t.nbytes % _ALIGNMENT for t in x)] for x in layers]
         sizes = (max((each[-1] for each in starts[slot::2]), default=0) for slot in (0, 1))
         slots = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
@@ -32,6 +32,7 @@ class Slots:
         ]
         size, is_pinned = min(_PINNED_BYTES, len(slots[0])), pin_memory and on_cuda
         self._staging = [torch.empty(size, dtype=torch.uint8, pin_memory=is_pinned) for _ in slots]
+        self._copies = [[*self._copies_of(*pair)] for pair in zip(layers, self.views, strict=True)]
         self._stream = torch.cuda.Stream(device) if on_cuda else None
 
     def fill(self, number: int) -> None:
@@ -39,10 +40,8 @@ class Slots:
         # For good: going back to a new thread's stream would put each process on GPU 0 as well.
         if self._stream:
             torch.cuda.set_stream(self._stream)
-        pairs = zip(self._layers[number], self.views[number], strict=True)
-        pieces = (p for pair in pairs for p in zip(*map(self._pieces, pair), strict=True))
-        for count, (source, target) in enumerate(pieces):
-            staged = self._staging[count % 2][: len(source)].copy_(source)
+        for source, staged, target in self._copies[number]:
+            staged.copy_(source)
             self._wait()  # for the piece before, whose buffer the next one takes
             target.copy_(staged, non_blocking=True)
         self._wait()
@@ -55,6 +54,15 @@ class Slots:
     def _wait(self) -> None:
         if self._stream:
             self._stream.synchronize()
+
+    def _copies_of(
+        self, stored: Sequence[Tensor], views: Sequence[Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each piece of a layer, where it waits, and its place on the device."""
+        pairs = zip(stored, views, strict=True)
+        pieces = (p for pair in pairs for p in zip(*map(self._pieces, pair), strict=True))
+        for count, (source, target) in enumerate(pieces):
+            yield source, self._staging[count % 2][: len(source)], target
 
     def _pieces(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.reshape(-1).view(torch.uint8).split(len(self._staging[0]))

@@ -63,10 +63,12 @@ def stands_for(batch: MicroBatch) -> float:
 def _few(batches: list[MicroBatch], fill_to: int) -> list[MicroBatch]:
     """The first, which makes the gradients, and then the largest for the model and for the head."""
     if fill_to and batches and batches[0].is_split:  # shorter sequences would be taken whole
-        return [*_few(batches, 0), _Standing(**vars(_cut(batches[0])))]
+        return [*_few(batches, 0), _cut(batches[0], batches[0].size)]
     if len(batches) < 2:
         return batches
     first, *rest = batches
+    if first.is_split:  # two chunks make the same gradients
+        first, rest = _cut(first, 2 * first.size), batches
     largest = _filled(max(rest, key=lambda batch: (batch.size, len(batch.targets))), fill_to)
     widest = max(rest, key=lambda batch: len(batch.targets))
     few = [first, _Standing(**vars(largest), times=sum(map(_tokens, rest)) / _tokens(largest))]
@@ -77,13 +79,12 @@ def _tokens(batch: MicroBatch) -> int:
     return len(batch.targets) + batch.places[0][0] if batch.is_split else batch.size
 
 
-def _cut(batch: MicroBatch) -> MicroBatch:
-    """Its first sequence, as short as needs no splitting."""
-    size, count = batch.size, min(batch.size, len(batch.places[0]))
-    places = list(range(size - count, size))
-    return MicroBatch(
-        [batch.inputs[0][:size]], [places], batch.targets[:count], batch.tokens[:count], size
-    )
+def _cut(batch: MicroBatch, tokens: int) -> MicroBatch:
+    """Its first sequence, cut to so many tokens. It stands for no work."""
+    ids = batch.inputs[0][:tokens]
+    count = min(len(ids), len(batch.places[0]))
+    places = list(range(len(ids) - count, len(ids)))
+    return _Standing([ids], [places], batch.targets[:count], batch.tokens[:count], batch.size)
 
 
 def _filled(batch: MicroBatch, budget: int) -> MicroBatch:
@@ -101,8 +102,11 @@ def _filled(batch: MicroBatch, budget: int) -> MicroBatch:
     )
 
 
-def few_chunks(chunks: Sequence[Chunk], work: Work) -> Sequence[Chunk]:
-    """Of chunks that attend alike, only the one that attends furthest, and the last."""
+def few_chunks(chunks: Sequence[Chunk], work: Work, layers: float) -> Sequence[Chunk]:
+    """Of chunks that attend alike, only the one that attends furthest, and the last.
+
+    The layer that takes them stands for so many `layers`.
+    """
     *earlier, last = chunks
     earlier.sort(key=lambda chunk: len(chunk.ancestors))
     kinds = {(x.is_chain, len(x.ancestors) == x.rows.start): x for x in earlier}
@@ -113,7 +117,7 @@ def few_chunks(chunks: Sequence[Chunk], work: Work) -> Sequence[Chunk]:
         return sum(tokens * (above + tokens / 2) ** power for tokens, above in sizes)
 
     times, pairs = (total(chunks, power) / total(few, power) for power in (0, 1))
-    return _CountedChunks(few, work, times, pairs / times)
+    return _CountedChunks(few, work, layers * times, pairs / times)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class AbridgedSampler(NativeSampler):
         self.steps_ahead = 0
         self._seen: list[Bucket] = []
         self._wanted: set[Bucket] = set()
+        self._prefilled: dict[tuple[int, int], list[Tensor]] = {}
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         if self._is_traced():
@@ -144,11 +145,13 @@ class AbridgedSampler(NativeSampler):
         self, step: Step, ids: list[int], places: Sequence[int], slot: int, cached: int
     ) -> list[Tensor]:
         """Only the chunk that attends furthest, after one that makes any recurrent states."""
-        step.prefill(ids, places, slot, 0, 1)
         start = max(cached, len(ids) - self._chunk_tokens)
-        features = super().prefill(step, ids, places, slot, start)
-        self._label_cache(step)
-        return features
+        if (start, len(ids)) not in self._prefilled:
+            if self._policy.is_hybrid:
+                step.prefill(ids, places, slot, 0, 1)
+            self._prefilled[start, len(ids)] = super().prefill(step, ids, places, slot, start)
+            self._label_cache(step)
+        return self._prefilled[start, len(ids)]
 
     def _label_cache(self, step: Step) -> None:
         for pool in itertools.chain(*step.cache.layers, step.states.pools):

@@ -25,12 +25,7 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
     traced = worst_case(spec, setting.longest_prompt, steps=2 if with_deepspeed else 1)
     traced = replace(traced, probe=ProbeSpec(every=0))  # its memory is in no peak
     tokens = spec.train.prompts * spec.train.group_size * spec.rollout.max_new_tokens
-    fakes = FakeTensors(
-        trace,
-        real_below=max(2**20, 16 * tokens),  # the host's per-token tensors need their values
-        vocab=setting.source.vocab_size,
-        workspace=workspace_bytes(card) if card else 0,
-    )
+    fakes = FakeTensors(trace, setting.source.vocab_size, workspace_bytes(card) if card else 0)
     fakes.deterministic = spec.deterministic
     parts = TracedParts(setting, fakes)
     with short_run(traced, GPU if card else HOST) as (stand_ins, *given):
@@ -41,6 +36,8 @@ def dry_run(setting: Setting) -> tuple[Trace, dict[str, Any], dict[str, float]]:
                 stand_ins.for_deepspeed_on_a_gpu(parts.free_bytes)
         with fakes:
             run = _TracedRun(parts, *given)
+            # The host's per-token tensors need their values.
+            fakes.real_below = max(fakes.real_below, 16 * tokens)
             run.run()
         result = run.logger.folder.result()
     return trace.so_far(), result.effective, result.summary

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -54,17 +54,16 @@ class _Operator:
 class FakeTensors(TorchDispatchMode):
     """Inside, a new tensor is fake if it is on the GPU, is large, or follows from a fake one."""
 
-    def __init__(
-        self, trace: Trace, real_below: int = 2**20, vocab: int = 0, workspace: int = 0
-    ) -> None:
+    def __init__(self, trace: Trace, vocab: int = 0, workspace: int = 0) -> None:
         """Rows of `vocab` columns are the head's. cuBLAS takes `workspace` bytes a handle."""
         super().__init__()
-        self.trace, self._real_below = trace, real_below
+        self.trace, self.real_below = trace, 2**20  # bytes
         self._vocab, self._workspace = vocab, workspace
         self.weight_shapes: set[tuple[int, ...]] = set()
         self.deterministic = False  # whether a GPU would take the kernels that repeat
         self._first = self._next = _zeros()
         self._blocks: dict[int, Block] = {}  # by address
+        self._watched: dict[int, object] = {}
         self._handles: set[tuple[bool, bool]] = set()
         self._last_sum: tuple[int, int] | None = None  # its first term's address, and its own
 
@@ -97,7 +96,7 @@ class FakeTensors(TorchDispatchMode):
         if device.type == "meta" or any(tensor.is_meta for tensor in tensors):
             return self._beside_meta(func, args, kwargs, device)
         if device != GPU and not any(map(self._is_fake, tensors)):
-            limit = _PAGE if operator.is_empty else self._real_below
+            limit = _PAGE if operator.is_empty else self.real_below
             if (tensors and not operator.may_grow) or _forms(func, args, kwargs)[0].nbytes < limit:
                 return self._real(func, args, kwargs, tensors)
         return self._fake(func, operator, args, kwargs, tensors, device)
@@ -187,10 +186,11 @@ class FakeTensors(TorchDispatchMode):
         return tensor
 
     def _follow(self, storage: Any, block: Block) -> None:
-        self._blocks[storage.data_ptr()] = block
-        weakref.finalize(storage, self._freed, storage.data_ptr()).atexit = False
+        self._blocks[address := storage.data_ptr()] = block
+        self._watched[address] = weakref.ref(storage, partial(self._freed, address))
 
-    def _freed(self, address: int) -> None:
+    def _freed(self, address: int, _: object) -> None:
+        del self._watched[address]
         block, last_sum, self._last_sum = self._blocks.pop(address), self._last_sum, None
         # Autograd sums gradients in place, except into a view or under a mode such as this.
         if last_sum and last_sum[0] == address:

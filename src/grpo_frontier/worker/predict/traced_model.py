@@ -22,6 +22,7 @@ from grpo_frontier.worker.model.source import ModelSource
 from grpo_frontier.worker.model.tree_layout import TreeLayout
 from grpo_frontier.worker.model.weight_store import WeightStore
 from grpo_frontier.worker.predict import abridged
+from grpo_frontier.worker.predict.abridged_layers import FewLayers
 from grpo_frontier.worker.predict.gpu_kernels import TRITON_PASSES, GpuKernels
 from grpo_frontier.worker.predict.narrow_run import Capabilities
 from grpo_frontier.worker.predict.trace import Trace
@@ -45,6 +46,7 @@ class _TracedPolicy(Policy):
     def __init__(self, trace: Trace, kernels: GpuKernels | None, *given: Any) -> None:
         self._trace, self._kernels = trace, kernels
         super().__init__(*given)
+        self.few_layers = FewLayers(self.model, trace.work, may_skip=False)
 
     def head(self) -> Head:
         return _TracedHead(**vars(super().head()), trace=self._trace)
@@ -60,7 +62,17 @@ class _TracedPolicy(Policy):
         return super().layout_of(tree)
 
     def chunks_of(self, tree: PrefixTree, size: int) -> Sequence[Chunk]:
-        return abridged.few_chunks(super().chunks_of(tree, size), self._trace.work)
+        chunks = super().chunks_of(tree, size)
+        return abridged.few_chunks(chunks, self._trace.work, self.few_layers.times)
+
+    def _run(self, ids: Tensor, **more: Any) -> Tensor:
+        layout, few = more.get("layout"), self.few_layers
+        is_split = self.packed and layout is None  # its chunks count for the other layers too
+        makes_cache = hasattr(layout, "cache") and not layout.cache.layers  # type: ignore[union-attr]
+        if not is_split and (torch.is_grad_enabled() or makes_cache):
+            return super()._run(ids, **more)
+        with few.in_use(1 if is_split else few.times):
+            return super()._run(ids, **more)
 
     def score(self, batch: MicroBatch, with_entropy: bool) -> TokenStats:
         with self._trace.work.times(abridged.stands_for(batch)):
@@ -108,7 +120,9 @@ def traced_policy(
         if found.packed and not policy.on_cuda:
             with trace.labelled(ACTIVATIONS):
                 _hold_what_checks_do(policy)
-    policy.placement = placement
+    # ZeRO-3 expects each layer's modules to run. A layer that can be split returns one tensor.
+    may_skip = found.packed and found.can_split and spec.offload.zero_stage != 3
+    policy.placement, policy.few_layers = placement, FewLayers(model, trace.work, may_skip)
     return policy
 
 
