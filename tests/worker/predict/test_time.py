@@ -102,11 +102,13 @@ def test_leaving_out_the_middle_layers_changes_no_peak_and_no_time(changes, tmp_
     assert few.summary == pytest.approx(every.summary, rel=0.005)
 
 
-def test_only_large_allocations_and_those_past_a_phases_peak_take_fresh_pages():
-    trace = Trace()
+def test_a_phase_takes_new_pages_as_it_grows_and_maps_each_large_tensor_again():
+    trace, mib = Trace(), Counter()
     for nbytes in (2**20, 2**20, 2**26, 2**26, 2**21):
         trace.free(trace.allocate(nbytes, on_gpu=False))
-    assert {x.sizes: n for x, n in trace.work.by_phase[""].items()} == {(2**20,): 1, (2**26,): 2}
+    for operation, count in trace.work.by_phase[""].items():
+        mib[operation.kernel] += count * operation.sizes[0] / 2**20
+    assert mib == {"new": 64, "": 128}
 
 
 def test_decoding_on_a_card_is_bound_by_reading_the_weights_and_an_update_by_arithmetic():

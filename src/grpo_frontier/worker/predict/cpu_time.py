@@ -46,7 +46,7 @@ _SIZES: dict[str, list[tuple[int, ...]]] = {  # for each dimension
     work.ATTENTION: [(1, 16, 256), (1, 64, 512), (32, 128)],
     work.PASS: [(2**10, 2**20, 2**23, 2 * _BEYOND_CACHE)],
     work.FILE: [(2**24,)],
-    work.FRESH: [(_BEYOND_CACHE,)],
+    work.FRESH: [(2**20, _BEYOND_CACHE // 2)],
     work.CALL: [],
 }
 
@@ -177,14 +177,28 @@ def _pass(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]
         run = partial(tensors(1)[0].view(-1, 128).topk, 16)
     elif kernel == "exp":
         run = partial(F.silu, tensors(2)[0])
+    elif kernel == "reduce":
+        run = partial(tensors(1)[0].view(-1, 64).amax, 1)
+    elif kernel == "random":
+        run = tensors(1)[0].uniform_
+    elif kernel == "convert":
+        run = _some(dtype, nbytes // (dtype.itemsize + 4)).float
     else:
-        run = partial(Tensor.add_, *tensors(2))
+        run = partial(torch.add, *tensors(3)[:2])
     return [run], 1
 
 
 def _fresh(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]:
-    """One write to each page."""
-    return [lambda: torch.empty(nbytes, dtype=torch.uint8)[::4096].zero_()], 1
+    """Pages that were just given back can be far cheaper than `new` ones, on a virtual machine."""
+    held: list[Tensor] = []
+
+    def map_and_clear() -> None:
+        pages = torch.zeros(nbytes, dtype=torch.uint8)
+        held.extend([pages] * (kernel == "new"))
+
+    while kernel == "new" and len(held) * nbytes < 2 * _BEYOND_CACHE:  # past what was just freed
+        map_and_clear()
+    return [map_and_clear], 1
 
 
 def _file(kernel: str, dtype: torch.dtype, nbytes: int) -> tuple[list[Run], int]:

@@ -16,7 +16,9 @@ PRODUCT, ATTENTION, PASS = "product", "attention", "pass"
 
 _KINDS_OF_PASS = {
     "exp": "exp log silu silu_backward gelu gelu_backward tanh sigmoid softplus logsumexp _softmax "
-    "_log_softmax _softmax_backward_data _log_softmax_backward_data",
+    "_log_softmax _softmax_backward_data _log_softmax_backward_data sqrt rsqrt",
+    "reduce": "sum mean amax max linalg_vector_norm",
+    "random": "random uniform normal exponential",
     "topk": "topk sort",
     "adam": "_fused_adamw",
     "dequantize": "dequantize_4bit",
@@ -24,6 +26,7 @@ _KINDS_OF_PASS = {
 _KIND_OF_PASS = {name: kind for kind, names in _KINDS_OF_PASS.items() for name in names.split()}
 _APART = "apart"
 _ALWAYS_MAPPED = 2**25  # bytes, from which malloc never reuses its pages
+_HUGE_PAGE = 2**21  # bytes, from which torch asks for huge pages
 # These touch only a few places of their first argument.
 _INDEXING = ("embedding", "_embedding_bag", "index", "gather", "scatter")
 
@@ -45,7 +48,7 @@ class Work:
         self.by_phase: dict[str, Counter[Operation]] = defaultdict(Counter)
         self.phase = ""
         self.packed: set[int] = set()  # the addresses of weights in oneDNN's order
-        self._most_held = Counter[str]()
+        self._most_held = dict[str, int]()
         self._times, self._attention, self._is_replayed = 1.0, 1.0, False
 
     @contextmanager
@@ -76,11 +79,15 @@ class Work:
 
     def add_allocation(self, nbytes: int, held: int) -> None:
         """On the host, which then holds so much. Each phase begins with no spare pages."""
+        most = self._most_held.setdefault(self.phase, held - nbytes)
+        if held > most and self.phase != _APART:
+            size = _HUGE_PAGE * 16 if nbytes >= _HUGE_PAGE else _HUGE_PAGE // 2
+            self.by_phase[self.phase][Operation(FRESH, "new", sizes=(size,))] += (
+                held - most
+            ) / size  # type: ignore[assignment]
+            self._most_held[self.phase] = held
         if nbytes >= _ALWAYS_MAPPED:
             self.add(Operation(FRESH, sizes=(nbytes,)))
-        elif held > self._most_held[self.phase] and self.phase != _APART:
-            self.by_phase[self.phase][Operation(FRESH, sizes=(nbytes,))] += 1
-        self._most_held[self.phase] = max(held, self._most_held[self.phase])
 
     def add_operator(
         self, func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor], on_gpu: bool
@@ -166,6 +173,10 @@ def _pass(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Operation:
     largest = max(tensors, key=_bytes)
     if name in ("copy", "_to_copy") and tensors[0].device != tensors[1].device:
         return Operation(LINK, sizes=(_bytes(largest),))
+    if name in ("copy", "_to_copy") and len(pair := {x.dtype for x in tensors}) > 1:
+        return Operation(
+            PASS, "convert", min(pair - {torch.float32}, key=str), (sum(map(_bytes, tensors)),)
+        )
     kernel = _KIND_OF_PASS.get(name, "")
     dtype = largest.dtype if largest.dtype.is_floating_point else torch.float32
     return Operation(PASS, kernel, dtype, (sum(map(_bytes, tensors)),))
