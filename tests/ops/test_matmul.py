@@ -1,11 +1,15 @@
 """Each kernel is forced in turn, since a machine would choose only one."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from grpo_frontier.ops import head_loss, matmul
 from grpo_frontier.worker.model.linear import Linear, use_our_linears
+from tests.models import make_trainer
 from tests.tensors import relative
 
 
@@ -63,3 +67,12 @@ def test_the_fused_head_keeps_its_gradients():
     exact = nn.functional.cross_entropy(hidden.double() @ weight.double().T, targets) * 70
     for got, expected in zip(*(torch.autograd.grad(x, inputs) for x in (loss, exact)), strict=True):
         assert relative(got, expected) < 1e-5
+
+
+def test_onednns_caches_are_limited_before_a_run_first_multiplies(tmp_path, monkeypatch):
+    """It reads the limit once. Without it, QLoRA in bfloat16 grew by over 500 MiB in ten steps."""
+    monkeypatch.delenv(name := "ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    limits = set()
+    with register_module_forward_pre_hook(lambda *_: limits.add(os.environ.get(name))):
+        make_trainer(tmp_path, {"lora.rank": 4, "model.quantize": "nf4"})
+    assert limits == {"32"}

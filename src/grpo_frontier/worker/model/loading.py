@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.ops import matmul
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.model import capabilities, mixers
@@ -68,7 +67,6 @@ def make_ready(
     model: Any, origin: Origin, spec: RunSpec, device: torch.device, notice: Callable[[str], None]
 ) -> None:
     """Give a model its adapter, its place and the layers that suit the device."""
-    matmul.use_onednn()
     if spec.lora.rank:
         add_lora(model, spec.lora, notice)
     # Never in training mode: with dropout, the policy would differ from what was sampled.

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from grpo_frontier.ops import matmul
 from grpo_frontier.spec import ModelSpec, RunSpec
 from grpo_frontier.worker.model import multimodal, nf4, quantized, shapes
 from grpo_frontier.worker.model.lazy_weights import (
@@ -51,6 +52,7 @@ def load_weights(
     """With offload=layers the weights are left in the store."""
     # Or transformers would fetch kernels from the hub and run them, as it loads and later.
     os.environ["USE_HUB_KERNELS"] = "NO"
+    matmul.use_onednn()  # before the first product, which a check at load may run
     config = copy.deepcopy(source.config)
     if spec.model.quantize == "nf4":
         quantized.check_nf4(spec.model, source.adapter)
