@@ -188,26 +188,27 @@ def test_the_most_says_what_limits_it(bare_lab, key, words, value, bound):
     assert (done.code, most["key"], most["value"], most["bound"]) == (0, key, value, bound)
 
 
-@pytest.mark.parametrize("edge", [23_999, 24_380, 25_650, 26_900])
-def test_the_search_ends_soon_where_the_allocators_slack_decides(edge):
+@pytest.mark.parametrize("weights", [19_000, 21_800])
+@pytest.mark.parametrize("slack", [(200, 200), (1000, 1000), (200, 3000)], ids=str)
+@pytest.mark.parametrize("margin", [0, 0.02, 0.1, 0.6])
+def test_the_search_ends_soon_wherever_the_allocators_slack_decides(weights, slack, margin):
     composer, lengths = Composer.open(), set()
     given = ["device=cuda", "rollout.max_sequences=1", "rollout.cache_tokens=0", "offload=none"]
     facts = {"task.longest_prompt": 256, "model.context": 40_960, "model.dtype": "bfloat16"}
+    edge = (1 - margin) * (23_000 - weights - slack[0]) / 0.14
 
     def predict(spec):
         lengths.add(tokens := spec.rollout.max_new_tokens)
-        parts = {"weights": 2345, "KV cache": 0.14 * tokens}
-        parts["allocator slack"] = 1500 * (tokens > edge)
+        parts = {"weights": weights, "KV cache": 0.14 * tokens}
+        parts["allocator slack"] = slack[tokens > edge]
         summary = {PEAK: sum(parts.values()), STEP: 1, "update/largest_micro_batch": 512}
-        over = [PEAK] * (tokens > edge)
-        return Prediction(
-            summary, "rollout", {"rollout": parts}, {}, "L4", {PEAK: 6451}, over, facts
-        )
+        over, limits = [PEAK] * (tokens > edge), {PEAK: 23_000}
+        return Prediction(summary, "rollout", {"rollout": parts}, {}, "L4", limits, over, facts)
 
     predict.outline = lambda spec: Prediction({}, "", {}, {}, "L4", {}, [], facts)
     search = Search(predict, lambda x: composer.spec([*given, *as_overrides(x)]), given, TOKENS)
     assert edge / 1.05 <= search.largest().value <= edge
-    assert len(lengths) <= 6
+    assert len(lengths) <= (4 if slack[0] == slack[1] and margin < 0.05 else 16)
 
 
 def test_a_smaller_cache_takes_the_room_that_there_is(bare_lab):

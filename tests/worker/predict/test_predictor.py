@@ -68,6 +68,13 @@ def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes)
     assert_traced(on_cpu, quick_spec(SIZES | {"model.name": model} | changes), tmp_path)
 
 
+def test_the_trace_of_a_split_pass_holds_it_too_without_the_middle_layers(tmp_path):
+    shape = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "num_hidden_layers": 7}
+    changes = {"model.name": save_tiny(tmp_path / "model", **shape), "lora.rank": 16}
+    spec = quick_spec(SIZES | changes | {"train.micro_batch_tokens": 48, "train.prompts": 1})
+    assert_traced(Predictor(spec, None), spec, tmp_path / "run")
+
+
 @pytest.mark.parametrize(("card", "streams"), [(None, False), (None, True), ("L4", True)])
 def test_merging_an_adapter_on_the_host_is_predicted_without_writing_the_weights(
     model, card, streams

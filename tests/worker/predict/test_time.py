@@ -83,14 +83,14 @@ def test_the_few_passes_that_are_traced_stand_for_a_whole_step(
 @pytest.mark.parametrize(
     "changes",
     [
-        {"algo.beta": 0.1, "cuda_graph.name": "linear"},
+        {"algo.beta": 0.1, "cuda_graph.name": "linear", "train.micro_batch_tokens": 100},
         {"lora.rank": 4, "offload.stream_layers": True, "offload.resident_layers": 2},
     ],
     ids=["full", "streamed"],
 )
 def test_leaving_out_the_middle_layers_changes_no_peak_and_no_time(changes, tmp_path, monkeypatch):
     model = {"model.name": save_tiny(tmp_path, num_hidden_layers=7), "device": "cuda"}
-    spec = quick_spec(SIZES | model | changes | {"train.micro_batch_tokens": 24})
+    spec = quick_spec(SIZES | model | {"train.micro_batch_tokens": 24} | changes)
     predictor = Predictor(spec, find_card("L4"))
     predictor._time = lambda operations: [
         sum(n * math.prod(x.sizes) for x, n in operations.items() if x.family == kind) + 1
@@ -100,6 +100,8 @@ def test_leaving_out_the_middle_layers_changes_no_peak_and_no_time(changes, tmp_
     monkeypatch.setattr(abridged_layers, "_AT_EACH_END", 7)
     every = predictor.predict(spec)
     assert few.summary == pytest.approx(every.summary, rel=0.005)
+    activations = [x.parts_by_phase["update"]["activations"] for x in (few, every)]
+    assert activations[0] == pytest.approx(activations[1], rel=0.005)
 
 
 def test_a_phase_takes_new_pages_as_it_grows_and_maps_each_large_tensor_again():

@@ -99,7 +99,7 @@ class Search:
 
     def _between(self, most: int) -> tuple[int | None, int | None]:
         """A value that fits and one that is little larger and does not, where there are such."""
-        low, high, guess = 0, most + 1, most
+        low, high, guess, clamped = 0, most + 1, most, 0
         known: dict[int, Prediction] = {}
         while high > max(low + 1, low * _MORE) and low < most:
             try:
@@ -109,11 +109,15 @@ class Search:
                     raise
             low, high = (low, guess) if guess in known and not known[guess].fits else (guess, high)
             if low < most:
-                other = low if low in known else min((x for x in known if x > high), default=0)
-                reach = _reach((high, known[high]), (other, known[other]) if other else None)
+                # The first is the largest that fits, if any does, since its slack is real.
+                nearest = sorted(x for x in known if x >= low)[:2]
+                reach = _reach(*((x, known[x]) for x in nearest))
                 reach = reach if guess in known else math.sqrt(low * high)
-                # At either bound, one more prediction may end the search.
-                guess = min(rounded(max(0.99 * reach, low * _MORE)), -rounded(-high / _MORE))
+                # At either bound, one more prediction may end the search. If not, they move apart.
+                stride = _MORE ** (2 ** min(max(0, clamped - 1), 8))
+                stride = min(stride, math.sqrt(high / max(low, 1))) if clamped > 1 else stride
+                guess = min(rounded(max(0.99 * reach, low * stride)), -rounded(-high / stride))
+                clamped = 0 if guess == rounded(0.99 * reach) else clamped + 1
                 guess = min(max(guess, low + 1), high - 1)
         return low if low in known else None, high if high <= most else None
 
@@ -140,19 +144,20 @@ def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None =
     With only one, the cache and the activations are taken to grow in proportion.
     """
     (value, prediction), found = known, []
-    # A GPU's slack jumps about with the value, so a typical share stands for it.
-    left_out = (SLACK,) if prediction.gpu else ()
-    limit = prediction.limit * (1 - SLACK_SHARE * len(left_out))
+    limit = prediction.limit
 
-    def peak(parts: Mapping[str, float]) -> float:
-        return sum(mib for part, mib in parts.items() if part not in left_out)
+    def tensors(parts: Mapping[str, float]) -> float:
+        return sum(mib for part, mib in parts.items() if part != SLACK)
 
     for phase, parts in prediction.parts_by_phase.items():
         slope = (parts.get(ACTIVATIONS, 0) + parts.get(CACHE, 0)) / value
         if other:
-            slope = (peak(parts) - peak(other[1].parts_by_phase[phase])) / (value - other[0])
-        room = limit - peak(parts)
+            slope = (tensors(parts) - tensors(other[1].parts_by_phase[phase])) / (value - other[0])
+        # A GPU's allocator keeps far less slack once it is at its limit.
+        room = limit - tensors(parts) - min(parts.get(SLACK, 0), SLACK_SHARE * limit)
         found.append(value + room / slope if slope > 0 else (room >= 0) * 2.0**62)
     if prediction.gpu and HOST_PEAK in prediction.over:  # of whose parts nothing is known
-        found.append(math.sqrt(value * (other[0] if other and other[0] < value else 1)))
+        found.append(math.sqrt(value))
+    elif prediction.gpu and other and HOST_PEAK in other[1].over:
+        found.append(math.sqrt(value * other[0]))
     return min(found)

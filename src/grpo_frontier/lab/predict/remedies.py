@@ -111,7 +111,8 @@ class Remedies:
         )
         # The lever's next size did not fit.
         larger = {_CACHE_TOKENS: rounded(tokens * min(1 + growth, 2.9))}
-        return self._fitting(remedy.point | larger) if growth > 0.2 else None
+        # A search of its own, since a miss at a size that the lever lacks rules nothing out.
+        return replace(self)._fitting(remedy.point | larger) if growth > 0.2 else None
 
     def leanest(self) -> Remedy | None:
         """It may not fit. None if no setting can be predicted."""

@@ -84,7 +84,8 @@ def _cut(batch: MicroBatch, tokens: int) -> MicroBatch:
     ids = batch.inputs[0][:tokens]
     count = min(len(ids), len(batch.places[0]))
     places = list(range(len(ids) - count, len(ids)))
-    return _Standing([ids], [places], batch.targets[:count], batch.tokens[:count], batch.size)
+    taken = [ids], [places], batch.targets[:count], batch.tokens[:count]
+    return _Standing(*taken, batch.size, is_split=len(ids) > batch.size)
 
 
 def _filled(batch: MicroBatch, budget: int) -> MicroBatch:

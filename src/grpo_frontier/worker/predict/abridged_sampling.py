@@ -160,6 +160,7 @@ class AbridgedSampler(NativeSampler):
     def run_step(self, step: Step, shape: Shape, tree: PrefixTree) -> None:
         if not self._seen or shape.bucket in self._wanted:
             self._wanted.discard(shape.bucket)
+            self._prefilled.clear()  # the next one may meet a larger pool of graphs
             super().run_step(step, replace(shape, row_span=shape.partition.row_length), tree)
             self._label_cache(step)
         self._seen.append(shape.bucket)

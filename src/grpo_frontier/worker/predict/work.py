@@ -51,6 +51,9 @@ class Work:
         self._most_held = dict[str, int]()
         self._times, self._attention, self._is_replayed = 1.0, 1.0, False
 
+    def __deepcopy__(self, memo: object) -> "Work":
+        return self  # a copy of a policy works in the same step
+
     @contextmanager
     def times(self, count: float, attention: float = 1, replayed: bool = False) -> Iterator[None]:
         """Attention counts by a further factor. What a graph has `replayed` takes no calls."""
@@ -86,7 +89,7 @@ class Work:
                 held - most
             ) / size  # type: ignore[assignment]
             self._most_held[self.phase] = held
-        if nbytes >= _ALWAYS_MAPPED:
+        if nbytes >= _ALWAYS_MAPPED:  # its pages are mapped again each time that it stands for
             self.add(Operation(FRESH, sizes=(nbytes,)))
 
     def add_operator(
