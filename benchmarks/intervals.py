@@ -1,83 +1,95 @@
-"""How often a comparison of settings claims a false difference, and finds a true one.
+"""How often a sweep claims a false difference, how often it finds a true loss, and at what cost.
 
     python benchmarks/intervals.py [--sweeps 2000]
 
-Each generated sweep has ten settings, three seeds and 64 held-out prompts, which all its runs
-share. A run's chance of a right answer is its setting's, moved by the luck of its seed, and each
-completion then earns 0 or 1. The runs go through the report's own functions.
+Each generated sweep has a baseline and five settings, which vary between seeds by different
+amounts. Its seeds are chosen by the sweep's own stopping rule, and judged by its own comparison.
 """
 
 import argparse
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
 
-from grpo_frontier.lab.results.comparison import REWARD, Estimate, Scores, compare
-from grpo_frontier.records import RunResult
+from grpo_frontier.lab.results.comparison import BASELINE, Difference, Scores, difference
+from grpo_frontier.lab.results.intervals import Design
+from grpo_frontier.lab.sweep.resolution import Rule
+from grpo_frontier.lab.sweep.settings import FEWEST_SEEDS, SweepSettings
 
-SETTINGS, SEEDS, PROMPTS, SEED_DEVIATION, LOSS = 10, 3, 64, 0.03, 0.15
-# The share of a score's variance that is its prompt's difficulty. At 0.5 and a reward of 0.5, a
-# fifth of the prompts are solved less than one time in ten, and a fifth more than nine in ten.
-DIFFICULTIES = {"equal": 0.0, "varying": 0.5}
+RESOLUTION, PROMPTS = 0.05, 256
+GAIN, SEED_LUCK, EVALUATION_LUCK = 0.45, 0.06, 0.014  # the last two are standard deviations
+OWN_LUCK = np.array([0.02, 0.005, 0.01, 0.02, 0.03, 0.04])  # the baseline's, and each setting's
+PROGRESS = np.array([0.4, 0.7, 0.9, 1.0])  # the share of its gain that a run has at each evaluation
 
 
 @dataclass(frozen=True)
 class Rates:
     false_claims: float  # sweeps of equal settings in which any difference is claimed
-    found: float  # sweeps in which the one setting with a true loss is found lower
-    covered: float  # sweeps in which that setting's interval holds the true loss
+    found: float  # sweeps in which the one setting that loses twice the resolution is found worse
+    seeds: float  # that a setting got, in the sweeps of equal settings
+    resolved: float  # the share of those settings that are known to the resolution
 
 
 def sweep(
-    rng: np.random.Generator, level: float, shared: float, loss: float, recorded: bool, samples: int
-) -> list[Estimate]:
-    """The first setting is the baseline, and the last has the loss."""
-    means = level + rng.normal(0, SEED_DEVIATION, (SETTINGS, SEEDS, 1))
-    means[-1] -= loss
-    # A prompt is solved when its ease and the draw's luck together pass the run's threshold.
-    weight = np.sin(shared * np.pi / 2)  # gives that share exactly at a reward of 0.5
-    ease, luck = rng.normal(size=PROMPTS), rng.normal(size=(samples, SETTINGS, SEEDS, PROMPTS))
-    solved = weight**0.5 * ease + (1 - weight) ** 0.5 * luck < stats.norm.ppf(means.clip(0, 1))
-    scores = solved.mean(0)
-    rewards, errors = scores.mean(-1).tolist(), (scores.std(-1, ddof=1) / PROMPTS**0.5).tolist()
-    settings = []
-    for setting in range(SETTINGS):
-        results = []
-        for seed in range(SEEDS):
-            summary = {REWARD: rewards[setting][seed]}
-            if recorded:
-                summary |= {"eval/reward_se": errors[setting][seed], "eval/prompts": PROMPTS}
-            results.append(RunResult("ok", {"seed": seed, "task": {"eval_size": PROMPTS}}, summary))
-        settings.append(Scores.of(REWARD, results))
-    return compare(settings[0], settings[1:])
+    rng: np.random.Generator, looks: range, collapses: float, loser: int | None, spread: float
+) -> list[Difference]:
+    """A run that collapses falls back to where it began, from one of its evaluations on."""
+    shape = len(OWN_LUCK), looks[-1]
+    own = rng.normal(size=shape) * spread * OWN_LUCK[:, None]
+    gains = GAIN + rng.normal(0, SEED_LUCK, looks[-1]) + own
+    if loser:
+        gains[loser] -= 2 * RESOLUTION
+    falls_at = np.where(rng.random(shape) < collapses, rng.integers(0, len(PROGRESS), shape), 99)
+    curves = gains[..., None] * PROGRESS * (np.arange(len(PROGRESS)) < falls_at[..., None])
+    curves += rng.normal(0, EVALUATION_LUCK, curves.shape)
+    last, whole = curves[..., -1].tolist(), curves.mean(-1).tolist()
+
+    def scores(name: str | None, seeds: int) -> Scores:
+        by_seed = (dict(enumerate(rows[int(name or 0)][:seeds])) for rows in (last, whole))
+        return Scores(next(by_seed), next(by_seed), one_prompt=1 / PROMPTS)
+
+    design = Design(2 * (len(OWN_LUCK) - 1), looks)
+    rule = Rule(RESOLUTION, design, "0")
+    seeds: dict[str | None, int] = {}
+    wanted: dict[str | None, int] = {str(n): looks[0] for n in range(len(OWN_LUCK))}
+    while wanted != seeds:
+        seeds = wanted
+        had = {name: scores(name, count) for name, count in seeds.items()}
+        wanted = rule.seeds(had)
+    baseline, *others = had.values()
+    return [difference(own, baseline, design) for own in others]
 
 
-def rates(
-    sweeps: int, level: float, shared: float, recorded: bool = True, samples: int = 1
-) -> Rates:
-    rng = np.random.default_rng(0)
-    equal = [sweep(rng, level, shared, 0, recorded, samples) for _ in range(sweeps)]
-    losers = [sweep(rng, level, shared, LOSS, recorded, samples)[-1] for _ in range(sweeps)]
+def rates(sweeps: int, looks: range, collapses: float, spread: float = 1) -> Rates:
+    rng, others = np.random.default_rng(0), len(OWN_LUCK) - 1
+    equal = [sweep(rng, looks, collapses, None, spread) for _ in range(sweeps)]
+    losers = [
+        sweep(rng, looks, collapses, 1 + n % others, spread)[n % others] for n in range(sweeps)
+    ]
+    settings = [found for one in equal for found in one]
     return Rates(
-        sum(any(item.differs for item in found) for found in equal) / sweeps,
-        sum(item.differs and item.gap < 0 for item in losers) / sweeps,
-        sum(abs(item.gap + LOSS) <= item.gap_margin for item in losers) / sweeps,
+        sum(any(found.side(BASELINE) for found in one) for one in equal) / sweeps,
+        sum(found.side(BASELINE) < 0 for found in losers) / sweeps,
+        sum(len(found.by_seed) for found in settings) / len(settings),
+        sum(found.last.margin <= RESOLUTION for found in settings) / len(settings),
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sweeps", type=int, default=2000)
-    sweeps = parser.parse_args().sweeps
-    print("reward  prompts  samples  eval/reward_se  false claims  loss found  loss covered")
-    kinds = (1, True), (4, True), (1, False)  # runs without a standard error drew one sample
-    for (samples, recorded), level, name in itertools.product(kinds, (0.5, 0.8), DIFFICULTIES):
-        got = rates(sweeps, level, DIFFICULTIES[name], recorded, samples)
+    sweeps, adaptive = parser.parse_args().sweeps, range(FEWEST_SEEDS, SweepSettings.max_seeds + 1)
+    cases: list[tuple[range, float, float]] = [
+        (adaptive, share, 1) for share in (0, 0.02, 0.05, 0.1)
+    ]
+    cases += [(adaptive, 0.05, 2), (range(FEWEST_SEEDS, 41), 0.05, 2)]
+    cases += [(range(n, n + 1), share, 1) for n in (3, 8, 20) for share in (0, 0.05)]
+    print("seeds    collapses  spread  false claims  loss found  mean seeds  resolved")
+    for looks, collapses, spread in cases:
+        got = rates(sweeps, looks, collapses, spread)
         print(
-            f"{level:<8}{name:<9}{samples:<9}{'recorded' if recorded else 'absent':<16}"
-            f"{got.false_claims:>12.1%}{got.found:>12.1%}{got.covered:>14.1%}"
+            f"{f'{looks[0]} to {looks[-1]}':<9}{collapses:<11.0%}{spread:<8}"
+            f"{got.false_claims:>12.1%}{got.found:>12.1%}{got.seeds:>12.1f}{got.resolved:>10.0%}"
         )
 
 

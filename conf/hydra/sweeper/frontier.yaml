@@ -10,8 +10,14 @@ minimize: []     # summary metrics, such as [memory/peak_mib, time/step_s]
 maximize: []     # summary metrics, such as [reward/eval_after]
 constraints: []  # limits on summary metrics, such as ["entropy/error_mean <= 0.05"]
 seeds: []        # run each setting with each of these seeds and average; [] runs it once
+resolution: null # add seeds to each setting until its reward against the baseline is known to ± this, such as 0.05, or is clearly worse
+max_seeds: 20    # with a resolution, the most seeds that one setting gets
+control: false   # also run the first named setting on other seeds, where no difference should be found
+only: []         # run only these named settings and the baseline; other commands add the rest to the same sweep
 tune: []         # keys, such as [train.lr], that stand at their best value in each setting
-tune_runs: 8     # the most runs spent on tuning one key of one setting
+tune_runs: 8     # the most values tried for one key of one setting
+tune_seeds: 2    # each of those values runs on this many seeds, which are never reported
+untuned: []      # named settings that keep their own values
 prune: null      # when the only objective is to maximize a reward, stop runs that lag; null does so in a search, and not in a grid
 headroom: 0.03   # sampler=fit: the share of each memory budget that must stay free
 skip_predicted: null  # skip a setting whose predicted peak is over this many times its budget, such as 1.2

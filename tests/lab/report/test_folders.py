@@ -38,6 +38,7 @@ def record(
     end=None,
     hardware=CPU,
     effective=None,
+    held_out=(),
 ):
     """A run folder, written as a worker and the lab write it."""
     changes = changes or {}
@@ -53,6 +54,8 @@ def record(
     folder.emit("peaks", metrics=peaks | {"memory/peak_mib": mib, "memory/host_peak_mib": mib})
     for step, metrics in enumerate(() if end else steps, 1):
         folder.emit("step", step, {"time/step_s": seconds} | metrics)
+    for step, reward in dict(held_out).items():
+        folder.emit("eval", step, {"eval/reward": reward})
     folder.emit("summary", metrics=summary)
     folder.emit("end", **(end or {"status": "ok"}))
     folder.conclude()

@@ -17,7 +17,7 @@ from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.plots import accuracy, scatter
 from grpo_frontier.lab.report.plots.sheet import house_style
 from grpo_frontier.lab.report.settings import sections
-from grpo_frontier.lab.results.frontier import judged, with_frontier
+from grpo_frontier.lab.results.trials import judged, with_frontier
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.sweep.planning import make_plan

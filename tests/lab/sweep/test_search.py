@@ -11,7 +11,7 @@ from scipy import stats
 
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
 from grpo_frontier.lab.config.space import split
-from grpo_frontier.lab.results.frontier import with_frontier
+from grpo_frontier.lab.results.trials import with_frontier
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.search import Search, current

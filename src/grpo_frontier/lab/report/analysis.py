@@ -1,134 +1,158 @@
-"""Everything that is worked out from one section's runs, for the text, table and plots to share."""
+"""What follows from the verdicts: the frontier, and what to run in each range of memory."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cached_property
 
-from grpo_frontier.lab.report import picks
-from grpo_frontier.lab.report.contrasts import Contrast, contrasts
-from grpo_frontier.lab.report.importance import Importance, importances
+from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.measures import (
+    ENTROPY_ERROR,
+    GRADIENT_ERROR,
     HOST,
     MEMORY,
     TIME,
     Measure,
     Verdict,
-    canonical,
     measures_of,
 )
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting, sections
 from grpo_frontier.lab.report.sources import Sources
-from grpo_frontier.lab.results.comparison import REWARD
+from grpo_frontier.lab.results.comparison import REWARD, canonical, design_of
+from grpo_frontier.lab.results.intervals import Design
+from grpo_frontier.records.metrics import describe
 
-_TITLES = {MEMORY: "leanest", TIME: "fastest", REWARD: "highest reward"}
+_USUAL_AIMS = (REWARD, GRADIENT_ERROR, ENTROPY_ERROR, TIME, HOST, MEMORY)
 
 
 class Analysis:
-    def __init__(self, section: Section, objectives: Mapping[str, str], noise: Noise) -> None:
-        self.section = section
-        self.measures = {item.name: item for item in measures_of(section, objectives, noise)}
-        # The frontier's metrics: the sweep's objectives, or else all of them.
-        asked = [name for name in map(canonical, objectives) if name in self.measures]
-        self.aims = [self.measures[name] for name in dict.fromkeys(asked or self.measures)]
-        self.beaten = picks.beaten(section.feasible, {item.name: item.aim for item in self.aims})
-        self.frontier = [setting for setting in section.feasible if setting not in self.beaten]
-        by_work = defaultdict(list)
-        for setting in section.feasible:
-            by_work[str(setting.trial.work)].append(setting)
-        self.like_work = list(by_work.values())
-        self.within_noise_of = cache(self._within_noise_of)
+    def __init__(
+        self, section: Section, objectives: Mapping[str, str], noise: Noise, design: Design
+    ) -> None:
+        self.section, self.design = section, design
+        self.measures = measures_of(section, objectives, noise, design)
+        self.reward = self.measures.get(REWARD)
+        self._asked = [name for name in map(canonical, objectives) if name in self.measures]
+        names = self._asked or (_USUAL_AIMS if section.trains else [REWARD])
+        self.aims = [measure for measure in self.measures.values() if measure.name in names]
+        self.groups = self._comparable()
+        self.beaten: dict[Setting, Setting] = {}  # each with the setting that replaces it
+        for group in self.groups:
+            self.beaten |= self._beaten_in(group)
+        self.frontier = [s for group in self.groups for s in group if s not in self.beaten]
 
     @cached_property
-    def leads(self) -> list[picks.Lead]:
-        ranked = [item for item in self.measures.values() if item.name != HOST]
-        found = (picks.lead(group, measure) for group in self.like_work for measure in ranked)
-        return [lead for lead in found if lead]
-
-    @cached_property
-    def titles(self) -> dict[Setting, list[str]]:
-        won = defaultdict(list)
-        for lead in self.leads:
-            if not lead.close:
-                won[lead.best].append(title_of(lead.measure))
-        return dict(won)
-
-    @cached_property
-    def ranges(self) -> list[list[Setting]]:
-        """What to run as memory grows, for each group of settings that compare in reward."""
-        if not (self.section.trains and {MEMORY, REWARD} <= self.measures.keys()):
-            return []
-        groups = defaultdict(list)
-        for setting in self.section.having(MEMORY, REWARD):
-            if setting.trial.feasible:
-                groups[str(setting.trial.work), setting.scoring].append(setting)
-        return [picks.by_memory(group, self.measures) for group in groups.values() if group[1:]]
+    def picks(self) -> list[list[Setting]]:
+        """For each group, what to run as memory grows: each from its own peak to the next one's."""
+        memory = self.measures.get(MEMORY)
+        found = []
+        for group in self.groups:
+            rising: list[Setting] = []
+            standing = (setting for setting in group if setting not in self.beaten)
+            for setting in sorted(standing, key=lambda s: s.metrics.get(MEMORY, 0)):
+                if rising and not self._is_preferred(setting, rising[-1]):
+                    continue
+                if rising and not (memory and memory.verdict(setting, rising[-1]) is Verdict.WORSE):
+                    rising.pop()  # a range that is narrower than the noise is none
+                rising.append(setting)
+            found.append(rising if self.section.trains else rising[-1:])
+        return found
 
     @cached_property
     def named(self) -> list[Setting]:
-        """The settings that the answer gives a command for."""
-        named = [*(s for group in self.ranges for s in group), *self.titles, *self.frontier]
-        if all(setting.lossy for setting in named):
-            exact = [s for s in self.section.having(MEMORY) if s.trial.feasible and not s.lossy]
-            by_peak = sorted(picks.unbeaten(exact, self.measures), key=lambda s: s.metrics[MEMORY])
-            named += by_peak[:1]
-        return list(dict.fromkeys(named))
+        """The frontier in the order of the answer: the best that memory can buy comes first."""
+        return list(dict.fromkeys([*(s for g in self.picks for s in g[::-1]), *self.frontier]))
 
     @cached_property
-    def contrasts(self) -> list[Contrast]:
-        """Where settings have names, many keys change at once, and no pair says what one did."""
-        return [] if self.section.has_names else contrasts(self.section, [*self.measures.values()])
+    def differing(self) -> list[Measure]:
+        """The measures in which some setting is known to differ from another of its group."""
 
-    @cached_property
-    def importances(self) -> dict[Measure, dict[str, Importance]]:
-        measures = [] if self.section.has_names else self.measures.values()
-        return {item: importances(self.section, item, self.contrasts) for item in measures}
+        def differs(measure: Measure, group: list[Setting]) -> bool:
+            known = sorted(filter(measure.can_compare, group), key=measure.of)
+            pairs = [(s, None) for s in known] if measure.noise is None else []
+            ends = [(known[0], known[-1])] if known else []
+            return any(measure.verdict(*pair) is not Verdict.UNKNOWN for pair in (*pairs, *ends))
 
-    @cached_property
-    def keys_by_importance(self) -> list[str]:
-        """One order for the text and the plot: by each metric's largest change, summed."""
-        weights = dict.fromkeys(self.section.keys, 0.0)
-        for by_key in self.importances.values():
-            largest = max((item.size or 0 for item in by_key.values()), default=0) or 1
-            for key, item in by_key.items():
-                weights[key] += (item.size or 0) / largest
-        return sorted(weights, key=lambda key: -weights[key])
+        return [m for m in self.measures.values() if any(differs(m, g) for g in self.groups)]
 
-    def _within_noise_of(self, setting: Setting) -> Setting | None:
-        """For a beaten setting, its winner if that is clearly ahead in nothing. For one on the
-        frontier, another there that it is clearly ahead of in nothing."""
-
-        def level(one: Setting, other: Setting) -> bool:
-            return all(
-                item.verdict(one, other) in (Verdict.SAME, Verdict.WORSE) for item in self.aims
-            )
-
-        if winner := self.beaten.get(setting):
-            return winner if level(winner, setting) else None
-        alternatives = (
-            s for s in self.frontier if s is not setting and s.trial.work == setting.trial.work
-        )
-        return next(
-            (alternative for alternative in alternatives if level(setting, alternative)), None
-        )
-
-    def state_of(self, setting: Setting) -> str:
-        if not setting.trial.feasible:
-            return "offered" if setting.is_offered else "infeasible"
-        return "beaten" if setting in self.beaten else "standing"
+    def gains(self, setting: Setting, other: Setting) -> list[Measure]:
+        return [m for m in self.aims if m.verdict(setting, other) is Verdict.BETTER]
 
     def foremost(self, settings: list[Setting], count: int) -> list[Setting]:
-        """As many as a plot has room for: those that the answer names first."""
-        places = {setting: place for place, setting in enumerate(self.named)}
+        """As many as a plot has room for: the baseline, and those that the answer names first."""
+        bases = list(self.reward.baselines.values())[:1] if self.reward else []
+        places = {s: place for place, s in enumerate(dict.fromkeys([*bases, *self.named]))}
         ranked = sorted(settings, key=lambda s: (places.get(s, len(places)), not s.trial.feasible))
         return sorted(ranked[:count], key=lambda setting: setting.number)
 
+    def _comparable(self) -> list[list[Setting]]:
+        """The settings that may be recommended, by their work and by how they were scored.
+
+        Within a group they are in the order that breaks ties: the more exact, then the best as
+        measured in an objective that only seeds can judge, then the nearer to the defaults.
+        """
+        by_work = any(describe(measure.name).unit in ("MiB", "s") for measure in self.aims)
+        unsure = [m for m in self.aims if m.noise is None and (self._asked or not by_work)]
+        groups = defaultdict(list)
+        for setting in self.section.feasible:
+            if not setting.is_control:
+                scoring = self.reward in self.aims and setting.scoring
+                groups[by_work and str(setting.trial.work), scoring].append(setting)
+
+        def place(setting: Setting) -> tuple[int, list[float], int]:
+            scores = [-m.sign * setting.metrics.get(m.name, 0) for m in unsure]
+            return len(setting.lossy), scores, knobs.departures(setting.values)
+
+        return [sorted(group, key=place) for group in groups.values()]
+
+    def _beaten_in(self, group: list[Setting]) -> dict[Setting, Setting]:
+        """Noise is not transitive, so only a setting that is on the frontier puts another off."""
+        if len(fitted := [s for s in group if s.is_choice_of_fit]) == 1 and self.section.is_fit:
+            return {setting: fitted[0] for setting in group if setting is not fitted[0]}
+        places = {setting: place for place, setting in enumerate(group)}
+
+        def replaces(one: Setting, other: Setting) -> bool:
+            if any(m.verdict(one, other) is Verdict.WORSE for m in reversed(self.aims)):
+                return False
+            if any(m.may_be_worse(one, other) for m in self.aims) or self._risks(one, other):
+                return False
+            return places[one] < places[other] or bool(self.gains(one, other))
+
+        beaten: dict[Setting, Setting] = {}
+        while group:
+            unbeaten = (s for s in group if not any(replaces(other, s) for other in group))
+            winner = next(unbeaten, group[0])
+            beaten |= {setting: winner for setting in group if replaces(winner, setting)}
+            group = [s for s in group if s is not winner and s not in beaten]
+        return beaten
+
+    def _risks(self, one: Setting, other: Setting) -> bool:
+        """Whether it gives up more of the update than the other, without a gain in reward."""
+        is_better = self.reward and self.reward.verdict(one, other) is Verdict.BETTER
+        return one.lossy.items() > other.lossy.items() and not is_better
+
+    def _is_preferred(self, one: Setting, other: Setting) -> bool:
+        """Where both fit. The first of the aims in which they differ decides."""
+        if self._risks(one, other):
+            return False
+        is_worse = self.reward and self.reward.verdict(one) is Verdict.WORSE
+        if self._risks(other, one) and not is_worse:
+            return True
+        for measure in self.aims:
+            if (verdict := measure.verdict(one, other)) is not Verdict.UNKNOWN:
+                return verdict is Verdict.BETTER
+            if measure.may_be_worse(one, other) or measure.may_be_worse(other, one):
+                return measure.may_be_worse(other, one)
+        return False
+
 
 def analyses(sources: Sources, noise: Noise) -> list[Analysis]:
-    return [Analysis(section, sources.objectives, noise) for section in sections(sources.runs)]
-
-
-def title_of(measure: Measure) -> str:
-    return _TITLES.get(
-        measure.name, f"{'lowest' if measure.sign > 0 else 'highest'} {measure.title}"
-    )
+    """One for each kind of hardware. Their intervals hold together, and allow for the settings
+    that a sweep has still to run and for each look that it may have taken."""
+    found = sections(sources.runs)
+    specs = [setting.spec for section in found for setting in section.settings]
+    count = max([len(specs), *(record.planned for record in sources.sweeps)])
+    stops = [seeds for record in sources.sweeps for seeds in record.looks]
+    looks = range(min(stops, default=1), max(stops, default=0) + 1)
+    design = design_of(specs, count, sources.objectives, looks)
+    return [Analysis(section, sources.objectives, noise, design) for section in found]

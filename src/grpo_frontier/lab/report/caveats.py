@@ -5,16 +5,19 @@ from collections.abc import Iterator
 
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import ERRORS, ROUNDING, TIME
-from grpo_frontier.lab.report.settings import UNCAPTURED
+from grpo_frontier.lab.report.measures import ENTROPY_ERROR, GRADIENT_ERROR, TIME
+from grpo_frontier.lab.report.settings import Section
 from grpo_frontier.lab.report.sources import Sources
 from grpo_frontier.lab.report.wording import count, listed, some
 from grpo_frontier.lab.results.comparison import REWARD
 from grpo_frontier.lab.results.sweep import PREDICTED
 from grpo_frontier.lab.results.work import WORK_KEYS
+from grpo_frontier.lab.runs.single import ending
+from grpo_frontier.records.metrics import ERROR
 
 _MOST_NOTICES = 5
 _UNFINISHED = ("running", "interrupted")
+_NO_FAILURE = {"running": "is still running.", "pruned": "was pruned, as its reward lagged."}
 
 
 def of_sources(sources: Sources) -> Iterator[str]:
@@ -28,9 +31,13 @@ def of_sources(sources: Sources) -> Iterator[str]:
             f"Left out: the error messages and notices of {count(sources.withheld, 'run')}, as "
             "they can quote the data. grpo-frontier report --share-text puts them on the page."
         )
+    if elsewhere := [clean(str(trial.name)) for trial in sources.elsewhere]:
+        yield f"Read from sweep.json, as their run folders are not here: {some(elsewhere)}."
     for record in sources.sweeps:
         if record.status in _UNFINISHED:
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
+        elif (left := record.planned - len(record.trials)) > 0:
+            yield clean(f"The sweep {record.name} has {count(left, 'setting')} still to run.")
         if skipped := [clean(str(t.name)) for t in record.trials if t.status == PREDICTED]:
             yield f"Not run, as predicted to be far above the budget: {some(skipped)}."
         tuned = [t for t in record.trials if t.tuning and t.status not in _UNFINISHED]
@@ -43,6 +50,14 @@ def of_sources(sources: Sources) -> Iterator[str]:
         )
 
 
+def failures(section: Section) -> Iterator[tuple[str, str]]:
+    """The folder of each run that did not finish, and what happened."""
+    for run in section.runs:
+        if (end := run.result).status != "ok":
+            how = _NO_FAILURE.get(end.status) or ending(end.status, end.phase, end.message)
+            yield clean(run.path.resolve().name), clean(f"It {how}")
+
+
 def of_section(analysis: Analysis) -> Iterator[str]:
     section = analysis.section
     finished, specs = section.finished, [setting.spec for setting in section.finished]
@@ -53,32 +68,18 @@ def of_section(analysis: Analysis) -> Iterator[str]:
             f"These settings differ in {listed(data)}, so they may not all do the same work. "
             "One may be leaner or faster because it does less."
         )
-    if len(seeds := {len(setting.seeds) for setting in finished}) > 1:
-        yield (
-            f"The settings have from {min(seeds)} to {max(seeds)} finished seeds. "
-            "Those with fewer have wider intervals."
-        )
     if not section.trains:
         yield "These runs only scored a model, so their memory is not that of training."
     elif len(finished) > 1 and TIME not in analysis.measures:
         yield "Step time is not known, as it takes two steps to measure."
-    if shared := sum(setting.trial.shared_device for setting in finished):
-        yield (
-            f"{count(shared, 'setting')} shared the device with another run. Those times are "
-            "marked *, and decide nothing."
-        )
+    for doubt, settings in Counter(s.time_doubt for s in finished if s.time_doubt).items():
+        yield f"* The times of {count(settings, 'setting')} were taken {doubt}, and decide nothing."
     slower = Counter(kernel for setting in finished for kernel in setting.trial.slower_kernels)
     for kernel, settings in slower.items():
         yield f"{count(settings, 'setting')} took a slower kernel: {kernel}."
-    if uncaptured := sum(setting.time_doubt == UNCAPTURED for setting in finished):
-        yield (
-            f"{count(uncaptured, 'setting')} planned graphs and captured none, so what graphs gain "
-            "is not known. Those times are marked *, and decide nothing."
-        )
+    random = (setting for setting in finished if setting.spec.model.init == "random")
     if any(
-        setting.spec.model.init == "random" and setting.metrics.get(name, 0) > ROUNDING
-        for setting in finished
-        for name in ERRORS
+        s.exceeds(name, ERROR.floor) for s in random for name in (GRADIENT_ERROR, ENTROPY_ERROR)
     ):
         yield "The weights are random, and on those top-k looks far worse than it is."
     temperatures = {spec.rollout.temperature for spec in specs if spec.eval.temperature is None}

@@ -16,7 +16,7 @@ from grpo_frontier.spec import RunSpec
 _FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe.", "model.init=")
 _COMPARISON = (
     "train.save_model=false",
-    "hydra.sweeper.seeds=[0,1,2]",
+    "hydra.sweeper.resolution=0.05",
     "hydra.sweeper.tune=[train.lr]",
     f"hydra.sweeper.minimize=[{MEMORY}]",
     f"hydra.sweeper.maximize=[{REWARD}]",
@@ -24,13 +24,20 @@ _COMPARISON = (
 _MOST_SWEEPS, _MOST_COMPARED = 3, 16
 
 
+def words(setting: Setting) -> list[str]:
+    """The overrides that repeat its runs."""
+    given = setting.runs[0].overrides
+    dropped = ("resume=", *(["seed="] if setting.seeds[1:] else []))
+    return [word for word in given if not word.startswith(dropped)]
+
+
 def again(setting: Setting) -> str:
     return _command(_words(setting))
 
 
-def training(setting: Setting) -> str | None:
-    """Where the run could not learn: the command without what made it a mere measurement."""
-    return None if _trains(setting) else _command(_training_words(setting))
+def training(setting: Setting) -> str:
+    """Where the run could not learn, without what made it a mere measurement."""
+    return _command(_training_words(setting))
 
 
 def measuring_reward(settings: Sequence[Setting]) -> list[str]:
@@ -49,10 +56,10 @@ def _comparison(settings: list[Setting]) -> str:
         for s in settings
     }
     named = {"exact": _made_exact(settings[0], next(iter(named.values())))} | named
-    shared = [word for word in named["exact"] if all(word in words for words in named.values())]
+    shared = [word for word in named["exact"] if all(word in own for own in named.values())]
     entries = []
-    for name, words in named.items():
-        line = shlex.join(word for word in words if word not in shared)
+    for name, own in named.items():
+        line = shlex.join(word for word in own if word not in shared)
         # Hydra's own single quotes are right too, but a shell makes them hard to read.
         quoted = literal(line) if re.search(r'["\\$]', line) else f'"{line}"'
         entries.append(f"+hydra.sweeper.compare.{name}={quoted}")
@@ -64,11 +71,11 @@ def _name(setting: Setting) -> str:
     return setting.name if is_a_key else f"lossy{setting.number}"
 
 
-def _made_exact(setting: Setting, words: list[str]) -> list[str]:
+def _made_exact(setting: Setting, given: list[str]) -> list[str]:
     """Its overrides without what makes it lossy, and without the learning rate that suits that."""
     keys = {*setting.lossy, *(key.partition(".")[0] for key in setting.lossy), "train.lr"}
     keys.discard("model")  # that option chooses the weights, and not how they train
-    kept = [word for word in words if word.partition("=")[0] not in keys]
+    kept = [word for word in given if word.partition("=")[0] not in keys]
     exact = [exact for word in kept for exact in _without_minimal(word)]
     # Where a GPU is at hand, 16 bits are the default.
     return [*exact, "model.dtype=float32"] if "model.dtype" in setting.lossy else exact
@@ -84,7 +91,7 @@ def _without_minimal(word: str) -> list[str]:
 def _trains(setting: Setting) -> bool:
     """Whether its overrides train. A fit's do: only its trials ran the synthetic task."""
     run = setting.runs[0]
-    if run.levers is None:
+    if not run.is_fit:
         return setting.can_learn
     is_synthetic = {"task=synthetic", "task.name=synthetic"}.intersection(run.overrides)
     return bool(run.spec.train.lr) and not is_synthetic
@@ -99,9 +106,8 @@ def _training_words(setting: Setting) -> list[str]:
 
 
 def _words(setting: Setting, *without: str) -> list[str]:
-    dropped = (*without, "output_dir=", "resume=", *(["seed="] if setting.seeds[1:] else []))
-    return [word for word in setting.runs[0].overrides if not word.startswith(dropped)]
+    return [word for word in words(setting) if not word.startswith((*without, "output_dir="))]
 
 
-def _command(words: list[str]) -> str:
-    return clean(shlex.join(["grpo-frontier", "run", *map(clean, words)]))
+def _command(given: list[str]) -> str:
+    return clean(shlex.join(["grpo-frontier", "run", *map(clean, given)]))

@@ -18,6 +18,12 @@ Knobs = dict[str, Value]  # without the keys that have no effect on the setting
 # These are chosen as group=name.
 _GROUPS = ("task", "algo", "head", "entropy", "offload", "cuda_graph", "optimizer", "sampler")
 _NOT_IN_THE_HASH = ("algo.name", "offload.name", "task.path", "task.eval_path")
+# Rewards compare only where these agree: they choose the held-out prompts and how they are scored.
+_SCORING = (
+    *("task", "task.dataset", "task.subset", "task.path", "task.eval_path", "task.eval_split"),
+    *("task.eval_size", "task.rewards", "task.reward_weights", "eval.temperature"),
+    *("task.split", "task.answer_column", "task.require_finished", "task.free_tokens"),
+)
 _LONGEST_IN_A_LABEL = 24
 _NICKNAMES = {
     "train.activation_checkpointing": "checkpointing",
@@ -39,6 +45,15 @@ def values_of(spec: RunSpec) -> Knobs:
 @functools.cache
 def defaults() -> Knobs:
     return {_as_typed(key): _plain(value) for key, value in Composer.open().values([]).items()}
+
+
+def departures(values: Knobs) -> int:
+    """How many keys are not at their default."""
+    return sum(value != defaults().get(key) for key, value in values.items())
+
+
+def scoring(values: Knobs) -> tuple[Value, ...]:
+    return tuple(values.get(key) for key in _SCORING)
 
 
 def varying(settings: Sequence[Knobs], typed: set[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The metrics that settings are compared by, and when a difference is more than noise."""
+"""The metrics that settings are compared by, and the one comparison that everything rests on."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,137 +8,114 @@ from enum import Enum
 from grpo_frontier.lab.console.terminal import clean, format_metric
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import Section, Setting
-from grpo_frontier.lab.results.comparison import REWARD, SAME_AS_REWARD, Estimate, Scores, compare
+from grpo_frontier.lab.results import comparison
+from grpo_frontier.lab.results.comparison import BASELINE, REWARD, Difference, Scores
+from grpo_frontier.lab.results.intervals import Design
 from grpo_frontier.records import metrics
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR = "gradient/error", "entropy/error_mean"
-ERRORS, NUMERICAL_ERROR = (GRADIENT_ERROR, ENTROPY_ERROR), "numerical error"
-ROUNDING = metrics.ERROR.floor
+QUANTISATION, MISMATCH = "quantize/kl", "rollout_is/k3_mean"
+ERRORS = {
+    GRADIENT_ERROR: "gradient error",
+    ENTROPY_ERROR: "entropy error",
+    QUANTISATION: "quantisation error",
+    "update/error": "update error",
+    MISMATCH: "sampling error",
+}
 
 
 class Verdict(Enum):
     BETTER = "better"
     WORSE = "worse"
-    SAME = "same"  # within the noise
-    UNKNOWN = "unknown"  # nothing says how large the noise is
+    UNKNOWN = "not known to differ"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measure:
     name: str
     title: str
-    good: str  # what is saved or lost: memory, time, numerical error, reward
     noise: float | None  # a share of the metric; None where only seeds can tell
     floor: float = 0.0  # a difference this small is noise, however small the metric
-    sign: int = 1  # -1 where more is better
-    unit: str = ""
-    # Where only seeds can tell: each setting's estimate, and the baseline that it is against.
-    estimates: Mapping[Setting, Estimate] = field(default_factory=dict, compare=False)
-    baselines: Mapping[Setting, Setting] = field(default_factory=dict, compare=False)
+    sign: int = -1  # 1 where more is better
+    # Where only seeds can tell:
+    scores: Mapping[Setting, Scores] = field(default_factory=dict)
+    baselines: Mapping[Setting, Setting] = field(default_factory=dict)
+    differences: Mapping[Setting, Difference] = field(default_factory=dict)
 
-    @property
-    def is_cost(self) -> bool:
-        """Memory or time: positive, and compared as a ratio."""
-        return self.name in (MEMORY, HOST, TIME)
+    def verdict(self, setting: Setting, other: Setting | None = None) -> Verdict:
+        """How a setting compares with another, or else with its baseline."""
+        other, side = other or self.baselines.get(setting, setting), 0
+        if not (self.can_compare(setting) and self.can_compare(other)):
+            return Verdict.UNKNOWN
+        if self.noise is not None:
+            mine, theirs = self.of(setting), self.of(other)
+            limit = self.noise * min(abs(mine), abs(theirs)) + self.floor
+            side = (round(mine - theirs, 12) > limit) - (round(theirs - mine, 12) > limit)
+        elif self.baselines[setting] is self.baselines[other]:
+            side = self.differences[setting].side(self.differences[other])
+        return (Verdict.UNKNOWN, Verdict.BETTER, Verdict.WORSE)[self.sign * side]
 
-    @property
-    def aim(self) -> str:
-        return "minimize" if self.sign > 0 else "maximize"
+    def may_be_worse(self, setting: Setting, other: Setting) -> bool:
+        """Whether there is a reason to fear it, although no verdict says so: its metric was not
+        measured, or it trails by more than the luck of the held-out prompts explains."""
+        if self.name not in setting.metrics or self.name not in other.metrics:
+            return self.name in other.metrics
+        if self.noise is not None or self.verdict(setting, other) is Verdict.BETTER:
+            return False
+        if self.verdict(setting) is Verdict.WORSE and self.verdict(other) is not Verdict.WORSE:
+            return True
+        lead = self.differences[other].last.gap - self.differences[setting].last.gap
+        return self.sign * lead > 2 * self.scores[other].prompt_error
 
     def of(self, setting: Setting) -> float:
         return setting.metrics[self.name]
 
-    def cost(self, setting: Setting) -> float:
-        return self.sign * setting.metrics[self.name]
-
     def show(self, setting: Setting) -> str:
-        """With half the 95% interval, where only the seeds can tell the noise."""
-        value, estimate = self.of(setting), self.estimates.get(setting)
+        value, unit = self.of(setting), metrics.describe(self.name).unit
         text = f"< {self.floor:g}" if abs(value) < self.floor else format_metric(self.name, value)
-        margin = f" ± {estimate.margin:.2g}" if estimate and estimate.margin else ""
-        text += "*" if self.is_timed_unfairly(setting) else ""
-        return f"{text} nats{margin}" if self.unit == "nats" else text + margin
-
-    def show_changes(self, *sizes: float) -> str:
-        """One change, or the two ends of a range."""
-        ends = dict.fromkeys(f"{size:.0%}" if self.is_cost else f"{size:.2g}" for size in sizes)
-        return " to ".join(ends) + (" nats" if self.unit == "nats" else "")
-
-    def change(self, setting: Setting, base: Setting) -> float:
-        """A share for a cost, and otherwise a difference."""
-        one, other = self.of(setting), self.of(base)
-        return one / other - 1 if self.is_cost else one - other
-
-    def is_timed_unfairly(self, setting: Setting) -> bool:
-        return bool(setting.time_doubt) and metrics.describe(self.name).quantity is metrics.TIME
+        return text + " nats" * (unit == "nats") + "*" * (not self.can_compare(setting))
 
     def can_compare(self, setting: Setting) -> bool:
-        return self.name in setting.metrics and not self.is_timed_unfairly(setting)
-
-    def verdict(self, setting: Setting, base: Setting) -> Verdict:
-        if not (self.can_compare(setting) and self.can_compare(base)):
-            return Verdict.UNKNOWN
-        gap = self.cost(setting) - self.cost(base)
-        if self.noise is not None:
-            limit = self.noise * min(abs(self.of(setting)), abs(self.of(base))) + self.floor
-        elif self.baselines[setting] is self.baselines[base] and self.estimates[base].can_tell:
-            mine, theirs = self.estimates[setting], self.estimates[base]
-            gap = self.sign * (mine.gap - theirs.gap)  # a seed that ran twice counts once
-            limit = max(mine.gap_margin, theirs.gap_margin)
-        else:
-            return Verdict.UNKNOWN
-        if round(abs(gap), 12) <= limit:
-            return Verdict.SAME
-        return Verdict.BETTER if gap < 0 else Verdict.WORSE
-
-    def against_baseline(self, setting: Setting) -> Verdict:
-        return self.verdict(setting, self.baselines[setting])
+        is_doubtful = setting.time_doubt and metrics.describe(self.name).quantity is metrics.TIME
+        return self.name in setting.metrics and not is_doubtful
 
 
-def canonical(name: str) -> str:
-    return REWARD if name == SAME_AS_REWARD else name
-
-
-def measures_of(section: Section, objectives: Mapping[str, str], noise: Noise) -> list[Measure]:
-    """The usual metrics and the sweep's own objectives, where some setting has them."""
-    titles = {
-        MEMORY: ("peak GPU memory" if section.on_gpu else "peak memory", "memory"),
-        HOST: ("peak host memory", "host memory"),
-        TIME: ("step time", "time"),
-        REWARD: ("held-out reward", "reward"),
-        GRADIENT_ERROR: ("gradient error", NUMERICAL_ERROR),
-        ENTROPY_ERROR: ("entropy error", NUMERICAL_ERROR),
-    }
-    aims = {canonical(name): aim for name, aim in objectives.items()}
-    idle = set() if section.on_gpu else {HOST}
-    if not any(setting.can_learn for setting in section.settings):
-        idle.add(REWARD)
-    measures = []
-    for name in dict.fromkeys([*(name for name in titles if name not in idle), *aims]):
-        if not section.having(name):
-            continue
-        row = metrics.describe(name)
-        own = clean(name), NUMERICAL_ERROR if row.quantity is metrics.ERROR else clean(name)
-        rises = aims[name] != "minimize" if name in aims else row.better == "higher"
-        limits = noise.of(row.quantity), row.quantity.floor
-        measure = Measure(name, *titles.get(name, own), *limits, -1 if rises else 1, row.unit)
-        measures.append(_estimated(measure, section) if measure.noise is None else measure)
+def measures_of(
+    section: Section, objectives: Mapping[str, str], noise: Noise, design: Design
+) -> dict[str, Measure]:
+    """The usual metrics and the sweep's own, where some setting has them. What a reader would
+    least like to lose comes first."""
+    aims = {comparison.canonical(name): aim for name, aim in objectives.items()}
+    titles = {REWARD: "held-out reward"} | {name: clean(name) for name in aims if name != REWARD}
+    for name, title in (*ERRORS.items(), (TIME, "step time"), (HOST, "peak host memory")):
+        titles.pop(name, None)
+        titles[name] = title
+    titles.pop(MEMORY, None)
+    titles[MEMORY] = "peak GPU memory" if section.on_gpu else "peak memory"
+    idle = {HOST: not section.on_gpu, REWARD: not any(s.can_learn for s in section.settings)}
+    measures = {}
+    for name, title in titles.items():
+        if section.having(name) and (name in aims or not idle.get(name)):
+            row = metrics.describe(name)
+            quantity = metrics.ERROR if name in ERRORS else row.quantity
+            rises = aims[name] != "minimize" if name in aims else row.better == "higher"
+            measure = Measure(name, title, noise.of(quantity), quantity.floor, 1 if rises else -1)
+            by_seeds = measure.noise is None
+            measures[name] = _with_differences(measure, section, design) if by_seeds else measure
     return measures
 
 
-def _estimated(measure: Measure, section: Section) -> Measure:
-    """The baseline is the first of a sweep's named settings. Otherwise it is exact if any setting
-    is, and then the nearest to the defaults."""
-    settings = section.having(measure.name)
-    settings.sort(key=lambda s: (not s.runs[0].listed_first, bool(s.lossy), s.departures))
-    scored_alike = defaultdict(list)
-    for setting in settings:
+def _with_differences(measure: Measure, section: Section, design: Design) -> Measure:
+    """Settings that are scored alike share a baseline."""
+    scored_alike, scores = defaultdict(list), {}
+    for setting in sorted(section.having(measure.name), key=lambda s: s.as_baseline):
         scored_alike[setting.scoring].append(setting)
-    estimates: dict[Setting, Estimate] = {}
-    baselines: dict[Setting, Setting] = {}
-    for group in scored_alike.values():
-        first, *others = (Scores.of(measure.name, s.results) for s in group)
-        estimates |= zip(group, compare(first, others), strict=True)
-        baselines |= dict.fromkeys(group, group[0])
-    return replace(measure, estimates=estimates, baselines=baselines)
+        runs = [(run.spec.seed, run.result.summary) for run in setting.runs]
+        scores[setting] = Scores.of(measure.name, setting.spec, runs)
+    baselines = {setting: group[0] for group in scored_alike.values() for setting in group}
+    differences = {
+        one: BASELINE if one is base else comparison.difference(scores[one], scores[base], design)
+        for one, base in baselines.items()
+    }
+    return replace(measure, scores=scores, baselines=baselines, differences=differences)

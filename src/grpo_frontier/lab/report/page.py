@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import re
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.resources import files
@@ -12,15 +11,14 @@ import jinja2
 
 from grpo_frontier import __version__
 from grpo_frontier.lab.console.terminal import clean
-from grpo_frontier.lab.report import caveats, commands, findings, knobs, summary, table, wording
+from grpo_frontier.lab.report import answer, caveats, commands, table, wording
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.report.plots.sheet import Plot
+from grpo_frontier.lab.report.plots.figure import Plot
 from grpo_frontier.lab.report.sources import Sources
 from grpo_frontier.lab.results.shareable import PAGE_MARK
 
 _ASSETS = files("grpo_frontier.lab.report") / "assets"
-_PIECE = re.compile(r"[^._/]*[._/]|[^._/]+")  # a key may be broken over lines after each
 
 
 def render(
@@ -50,9 +48,9 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"base64": _base64, "counted": wording.count, "pieces": _PIECE.findall}
+    environment.filters |= {"base64": _base64, "counted": wording.count}
     environment.filters |= {"clean": lambda value: clean(str(value))}
-    parts = (caveats, commands, findings, knobs, summary, table, wording)
+    parts = (answer, caveats, commands, table, wording)
     modules = {module.__name__.rpartition(".")[2]: module for module in parts}
     return environment.from_string((_ASSETS / "page.html").read_text("utf-8"), modules)
 

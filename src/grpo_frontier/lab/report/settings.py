@@ -1,6 +1,7 @@
 """Runs that differ only in their seed as one setting, and settings by the hardware they ran on."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,20 +13,13 @@ from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.report.knobs import Knobs, Value
 from grpo_frontier.lab.report.sources import Run
-from grpo_frontier.lab.results.frontier import by_hardware, judged
 from grpo_frontier.lab.results.sweep import MEASURED, NOT_EXACT, Trial
+from grpo_frontier.lab.results.trials import by_hardware, judged
 from grpo_frontier.lab.results.work import NEWER_KEYS, WORK_KEYS
-from grpo_frontier.records import RunResult
 from grpo_frontier.spec import RunSpec
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
-# Rewards compare only where these agree: they choose the held-out prompts and how they are scored.
-_SCORING = (
-    *("task", "task.dataset", "task.subset", "task.path", "task.eval_path", "task.eval_split"),
-    *("task.eval_size", "task.rewards", "task.reward_weights", "eval.temperature"),
-    *("task.split", "task.answer_column", "task.require_finished", "task.free_tokens"),
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +42,6 @@ class Setting:
     @property
     def spec(self) -> RunSpec:
         return self.runs[0].spec
-
-    @property
-    def results(self) -> list[RunResult]:
-        return [run.result for run in self.runs]
 
     @property
     def finished(self) -> bool:
@@ -93,9 +83,9 @@ class Setting:
     def can_learn(self) -> bool:
         return bool(self.spec.train.lr) and self.spec.task.name != "synthetic"
 
-    @property
+    @cached_property
     def scoring(self) -> tuple[Value, ...]:
-        return tuple(self.values.get(key) for key in _SCORING)
+        return knobs.scoring(self.values)
 
     @property
     def tuned(self) -> Knobs:
@@ -106,14 +96,27 @@ class Setting:
         return self.runs[0].trial.at_edge if self.runs[0].trial else []
 
     @property
-    def seconds_a_completion(self) -> float | None:
-        step, train = self.metrics.get("time/step_s"), self.spec.train
-        return step / (train.prompts * train.group_size) if step else None
+    def is_control(self) -> bool:
+        return self.runs[0].is_control
 
     @property
-    def departures(self) -> int:
-        """How many of the keys that vary are not at their default."""
-        return sum(value != knobs.defaults().get(key) for key, value in self.knobs.items())
+    def is_choice_of_fit(self) -> bool:
+        return any(run.is_fit and run.trial and run.trial.frontier for run in self.runs)
+
+    @property
+    def resolution(self) -> float:
+        """The margin that its sweep set out to reach."""
+        asked = (run.sweep.resolution for run in self.runs if run.sweep)
+        return min(filter(None, asked), default=math.inf)
+
+    @property
+    def as_baseline(self) -> tuple[int, ...]:
+        """The lowest is the baseline: first in its sweep, or else exact and near the defaults."""
+        is_first = any(run.is_listed_first for run in self.runs)
+        return self.is_control, not is_first, bool(self.lossy), knobs.departures(self.values)
+
+    def exceeds(self, metric: str, value: float) -> bool:
+        return self.metrics.get(metric, value) > value
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class Section:
     keys: list[str]  # those that vary
     settings: list[Setting]
     runs: list[Run]  # with those that count for no setting
-    has_names: bool  # its sweep listed the settings by name
+    is_fit: bool  # all its runs are the trials of one `fit`
 
     @property
     def on_gpu(self) -> bool:
@@ -185,10 +188,10 @@ class Section:
     def batches_differ(self) -> bool:
         return not {"train.prompts", "train.group_size"}.isdisjoint(self.work_keys)
 
-    def work_of(self, setting: Setting, form: str = "{}") -> str:
-        """What sets its work apart, in that form; nothing where all do the same."""
+    def work_of(self, setting: Setting) -> str:
+        """What sets its work apart; nothing where all do the same."""
         work = {key: setting.trial.work.get(key, NEWER_KEYS.get(key)) for key in self.work_keys}
-        return form.format(knobs.name(work)) if work else ""
+        return knobs.name(work) if work else ""
 
     def having(self, *metrics: str) -> list[Setting]:
         return [s for s in self.settings if all(name in s.metrics for name in metrics)]
@@ -232,24 +235,23 @@ def _section(
     keys = knobs.varying(chosen, typed | {_DATA})
     given = [_given_name(members[0]) for _, members in groups]
     has_names = all(given) and len(set(given)) == len(given)
-    is_one_fit = all(
-        run.levers is not None and run.path.parent == runs[0].path.parent for run in runs
-    )
+    is_one_fit = all(run.is_fit and run.path.parent == runs[0].path.parent for run in runs)
     settings = []
     for values, (_, members), name in zip(chosen, groups, given, strict=True):
         counted = _counted(members)
         constraints = list(dict.fromkeys(item for run in counted for item in run.constraints))
-        results, aims = [run.result for run in counted], counted[0].objectives
+        stored, sweep = counted[0].trial, counted[0].sweep
+        results, aims = [run.result for run in counted], sweep.objectives if sweep else {}
         trial = judged(Trial(next(numbers)), results, aims, constraints)
-        if trial.feasible and counted[0].trial and NOT_EXACT in counted[0].trial.broken:
+        if trial.feasible and stored and NOT_EXACT in stored.broken:
             trial = replace(trial, broken=[NOT_EXACT])
         shown = {key: values[key] for key in keys if key in values}
         naming = shown or {key: values[key] for key in ("head", "entropy", "offload")}
-        if is_one_fit:  # as the fit named it: a preset alone varies many keys
-            naming = counted[0].levers or {}
+        if is_one_fit and stored:  # as the fit named it: a preset alone varies many keys
+            naming = stored.point
         names = (name, name) if has_names else (knobs.name(naming), knobs.label(naming))
         settings.append(Setting(values, shown, *names, counted, trial))
-    return Section(hardware, keys, settings, runs, has_names)
+    return Section(hardware, keys, settings, runs, is_one_fit)
 
 
 def _tuned(run: Run) -> Knobs:
@@ -257,15 +259,16 @@ def _tuned(run: Run) -> Knobs:
 
 
 def _given_name(run: Run) -> str:
-    return clean(str(run.trial.name)) if run.trial and run.trial.setting else ""
+    is_named = run.trial and run.trial.setting
+    return clean(re.sub(r" seed=\d+", "", str(run.trial.name))) if run.trial and is_named else ""
 
 
 def _alike_but_for_the_seed(runs: list[Run]) -> list[tuple[Knobs, list[Run]]]:
     by_values = defaultdict(list)
     for run in runs:
-        by_values[tuple(knobs.values_of(run.spec).items())].append(run)
+        by_values[tuple(knobs.values_of(run.spec).items()), run.is_control].append(run)
     groups = []
-    for values, members in by_values.items():
+    for (values, _), members in by_values.items():
         data = [str(run.result.effective.get(_DATA, "")) for run in members]
         if len(set(filter(None, data))) < 2:
             groups.append((dict(values), members))
@@ -283,4 +286,5 @@ def _counted(runs: list[Run]) -> list[Run]:
     stopped = [run for run in failed if run.result.status in MEASURED]
     ended = [run.trial for run in failed if run.trial]
     finished = [run for run in runs if run.result.status == "ok" and run.trial not in ended]
-    return stopped[-1:] or finished or failed[-1:]
+    once = {(run.spec.seed, str(run.result.summary)): run for run in finished}  # sweeps copy runs
+    return stopped[-1:] or list(once.values()) or failed[-1:]

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.results.comparison import with_curve
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import shareable_result
-from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import CONTROL, SWEEP_FILE, SweepRecord, Trial
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.records.metrics import Summary, describe
 from grpo_frontier.spec import BudgetSpec, RunSpec
@@ -33,15 +34,33 @@ class Run:
     overrides: list[str]  # that run it again; for a trial of `fit`, the training that it stands for
     budget: BudgetSpec  # what it is judged against, which `fit` lifts for its last trial
     constraints: tuple[Constraint, ...] = ()
-    objectives: dict[str, str] = field(default_factory=dict)
     trial: Trial | None = None  # that it is a seed of, as its sweep recorded it
-    listed_first: bool = False  # among its sweep's named settings
-    levers: dict[str, Any] | None = None  # those that `fit` pulled for it
+    sweep: SweepRecord | None = None
 
-    def curves(self) -> dict[int, dict[str, float]]:
+    @property
+    def is_fit(self) -> bool:
+        return bool(self.sweep and self.sweep.sampler == "fit")
+
+    @property
+    def is_control(self) -> bool:
+        return bool(self.sweep and self.trial and self.sweep.control) and self._setting == CONTROL
+
+    @property
+    def is_listed_first(self) -> bool:
+        if self.sweep and self.trial and self.sweep.baseline:
+            return self.trial.key == self.sweep.baseline
+        names = self.sweep.space.get("setting", "") if self.sweep else ""
+        return f"{names},".startswith(f"{literal(self._setting)},")
+
+    @property
+    def _setting(self) -> str | None:
+        return self.trial.setting if self.trial else None
+
+    def curves(self, held_out: bool = False) -> dict[int, dict[str, float]]:
         """Each step's metrics. Without readable events there is no curve, and the rest stands."""
         with suppress(OSError, *_WRONG_SHAPE):
-            steps = RunFolder(self.path).curves()
+            folder = RunFolder(self.path)
+            steps = folder.evaluations() if held_out else folder.curves()
             return {int(step): _numbers(metrics) for step, metrics in steps.items()}
         return {}
 
@@ -52,6 +71,7 @@ class Sources:
     sweeps: list[SweepRecord] = field(default_factory=list)
     unreadable: list[tuple[Path, str]] = field(default_factory=list)
     evaluations: list[Path] = field(default_factory=list)  # left out, as other runs trained
+    elsewhere: list[Trial] = field(default_factory=list)  # known only from their sweep's record
     withheld: int | None = None  # the runs that had text before `shareable` took it out
 
     def shareable(self) -> "Sources":
@@ -119,17 +139,8 @@ def _folders(root: Path) -> Iterator[Path]:
 
 
 def _add_sweep(sources: Sources, folder: Path) -> None:
-    """Only the runs that the sweep lists: the others were attempts that it has made again."""
     with _noting_damage(sources, folder / SWEEP_FILE):
-        record = SweepRecord.read(folder)
-        listed = [(folder / name, trial) for trial in record.trials for name in trial.runs]
-        constraints = tuple(map(Constraint.parse, record.constraints))
-        budget = RunSpec.from_dict({"budget": record.budget}).budget
-        for path, trial in listed:
-            with _noting_damage(sources, path):
-                run = replace(_run(path), constraints=constraints)
-                sources.runs.append(_as_part_of(run, trial, record, budget))
-        sources.sweeps.append(record)
+        add_trials(sources, SweepRecord.read(folder), folder)
         return
     for path in sorted({file.parent for name in _RUN_FILES for file in folder.glob(f"*/{name}")}):
         with _noting_damage(sources, path):
@@ -137,17 +148,41 @@ def _add_sweep(sources: Sources, folder: Path) -> None:
                 sources.runs.append(_run(path))
 
 
-def _as_part_of(run: Run, trial: Trial, record: SweepRecord, budget: BudgetSpec) -> Run:
-    first = f"{record.space.get('setting', '')},".startswith(f"{literal(trial.setting)},")
-    run = replace(run, objectives=record.objectives, trial=trial, listed_first=first)
-    if record.sampler == "fit":
-        run = replace(
-            run, overrides=[*map(str, trial.overrides)], budget=budget, levers=trial.point
-        )
-    if trial.pruned:
-        pruned = replace(run.result, status=cast(Status, "pruned"), message=None, phase=None)
-        run = replace(run, result=pruned)
-    return run
+def add_trials(sources: Sources, record: SweepRecord, folder: Path) -> None:
+    """Only the runs that the sweep lists: the others were attempts that it has made again."""
+    constraints = tuple(map(Constraint.parse, record.constraints))
+    budget = RunSpec.from_dict({"budget": record.budget}).budget
+    for trial in record.trials:
+        runs, paths = [], [folder / name for name in trial.runs]
+        if all(path.is_dir() for path in paths):
+            for path in paths:
+                with _noting_damage(sources, path):
+                    runs.append(_run(path))
+        else:
+            with _noting_damage(sources, paths[0]):
+                runs = _as_recorded(trial, paths)
+                sources.elsewhere.append(trial)
+        for run in runs:
+            if record.sampler == "fit":
+                run = replace(run, overrides=[*map(str, trial.overrides)], budget=budget)
+            if trial.pruned:
+                ended = replace(run.result, status=cast(Status, "pruned"), message=None, phase=None)
+                run = replace(run, result=ended)
+            sources.runs.append(replace(run, constraints=constraints, trial=trial, sweep=record))
+    sources.sweeps.append(record)
+
+
+def _as_recorded(trial: Trial, paths: list[Path]) -> list[Run]:
+    """From `sweep.json` alone, for a trial whose folders are on another machine, or gone."""
+    spec, runs = Composer.open().spec(trial.overrides), []
+    by_seed = trial.summaries if trial.status == "ok" else []
+    for path, (seed, summary) in zip(paths, by_seed or [(spec.seed, trial.summary)], strict=False):
+        own = spec.with_values({"seed": seed})
+        result = RunResult(cast(Status, trial.status), own.to_dict(), _numbers(summary))
+        effective = {"shared_device": trial.shared_device}
+        result = replace(result, phase=trial.phase, hardware=trial.hardware, effective=effective)
+        runs.append(Run(path, own, result, trial.overrides, own.budget))
+    return runs
 
 
 def _run(path: Path) -> Run:
@@ -167,6 +202,8 @@ def _run(path: Path) -> Run:
         versions={name: str(version) for name, version in result.versions.items()},
         notices=[*map(str, result.notices)],
     )
+    with suppress(*_WRONG_SHAPE):  # damaged events cost only the curve
+        result = with_curve(result, folder)
     return Run(path, spec, result, _overrides(folder, spec), spec.budget)
 
 

@@ -1,64 +1,44 @@
-"""What became of each setting and each failed run, and the table of settings as CSV."""
+"""The page's table of settings, and the two CSV files."""
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from grpo_frontier.lab.console.terminal import clean, format_metric
-from grpo_frontier.lab.report import commands, knobs, summary
+from grpo_frontier.lab.report import answer, commands, knobs
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import TIME, Measure
-from grpo_frontier.lab.report.settings import Section, Setting
-from grpo_frontier.lab.report.wording import capital, certainty, gap, listed
-from grpo_frontier.lab.results.comparison import REWARD
-from grpo_frontier.lab.runs.single import ending
+from grpo_frontier.lab.report.measures import ERRORS, MEMORY, TIME, Measure
+from grpo_frontier.lab.report.settings import Setting
+from grpo_frontier.lab.report.wording import capital, count, listed
+from grpo_frontier.lab.results.comparison import CURVE, REWARD
+from grpo_frontier.lab.results.trials import tightest_phase
 
-_Cell = tuple[str, knobs.Value] | None
-_ALSO_SHOWN = (
-    *("reward/area", "eval/pass_at_k", "memory/state_bytes_per_parameter"),
-    *("update/error", "update/kept", "update/cosine"),
-)
+Row = dict[str, knobs.Value]
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
-_UNFINISHED = {"running": "is still running.", "pruned": "was pruned, as its reward lagged."}
 
 
 @dataclass(frozen=True)
-class Column:
-    title: str
-    cells: list[tuple[str, knobs.Value]]  # for each setting, its text and what it sorts by
-    kind: str = "number"
+class Cell:
+    lines: Sequence[str] = ()  # the first is the value, and the others remark on it
+    number: float | None = None  # what it sorts by
 
 
-def columns(analysis: Analysis) -> list[Column]:
-    """Those that follow a setting's number and name. One without any value is left out."""
-    section, found = analysis.section, []
-
-    def add(title: str, cell: Callable[[Setting], _Cell], kind: str = "number") -> None:
-        cells = [cell(setting) or ("", None) for setting in section.settings]
-        if any(text for text, _ in cells):
-            found.append(Column(title, cells, kind))
-
-    add("update", lambda s: (s.exactness, None), "word")
+def columns(analysis: Analysis) -> dict[str, list[Cell]]:
+    """Those that follow a setting's name and outcome. One without any value is left out."""
+    makers: dict[str, Callable[[Setting], Cell]] = {}
+    makers["reward against the baseline"] = partial(_gap, analysis, analysis.reward)
     for measure in analysis.measures.values():
-        add(measure.title, partial(_measured, measure))
-        if measure.name == TIME and section.batches_differ:
-            add("time a completion", lambda s: _metric(TIME, s.seconds_a_completion))
-        if measure.name != REWARD and len(measure.estimates) > 1:
-            add(f"{measure.title} against the baseline", partial(_gap, measure))
-    add("reward against the baseline", partial(_reward_cost, analysis))
-    add("how sure", partial(_certainty, analysis.measures.get(REWARD)), "outcome")
-    for key in dict.fromkeys(key for setting in section.settings for key in setting.tuned):
-        add(f"{clean(key)} (tuned)", partial(_tuned, key))
-    if any(setting.seeds[1:] for setting in section.settings):
-        add("seeds", lambda s: (str(len(s.seeds)), len(s.seeds)) if s.finished else None)
-    for name in (name for name in _ALSO_SHOWN if name not in analysis.measures):
-        add(name, partial(_unranked, name))
-    add("outcome", lambda s: (outcome(analysis, s), None), "outcome")
-    for key in [] if section.has_names else section.keys:
-        add(key, partial(_knob, key), "word")
-    return found
+        if measure.name not in ERRORS:
+            makers[measure.title] = partial(_measured, analysis, measure)
+        if measure is not analysis.reward and measure.differences:
+            makers[f"{measure.title} against the baseline"] = partial(_gap, analysis, measure)
+    found = {title: [*map(make, analysis.section.settings)] for title, make in makers.items()}
+    caused = [answer.errors(analysis, setting) for setting in analysis.section.settings]
+    found["error that it causes"] = [Cell(["; ".join(said)] * bool(said)) for said in caused]
+    return {title: cells for title, cells in found.items() if any(cell.lines for cell in cells)}
 
 
 def outcome(analysis: Analysis, setting: Setting) -> str:
@@ -67,114 +47,102 @@ def outcome(analysis: Analysis, setting: Setting) -> str:
         return clean(f"Did not fit ({trial.phase})") if trial.phase else "Did not fit"
     if not setting.finished:
         return clean(capital(trial.status))
-    if setting.is_offered:
-        return summary.OFFERED
-    if trial.broken:
+    if trial.broken and not setting.is_offered:
         return clean(f"Fails on {listed(trial.broken)}")
-    if len(analysis.section.feasible) == 1:
-        return "Finished"
-    said, close = [summary.honours(analysis, setting)], analysis.within_noise_of(setting)
-    if winner := analysis.beaten.get(setting):
-        said.append(f"beaten by #{winner.number}{' within the noise' if close else ''}")
-    elif close:
-        said.append(f"ahead of #{close.number} only within the noise")
-    return capital(", ".join(filter(None, said)))
+    if setting.is_control:
+        return "The baseline on other seeds"
+    if not (winner := analysis.beaten.get(setting)):
+        return answer.role(analysis, setting)
+    if gains := analysis.gains(winner, setting):
+        return f"Beaten by #{winner.number} in {listed(measure.title for measure in gains)}"
+    return f"Not known to be better than #{winner.number}"
 
 
-def _metric(name: str, value: float | None) -> _Cell:
-    return None if value is None else (format_metric(name, value), value)
+def _gap(analysis: Analysis, measure: Measure | None, setting: Setting) -> Cell:
+    found = measure.differences.get(setting) if measure else None
+    gap = found.last.gap if found else None
+    return Cell(answer.against_baseline(analysis, measure, setting), gap)
 
 
-def _measured(measure: Measure, setting: Setting) -> _Cell:
-    return (measure.show(setting), measure.of(setting)) if measure.name in setting.metrics else None
+def _measured(analysis: Analysis, measure: Measure, setting: Setting) -> Cell:
+    if measure.name not in setting.metrics:
+        return Cell()
+    lines, train = [measure.show(setting)], setting.spec.train
+    if measure.name == MEMORY:
+        lines.append(f"in {tightest_phase(setting.trial)}")
+    elif measure.name == REWARD:
+        lines.append(count(len(setting.seeds), "seed"))
+    elif measure.name == TIME and analysis.section.batches_differ:
+        each = format_metric(TIME, measure.of(setting) / (train.prompts * train.group_size))
+        lines.append(f"{each}{'*' * bool(setting.time_doubt)} a completion")
+    return Cell(lines, measure.of(setting))
 
 
-def _gap(measure: Measure, setting: Setting) -> _Cell:
-    estimate = measure.estimates.get(setting)
-    return (gap(measure, setting), estimate.gap) if estimate else None
-
-
-def _reward_cost(analysis: Analysis, setting: Setting) -> _Cell:
-    reward = analysis.measures.get(REWARD)
-    known = _gap(reward, setting) if reward else None
-    return known or ((summary.NOT_MEASURED, None) if setting.lossy and setting.finished else None)
-
-
-def _certainty(reward: Measure | None, setting: Setting) -> _Cell:
-    return (certainty(reward, setting), None) if reward and setting in reward.estimates else None
-
-
-def _unranked(name: str, setting: Setting) -> _Cell:
-    return _metric(name, setting.metrics.get(name))
-
-
-def _knob(key: str, setting: Setting) -> _Cell:
-    return (knobs.text(setting.knobs[key]), setting.knobs[key]) if key in setting.knobs else None
-
-
-def _tuned(key: str, setting: Setting) -> _Cell:
-    if key not in setting.tuned:
-        return None
-    edge = " (at the edge)" if key in setting.at_edge else ""
-    return knobs.text(setting.tuned[key]) + edge, setting.tuned[key]
-
-
-def failures(section: Section) -> Iterator[tuple[str, str, str]]:
-    """The name, the reason and the folder of each run that did not finish."""
-    seeded = len({run.spec.seed for run in section.runs}) > 1
-    for run in section.runs:
-        if (end := run.result).status != "ok":
-            values = knobs.values_of(run.spec)
-            naming = {key: values[key] for key in section.keys if key in values}
-            naming |= {"seed": run.spec.seed} if seeded else {}
-            how = _UNFINISHED.get(end.status) or ending(end.status, end.phase, end.message)
-            name = knobs.name(naming) if naming else section.settings[0].name
-            if section.has_names and run.trial:
-                name = clean(f"{run.trial.name}{f' seed={run.spec.seed}' if seeded else ''}")
-            yield name, clean(f"It {how}"), clean(run.path.resolve().name)
-
-
-def as_csv(analyses: Sequence[Analysis]) -> str:
+def settings_csv(analyses: Sequence[Analysis]) -> bytes:
     """A row for each setting, with every metric of its summary, unrounded."""
-    keys = [key for item in analyses for key in item.section.keys]
-    tuned = [key for item in analyses for s in item.section.settings for key in s.tuned]
-    keys = list(dict.fromkeys([*keys, *tuned]))
-    measured = {name for item in analyses for s in item.section.settings for name in s.metrics}
-    metrics = list(dict.fromkeys([*(n for a in analyses for n in a.measures), *sorted(measured)]))
-    header = ["number", *keys, "status", "outcome", "seeds", *metrics]
-    header += ["shared_device", "hardware", "command", "folders", "name", "update", "frontier"]
-    header += ["at_edge", "reward_baseline", "reward_difference", "reward_margin"]
-    rows: list[list[knobs.Value]] = [[*header]]
-    for analysis in analyses:
-        machine, reward = analysis.section.machine, analysis.measures.get(REWARD)
-        for setting in analysis.section.settings:
-            against: list[knobs.Value] = [None] * 3
-            if reward and (estimate := reward.estimates.get(setting)):
-                margin = estimate.gap_margin if estimate.can_tell else None
-                against = [reward.baselines[setting].number, estimate.gap, margin or None]
-            rows.append(
-                [
-                    setting.number,
-                    *((setting.knobs | setting.tuned).get(key) for key in keys),
-                    setting.trial.status,
-                    outcome(analysis, setting),
-                    len(setting.seeds),
-                    *(setting.metrics.get(name) for name in metrics),
-                    setting.trial.shared_device,
-                    machine,
-                    commands.again(setting),
-                    " ".join(run.path.resolve().name for run in setting.runs),
-                    setting.name,
-                    setting.exactness,
-                    analysis.state_of(setting) == "standing",
-                    " ".join(setting.at_edge),
-                    *against,
-                ]
-            )
-    text = io.StringIO()
+    settings = [(item, setting) for item in analyses for setting in item.section.settings]
+    keys = [key for item, s in settings for key in (*item.section.keys, *s.tuned)]
+    names = [name for item in analyses for name in item.measures]
+    names += sorted({name for _, setting in settings for name in setting.metrics})
+    keys, names = list(dict.fromkeys(keys)), list(dict.fromkeys(names))
+    return _csv(
+        {
+            "number": setting.number,
+            **{key: (setting.knobs | setting.tuned).get(key) for key in keys},
+            "status": setting.trial.status,
+            "outcome": outcome(analysis, setting),
+            "seeds": len(setting.seeds),
+            **{name: setting.metrics.get(name) for name in names},
+            "shared_device": setting.trial.shared_device,
+            "hardware": analysis.section.machine,
+            "command": commands.again(setting),
+            "folders": " ".join(run.path.resolve().name for run in setting.runs),
+            "name": setting.name,
+            "update": setting.exactness,
+            "frontier": setting in analysis.frontier,
+            "at_edge": " ".join(setting.at_edge),
+            **_reward_columns(analysis.reward, setting),
+        }
+        for analysis, setting in settings
+    )
+
+
+def runs_csv(analyses: Sequence[Analysis]) -> bytes:
+    """A row for each run, with all that its setting's intervals rest on."""
+    names = (MEMORY, TIME, answer.START, REWARD, CURVE, "eval/reward_se", "eval/prompts")
+    return _csv(
+        {
+            "number": setting.number,
+            "name": setting.name,
+            "seed": run.spec.seed,
+            "status": run.result.status,
+            **{name: run.result.summary.get(name) for name in names},
+        }
+        for analysis in analyses
+        for setting in analysis.section.settings
+        for run in setting.runs
+    )
+
+
+def _reward_columns(reward: Measure | None, setting: Setting) -> Row:
+    row: Row = dict.fromkeys(["reward_baseline", "reward_difference", "reward_margin"])
+    row |= dict.fromkeys(["curve_difference", "curve_margin", "reward_verdict"])
+    if reward and (found := reward.differences.get(setting)):
+        row["reward_baseline"] = (base := reward.baselines[setting]).number
+        row["reward_verdict"] = None if setting is base else reward.verdict(setting).value
+        for name, interval in ("reward", found.last), ("curve", found.curve):
+            if interval:
+                row[f"{name}_difference"] = interval.gap
+                row[f"{name}_margin"] = interval.margin if 0 < interval.margin < math.inf else None
+    return row
+
+
+def _csv(rows: Iterable[Row]) -> bytes:
+    text, rows = io.StringIO(), list(rows)
     # Text is always quoted, so that a spreadsheet that splits at semicolons cannot split it.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in rows)
-    return text.getvalue()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(_inert, cells) for cells in (rows[0], *(row.values() for row in rows)))
+    return text.getvalue().encode("utf-8-sig")  # without the mark, Excel guesses a code page
 
 
 def _inert(value: knobs.Value) -> knobs.Value:

@@ -9,14 +9,15 @@ from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.report import caveats, page, plots, sources, table
 from grpo_frontier.lab.report.analysis import Analysis, analyses
+from grpo_frontier.lab.report.answer import say_answer
 from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.report.terminal_answer import say_answer
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.records.files import replace_file
 
 PAGE_FILE = "report.html"
-_OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")
+# A report removes the plots that it no longer draws, those of earlier versions too.
+_OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)}|mattered)(-\d+)?\.png")
 _MOST_NAMED = 5  # unreadable folders, in the terminal
 
 
@@ -40,9 +41,7 @@ def report(
     for caveat in caveats.of_sources(found):
         terminal.note(caveat)
     for analysis in parts:
-        if len(parts) > 1:
-            terminal.say(f"On {analysis.section.machine}:", "bold")
-        say_answer(analysis)
+        say_answer(analysis, len(parts) > 1)
     terminal.say(f"Read the report:  {target / PAGE_FILE}")
     return 0
 
@@ -57,9 +56,8 @@ def _write(found: sources.Sources, folder: Path, noise: Noise) -> list[Analysis]
     """All files lie directly in `folder`, so those of a sweep become its artifacts in MLflow."""
     analysed = analyses(found, noise)
     parts = [(analysis, plots.draw(analysis)) for analysis in analysed]
-    csv = table.as_csv(analysed).encode("utf-8-sig")  # without the mark, Excel guesses a code page
-
-    files = {"report.csv": csv}
+    csv = table.settings_csv(analysed)
+    files = {"report.csv": csv, "report-runs.csv": table.runs_csv(analysed)}
     for number, (_, drawn) in enumerate(parts, 1):
         suffix = f"-{number}" if len(parts) > 1 else ""
         files |= {f"report-{plot.name}{suffix}.png": plot.png for plot in drawn}

@@ -11,6 +11,7 @@ from grpo_frontier.records import FORMAT, RunResult, write_json
 SWEEP_FILE = "sweep.json"
 MEASURED = ("ok", "oom", "timeout", "diverged")  # running it again would say the same
 NOT_EXACT = "it is lossy"  # in `Trial.broken`: a fit measured it, and leaves the choice to the user
+CONTROL = "control"
 PREDICTED = "predicted"  # as a status: it was skipped, as it was predicted far above the budget
 JOB_TIMEOUT = "The job reached its time limit. Raise hydra.launcher.timeout_min, and run it again."
 
@@ -27,7 +28,9 @@ class Trial:
     overrides: list[str] = field(default_factory=list)  # on conf/config.yaml, to run it alone
     runs: dict[str, str] = field(default_factory=dict)  # folder in the sweep's: its run.json id
     summary: dict[str, float] = field(default_factory=dict)  # the mean over seeds
-    by_seed: dict[str, list[float]] = field(default_factory=dict)  # of each objective
+    by_seed: dict[str, list[float]] = field(
+        default_factory=dict
+    )  # of objectives and held-out reward
     broken: list[str] = field(default_factory=list)  # constraints not met, metrics not measured
     phase: str | None = None
     message: str | None = None
@@ -42,6 +45,7 @@ class Trial:
     predicted: dict[str, float] = field(default_factory=dict)  # never mixed into `summary`
     slower_kernels: list[str] = field(default_factory=list)  # than its device's fastest
     chosen: dict[str, Any] | None = None  # by preset=auto
+    seeds: list[int] = field(default_factory=list)  # in the order of `runs` and `by_seed`
 
     @property
     def feasible(self) -> bool:
@@ -51,6 +55,14 @@ class Trial:
     def folders(self) -> list[str]:
         """Of all its runs, those made only for tuning included."""
         return [*(name for entry in self.tuning for name in entry["runs"]), *self.runs]
+
+    @property
+    def summaries(self) -> list[tuple[int, dict[str, float]]]:
+        """Each seed, with its own values where they were kept, and otherwise the means."""
+        return [
+            (seed, self.summary | {name: values[place] for name, values in self.by_seed.items()})
+            for place, seed in enumerate(self.seeds)
+        ]
 
     @property
     def pruned(self) -> bool:
@@ -87,9 +99,20 @@ class SweepRecord:
     options: dict[str, str] = field(default_factory=dict)  # a digest of each swept group option
     format: int = FORMAT
     tune: list[str] = field(default_factory=list)  # keys whose best value stands for each setting
-    tune_runs: int | None = None  # the most runs for tuning one key of one setting
+    tune_runs: int | None = None  # the most values tried for one key of one setting
     commits: dict[str, str] = field(default_factory=dict)  # of each model and data set on the hub
     question: str | None = None  # the name that it would have without commits and imported modules
+    tune_seeds: int = 1  # that each of those values runs on
+    control: bool = False  # whether the named setting `CONTROL` is the first one on other seeds
+    planned: int = 0  # the settings of its whole grid, of which `trials` may be a part
+    resolution: float | None = None
+    max_seeds: int | None = None  # with a resolution, for one setting
+    baseline: str | None = None  # with a resolution, the key of the trial that it compared with
+
+    @property
+    def looks(self) -> range:
+        """The numbers of seeds at which a setting may have been stopped."""
+        return range(len(self.seeds), (self.max_seeds or 0) + 1)
 
     def write(self, folder: Path) -> None:
         write_json(folder / SWEEP_FILE, asdict(self))

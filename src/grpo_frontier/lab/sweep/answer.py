@@ -1,20 +1,16 @@
 """What a sweep tells the user after each trial, and at the end."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.predict.remedies import Remedies
-from grpo_frontier.lab.report import sources, terminal_answer
-from grpo_frontier.lab.report.analysis import Analysis, analyses
-from grpo_frontier.lab.report.measures import canonical
-from grpo_frontier.lab.report.noise import Noise
-from grpo_frontier.lab.report.wording import some
-from grpo_frontier.lab.results.frontier import by_hardware
+from grpo_frontier.lab.report.analysis import Analysis
+from grpo_frontier.lab.report.answer import against_baseline, say_answer
+from grpo_frontier.lab.report.wording import count, some
 from grpo_frontier.lab.results.sweep import NOT_EXACT, PREDICTED, SweepRecord, Trial
+from grpo_frontier.lab.results.trials import by_hardware
 from grpo_frontier.lab.runs.single import ending
 from grpo_frontier.lab.sweep.fit.answer import no_gpu_measured, show_fastest, show_what_is_left
 from grpo_frontier.lab.sweep.tuning import SCORE
@@ -25,6 +21,7 @@ _USUAL_METRICS = ("memory/peak_mib", "time/step_s", "entropy/error_mean", "rewar
 
 def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, reused: bool) -> None:
     position = f"[{done}/{total}]" if total else f"[{done}]"
+    position = f"[{count(len(trial.runs), 'seed')}]" if record.resolution else position
     if trial.status == "ok":
         names = [name for name in _columns(record) if name in trial.summary]
         outcome = ", ".join(f"{name} {format_metric(name, trial.summary[name])}" for name in names)
@@ -38,47 +35,35 @@ def announce(trial: Trial, done: int, total: int | None, record: SweepRecord, re
     say(f"{position} {trial.name}: {outcome}{remark}")
 
 
-def show(record: SweepRecord, folder: Path, page: Path | None, remedies: Remedies | None) -> None:
+def show(
+    record: SweepRecord,
+    analysed: list[Analysis],
+    folder: Path,
+    page: Path | None,
+    remedies: Remedies | None,
+) -> None:
     say()
     if caveat := no_gpu_measured(record, remedies):
         say(f"{caveat}\n", "bold yellow")
-    analysed: list[Analysis] = []  # by the report's rules, so that the two give the same intervals
-    if record.sampler != "fit":
-        with suppress(BadInput):  # there is no run yet, or they all lie on other machines
-            analysed = analyses(sources.read([folder]), Noise())
     _tuned_values(record)
     _tables(record, analysed)
     _crashes(record, folder)
-    _verdict(record, remedies)
-    for analysis in analysed if record.status == "ok" else ():
-        terminal_answer.say_comparisons(analysis, len(analysed) > 1)
+    if record.status == "interrupted":
+        say("Interrupted. The same command continues it.", "bold red")
+    elif record.sampler != "fit":
+        for analysis in analysed:
+            say_answer(analysis, len(analysed) > 1)
+        if not analysed:
+            say("No run finished.", "bold red")
+    elif best := next((trial for trial in record.trials if trial.frontier), None):
+        show_fastest(record, best)
+    else:
+        show_what_is_left(record.trials, remedies)
     if page:
         say(f"Read the report:   {page}")
     elif any(trial.runs for trial in record.trials):
         say(f"Make a report:     {terminal.command('report', str(folder))}")
     say(f"Compare the runs:  {ui_command(folder.parents[1])}")
-
-
-def _verdict(record: SweepRecord, remedies: Remedies | None) -> None:
-    frontier = [trial for trial in record.trials if trial.frontier]
-    for name, direction in reversed(record.objectives.items()):
-        frontier.sort(key=lambda trial: trial.summary[name], reverse=direction == "maximize")
-    if record.status == "interrupted":
-        say("Interrupted. The same command continues it.", "bold red")
-    elif record.sampler == "fit" and frontier:
-        show_fastest(record, frontier[0])
-    elif record.sampler == "fit":
-        show_what_is_left(record.trials, remedies)
-    elif frontier:
-        aims = ", ".join(f"{direction} {name}" for name, direction in record.objectives.items())
-        say(f"The frontier ({aims}):", "bold green")
-        for trial in frontier:
-            say(f"  {terminal.command('run', *trial.overrides)}")
-        if len(record.objectives) > 1 and len(frontier) > 1:
-            say("Noise can put a setting on this list. The report says where it did.")
-    elif record.status != "ok":
-        finished = any(trial.status == "ok" for trial in record.trials)
-        say("No setting met the constraints." if finished else "No run finished.", "bold red")
 
 
 def _tuned_values(record: SweepRecord) -> None:
@@ -107,24 +92,25 @@ def _tables(record: SweepRecord, analysed: list[Analysis]) -> None:
     kinds = by_hardware(record.trials, lambda trial: trial.hardware)
     names = _columns(record)
     header = ["setting", "status", *(name.replace("/", "/\n", 1) for name in names)]
-    with_margins = {
-        (setting.runs[0].trial.number, name): measure.show(setting)
+    gaps = {
+        run.trial.number: ", ".join(against_baseline(analysis, analysis.reward, setting)[:2])
         for analysis in analysed
-        for name, measure in analysis.measures.items()
-        for setting in measure.estimates
-        if len(record.seeds) > 1 and setting.runs[0].trial
+        for setting in analysis.section.finished
+        for run in setting.runs
+        if run.trial and record.seeds[1:]
     }
+    has_gaps = any(gaps.values())
+    header += ["seeds", "reward against\nthe baseline"] * has_gaps
 
-    def cell(trial: Trial, name: str) -> str:
-        if trial.status != "ok":  # the metrics of a run that stopped early would mislead
-            return "-"
-        plain = format_metric(name, trial.summary.get(name))
-        return with_margins.get((trial.number, canonical(name)), plain)
+    def cells(trial: Trial) -> list[str]:
+        summary = trial.summary if trial.status == "ok" else {}  # those of a part would mislead
+        against = [str(len(trial.runs)), gaps.get(trial.number, "-")] * has_gaps
+        return [*(format_metric(name, summary.get(name)) for name in names), *against]
 
     for kind, here in kinds:
         if len(kinds) > 1:
             say(f"On {', '.join(f'{key} {value}' for key, value in kind.items())}:", "bold")
-        rows = [[t.name, _status(t), *(cell(t, name) for name in names)] for t in here]
+        rows = [[t.name, _status(t), *cells(t)] for t in here]
         terminal.table(header, rows, text_columns=2)
         say()
     if any(trial.shared_device for trial in record.trials):
@@ -133,9 +119,8 @@ def _tables(record: SweepRecord, analysed: list[Analysis]) -> None:
         slow = [str(trial.name) for trial in record.trials if kernel in trial.slower_kernels]
         which = "Every setting" if len(slow) == len(record.trials) else some(slow)
         say(f"† {which} took a slower kernel: {kernel}.")
-    if len(record.seeds) > 1:
-        interval = "; ± is a 95% interval" if with_margins else ""
-        say(f"Metrics are means over {len(record.seeds)} seeds{interval}.")
+    if record.seeds[1:]:
+        say(f"Metrics are means over the seeds{'; ± is a 95% interval' * has_gaps}.")
 
 
 def _status(trial: Trial) -> str:

@@ -156,7 +156,8 @@ def _changes(old: SweepRecord, new: SweepRecord) -> list[str]:
         before, after = old.space.get(key, "not swept"), new.space.get(key, "not swept")
         if before != after:
             changes.append(f"{key} was {before} and is now {after}")
-    for name in ("sampler", "objectives", "constraints", "seeds", "tune", "tune_runs"):
+    tuning, seeds = ("tune", "tune_runs", "tune_seeds"), ("seeds", "resolution", "max_seeds")
+    for name in ("sampler", "objectives", "constraints", *seeds, *tuning):
         if getattr(old, name) != getattr(new, name):
             changes.append(f"{name}: {getattr(old, name)} became {getattr(new, name)}")
     outcome = "This is a new sweep. It takes over only runs that it would repeat exactly."

@@ -21,7 +21,8 @@ def forecast(plan: Plan, archive: Archive) -> str | None:
         runs = ((plan.total or 0) - len(done)) * max(1, len(plan.seeds))
         return check(plan.examples, runs, archive.path)
     points = [point for key, point in list(plan.grid.items())[: plan.total] if key not in done]
-    specs = [plan.run_spec(overrides) for point in points for overrides in plan.runs(point)]
+    most = plan.settings.max_seeds if plan.settings.resolution else None
+    specs = [plan.run_spec(words) for point in points for words in plan.runs(point, count=most)]
     specs = [spec for spec in specs if not archive.measured(spec)]
     return check(specs, len(specs), archive.path)
 

@@ -3,7 +3,7 @@
 import difflib
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,10 @@ from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.progress import Board
 from grpo_frontier.lab.console.time_left import in_words, sweep_seconds_left
+from grpo_frontier.lab.report.analysis import Analysis, analyses
+from grpo_frontier.lab.report.noise import Noise
+from grpo_frontier.lab.report.sources import Sources, add_trials
+from grpo_frontier.lab.report.wording import count
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.runs.process import POLL_S
 from grpo_frontier.lab.sweep import answer, disk, introduction
@@ -27,6 +31,7 @@ from grpo_frontier.lab.sweep.launchers import Dispatcher
 from grpo_frontier.lab.sweep.naming import first_record
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.predictions import TrialPredictions
+from grpo_frontier.lab.sweep.resolution import standing
 from grpo_frontier.lab.sweep.running import RunningTrial, SweepContext
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
@@ -61,14 +66,26 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
                     status = _Sweep(sweep, predictions).run(forecast)
             finally:
                 archive.save(archive.record.trials, status)
+            analysed = _compared(archive)
             has_runs = any(trial.runs for trial in archive.record.trials)
             page = _report(archive.path) if has_runs and status != "interrupted" else None
             tracker.finish(archive.path)  # after the report, which it attaches to the parent run
-    answer.show(archive.record, archive.path, page, predictions.remedies)
+    answer.show(archive.record, analysed, archive.path, page, predictions.remedies)
     if settings.is_search:
         terminal.say(f"Optuna study {archive.record.name}:  {database.url}")
     code = {"ok": 0, "interrupted": interrupt.EXIT_CODE}.get(status, 1)
     return Outcome(code, asdict(archive.record) | {"folder": str(archive.path.absolute())})
+
+
+def _compared(archive: Archive) -> list[Analysis]:
+    """Mark the frontier in the record, by the comparison that the report makes."""
+    found, record = Sources(), archive.record
+    add_trials(found, record, archive.path)
+    analysed = analyses(found, Noise())
+    runs = (run for analysis in analysed for setting in analysis.frontier for run in setting.runs)
+    on = {run.trial.number for run in runs if run.trial}
+    archive.save([replace(t, frontier=t.number in on) for t in record.trials], record.status)
+    return analysed
 
 
 def _report(folder: Path) -> Path | None:
@@ -89,6 +106,8 @@ class _Sweep:
         self._active: list[RunningTrial] = []
         self._done = 0
         self._durations: list[float] = []  # of the trials that this process ran
+        self._workers = 0  # that those started
+        self._runs_left = 0, 0  # with a resolution: those that are likely, and the most
         self._slots = sweep.dispatcher.slots(plan.composer.values(plan.fixed)["train.processes"])
 
     def run(self, forecast: str | None) -> str:
@@ -104,7 +123,8 @@ class _Sweep:
                 self._mirror(folder)
         introduction.show(sweep.plan, sweep.archive, self._done, forecast)
         self._work()
-        is_met = any(trial.feasible for trial in self._save())
+        self._save()
+        is_met = any(trial.feasible for trial in sweep.archive.record.trials)
         return "interrupted" if sweep.signals.count else "ok" if is_met else "failed"
 
     def _work(self) -> None:
@@ -148,14 +168,20 @@ class _Sweep:
 
     def _save(self) -> list[Trial]:
         study, archive = self._sweep.study, self._sweep.archive
-        trials = [study.with_message(trial) for trial in current(study.trials())]
-        archive.save(self._sweep.plan.with_frontier(trials, archive.path))
-        self._done = sum(t.status != "running" for t in self._search.settled(trials).values())
+        stored, resolution = study.trials(), self._search.resolution
+        trials = current(stored)
+        kept = [*map(study.with_message, standing(stored) if resolution else trials)]
+        archive.save(self._sweep.plan.with_choice(kept, archive.path))
+        self._done = sum(t.status != "running" for t in self._search.settled(stored).values())
+        self._runs_left = resolution.runs_left(stored) if resolution else (0, 0)
         return trials
 
     def _seconds_left(self) -> float | None:
         if not self._sweep.plan.total or self._sweep.signals.count:
             return None
+        if self._search.resolution:
+            seconds = self._runs_left[0] * sum(self._durations) / self._slots
+            return seconds / self._workers if seconds else None
         running = [time.monotonic() - trial.began for trial in self._active]
         left = self._sweep.plan.total - self._done
         return sweep_seconds_left(self._durations, running, left, self._slots)
@@ -163,13 +189,20 @@ class _Sweep:
     def _finished(self, trial: Trial, running: RunningTrial) -> None:
         sweep = self._sweep
         self._active.remove(running)
-        if not running.reused:
+        if running.workers:
+            self._workers += running.workers
             self._durations.append(time.monotonic() - running.began)
         measured = {name for other in self._save() for name in other.summary}
         if caveat := no_gpu_measured(sweep.archive.record):
             sweep.board.note_once(caveat)
-        answer.announce(trial, self._done, sweep.plan.total, sweep.archive.record, running.reused)
-        if (left := in_words(self._seconds_left())) and not terminal.can_redraw():
+        answer.announce(
+            trial, self._done, sweep.plan.total, sweep.archive.record, not running.workers
+        )
+        left, (likely, most) = in_words(self._seconds_left()), self._runs_left
+        if likely and not sweep.signals.count:
+            time_left = f", with {left}" if left else ""
+            terminal.say(f"  Likely {count(likely, 'more run')}{time_left}; at most {most}.")
+        elif left and not terminal.can_redraw():
             terminal.say(f"The sweep has {left}.")
         sweep.dispatcher.check_launcher()
         # Only a finished run says which metrics there are, and so whether one was mistyped.

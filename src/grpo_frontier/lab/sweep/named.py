@@ -8,6 +8,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal, parse, written
 from grpo_frontier.lab.config.space import Dimension, Point, choice
+from grpo_frontier.lab.results.sweep import CONTROL
 from grpo_frontier.spec import flatten
 
 SETTING = "setting"  # the dimension's key; its values are the names
@@ -21,6 +22,16 @@ def read(given: Any) -> dict[str, list[str]]:
             "hydra.sweeper.compare must map names to overrides, as in `LoRA: [lora=r16]`."
         )
     return {str(name): _overrides(str(name), value) for name, value in given.items()}
+
+
+def with_control(named: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """The first setting once more. The plan gives it other seeds."""
+    if not named or CONTROL in named:
+        raise BadInput(
+            "hydra.sweeper.control=true repeats the first of hydra.sweeper.compare on other seeds, "
+            f"as {CONTROL}. Name at least one setting there, and none {CONTROL}."
+        )
+    return {**named, CONTROL: next(iter(named.values()))}
 
 
 def dimension(

@@ -27,7 +27,11 @@ def first_record(plan: Plan) -> SweepRecord:
     chosen, options = distinguishing(expanded(settings)), _option_digests(plan)
     asked = [title, sweeper.sampler, chosen, space, aims, constraints, plan.seeds]
     how, digests = [sweeper.sampler_seed, sweeper.may_prune], list(plan.own_data.values())
-    tuning = [sweeper.tune, sweeper.tune_runs] if sweeper.tune else []
+    tuning: list[Any] = [sweeper.tune, sweeper.tune_runs] if sweeper.tune else []
+    tuning += [sweeper.tune_seeds] if sweeper.tune and sweeper.tune_seeds > 1 else []
+    newer: dict[str, Any] = {"untuned": sweeper.untuned, "control": sweeper.control}
+    newer |= {"resolution": sweeper.resolution and [sweeper.resolution, sweeper.max_seeds]}
+    tuning += [newer] if any(newer.values()) else []
     question = f"{slug(title)}-{short_hash([asked, how, digests, options, *tuning])[:8]}"
     commits = hub.current_commits(plan.examples)
     indirect = [digest for name, digest in plan.data.items() if name not in plan.own_data]
@@ -51,6 +55,12 @@ def first_record(plan: Plan) -> SweepRecord:
         options=options,
         tune=sweeper.tune,
         tune_runs=sweeper.tune_runs if sweeper.tune else None,
+        tune_seeds=sweeper.tune_seeds if sweeper.tune else 1,
+        control=sweeper.control,
+        planned=plan.planned,
+        resolution=sweeper.resolution,
+        max_seeds=sweeper.max_seeds if sweeper.resolution else None,
+        baseline=plan.baseline,
     )
 
 

@@ -17,9 +17,9 @@ from grpo_frontier.lab.config.inputs import changed_files, identity
 from grpo_frontier.lab.config.overrides import last_of_each, parse
 from grpo_frontier.lab.config.space import Dimension, Point, as_overrides, grid_size
 from grpo_frontier.lab.results.constraints import Constraint
-from grpo_frontier.lab.results.frontier import judged, with_frontier
 from grpo_frontier.lab.results.labels import name_from
-from grpo_frontier.lab.results.sweep import Trial, is_measured
+from grpo_frontier.lab.results.sweep import CONTROL, Trial, is_measured
+from grpo_frontier.lab.results.trials import judged
 from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunResult
@@ -28,6 +28,7 @@ from grpo_frontier.spec import RunSpec, limits
 DEFAULT_TRIALS = 20
 PATHS = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
 _KEEP = "train.keep_checkpoint"
+_APART = 1000  # a control's seeds from the others
 
 Settled = dict[str | None, Trial]  # by key, the trials that are done or in hand
 
@@ -44,6 +45,8 @@ class Plan:
     skipped: list[str] = field(default_factory=list)  # why a grid with objectives omits a point
     data: dict[str, str] = field(default_factory=dict)  # a digest of each input file
     own_data: dict[str, str] = field(default_factory=dict)  # of those that the settings name
+    baseline: str | None = None  # its key, where a resolution or a part of the grid needs it
+    planned: int = 0  # the grid's size then, before hydra.sweeper.only
     keeps_weights: ClassVar[bool] = True  # whether the runs' models and checkpoints are of use
 
     @functools.cached_property  # it may hold the time, as ${now:%H%M%S}
@@ -98,10 +101,26 @@ class Plan:
         """Overrides that run a point on its own."""
         return self.composer.on_base(self.overrides(point))
 
-    def runs(self, point: Point, between: Sequence[str] = ()) -> list[list[str]]:
+    def seeds_of(self, point: Point, count: int | None = None) -> list[int]:
+        """The sweep's own seeds, and after them the lowest others, up to `count`."""
+        others = (seed for seed in itertools.count() if seed not in self.seeds)
+        seeds = list(
+            itertools.islice(itertools.chain(self.seeds, others), count or len(self.seeds))
+        )
+        if not self.is_control(point):
+            return seeds
+        highest = max(*self.seeds, self.settings.max_seeds - 1)
+        return [seed + _APART * (1 + highest // _APART) for seed in seeds]
+
+    def runs(
+        self, point: Point, between: Sequence[str] = (), count: int | None = None
+    ) -> list[list[str]]:
         """The overrides of each run that measures a point."""
         overrides = self.overrides(point, between)
-        return [[*overrides, f"seed={seed}"] for seed in self.seeds] or [overrides]
+        return [[*overrides, f"seed={s}"] for s in self.seeds_of(point, count)] or [overrides]
+
+    def is_control(self, point: Point) -> bool:
+        return self.settings.control and point.get(named.SETTING) == CONTROL
 
     def spec(self, point: Point) -> RunSpec:
         return self.composer.spec(self.runs(point)[0])
@@ -161,8 +180,9 @@ class Plan:
     def judged(self, trial: Trial, results: Sequence[RunResult]) -> Trial:
         return judged(trial, results, self.settings.objectives, self.constraints)
 
-    def with_frontier(self, trials: Sequence[Trial], folder: Path) -> list[Trial]:
-        return with_frontier(trials, self.settings.objectives)
+    def with_choice(self, trials: Sequence[Trial], folder: Path) -> list[Trial]:
+        """A fit marks its choice. Other sweeps leave the frontier to the report's comparison."""
+        return list(trials)
 
     def stands(self, trial: Trial) -> bool:
         """Whether the trial has a result that running the command again accepts."""

@@ -10,11 +10,12 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints, identity, own_fingerprints
 from grpo_frontier.lab.config.overrides import parse
 from grpo_frontier.lab.config.space import Point, as_overrides, check_grid, split
+from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.results.constraints import Constraint
-from grpo_frontier.lab.sweep import named, tuning
+from grpo_frontier.lab.sweep import named, resolution, tuning
 from grpo_frontier.lab.sweep.fit.plan import FitPlan
 from grpo_frontier.lab.sweep.plan import Plan
-from grpo_frontier.lab.sweep.settings import SweepSettings, check_seed_count
+from grpo_frontier.lab.sweep.settings import FEWEST_SEEDS, SweepSettings, check_seed_count
 from grpo_frontier.spec import RunSpec
 
 
@@ -26,12 +27,22 @@ def make_plan(composer: Composer, settings: SweepSettings, arguments: Sequence[s
     usual = composer.values(fixed)
     if usual["resume"]:
         raise BadInput("resume is for one run. To continue a sweep, run its command again.")
-    seeds = [] if any(parse(text).key_or_group == "seed" for text in overrides) else settings.seeds
+    has_seed = any(parse(text).key_or_group == "seed" for text in overrides)
+    seeds = [] if has_seed else settings.seeds
     swept = next((item for item in dimensions if item.key == "seed"), None)
-    if settings.objectives and swept and swept.values:  # seeds are averaged, and not searched
+    is_averaged = settings.objectives or settings.resolution or settings.control
+    if is_averaged and swept and swept.values:
         check_seed_count(len(swept.values))
         seeds = [RunSpec().with_values({"seed": seed}).seed for seed in swept.values]
         dimensions.remove(swept)
+    if settings.resolution and (seeds or not has_seed):
+        spare = [seed for seed in range(FEWEST_SEEDS) if seed not in seeds]
+        seeds = [*seeds, *spare][: max(len(seeds), FEWEST_SEEDS)]
+    if (settings.resolution or settings.control) and not seeds:
+        raise BadInput(
+            f"hydra.sweeper.{'resolution' if settings.resolution else 'control'} needs several "
+            "seeds. Name them in hydra.sweeper.seeds, and leave out seed."
+        )
     if settings.compare:
         dimensions.insert(0, named.dimension(settings.compare, composer, dimensions))
     own = itertools.chain.from_iterable(settings.compare.values())
@@ -45,6 +56,9 @@ def make_plan(composer: Composer, settings: SweepSettings, arguments: Sequence[s
     plan = Plan(composer, settings, fixed, dimensions, seeds, constraints)
     plan = _with_grid(plan) if settings.sampler == "grid" else _reading(plan, _each_value(plan))
     tuning.check(plan)
+    plan = _with_baseline(plan) if settings.resolution or settings.only else plan
+    if settings.resolution:
+        resolution.check(plan)
     return FitPlan.of(plan) if settings.sampler == "fit" else plan
 
 
@@ -68,6 +82,23 @@ def _with_grid(plan: Plan) -> Plan:
     if skipped:
         _each_value(plan)
     return _reading(replace(plan, grid=grid, skipped=skipped), specs)
+
+
+def _with_baseline(plan: Plan) -> Plan:
+    """The report's choice of one, and the part of the grid that `only` leaves beside it."""
+    first, only = next(iter(plan.settings.compare), None), plan.settings.only
+
+    def place(key: str) -> tuple[bool, bool, int]:
+        spec, name = plan.spec(plan.grid[key]), plan.grid[key].get(named.SETTING)
+        return name != first, bool(spec.lossy()), knobs.departures(knobs.values_of(spec))
+
+    baseline = min(plan.grid, key=place)
+    grid = {
+        key: point
+        for key, point in plan.grid.items()
+        if key == baseline or not only or point[named.SETTING] in only
+    }
+    return replace(plan, grid=grid, baseline=baseline, planned=len(plan.grid))
 
 
 def _each_value(plan: Plan) -> list[RunSpec]:

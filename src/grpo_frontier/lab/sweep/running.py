@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 from grpo_frontier.lab.config.space import Point, as_overrides
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.progress import Board, RunProgress
-from grpo_frontier.lab.results.frontier import excesses
+from grpo_frontier.lab.results.comparison import with_curve
 from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import Trial, is_job_timeout, is_measured
+from grpo_frontier.lab.results.trials import excesses
 from grpo_frontier.lab.runs.process import Worker
 from grpo_frontier.lab.sweep import ladder, tuning
 from grpo_frontier.lab.sweep.archive import Archive
@@ -55,7 +56,7 @@ class RunningTrial:
         self._rewards: dict[int, float] = {}  # by step, of the run that decides on pruning
         self._best_mean = -math.inf
         self._is_pruned = False
-        self.reused = True  # until a worker is started
+        self.workers = 0  # that it has started
         self.began = time.monotonic()
         self._work = self._from_start_to_finish()
 
@@ -67,7 +68,9 @@ class RunningTrial:
         plan = self._sweep.plan
         try:
             if self._trial.status == "running":  # a prediction may have ended it
-                tuned, at_edge = yield from tuning.tune(plan, self._point, self._try)
+                tuned, at_edge = self._trial.tuned, self._trial.at_edge
+                if not self._trial.tuning:  # one that only gets another seed was tuned before
+                    tuned, at_edge = yield from tuning.tune(plan, self._point, self._try)
                 command = plan.command(self._point | tuned) if tuned else self._trial.overrides
                 self._trial = replace(self._trial, tuned=tuned, at_edge=at_edge, overrides=command)
                 yield from self._measure(self._point | tuned)
@@ -77,10 +80,11 @@ class RunningTrial:
         yield self._trial
 
     def _try(self, values: Point) -> Generator[None, None, ladder.Outcome]:
-        """Make a tuning run."""
+        """Run these values on each tuning seed, until one fails."""
         plan, earlier = self._sweep.plan, self._trial.tuning
 
-        def record(status: str, runs: list[str], score: float | None = None) -> None:
+        def record(status: str, folders: list[RunFolder], score: float | None = None) -> None:
+            runs = [folder.path.name for folder in folders]
             entry = {"values": values, "status": status, "score": score, "runs": runs}
             self._trial = replace(self._trial, tuning=[*earlier, entry])
 
@@ -88,31 +92,43 @@ class RunningTrial:
             record("invalid", [])
             return ladder.Outcome("invalid")
         name = f"{self._trial.name} tuning {name_from(as_overrides(values))}"
-        folder, done = yield from self._folder(tuning.overrides(plan, self._point, values), name)
-        record("running", [folder.path.name])
-        result = yield from self._result(folder, done)
-        score = result.summary.get(tuning.SCORE) if result.status == "ok" else None
-        record(result.status, [folder.path.name], score)
+        seeds, folders, scores = tuning.seeds(plan), list[RunFolder](), []
+        for seed in seeds:
+            overrides = tuning.overrides(plan, self._point, values, seed)
+            folder, done = yield from self._folder(
+                overrides, name + f" seed={seed}" * (len(seeds) > 1)
+            )
+            folders.append(folder)
+            record("running", folders)
+            result = yield from self._result(folder, done)
+            if result.status != "ok" or tuning.SCORE not in result.summary:
+                break
+            scores.append(result.summary[tuning.SCORE])
+        score = statistics.fmean(scores) if len(scores) == len(seeds) else None
+        record(result.status, folders, score)
         if result.status == "interrupted" or is_job_timeout(result):
             raise _CutOff(result.status, result.message)
         outcome = result.status if score is None else f"{tuning.SCORE} {score:.3f}"
         terminal.say(f"  {name}: {outcome}")
-        curve = [m["reward/mean"] for m in folder.curves().values() if "reward/mean" in m]
-        return ladder.Outcome(result.status, score, ladder.standard_error(curve))
+        curves = (folder.curves().values() for folder in folders)
+        rewards = ([m["reward/mean"] for m in curve if "reward/mean" in m] for curve in curves)
+        noise = math.hypot(*map(ladder.standard_error, rewards)) / len(folders)
+        return ladder.Outcome(result.status, score, noise)
 
     def _measure(self, point: Point) -> Generator[None, None, None]:
         """Run each seed, until one fails. The first seed's curve decides on pruning."""
         plan = self._sweep.plan
         results: list[RunResult] = []
-        for overrides in plan.runs(point):
+        seeds = self._trial.seeds or [plan.spec(point).seed]
+        for overrides in plan.runs(point, count=len(self._trial.seeds)):
             folder, done = yield from self._folder(overrides)
             runs = self._trial.runs | {folder.path.name: RunLabel.read(folder).id}
             self._trial = replace(self._trial, runs=runs)
             may_prune = plan.settings.prunes and not results
-            results.append((yield from self._result(folder, done, may_prune)))
+            results.append(with_curve((yield from self._result(folder, done, may_prune)), folder))
             if results[-1].status != "ok":
                 break
-        self._trial = plan.judged(self._trial, results)
+        self._trial = plan.judged(replace(self._trial, seeds=seeds[: len(results)]), results)
         if self._is_pruned:
             self._trial = replace(self._trial, status="pruned", message=_PRUNED)
 
@@ -154,7 +170,7 @@ class RunningTrial:
     def _run(self, folder: RunFolder, may_prune: bool) -> Generator[None, None, RunResult | None]:
         """Run one worker. None if its job ran out of time, and another job is to take it up."""
         sweep, spec, name = self._sweep, folder.read_spec(), RunLabel.read(folder).name
-        self.reused, resumed_at = False, folder.last_checkpoint() or 0
+        self.workers, resumed_at = self.workers + 1, folder.last_checkpoint() or 0
         if resumed_at:
             sweep.board.note_once(f"{name} resumes from step {resumed_at}.")
         progress = RunProgress(sweep.board, folder, name, spec.train.steps)

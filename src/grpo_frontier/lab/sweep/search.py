@@ -19,6 +19,7 @@ from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import Dimension, Point, Value
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan, Settled
+from grpo_frontier.lab.sweep.resolution import Resolution, finished
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.spec import limits
 
@@ -42,11 +43,20 @@ class Search:
         self._without_result = {
             t.number for t in study.trials() if t.status != "running" and not plan.stands(t)
         }
+        self.resolution = Resolution(plan) if plan.settings.resolution else None
         self._is_exhausted = False
         self.is_waiting = False  # whether any process had a trial in hand when `next` last looked
 
     def settled(self, trials: list[Trial]) -> Settled:
-        return {trial.key: trial for trial in current(trials) if not self._is_owed(trial)}
+        """Without those that are to run again, or to get another seed."""
+        wanted, is_part = self._wanted(trials), bool(self._plan.settings.only)
+        return {
+            trial.key: trial
+            for trial in current(trials)
+            if not self._is_owed(trial)
+            and not (trial.status == "ok" and len(trial.runs) < wanted.get(trial.key, 0))
+            and not (is_part and trial.key not in self._plan.grid)
+        }
 
     def next(self) -> Claim | None:
         """A trial for this process to run. None if there is none, or none until others finish."""
@@ -65,6 +75,9 @@ class Search:
             if claim:
                 return claim
 
+    def _wanted(self, trials: list[Trial]) -> dict[str | None, int]:
+        return self.resolution.wanted(trials) if self.resolution else {}
+
     def _is_owed(self, trial: Trial) -> bool:
         is_open = trial.status == "interrupted" or trial.number in self._without_result
         return is_open and trial.number not in self._study.mine
@@ -75,7 +88,13 @@ class Search:
         if self._choose:
             return self._choose(settled)
         if plan.settings.sampler == "grid":
-            return next((point for key, point in plan.grid.items() if key not in settled), None)
+            # The control takes over the baseline's tuning runs, so it waits until they are made.
+            first, wanted = next(iter(plan.settings.compare), None), self._wanted(trials)
+            waits = any(t.status == "running" and t.setting == first and not t.runs for t in trials)
+            left = (key for key in plan.grid if key not in settled)
+            ready = (key for key in left if not (waits and plan.is_control(plan.grid[key])))
+            key = min(ready, key=lambda key: wanted.get(key, 0), default=None)
+            return plan.grid[key] if key else None
         owed = ((plan.point_of(t), t.key) for t in current(trials) if self._is_owed(t))
         return next((point for point, key in owed if plan.key_if_valid(point) == key), None)
 
@@ -134,11 +153,16 @@ class Search:
         trial = plan.described(number, point)
         trial = replace(trial, key=plan.key(point), overrides=plan.command(point))
         study.note(trial)
-        others = self.settled([other for other in study.trials() if other.number != number])
+        trials = [other for other in study.trials() if other.number != number]
+        others = self.settled(trials)
         if trial.key in others or len(others) >= self._most:
             study.tell(replace(trial, status="duplicate"), {})
             return None
-        return trial, point
+        if self.resolution and (done := finished(trials).get(trial.key)):
+            trial = replace(trial, tuned=done.tuned, tuning=done.tuning, at_edge=done.at_edge)
+        return replace(
+            trial, seeds=plan.seeds_of(point, self._wanted(trials).get(trial.key))
+        ), point
 
     def _near(self, point: Point, rng: random.Random) -> Iterator[Point]:
         """One key changed; then anything; then, in a space small enough, everything."""

@@ -1,7 +1,7 @@
 """`hydra.sweeper`, checked. conf/hydra/sweeper/frontier.yaml says what each key means."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
@@ -10,6 +10,8 @@ from grpo_frontier.lab.sweep import named
 from grpo_frontier.records.metrics import REWARD, describe
 from grpo_frontier.spec import limits
 from grpo_frontier.spec.fields import build, flatten, setting
+
+FEWEST_SEEDS = 3  # with a resolution. Two seeds give an interval too wide to settle anything
 
 
 def check_seed_count(count: int) -> None:
@@ -34,6 +36,12 @@ class SweepSettings:
     compare: dict[str, list[str]] = setting({})  # each named setting's overrides
     tune: list[str] = setting([])
     tune_runs: int = setting(8, at_least=2)
+    tune_seeds: int = setting(2, at_least=1, at_most=limits.SEEDS)
+    untuned: list[str] = setting([])
+    control: bool = False
+    only: list[str] = setting([])
+    resolution: float | None = setting(None, above=0)
+    max_seeds: int = setting(20, at_least=FEWEST_SEEDS, at_most=limits.SEEDS)
     skip_predicted: float | None = setting(None, at_least=1)
 
     @classmethod
@@ -52,6 +60,8 @@ class SweepSettings:
         if type(values.get("name")) is int:
             values["name"] = str(values["name"])
         settings = build(cls, values, "hydra.sweeper.")
+        if settings.control:
+            settings = replace(settings, compare=named.with_control(settings.compare))
         settings._check()
         return settings
 
@@ -92,6 +102,18 @@ class SweepSettings:
                 "hydra.sweeper.sampler=fit, which measures the memory and time of one setting. "
                 "Use the grid or another sampler."
             )
+        for key, names in ("only", self.only), ("untuned", self.untuned):
+            if unknown := [name for name in names if name not in self.compare]:
+                raise BadInput(
+                    f"hydra.sweeper.{key} names {unknown[0]}, which is not in "
+                    f"hydra.sweeper.compare. That has: {', '.join(self.compare) or 'no setting'}."
+                )
+        for key in ("resolution", "only", "control"):
+            if getattr(self, key) and (self.sampler != "grid" or self.prunes or self.n_trials):
+                raise BadInput(
+                    f"hydra.sweeper.{key} needs a whole grid, whose runs all finish. Leave out "
+                    "hydra.sweeper.sampler, .n_trials and .prune."
+                )
         if self.sampler in ("tpe", "nsga2", "fit") and not self.objectives:
             raise BadInput(
                 f"hydra.sweeper.sampler={self.sampler} needs something to aim for, as in "

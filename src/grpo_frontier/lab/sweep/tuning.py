@@ -7,7 +7,8 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import unused
 from grpo_frontier.lab.config.overrides import KEYS, written
 from grpo_frontier.lab.config.space import Point
-from grpo_frontier.lab.sweep import ladder
+from grpo_frontier.lab.results.sweep import CONTROL
+from grpo_frontier.lab.sweep import ladder, named
 from grpo_frontier.lab.sweep.ladder import Outcome
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.spec import RunSpec, flatten
@@ -33,7 +34,7 @@ def tune(
     """
     spec = plan.spec(point)
     flat = flatten(spec.to_dict())
-    values = {key: flat[key] for key in plan.settings.tune if not _obstacle(key, spec)}
+    values = {key: flat[key] for key in _keys(plan, point) if not _obstacle(key, spec)}
     tried: dict[int, Outcome] = {}
     at_edge = []
     for key, start in list(values.items()):
@@ -48,8 +49,8 @@ def tune(
     return values, at_edge
 
 
-def overrides(plan: Plan, point: Point, values: Point) -> list[str]:
-    """Of the run that tries these values. It is spared everything but its training."""
+def overrides(plan: Plan, point: Point, values: Point, seed: int) -> list[str]:
+    """Of a run that tries these values. It is spared everything but its training."""
     spec = plan.spec(point)
     usual = {k: v for k, v in flatten(RunSpec().to_dict()).items() if k.startswith("eval.")}
     wanted = usual | _NOT_NEEDED
@@ -57,12 +58,14 @@ def overrides(plan: Plan, point: Point, values: Point) -> list[str]:
         del wanted["task.eval_size"]
     flat = flatten(spec.to_dict())
     changes = {key: value for key, value in wanted.items() if flat[key] != value}
-    return plan.overrides(point | values | changes | {"seed": seed(plan)})
+    return plan.overrides(point | values | changes | {"seed": seed})
 
 
 def check(plan: Plan) -> None:
     """Refuse a key that can be tuned in none of the settings, or that one of them starts at 0."""
     specs = plan.examples if plan.settings.tune else []
+    if plan.grid and plan.settings.untuned:
+        specs = [plan.spec(point) for point in plan.grid.values() if _keys(plan, point)]
     if any(spec.eval.only for spec in specs):
         raise BadInput(
             "hydra.sweeper.tune chooses by training reward, and eval.only=true does not train. "
@@ -82,11 +85,18 @@ def check(plan: Plan) -> None:
                 raise BadInput(f"{refusal}, but {obstacle}")
 
 
-def seed(plan: Plan) -> int:
-    """One that the sweep does not report."""
+def seeds(plan: Plan) -> list[int]:
+    """They are the same for every setting, and the sweep reports none of them."""
     swept = next((item.values or () for item in plan.dimensions if item.key == "seed"), ())
-    taken = {*plan.seeds, plan.composer.values(plan.fixed)["seed"]}
-    return next(n for n in itertools.count(_FIRST_SEED) if n not in taken and n not in swept)
+    control = plan.seeds_of({named.SETTING: CONTROL}, plan.settings.max_seeds)
+    taken = {*plan.seeds, *control, plan.composer.values(plan.fixed)["seed"]}
+    free = (n for n in itertools.count(_FIRST_SEED) if n not in taken and n not in swept)
+    return list(itertools.islice(free, plan.settings.tune_seeds))
+
+
+def _keys(plan: Plan, point: Point) -> list[str]:
+    name = next(iter(plan.settings.compare)) if plan.is_control(point) else point.get(named.SETTING)
+    return [] if name in plan.settings.untuned else plan.settings.tune
 
 
 def _obstacle(key: str, spec: RunSpec) -> str | None:

@@ -1,4 +1,4 @@
-for (const button of document.querySelectorAll("table.settings th button")) {
+for (const button of document.querySelectorAll("th button")) {
   button.addEventListener("click", () => {
     const heading = button.parentElement;
     const body = heading.closest("table").tBodies[0];
@@ -15,14 +15,20 @@ for (const button of document.querySelectorAll("table.settings th button")) {
   });
 }
 
+// navigator.clipboard is denied to a sandboxed frame, and copying a selection is not.
+for (const button of document.querySelectorAll(".command button")) {
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  });
+}
+
 // MLflow shows the page in a sandboxed frame, which may neither follow a link nor download.
 for (const link of document.querySelectorAll('a[href^="#"]')) {
   link.addEventListener("click", (event) => {
     event.preventDefault();
-    const target = document.getElementById(link.getAttribute("href").slice(1));
-    document.querySelector(".target")?.classList.remove("target");
-    target.classList.add("target");
-    target.scrollIntoView({ block: target.matches("tr") ? "center" : "start" });
+    document.getElementById(link.getAttribute("href").slice(1)).scrollIntoView();
   });
 }
 if (window !== top) {

@@ -1,108 +1,132 @@
-"""One panel of a frontier plot: the settings, their frontier, its noise and the budget."""
+"""Peak memory against another metric, with a named point for each setting."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
 
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import Measure
-from grpo_frontier.lab.report.picks import beaten
-from grpo_frontier.lab.report.plots.marks import NOISE, Marks, point
-from grpo_frontier.lab.report.plots.sheet import ALARM, GREY, NUMBERS
+from grpo_frontier.lab.report.measures import MEMORY, Measure
+from grpo_frontier.lab.report.plots.figure import ALARM, COLOURS, DPI, GREY, NUMBERS, Sheet, cut
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital
+from grpo_frontier.records.metrics import describe
 
-_MOST_BUDGETS = 3
+_LOOKS = {"exact": (COLOURS[0], "s"), "lossy": ("#c77f00", "o")}
+_MOST_NAMED = 12
+_POINT = DPI / 72  # in pixels
+_OFFSETS = sorted(  # of a name from its mark, in points, the nearest first
+    itertools.product((8, -8, 24, -24), range(-105, 106, 7)), key=lambda place: math.hypot(*place)
+)
 
 
-def scatter(
-    axes: Axes, marks: Marks, x: Measure, y: Measure, stops: Sequence[float] = ()
-) -> list[Setting]:
-    """Draw the settings that have both metrics, leave room for `stops`, and return the frontier."""
-    analysis = marks.analysis
-    settings = analysis.section.having(x.name, y.name)
-    across, up = [x.of(s) for s in settings], [y.of(s) for s in settings]
-    axes.set_xlim(axis_limits([*across, *budget_lines(axes, analysis, x, across, True), *stops], x))
-    axes.set(xlabel=_axis_title(x), ylabel=_axis_title(y))
-    ticks = MaxNLocator(round(axes.get_position().width + 0.5), steps=[1, 2, 2.5, 5, 10])
-    axes.xaxis.set(major_formatter=NUMBERS, major_locator=ticks)
-    axes.grid()
-    if y.floor:
-        _error_axis(axes, y.floor, max(map(y.of, analysis.section.having(y.name))))
+def memory_against(analysis: Analysis, measure: Measure) -> Sheet | None:
+    """A metric that only seeds can judge is drawn as its difference from the baseline."""
+    base = next(iter(measure.baselines.values()), None)
+    settings = [
+        setting
+        for setting in analysis.section.having(MEMORY)
+        if measure.can_compare(setting) and measure.baselines.get(setting) is base
+    ]
+    if len(settings) < 2:
+        return None
+    memory, named = analysis.measures[MEMORY], analysis.foremost(settings, _MOST_NAMED)
+    sheet = Sheet(analysis.section, f"{capital(memory.title)} against {measure.title}", 3.9)
+    (axes,), unit = sheet.panels, describe(measure.name).unit
+    sheet.caption = f"{'Upper' if measure.sign > 0 else 'Lower'} left is better."
+    axes.set(xlabel=f"{capital(memory.title)} (MiB)")
+    axes.set(ylabel=capital(measure.title) + (f" ({unit})" if unit else ""))
+    axes.xaxis.set(major_formatter=NUMBERS, major_locator=MaxNLocator(5, steps=[1, 2, 5]))
+    peaks = [memory.of(setting) for setting in settings]
+    budgets = [mib for mib in analysis.section.budgets_mib() if mib < 3 * max(peaks)][:1]
+    for mib in budgets:
+        axes.axvline(mib, color=ALARM, ls="--", lw=1.2, label="budget")
+    axes.set_xlim(_limits([*peaks, *budgets], memory))
+
+    at = {s: (memory.of(s), max(measure.of(s), measure.floor or -math.inf)) for s in settings}
+    if base:
+        at = {s: (memory.of(s), measure.differences[s].last.gap) for s in settings}
+        axes.axhline(0, color=GREY, lw=1)
+        axes.set(ylabel=f"{capital(measure.title)} less the baseline's {measure.show(base)}")
+        axes.margins(y=0.1)
+        if _bars(axes, measure, named, at):
+            sheet.caption += " Bars are 95% intervals, set slightly apart where memory is equal."
+    elif measure.floor:
+        axes.set(yscale="log", ylim=(measure.floor / 3, 5 * max(y for _, y in at.values())))
+        axes.yaxis.set_major_formatter(lambda y, _: f"{'≤ ' * int(y < 2 * measure.floor)}{y:g}")
     else:
-        axes.set_ylim(axis_limits([*up, *budget_lines(axes, analysis, y, up, False)], y))
-        axes.yaxis.set_major_formatter(NUMBERS)
-
-    fronts, top = frontiers(analysis, x, y), axes.get_ylim()[1]
-    for front in fronts:
-        corners = [point(setting, x, y) for setting in front]
-        steps = [(corners[0][0], top), *corners, (axes.get_xlim()[1], corners[-1][1])]
-        axes.step(*zip(*steps, strict=True), where="post", color=GREY, lw=1.1, zorder=2)
-    front = [setting for group in fronts for setting in group]
-    wide, tall = 1 + (x.noise or 0), 1 + (y.noise or 0)
-    for cost, height in (point(setting, x, y) for setting in front):
-        # Against an error the box is a band, which shows what a larger error failed to buy.
-        size = cost * wide - cost / wide, (top if y.floor else height * tall) - height / tall
-        axes.add_artist(
-            Rectangle((cost / wide, height / tall), *size, color=NOISE, lw=0, zorder=0.8)
-        )
-    marks.draw(axes, settings, x, y)
-    return front
+        axes.set_ylim(_limits([y for _, y in at.values()], measure))
+    _marks(axes, analysis, at)
+    sheet.legend()
+    _name(sheet, {s: at[s] for s in sorted(named, key=lambda s: s not in analysis.frontier)})
+    sheet.caption += " Filled marks are on the frontier."
+    if len(named) < len(settings):
+        sheet.caption += f" It names {len(named)} of {len(settings):,} settings."
+    return sheet
 
 
-def _axis_title(measure: Measure) -> str:
-    return capital(measure.title) + (f" ({measure.unit})" if measure.unit else "")
-
-
-def budget_lines(
-    axes: Axes, analysis: Analysis, measure: Measure, values: list[float], upright: bool
-) -> list[float]:
-    """Draw the budgets, but not one so far above every run that it would squeeze them together."""
-    limits = analysis.section.budgets_mib(measure.name) if measure.unit == "MiB" else []
-    limits = [limit for limit in limits if limit < 3 * max(values)][:_MOST_BUDGETS]
-    for mib in limits:
-        text = f"budget {mib:,.0f} MiB"
-        if upright:
-            axes.axvline(mib, color=ALARM, ls="--", lw=1.2)
-            label = axes.annotate(
-                text, (mib, 1), (4, -4), ("data", "axes fraction"), "offset points"
-            )
-            label.set(color=ALARM, size=9, rotation=90, va="top")
-        else:
-            axes.axhline(mib, color=ALARM, ls="--", lw=1.2)
-            label = axes.annotate(
-                text, (1, mib), (-4, 4), ("axes fraction", "data"), "offset points"
-            )
-            label.set(color=ALARM, size=9, ha="right")
-    return limits
-
-
-def frontiers(analysis: Analysis, x: Measure, y: Measure) -> list[list[Setting]]:
-    """For each amount of work that has a choice, those unbeaten in two metrics, left to right."""
-    found = []
-    for group in analysis.like_work:
-        drawn = [setting for setting in group if {x.name, y.name} <= setting.metrics.keys()]
-        lost = beaten(drawn, {x.name: x.aim, y.name: y.aim})
-        if len(drawn) > (1 if analysis.like_work[1:] else 0):
-            found.append(sorted((setting for setting in drawn if setting not in lost), key=x.of))
-    return found
-
-
-def axis_limits(values: list[float], measure: Measure) -> tuple[float, float]:
+def _limits(values: list[float], measure: Measure) -> tuple[float, float]:
     """They are never so narrow that noise fills the plot."""
     low, high = min(values), max(values)
-    span = max(high - low, 2.5 * (measure.noise or 0.01) * statistics.fmean(values))
-    middle = (low + high) / 2
-    return max(middle - 0.66 * span, 0), middle + 0.62 * span
+    span = max(high - low, 5 * (measure.noise or 0.01) * statistics.fmean(values))
+    return max((low + high) / 2 - 0.62 * span, 0), (low + high) / 2 + 0.62 * span
 
 
-def _error_axis(axes: Axes, floor: float, largest: float) -> None:
-    powers = range(round(math.log10(floor)), math.ceil(math.log10(largest)) + 1)
-    ticks = [10.0**power for power in powers if 10.0**power < 3 * largest]
-    axes.set(yscale="log", ylim=(floor / 3, 3 * largest))
-    axes.set_yticks(ticks, [f"≤ {tick:g}" if tick < 2 * floor else f"{tick:g}" for tick in ticks])
-    axes.yaxis.set_minor_locator(NullLocator())
+def _bars(
+    axes: Axes, measure: Measure, named: list[Setting], at: dict[Setting, tuple[float, float]]
+) -> bool:
+    """Where one would hide another, its point moves to the right."""
+    step, taken = (axes.get_xlim()[1] - axes.get_xlim()[0]) / 55, list[float]()
+    for setting in sorted(named, key=lambda s: measure.differences[s].last.margin):
+        (x, y), margin = at[setting], measure.differences[setting].last.margin
+        if margin < math.inf:
+            places = (x + n * step / 2 for n in range(7))
+            x = next((p for p in places if all(abs(p - t) > 0.9 * step for t in taken)), x)
+            at[setting] = x, y
+            taken.append(x)
+        if 0 < margin < math.inf:
+            axes.errorbar(x, y, margin, color=_LOOKS[setting.exactness][0], lw=1.1, capsize=2.5)
+    return bool(axes.containers)
+
+
+def _marks(axes: Axes, analysis: Analysis, at: dict[Setting, tuple[float, float]]) -> None:
+    for (kind, (colour, marker)), is_on in itertools.product(_LOOKS.items(), (False, True)):
+        alike = (s for s in at if s.exactness == kind and (s in analysis.frontier) == is_on)
+        if points := [at[setting] for setting in alike]:
+            label, face, size = (f"{kind}, frontier", colour, 8) if is_on else (kind, "white", 6)
+            xs, ys = zip(*points, strict=True)
+            axes.plot(xs, ys, marker, color=colour, mfc=face, ms=size, label=label, zorder=4)
+
+
+def _name(sheet: Sheet, points: dict[Setting, tuple[float, float]]) -> None:
+    """Each name takes the nearest place that covers no name or mark, and few bars."""
+    (axes,), layout = sheet.panels, sheet.figure.get_layout_engine()
+    assert layout
+    layout.execute(sheet.figure)
+    sheet.figure.set_layout_engine("none")
+    pixels = axes.transData.transform
+    taken = [Bbox(pixels([point, point])).padded(5 * _POINT) for point in points.values()]
+    lines = (line for bars in axes.collections for line in bars.get_segments())  # type: ignore[attr-defined]
+    bars = [Bbox(pixels(line)).padded(2 * _POINT) for line in lines]
+    for setting, point in points.items():
+        name = cut(setting.numbered, 26)
+        font, (x, y) = axes.xaxis.label.get_fontproperties(), pixels(point)
+        width = sheet.renderer.get_text_width_height_descent(name, font, False)[0]
+        tried = []
+        for across, up in _OFFSETS:
+            left = x + across * _POINT - (width if across < 0 else 0)
+            box = Bbox.from_bounds(left, y + (up - 6) * _POINT, width, 12 * _POINT)
+            is_out = not (axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max))
+            cost = 1000 * (box.count_overlaps(taken) + is_out) + 25 * box.count_overlaps(bars)
+            tried.append((cost + math.hypot(across, up), (across, up), box))
+            if not cost:
+                break
+        _, offset, box = min(tried, key=lambda entry: entry[0])
+        taken.append(box)
+        leader = {"arrowstyle": "-", "color": GREY, "lw": 0.6, "relpos": (offset[0] < 0, 0.5)}
+        label = axes.annotate(name, point, offset, "data", "offset points", leader, zorder=5)
+        label.set(ha="left" if offset[0] > 0 else "right", va="center")
+        label.set_bbox({"facecolor": "white", "alpha": 0.7, "lw": 0, "pad": 0.3})

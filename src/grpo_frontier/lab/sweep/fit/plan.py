@@ -61,8 +61,10 @@ class FitPlan(Plan):
         spec = self.composer.spec(self.fixed)
         return exact_levers(table(spec, self.longest_prompt, on_gpu), self.pinned)
 
-    def runs(self, point: Point, between: Sequence[str] = ()) -> list[list[str]]:
-        return super().runs(point, [*self.trial_overrides, *between])
+    def runs(
+        self, point: Point, between: Sequence[str] = (), count: int | None = None
+    ) -> list[list[str]]:
+        return super().runs(point, [*self.trial_overrides, *between], count)
 
     def predicted_spec(self, point: Point) -> RunSpec:
         """On the real task, whose data and rewards take memory too."""
@@ -76,14 +78,14 @@ class FitPlan(Plan):
         is_lossy = spec.is_lossier_than(self.spec({}))
         return replace(trial, broken=[*trial.broken, NOT_EXACT]) if is_lossy else trial
 
-    def with_frontier(self, trials: Sequence[Trial], folder: Path) -> list[Trial]:
-        """Only the fastest feasible trial is on it.
+    def with_choice(self, trials: Sequence[Trial], folder: Path) -> list[Trial]:
+        """Only the fastest feasible trial is on the frontier.
 
         Trials that sample alike are given the same time for it, so the update's time decides among
         them, and not the noise of sampling.
         """
         if list(self.settings.objectives) != ["time/step_s"]:
-            return super().with_frontier(trials, folder)
+            return list(trials)
         feasible = [trial for trial in trials if trial.feasible]
         keys = [x.key for x in self.levers(on_gpu=True) if not x.phases or "rollout" in x.phases]
 

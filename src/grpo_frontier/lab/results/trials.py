@@ -1,18 +1,17 @@
-"""Judging trials: a setting's metrics over its seeds, and which settings no other beats."""
+"""Judging trials: a setting's metrics over its seeds, and the constraints that they break."""
 
-import math
-import operator
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from grpo_frontier.lab.results.comparison import CURVE, REWARD
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.kernels import slower_kernels
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.results.work import work_of
 from grpo_frontier.records import RunResult
-from grpo_frontier.records.metrics import PHASES, describe
+from grpo_frontier.records.metrics import PHASES
 
 T = TypeVar("T")
 
@@ -42,7 +41,7 @@ def judged(
         trial,
         status=last.status,
         summary=summary,
-        by_seed={name: values[name] for name in objectives if name in values},
+        by_seed={name: values[name] for name in (*objectives, REWARD, CURVE) if name in values},
         broken=broken,
         phase=last.phase,
         message=last.message,
@@ -67,50 +66,6 @@ def tightest_phase(trial: Trial) -> str | None:
     if trial.status == "oom":
         return trial.phase
     return max(PHASES.values(), key=lambda phase: trial.summary.get(phase.peak, 0)).name
-
-
-def with_frontier(trials: Sequence[Trial], objectives: Mapping[str, str]) -> list[Trial]:
-    """Mark the feasible trials that no other beats."""
-    beaten = beaten_by(trials, objectives)
-    return [
-        replace(trial, frontier=bool(objectives) and trial.feasible and trial.number not in beaten)
-        for trial in trials
-    ]
-
-
-def beaten_by(trials: Sequence[Trial], objectives: Mapping[str, str]) -> dict[int, int]:
-    """The number of each feasible trial off the frontier, and that of one on it that beats it.
-
-    To beat is to be at least as good in every objective and better in one, as measured and on like
-    hardware. Where memory or time is an objective, the two must also do the same work.
-    """
-    signs = {name: 1 if direction == "minimize" else -1 for name, direction in objectives.items()}
-    feasible = [trial for trial in trials if trial.feasible]
-    costs = {
-        t.number: [sign * t.summary.get(name, sign * math.inf) for name, sign in signs.items()]
-        for t in feasible
-    }
-    by_work = any(describe(name).unit in ("MiB", "s") for name in objectives)
-    # A trial that an earlier version stored has no `work`, and only its point can tell.
-    work = {t.number: (t.work or work_of(t.point)) if by_work else {} for t in feasible}
-
-    def beats(one: Trial, other: Trial) -> bool:
-        mine, theirs = costs[one.number], costs[other.number]
-        return (
-            mine != theirs
-            and all(map(operator.le, mine, theirs))
-            and one.hardware == other.hardware
-            and all(work[other.number].get(k, v) == v for k, v in work[one.number].items())
-        )
-
-    front: list[Trial] = []
-    beaten = {}
-    for trial in sorted(feasible, key=lambda item: costs[item.number]):  # its betters come first
-        if winner := next((other for other in front if beats(other, trial)), None):
-            beaten[trial.number] = winner.number
-        else:
-            front.append(trial)
-    return beaten
 
 
 def by_hardware(
