@@ -16,6 +16,7 @@ import shutil
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,8 @@ def test_a_stopped_grid_goes_on_and_is_found_unless_a_default_changes_its_result
     assert bare_lab.run(*words, *was.overrides).code == 0
     now = bare_lab.sweep()
     assert (now.name, len(bare_lab.starts())) == (was.name, 1)
-    assert (now.trials[:2], now.trials[2].status) == (was.trials[:2], "ok")
+    unmarked = [replace(trial, frontier=False) for trial in now.trials]  # a grid had no frontier
+    assert (unmarked[:2], now.trials[2].status) == (was.trials[:2], "ok")
     for more in ("lora=r16", "lora.rank=0,4", "sampler=vllm"):
         old = ["train.lr=1e-5", "rollout_is.level=none"]
         plans = (

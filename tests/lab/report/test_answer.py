@@ -1,205 +1,111 @@
 """What a report concludes from runs whose right answer is known."""
 
 import itertools
-import random
+import shutil
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from grpo_frontier.lab.report import caveats, commands, findings, sources, summary
-from grpo_frontier.lab.report.analysis import Analysis
+from grpo_frontier.lab.report import answer, caveats, commands, sources, table
+from grpo_frontier.lab.report.analysis import Analysis, analyses
+from grpo_frontier.lab.report.measures import Verdict
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.report.settings import sections
-from tests.lab.report.test_folders import GPU, record
+from grpo_frontier.lab.results.intervals import Design
+from grpo_frontier.records import RunResult
+from grpo_frontier.spec import RunSpec
+from tests.lab.harness import Lab
+from tests.lab.report.studies import (
+    ADAM_8BIT,
+    ENTROPY,
+    GRADIENT,
+    LORA,
+    MEMORY,
+    OOM,
+    REWARD,
+    STUDY,
+    TIME,
+    TOPK,
+    accuracy_study,
+    setting,
+    sweep,
+)
+from tests.lab.report.test_folders import CPU, GPU, csv_rows, no_plots, page_text, record  # noqa: F401
 
-MEMORY, ERROR, REWARD = "memory/peak_mib", "entropy/error_mean", "reward/eval_after"
-TOPK = {"entropy.name": "topk"}
-OOM = {"status": "oom", "phase": "update", "message": "Over budget."}
-
-
-def analyse(folder, objectives=None, **noise):
-    (section,) = sections(sources.read([folder]).runs)
-    return Analysis(section, objectives or {}, Noise(**noise))
-
-
-def picked(analysis):
-    return {title: s.name for s, titles in analysis.titles.items() for title in titles}
-
-
-def verdicts(analysis):
-    return {finding.subject: finding.verdict for finding in findings.findings(analysis)}
-
-
-def importances(analysis):
-    return {
-        (key, measure.good): item
-        for measure, by_key in analysis.importances.items()
-        for key, item in by_key.items()
-    }
+COSTS = {MEMORY: "minimize", TIME: "minimize"}
+FULL = {"head.name": "full"}
 
 
-def beaten(analysis):
-    return {loser.name: winner.name for loser, winner in analysis.beaten.items()}
+def analyse(*folders, **noise):
+    (analysis,) = analyses(sources.read(folders), Noise(**noise))
+    return analysis
 
 
-def test_each_question_gets_its_own_answer_among_the_settings_that_fit(tmp_path):
-    budget = {"budget.host_gib": 3}
-    for head, mib, seconds, error in [
-        ("fused", 1500, 9, 0.01),
-        ("sparse", 2500, 4, 0.02),
-        ("chunked", 2800, 7, 0),
-    ]:
-        record(tmp_path, {"head.name": head} | budget, mib, seconds, {"gradient/error": error})
-    record(tmp_path, {"head.name": "full"} | budget, mib=900, end=OOM)
-    analysis = analyse(tmp_path)
-    assert picked(analysis) == {
-        "leanest": "head=fused",
-        "fastest": "head=sparse",
-        "lowest gradient error": "head=chunked",
-    }
-    assert beaten(analysis) == {}
-    assert summary.sentences(analysis)[0].startswith("#4 head=full did not fit in 3,072 MiB.")
+def said(analysis):
+    return " ".join([*answer.warnings(analysis), *answer.sentences(analysis)])
+
+
+def frontier(analysis):
+    return sorted(setting.number for setting in analysis.frontier)
+
+
+def picks(analysis):
+    return [[setting.number for setting in group] for group in analysis.picks]
 
 
 @pytest.mark.parametrize(
-    ("mib", "seconds", "verdict", "titles"),
+    ("mib", "seconds", "error", "standing", "to_run"),
     [
-        (1970, 4.6, "saved nothing here, and raised numerical error.", []),
-        (1940, 4.6, "saved memory, but raised numerical error.", ["leanest"]),
-        (1970, 4.4, "saved time, but raised numerical error.", ["fastest"]),
-        (2100, 5.0, "saved nothing here, and cost memory and raised numerical error.", []),
+        (1970, 4.6, 2e-7, [1], [1]),
+        (1970, 4.6, 0.05, [1], [1]),
+        (1940, 4.6, 2e-7, [2], [2]),
+        (1940, 4.6, 0.05, [1, 2], [2, 1]),
+        (1970, 4.4, 0.05, [1, 2], [1]),
+        (2100, 4.4, 2e-7, [1, 2], [1, 2]),
     ],
 )
-def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, verdict, titles):
-    record(tmp_path, mib=2000, seconds=5, summary={ERROR: 1e-7})
-    record(tmp_path, TOPK, mib, seconds, {ERROR: 0.05})
+def test_a_saving_counts_only_beyond_the_noise(tmp_path, mib, seconds, error, standing, to_run):
+    record(tmp_path, mib=2000, seconds=5, summary={ENTROPY: 1e-7})
+    record(tmp_path, TOPK, mib, seconds, {ENTROPY: error})
     analysis = analyse(tmp_path)
-    assert verdicts(analysis) == {"entropy=topk": verdict}
-    assert [title for title, name in picked(analysis).items() if name == "entropy=topk"] == titles
-    assert beaten(analysis) == ({"entropy=topk": "entropy=exact"} if mib > 2000 else {})
+    assert (frontier(analysis), picks(analysis)) == (standing, [to_run])
 
 
 def test_a_quieter_machine_can_claim_a_smaller_saving(tmp_path):
     record(tmp_path, seconds=5)
     record(tmp_path, TOPK, seconds=4.8)
-    assert "fastest" not in picked(analyse(tmp_path))
-    assert picked(analyse(tmp_path, time=0.02))["fastest"] == "entropy=topk"
+    assert (frontier(analyse(tmp_path)), frontier(analyse(tmp_path, time=0.02))) == ([1], [2])
 
 
-def test_a_saving_that_needs_another_setting_says_which(tmp_path):
-    for head, (exact, topk) in {"fused": (2000, 2010), "chunked": (3000, 2400)}.items():
-        record(tmp_path, {"head.name": head}, exact)
-        for k in (64, 256):
-            record(tmp_path, {"head.name": head, "entropy.k": k} | TOPK, topk)
-    said = {finding.subject: finding for finding in findings.findings(analyse(tmp_path))}
-    assert said["entropy=topk"].verdict == "saved memory (only with head=chunked)."
-    assert "in 4 pairs: peak memory 20% lower in 2 of them" in said["entropy=topk"].evidence
-    assert said["entropy.k=64"].verdict == "saved nothing here."
+def test_steps_that_are_each_within_the_noise_do_not_add_up_to_a_lost_setting(tmp_path):
+    for tokens, mib, seconds in (128, 1000, 5.9), (256, 1500, 5.4), (512, 2000, 5):
+        record(tmp_path, {"train.micro_batch_tokens": tokens}, mib, seconds)
+    assert picks(analyse(tmp_path)) == [[1, 3]]
 
 
-def test_a_condition_stands_beside_the_one_cost_that_it_holds_for(tmp_path):
-    for estimator, seconds in (("exact", 7), ("topk", 5)):
-        record(tmp_path, {"entropy.name": estimator})
-        record(tmp_path, {"entropy.name": estimator, "head.name": "full"}, 2500, seconds)
-    verdict = verdicts(analyse(tmp_path))["head=full"]
-    assert verdict == "saved nothing here, and cost time (only with entropy=exact) and memory."
-
-
-def test_one_lucky_timing_among_many_pairs_is_no_saving(tmp_path):
-    for tokens in (128, 256, 512, 1024):
-        shared = {"train.micro_batch_tokens": tokens}
-        record(tmp_path, shared, seconds=5)
-        record(tmp_path, shared | TOPK, seconds=4.4 if tokens == 256 else 5)
-    finding = findings.findings(analyse(tmp_path))[0]
-    assert (finding.subject, finding.verdict) == ("entropy=topk", "saved nothing here.")
-    assert "no consistent difference in step time" in finding.evidence
-
-
-def test_a_setting_14_percent_slower_is_not_among_the_fastest(tmp_path):
-    for (on_disk, recomputed), (mib, seconds) in {
-        (False, False): (3005, 6.5),
-        (False, True): (2717, 6.5),
-        (True, False): (2005, 7.1),
-        (True, True): (1736, 7.4),
-    }.items():
-        changes = {"offload.moments_to_disk": on_disk, "train.activation_checkpointing": recomputed}
-        record(tmp_path, changes, mib, seconds)
-    analysis = analyse(tmp_path)
-    assert {setting.number: titles for setting, titles in analysis.titles.items()} == {
-        4: ["leanest"]
-    }
-    tie = "No setting is clearly the fastest: #1, #2 and #3 are within 10% of 6.5 s."
-    assert tie in summary.sentences(analysis)
-
-
-def test_a_setting_without_a_metric_dominates_none_that_has_it(tmp_path):
-    record(tmp_path, mib=3000, summary={ERROR: 0})
+def test_a_setting_without_a_metric_beats_none_that_has_it(tmp_path):
+    record(tmp_path, mib=3000, summary={ENTROPY: 0})
     record(tmp_path, {"entropy.name": "none"}, mib=2000)
-    analysis = analyse(tmp_path)
-    assert beaten(analysis) == {}
+    assert frontier(analyse(tmp_path)) == [1, 2]
 
 
-def test_a_time_from_a_shared_device_decides_nothing(tmp_path):
-    record(tmp_path, seconds=5)
-    record(tmp_path, TOPK, seconds=2, effective={"shared_device": True})
-    analysis = analyse(tmp_path)
-    assert picked(analysis) == {}
-    assert "times cannot be judged on a shared device" in summary.sentences(analysis)[1]
-    assert verdicts(analysis) == {"entropy=topk": "saved no memory here."}
-
-
-def test_a_value_whose_time_is_unknown_is_charged_only_for_what_is_known(tmp_path):
-    record(tmp_path, mib=2000, seconds=5)
-    record(tmp_path, TOPK, mib=2200, seconds=2, effective={"shared_device": True})
-    assert verdicts(analyse(tmp_path)) == {"entropy=topk": "cost memory."}
-
-
-def graphs(name, captured):
+@pytest.mark.parametrize(("captured", "standing"), [(0, [1]), (4, [2])])
+def test_graphs_get_credit_for_time_only_where_they_were_captured(tmp_path, captured, standing):
     counts = {"cuda_graph/planned": 4, "cuda_graph/captured": captured}
-    return {"changes": {"cuda_graph.name": name}, "summary": counts}
-
-
-@pytest.mark.parametrize(
-    ("captured", "fastest", "verdict", "evidence"),
-    [
-        (0, None, "saved no memory here.", "step time cannot be judged without a captured graph"),
-        (4, "cuda_graph=linear", "saved time.", "step time 20% lower"),
-    ],
-)
-def test_graphs_get_credit_for_time_only_where_they_were_captured(
-    tmp_path, captured, fastest, verdict, evidence
-):
     record(tmp_path, seconds=10)
-    record(tmp_path, seconds=8, **graphs("linear", captured))
+    record(tmp_path, {"cuda_graph.name": "linear"}, seconds=8, summary=counts)
     analysis = analyse(tmp_path)
-    (finding,) = findings.findings(analysis)
-    assert picked(analysis).get("fastest") == fastest
-    assert finding.verdict == verdict
-    assert evidence in finding.evidence
-    assert any("captured none" in text for text in caveats.of_section(analysis)) == (not captured)
-
-
-def test_with_no_graph_captured_no_buckets_are_named_the_fastest(tmp_path):
-    record(tmp_path, seconds=10, **graphs("linear", 0))
-    record(tmp_path, seconds=8, **graphs("exponential", 0))
-    analysis = analyse(tmp_path)
-    assert "fastest" not in picked(analysis)
-    assert "cannot be judged without a captured graph" in summary.sentences(analysis)[1]
+    assert frontier(analysis) == standing
+    assert ("without a captured graph" in " ".join(caveats.of_section(analysis))) == (not captured)
 
 
 def test_times_compare_when_every_run_has_the_same_uncaptured_graphs(tmp_path):
-    for head, seconds in (("fused", 10), ("sparse", 8)):
-        run = graphs("linear", 0)
-        record(tmp_path, run["changes"] | {"head.name": head}, 2000, seconds, run["summary"])
-    assert picked(analyse(tmp_path))["fastest"] == "head=sparse"
-
-
-def test_pairs_that_rest_on_one_run_say_so(tmp_path):
-    record(tmp_path)
-    for name, k in itertools.product(("topk", "topk_tail"), (64, 256)):
-        record(tmp_path, {"entropy.name": name, "entropy.k": k})
-    evidence = {item.subject: item.evidence for item in findings.findings(analyse(tmp_path))}
-    assert "in 2 pairs that share one run:" in evidence["entropy=topk"]
-    assert "in 2 pairs:" in evidence["entropy.k=64"]
+    for head, seconds in (("fused", 10), ("full", 8)):
+        changes = {"cuda_graph.name": "linear", "head.name": head}
+        record(tmp_path, changes, 2000, seconds, {"cuda_graph/planned": 4})
+    assert frontier(analyse(tmp_path)) == [2]
 
 
 def test_one_seed_out_of_memory_fails_a_setting_and_one_crash_does_not(tmp_path):
@@ -209,27 +115,19 @@ def test_one_seed_out_of_memory_fails_a_setting_and_one_crash_does_not(tmp_path)
     assert [s.trial.status for s in analyse(tmp_path).section.settings] == ["oom", "ok"]
 
 
-def test_a_sweeps_own_objective_gets_an_answer_and_a_say_in_dominance(tmp_path):
-    record(tmp_path, mib=2000, summary={"rollout/tokens_per_s": 100})
-    record(tmp_path, TOPK, mib=3000, summary={"rollout/tokens_per_s": 150})
-    assert beaten(analyse(tmp_path)) == {"entropy=topk": "entropy=exact"}
-    analysis = analyse(tmp_path, {MEMORY: "minimize", "rollout/tokens_per_s": "maximize"})
-    assert beaten(analysis) == {}
-    assert picked(analysis)["highest rollout/tokens_per_s"] == "entropy=topk"
+def test_a_sweeps_own_objective_has_a_say_in_the_frontier(tmp_path):
+    speed = "rollout/tokens_per_s"
+    made = [setting({}, 2000, summary={speed: 100}), setting(TOPK, 3000, summary={speed: 150})]
+    assert frontier(analyse(sweep(tmp_path / "plain", made))) == [0]
+    aims = {MEMORY: "minimize", speed: "maximize"}
+    assert picks(analyse(sweep(tmp_path / "aimed", made, aims))) == [[0, 1]]
 
 
 def test_on_a_gpu_offloading_is_charged_for_its_host_memory(tmp_path):
-    host = "memory/host_peak_mib"
-    record(
-        tmp_path,
-        {"offload.reference": True, "algo.beta": 0.1},
-        6000,
-        summary={host: 5000},
-        hardware=GPU,
-    )
-    record(tmp_path, {"algo.beta": 0.1}, 9000, summary={host: 2000}, hardware=GPU)
-    verdict = verdicts(analyse(tmp_path))["offload.reference=true"]
-    assert verdict == "saved memory, but cost host memory."
+    for away, mib, host in (True, 6000, 5000), (False, 9000, 2000):
+        changes = {"offload.reference": away, "algo.beta": 0.1}
+        record(tmp_path, changes, mib, summary={"memory/host_peak_mib": host}, hardware=GPU)
+    assert frontier(analyse(tmp_path)) == [1, 2]
 
 
 def test_only_keys_that_vary_and_have_an_effect_name_a_setting(tmp_path):
@@ -254,71 +152,196 @@ def test_runs_on_edited_data_are_not_averaged(tmp_path):
     assert "may not all do the same work" in next(caveats.of_section(analysis))
 
 
-def test_a_run_that_could_not_learn_gets_a_command_that_can(tmp_path):
-    record(tmp_path, TOPK | {"train.lr": 0.0, "train.steps": 3, "probe.every": 1})
-    record(tmp_path, {"train.steps": 3})
-    offered = [commands.training(setting) for setting in analyse(tmp_path).section.settings]
-    assert offered == ["grpo-frontier run entropy.name=topk", None]
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    return accuracy_study(tmp_path_factory.mktemp("study") / "accuracy")
 
 
-def test_the_command_that_trains_starts_from_the_real_weights(tmp_path):
-    record(tmp_path, {"model.init": "random", "task.name": "synthetic", "head.name": "full"})
-    (setting,) = analyse(tmp_path).section.settings
-    assert "model.init=random" in commands.again(setting)
-    assert commands.training(setting) == "grpo-frontier run head.name=full"
+def table_of(folder, *folders):
+    assert Lab(folder, scripted=False).call("report", *folders, "--to", folder).code == 0
+    left_out = ("number", "folders", "outcome", "reward_baseline")
+    return {row["name"]: row | dict.fromkeys(left_out) for row in csv_rows(folder)}
 
 
-def test_in_a_grid_a_key_matters_by_what_it_changed(tmp_path):
-    for head, tokens in itertools.product(("fused", "full"), (384, 768)):
-        changes = {"head.name": head, "train.micro_batch_tokens": tokens}
-        record(tmp_path, changes, 3000 if head == "full" else 2000, 4 if tokens == 768 else 5)
-    found = {about: item.size for about, item in importances(analyse(tmp_path)).items()}
-    assert found == pytest.approx(
-        {
-            ("head", "memory"): 0.5,
-            ("head", "time"): 0,
-            ("train.micro_batch_tokens", "memory"): 0,
-            ("train.micro_batch_tokens", "time"): 0.2,
-        }
-    )
+@pytest.mark.usefixtures("no_plots")
+class TestAStudy:
+    def test_the_page_the_terminal_and_the_tables_say_the_same(self, study):
+        done = Lab(study, scripted=False).call("report", study)
+        for shown in (page_text(study), done.out):
+            assert "Run this in 1,100 to 1,400 MiB" in shown
+            assert "#5 minimal (−0.145 ± 0.099) and #4 QLoRA (curve −0.036 ± 0.032)." in shown
+            assert "A loss of up to 0.053 is possible, with #3 LoRA." in shown
+            assert "The control, the baseline on other seeds, finds nothing" in shown
+            assert "The best train.lr of #5 minimal lies at the edge" in shown
+        rows = {row["name"]: row for row in csv_rows(study)}
+        worse = [name for name, row in rows.items() if row["reward_verdict"] == "worse"]
+        on = [name for name, row in rows.items() if row["frontier"] == "true"]
+        assert (worse, on) == (
+            ["QLoRA", "minimal", "low-rate"],
+            ["AdamW-disk", "LoRA", "QLoRA", "minimal"],
+        )
+        assert [float(row["train.lr"]) for row in rows.values()] == [s[-1] for s in STUDY.values()]
+
+        runs = csv_rows(study, "report-runs.csv")
+        base, own = ([float(r[REWARD]) for r in runs if r["name"] == n] for n in ("AdamW", "LoRA"))
+        gaps = [mine - theirs for mine, theirs in zip(own, base, strict=True)]
+        interval = Design(7 * 2, range(3, 13)).paired(gaps)
+        listed = [float(rows["LoRA"][f"reward_{part}"]) for part in ("difference", "margin")]
+        assert listed == pytest.approx([interval.gap, interval.margin])
+
+    def test_its_parts_give_the_same_intervals_alone_and_together(self, study, tmp_path):
+        names, whole = list(STUDY), table_of(tmp_path, study)
+        first = accuracy_study(tmp_path / "first", names[:4])
+        second = accuracy_study(tmp_path / "second", [names[0], *names[4:]])
+        assert table_of(tmp_path, first, second) == whole
+        assert table_of(tmp_path, first)["LoRA"]["reward_margin"] == whole["LoRA"]["reward_margin"]
+        assert "has 4 settings still to run" in page_text(tmp_path)
+
+    def test_its_record_alone_gives_the_same_table(self, study, tmp_path):
+        (kept := tmp_path / "kept").mkdir()
+        shutil.copy(study / "sweep.json", kept)
+        tables = [table_of(tmp_path, folder) for folder in (study, kept)]
+        for name in ("reward_difference", "reward_margin", "curve_margin", "frontier", "seeds"):
+            was, now = ([row[name] for row in rows.values()] for rows in tables)
+            assert now == was
 
 
-def test_a_key_matters_by_the_largest_change_that_the_text_reports(tmp_path):
-    for tokens, mib in ((128, 2200), (256, 2400), (512, 3600)):
-        record(tmp_path, {"train.micro_batch_tokens": tokens}, 2000)
-        record(tmp_path, {"train.micro_batch_tokens": tokens, "head.name": "full"}, mib)
+def test_a_control_that_differs_is_a_warning_and_is_never_recommended(tmp_path):
+    base = setting({}, 2000, (0.5, 0.51, 0.5), name="a")
+    fields, runs = setting({}, 1500, (0.9, 0.9, 0.91), name="control")
+    runs = [run | {"changes": {"seed": 1000 + n}} for n, run in enumerate(runs)]
+    analysis = analyse(sweep(tmp_path, [base, (fields, runs)], control=True))
+    assert (said(analysis).startswith("The control differs"), frontier(analysis)) == (True, [0])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "to_run"),
+    [((0.62, 0.66, 0.64), [0, 1]), ((0.9,), [0, 1]), ((0.9, 0.89, 0.93), [0])],
+)
+def test_a_lossy_setting_displaces_an_exact_one_only_if_found_better(tmp_path, rewards, to_run):
+    made = [setting(LORA, 1400, rewards), setting({}, 2900, (0.6, 0.58, 0.62))]
+    assert picks(analyse(sweep(tmp_path, made))) == [to_run]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "to_run"), [((0.62, 0.64, 0.6), [0]), ((0.9, 0.88, 0.91), [0, 1])]
+)
+def test_more_memory_is_not_advised_for_an_exact_settings_luck(tmp_path, rewards, to_run):
+    made = [setting({}, 2000, (0.6, 0.58, 0.61)), setting(FULL, 2900, rewards)]
+    assert picks(analyse(sweep(tmp_path, made))) == [to_run]
+
+
+def test_a_wide_interval_does_not_let_a_lean_setting_displace_one_that_scored_far_higher(tmp_path):
+    made = [setting({}, 2900, (0.8, 0.8, 0.8)), setting(ADAM_8BIT, 2000, (0.8, 0.79, 0.81))]
+    analysis = analyse(sweep(tmp_path, [*made, setting(LORA, 1400, (0.8, 0.1, 0.4))]))
+    assert "Not known to differ from it: #2" in said(analysis)
+    assert picks(analysis) == [[2, 1, 0]]
+
+
+def test_on_one_seed_no_difference_is_claimed_and_a_search_still_gets_its_best(tmp_path):
+    made = [setting({"train.lr": lr}, 2000, [r]) for lr, r in ((1e-5, 0.2), (1e-4, 0.9), (1, 0.88))]
+    analysis = analyse(sweep(tmp_path, made, {REWARD: "maximize"}))
+    assert "One seed cannot tell #2 train.lr=1 and #1 train.lr=0.0001 from it." in said(analysis)
+    assert (frontier(analysis), analysis.differing) == ([1], [])
+
+
+def test_the_first_of_named_settings_is_the_baseline_even_if_lossy(tmp_path):
+    named = [setting(LORA, 1400, (0.5, 0.6), name="a,b"), setting({}, 2900, (0.5, 0.6), name="a")]
+    text = said(analyse(sweep(tmp_path, named)))
+    assert ("The baseline is #0 a,b." in text, "not measured" in text) == (True, False)
+
+
+@pytest.mark.parametrize("status", ["crashed", "diverged", "interrupted"])
+def test_a_setting_with_a_failed_seed_is_not_judged_by_its_lucky_ones(tmp_path, status):
+    fields, runs = setting(LORA, 1400, (0.9, 0.9, 0.9))
+    runs[-1]["end"] = {"status": status}
+    analysis = analyse(sweep(tmp_path, [setting({}, 2900, (0.5, 0.6, 0.5)), (fields, runs)], COSTS))
+    assert "Not ranked, as a run or a constraint failed: #1 LoRA r=16." in said(analysis)
+    assert frontier(analysis) == [0]
+
+
+def test_rewards_on_other_prompts_or_scales_are_not_compared(tmp_path):
+    other = setting({"task.rewards": ["number", "r1_format"]}, 2000, (1.5, 1.6))
+    analysis = analyse(sweep(tmp_path, [setting({}, 2000, (0.5, 0.6)), other]))
+    assert (frontier(analysis), "baseline" in said(analysis)) == ([0, 1], False)
+
+
+def test_models_that_were_only_scored_need_no_seeds_and_get_no_advice_on_training(tmp_path):
+    for name, reward in ("org/base", 0.1), ("runs/a/model", 0.8), ("runs/b/model", 0.15):
+        changes = {"model.name": name, "model.dtype": "bfloat16", "eval.only": True}
+        record(tmp_path, changes, steps=(), summary={REWARD: reward, "eval/reward_se": 0.05})
     analysis = analyse(tmp_path)
-    assert "peak memory 10% to 80% higher" in findings.findings(analysis)[0].evidence
-    assert importances(analysis)["head", "memory"].size == pytest.approx(0.8)
+    assert "Better than the baseline: #2 a/model (+0.70 ± 0.16)." in said(analysis)
+    assert "Not known to differ from it: #3 b/model. A loss of up to 0.11" in said(analysis)
+    assert [card.title for card in answer.cards(analysis)] == ["The best score"]
+    assert answer.unmeasured(analysis) == []
 
 
-def estimated(analysis):
-    assert analysis.contrasts == []
-    found = {about: item for about, item in importances(analysis).items() if item.size}
-    assert all(item.estimated for item in found.values())
-    return {about: item.size for about, item in found.items()}
+def test_settings_scored_at_their_own_temperature_get_a_caveat(tmp_path):
+    for scored_at, expected in (None, True), (0.0, False):
+        made = [
+            setting({"rollout.temperature": value, "eval.temperature": scored_at}, 2000, [0.5])
+            for value in (0.5, 1.0)
+        ]
+        text = " ".join(caveats.of_section(analyse(sweep(tmp_path / str(expected), made))))
+        assert ("Set eval.temperature" in text) is expected
 
 
-def test_a_search_with_no_matched_pairs_names_the_keys_that_mattered_and_no_other(tmp_path):
-    """The small effect lies under the large one, and the sampler has moved lr with the head."""
-    rng = random.Random(0)
-    for _ in range(40):
-        full, recomputed = rng.random() < 0.5, rng.random() < 0.5
-        changes = {
-            "head.name": "full" if full else "fused",
-            "train.activation_checkpointing": recomputed,
-            "train.lr": rng.uniform(1e-6, 1e-4) + (8e-5 if full else 0),
-            "algo.clip_high": rng.random(),
-        }
-        mib = (3000 if full else 2000) * (0.95 if recomputed else 1) * rng.uniform(0.99, 1.01)
-        record(tmp_path, changes, mib, 5 * rng.uniform(0.95, 1.05))
-    assert estimated(analyse(tmp_path)) == pytest.approx(
-        {("head", "memory"): 0.5, ("train.activation_checkpointing", "memory"): 0.05}, abs=0.02
+def test_memory_and_time_are_ranked_within_an_amount_of_work_and_reward_across(tmp_path):
+    grid = [(4, {}, 2000, 0.2), (48, {}, 2100, 0.9), (4, FULL, 2500, 0.2), (48, FULL, 2900, 0.9)]
+    made = [setting({"train.prompts": n} | head, mib, [reward]) for n, head, mib, reward in grid]
+    assert [card.title for card in answer.cards(analyse(sweep(tmp_path / "a", made, COSTS)))] == [
+        f"Run this, for train.prompts={prompts}" for prompts in (4, 48)
+    ]
+    assert frontier(analyse(sweep(tmp_path / "b", made, {REWARD: "maximize"}))) == [1]
+
+
+SIGNS = {MEMORY: 1, TIME: 1, GRADIENT: 1, REWARD: -1}
+SPECS = {
+    (n, lossy, prompts, seed): RunSpec().with_values(
+        {"probe.tokens": n + 1, "lora.rank": 16 * lossy, "train.prompts": prompts, "seed": seed}
     )
+    for n, lossy, prompts, seed in itertools.product(range(3), (0, 1), (4, 48), range(2))
+}
+DRAWN = st.dictionaries(
+    st.sampled_from(sorted({key[:3] for key in SPECS})),
+    st.tuples(
+        st.sampled_from([1000, 1010, 1030, 2000, 2030]),
+        st.sampled_from([5, 5.3, 5.7, 9]),
+        st.sampled_from([0, 1e-7, 0.3, 0.31]),
+        st.lists(st.sampled_from([0, 0.45, 0.5, 0.55, 0.9]), min_size=1, max_size=2),
+    ),
+    min_size=2,
+    max_size=6,
+)
 
 
-def test_a_search_without_any_scatter_names_only_the_key_that_mattered(tmp_path):
-    for trial in range(16):
-        head, mib = ("full", 3000) if trial % 2 else ("fused", 2000)
-        record(tmp_path, {"head.name": head, "train.lr": 1e-6 * (trial + 1)}, mib)
-    assert estimated(analyse(tmp_path)) == pytest.approx({("head", "memory"): 0.5})
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@given(DRAWN, st.lists(st.sampled_from(list(SIGNS)), unique=True))
+def test_the_frontier_the_answer_and_the_table_follow_from_the_verdicts(drawn, asked):
+    objectives = {name: "minimize" if SIGNS[name] > 0 else "maximize" for name in asked}
+    runs = []
+    for number, (key, (*costs, rewards)) in enumerate(drawn.items()):
+        for seed, reward in enumerate(rewards):
+            spec, metrics = SPECS[(*key, seed)], dict(zip(SIGNS, (*costs, reward), strict=True))
+            result = RunResult("ok", spec.to_dict(), metrics, hardware=CPU)
+            runs.append(sources.Run(Path(f"{number:03d}-{seed}"), spec, result, [], spec.budget))
+    analysis = Analysis(sections(runs)[0], objectives, Noise(), Design())
+    opposite = {Verdict.BETTER: Verdict.WORSE, Verdict.WORSE: Verdict.BETTER}
+    for one, other in itertools.permutations(analysis.section.settings, 2):
+        for measure in analysis.aims:
+            verdict = measure.verdict(one, other)
+            assert measure.verdict(other, one) is opposite.get(verdict, verdict)
+
+    for loser, winner in analysis.beaten.items():
+        assert winner in analysis.frontier
+        assert not analysis.gains(loser, winner)
+        is_better = analysis.reward.verdict(winner, loser) is Verdict.BETTER
+        assert is_better or bool(winner.lossy) <= bool(loser.lossy)
+    cards = answer.cards(analysis)
+    assert {card.setting for card in cards} == set(analysis.frontier)
+    assert all(table.outcome(analysis, card.setting) == card.title for card in cards)
+    for group in analysis.picks:
+        peaks = [setting.metrics[MEMORY] for setting in group]
+        assert peaks
+        assert all(high > 1.02 * low for low, high in itertools.pairwise(peaks))

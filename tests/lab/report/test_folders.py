@@ -69,8 +69,8 @@ def page_text(folder):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
 
 
-def csv_rows(folder):
-    with (folder / "report.csv").open(encoding="utf-8-sig", newline="") as file:
+def csv_rows(folder, name="report.csv"):
+    with (folder / name).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -104,7 +104,7 @@ def test_a_sweep_ends_with_its_report_on_disk_and_in_mlflow(swept):
     lab, done, folder = swept
     assert f"Read the report:   {folder.relative_to(lab.path) / 'report.html'}" in done.out
     assert [row["status"] for row in csv_rows(folder)] == ["ok", "ok", "oom", "oom"]
-    assert "entropy=topk saved nothing here, and raised numerical error." in page_text(folder)
+    assert "exact Not known to be better than #0" in page_text(folder)
     (parent,) = [run for run in lab.mlflow_runs() if run.info.run_name == folder.name]
     attached = {file.path for file in lab.mlflow().list_artifacts(parent.info.run_id)}
     assert {"report.html", "report.csv", "report-frontier.png"} <= attached
@@ -137,7 +137,7 @@ def test_the_report_of_a_fit_gives_the_same_command_as_the_fit(lab, no_plots):
     fit = ("-cn", "fit", "task=synthetic", "task.max_prompt_tokens=48", "budget.host_gib=2.2")
     done = lab.run(*fit, SCRIPTED_PREDICTED="0.8")  # so that its first trials do not fit
     rows = csv_rows(lab.outputs / "sweeps" / lab.sweep().name)
-    (fastest,) = [row for row in rows if row["outcome"].startswith("Finished")]
+    (fastest,) = [row for row in rows if row["outcome"] == "Run this"]
     assert [shlex.split(fastest["command"])[2:]] == printed_commands(done.out)
     assert sum(row["outcome"].startswith("Did not fit") for row in rows) == 2
 
@@ -243,12 +243,12 @@ class TestDamage:
         lost = {"outcome": "", "frontier": ""}  # with the objectives
         assert [row | lost for row in csv_rows(sweep)] == [row | lost for row in csv_rows(swept[2])]
 
-    def test_a_run_missing_from_its_sweep_is_named(self, swept, desk):
+    def test_a_run_missing_from_its_sweep_is_named_and_read_from_the_record(self, swept, desk):
         sweep = copy_of(swept, desk)
-        shutil.rmtree(gone := next(sweep.glob("000-*")))
+        shutil.rmtree(next(sweep.glob("000-*")))
         assert desk.call("report").code == 0
-        assert gone.name in page_text(sweep).partition("Could not be read")[2]
-        assert len(csv_rows(sweep)) == 3
+        assert "run folders are not here: head=fused entropy=exact." in page_text(sweep)
+        assert csv_rows(sweep) == csv_rows(swept[2])
 
 
 @pytest.mark.parametrize(

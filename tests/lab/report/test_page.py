@@ -1,23 +1,29 @@
 """The files of a report: which plots it draws, and that users' text stays text in all of them."""
 
 import base64
-import io
 import itertools
+import math
 import random
 import re
 import warnings
-from collections import defaultdict
 
 import matplotlib as mpl
 import pytest
-from matplotlib.image import imread
 from matplotlib.text import Text
 
 from grpo_frontier.lab.report import plots
-from grpo_frontier.lab.report.plots import frontiers, graphs
-from grpo_frontier.lab.report.plots.sheet import NUMBERS, Plot, Sheet, house_style
+from grpo_frontier.lab.report.plots.figure import Sheet, house_style
 from tests.lab.harness import Lab
-from tests.lab.report.test_answer import ERROR, OOM, REWARD, TOPK, analyse
+from tests.lab.report.studies import (
+    ENTROPY,
+    OOM,
+    REWARD,
+    TOPK,
+    accuracy_study,
+    only_errors_differ,
+    sweep,
+)
+from tests.lab.report.test_answer import analyse
 from tests.lab.report.test_folders import GPU, csv_rows, page_text, record
 
 HOSTILE = [
@@ -49,7 +55,7 @@ def texts_in(sheet):
 @pytest.fixture
 def unrendered(monkeypatch):
     """Plots are laid out and saved as empty files, for tests that look only at their names."""
-    monkeypatch.setattr(Sheet, "finish", lambda sheet, name: Plot(name, sheet.title, "", b""))
+    monkeypatch.setattr(Sheet, "png", lambda sheet: b"")
 
 
 def hostile_runs(folder):
@@ -71,7 +77,7 @@ def hostile(tmp_path_factory):
 
 def test_users_text_is_shown_and_is_not_markup(hostile):
     page = (hostile / "report.html").read_text("utf-8")
-    assert (page.count("<script"), page.count("<img")) == (1, len(plots_in(hostile)))
+    assert (page.count("<script"), page.count("<img")) == (1, 2)
     for text in (*HOSTILE[:3], r"你好 \x1b[31m {{ 7 * 7 }} \ud800", f"It crashed. {HOSTILE[0]}"):
         assert text in page_text(hostile)
 
@@ -84,8 +90,8 @@ def test_no_cell_of_the_csv_is_a_formula(hostile):
 def test_plots_draw_dollars_as_dollars_and_spell_out_what_the_font_lacks(hostile):
     with house_style(), warnings.catch_warnings():
         warnings.simplefilter("error")  # matplotlib warns of a missing glyph
-        sheet = frontiers.memory_and_time(analyse(hostile.parent))
-        sheet.finish("frontier")
+        sheet = plots.sheets(analyse(hostile.parent))["phases"]
+        sheet.png()
     labels = " ".join(texts_in(sheet))
     assert HOSTILE[1] in labels
     assert r"\u4f60\u597d" in labels
@@ -95,15 +101,15 @@ def test_the_page_holds_the_same_plots_and_table_as_the_files_and_links_nothing(
     page = (hostile / "report.html").read_text("utf-8")
     addresses = re.findall(r'(?:src|href)="([^"]*)"', page)
     held = {base64.b64decode(text.split(",")[1]) for text in addresses if ";base64," in text}
-    assert held == {file.read_bytes() for file in hostile.iterdir() if file.suffix != ".html"}
+    files = ("report.csv", "report-frontier.png", "report-reward.png")
+    assert held == {(hostile / name).read_bytes() for name in files}
     assert all(text.startswith(("data:", "#")) for text in addresses)
 
 
 def test_one_run_gets_its_metrics_and_no_frontier(tmp_path, unrendered):
     record(tmp_path, mib=1234, steps=LEARNING)
     out = report(tmp_path)
-    assert "The only setting" in page_text(out)
-    assert "peak memory 1,234 MiB step time 5 s" in page_text(out)
+    assert "Copy Peak memory 1,234 MiB; step time 5 s." in page_text(out)
     assert plots_in(out) == {"phases", "reward"}
 
 
@@ -113,8 +119,8 @@ def test_with_no_successful_run_it_gives_the_reasons_and_no_command(tmp_path, un
     out = report(tmp_path)
     text = page_text(out)
     assert "No run finished" in text
-    assert "entropy=exact It ran out of memory in the update phase. Over budget." in text
-    assert "entropy=topk It diverged. The loss is NaN." in text
+    assert "run-0000: It ran out of memory in the update phase. Over budget." in text
+    assert "run-0001: It diverged. The loss is NaN." in text
     assert "grpo-frontier run" not in text
     assert [(row["status"], row.get("memory/peak_mib")) for row in csv_rows(out)] == [
         ("oom", None),
@@ -126,90 +132,77 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path
     record(tmp_path, mib=2000, seconds=5)
     record(tmp_path, TOPK, mib=3000, seconds=9)
     out = report(tmp_path)
-    (out / "report-mine.png").touch()
+    for name in ("mine", "mattered"):
+        (out / f"report-{name}.png").touch()
     record(tmp_path, mib=900, seconds=1, hardware=GPU)
     record(tmp_path, TOPK, mib=500, seconds=0.5, hardware=GPU)
     report(tmp_path)
     assert [(row["hardware"], row["outcome"]) for row in csv_rows(out)] == [
-        ("Test CPU, 2 cores, no GPU", "Leanest, fastest, on the frontier"),
-        ("Test CPU, 2 cores, no GPU", "Beaten by #1"),
-        ("Test GPU", "Beaten by #4"),
-        ("Test GPU", "Leanest, fastest, on the frontier"),
+        ("Test CPU, 2 cores, no GPU", "Run this"),
+        ("Test CPU, 2 cores, no GPU", "Beaten by #1 in step time and peak memory"),
+        ("Test GPU", "Beaten by #4 in step time, peak host memory and peak GPU memory"),
+        ("Test GPU", "Run this"),
     ]
     assert plots_in(out) == {"frontier-1", "phases-1", "frontier-2", "host-2", "phases-2", "mine"}
 
 
-def test_a_tick_label_is_not_cut_by_the_edge_of_the_plot(tmp_path):
-    record(tmp_path, {})
+@pytest.mark.parametrize("make", [accuracy_study, only_errors_differ])
+def test_the_first_plot_names_every_setting_and_no_name_covers_another_or_a_point(tmp_path, make):
+    analysis = analyse(make(tmp_path))
     with house_style():
-        sheet = Sheet(analyse(tmp_path).section, "Title", "Caption")
-        (axes,) = sheet.panels(1)
-        axes.set(xlim=(0, 20_010), xticks=[10_000, 20_000])
-        axes.xaxis.set_major_formatter(NUMBERS)
-        pixels = imread(io.BytesIO(sheet.finish("edge").png))
-    assert (pixels[:, -10:] == 1).all()
-    assert "10,000" in [label.get_text() for label in axes.get_xticklabels()]
+        drawn = plots.sheets(analysis)
+        sheet = drawn[plots.first(analysis, drawn)]
+        sheet.png()
+        (axes,) = sheet.panels
+        boxes = {text.get_text(): Text.get_window_extent(text) for text in axes.texts}
+    assert boxes.keys() == {setting.numbered for setting in analysis.section.settings}
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes.values(), 2))
+    points = axes.transData.transform([text.xy for text in axes.texts])
+    assert not any(box.count_contains(points) for box in boxes.values())
+    places = {text.get_text(): text.xy for text in axes.texts}
+    filled = [line for line in axes.lines if line.get_label().endswith("frontier")]
+    assert {tuple(xy) for line in filled for xy in line.get_xydata()} == {
+        places[setting.numbered] for setting in analysis.frontier
+    }
+    bars = [(a[1], b[1]) for lines in axes.collections for a, b in lines.get_segments()]
+    found = [d.last for d in analysis.reward.differences.values() if 0 < d.last.margin < math.inf]
+    assert sum(sorted(bars), ()) == pytest.approx(sum(sorted((i.low, i.high) for i in found), ()))
 
 
-def test_the_frontier_shows_the_budget_and_what_did_not_fit_and_no_label_covers_another(tmp_path):
-    rng, budget = random.Random(0), {"budget.host_gib": 3}
-    for head, k in itertools.product(("fused", "chunked"), (16, 64, 256, 1024, 4096)):
-        mib, seconds = (2000, 5) if head == "fused" else (2800, 7)
-        changes = {"head.name": head, "entropy.k": k} | TOPK | budget
-        record(tmp_path, changes, mib * rng.uniform(0.99, 1.01), seconds * rng.uniform(0.97, 1.03))
-    record(tmp_path, {"head.name": "full"} | TOPK | budget, mib=3100, end=OOM)
-    analysis = analyse(tmp_path)
+def test_the_curves_are_means_over_the_same_number_of_seeds(tmp_path):
+    def runs(changes, *ends):
+        curves = ({0: 0.1, 10: 0.3, 20: end} for end in ends)
+        return {}, [{"changes": changes | {"seed": n}, "held_out": c} for n, c in enumerate(curves)]
+
     with house_style():
-        sheet = frontiers.memory_and_time(analysis)
-        _, axes = sheet.figure.axes
-        boxes = [text.get_window_extent().padded(-1) for text in axes.texts]
-    wanted = {f"#{setting.number} {setting.label}" for setting in analysis.section.finished}
-    assert wanted | {"budget 3,072 MiB", "#11 full, entropy.k=256 (in update)"} <= set(
-        texts_in(sheet)
-    )
-    assert [3072, 3072] in [list(line.get_xdata()) for line in axes.lines]
-    assert len(boxes) > 3
-    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+        analysis = analyse(sweep(tmp_path, [runs({}, 0.4, 0.6, 0.9), runs(TOPK, 0.4, 0.6)]))
+        (axes,) = plots.sheets(analysis)["held-out"].panels
+    assert [line.get_xydata().tolist() for line in axes.lines] == [
+        [[0, 0.1], [10, 0.3], [20, 0.5]]
+    ] * 2
 
 
-def test_the_key_says_where_a_point_is_that_lies_under_another(tmp_path):
-    record(tmp_path, mib=2000, seconds=5)
-    record(tmp_path, TOPK, mib=2000, seconds=5)
-    record(tmp_path, {"head.name": "full"}, mib=3000, seconds=3)
-    with house_style():
-        sheet = frontiers.memory_and_time(analyse(tmp_path))
-    (axes,) = sheet.figure.axes
-    assert {text.get_text(): text.xy for text in axes.texts} == {"#1": (2000, 5), "#3": (3000, 3)}
-    rows = defaultdict(set)
-    for text in sheet.figure.texts:
-        rows[text.get_position()[1]].add(text.get_text())
-    assert list(rows.values())[-4:] == [
-        {"#1 fused, exact entropy", "2,000 MiB", "5 s"},
-        {"#2 fused, topk", "2,000 MiB, by #1", "5 s"},
-        {"#3 full, exact entropy", "3,000 MiB", "3 s"},
-        {"fastest"},
-    ]
-
-
-def test_the_key_of_a_long_frontier_is_short_and_holds_both_of_its_answers(tmp_path):
-    for n in range(24):
-        record(tmp_path, TOPK | {"entropy.k": n + 1}, 2000 * 1.05**n, 90 / 1.15**n)
-    with house_style():
-        sheet = frontiers.memory_and_time(analyse(tmp_path))
-    names = [text.get_text() for text in sheet.figure.texts if text.get_text().startswith("#")]
-    assert (len(names), names[0], names[-1]) == (12, "#1 entropy.k=1", "#24 entropy.k=24")
-
-
-def test_the_graph_plot_counts_padding_and_the_steps_that_no_bucket_held(tmp_path):
-    step = {"cuda_graph/steps/d8": 5, "cuda_graph/steps/t64_p2": 1, "cuda_graph/eager_fallbacks": 2}
+def test_the_graph_plot_counts_padding_and_the_use_of_each_bucket(tmp_path):
+    step = {"cuda_graph/steps/d8": 5, "cuda_graph/steps/t64_p2": 0}
     summary = {"cuda_graph/planned": 2, "rollout/padding_share": 0.4}
     record(tmp_path, {"cuda_graph.name": "linear"}, summary=summary, steps=[step, step])
     with house_style():
-        sheet = graphs.buckets_and_padding(analyse(tmp_path))
-    buckets, *bars = sheet.figure.axes
-    assert [marks.get_offsets()[0][0] for marks in buckets.collections] == [8, 64]
-    assert [axes.patches[0].get_width() for axes in bars] == [2, 40, 25]
-    assert "No graph was captured" in sheet.caption
+        (axes,) = plots.sheets(analyse(tmp_path))["graphs"].panels
+    assert [(m.get_offsets()[0][0], m.get_sizes()[0]) for m in axes.collections] == [
+        (8, 142),
+        (64, 12),
+    ]
+    assert axes.texts[0].get_text().endswith("2 graphs, 40% padding")
+
+
+def test_a_sweep_over_lengths_leads_with_memory_against_length(tmp_path):
+    for length, window in itertools.product((256, 1024), (0, 128)):
+        changes = {"rollout.max_new_tokens": length, "rollout.window": window}
+        record(tmp_path, changes, 1000 + (window or length))
+    with house_style():
+        drawn = plots.sheets(analysis := analyse(tmp_path))
+    lines = drawn[plots.first(analysis, drawn)].panels[0].lines
+    assert [list(line.get_ydata()) for line in lines] == [[1256, 2024], [1128, 1128]]
 
 
 def test_damaged_events_cost_only_the_curve(tmp_path, unrendered):
@@ -217,7 +210,8 @@ def test_damaged_events_cost_only_the_curve(tmp_path, unrendered):
     assert plots_in(report(tmp_path)) == {"phases"}
 
 
-SEARCHED = {"head.name": "fused", "head.k": 64, "entropy.k": 64, "cuda_graph.name": "none"}
+SEARCHED = TOPK | {"head.name": "sparse", "head.k": 64, "entropy.k": 64}
+SEARCHED |= {"cuda_graph.name": "none", "budget.device_gib": 4}
 
 
 def search(folder, runs):
@@ -233,12 +227,13 @@ def search(folder, runs):
             "train.lr": 10 ** rng.uniform(-6, -4),
             "budget.device_gib": 4,
         }
-        if index in (1, 2):  # two that differ in their length alone
-            changes = {"rollout.max_new_tokens": 16 * index, "budget.device_gib": 4} | SEARCHED
+        if index in (1, 2, 3, 4):  # each differs from the first in one number alone
+            key = ("budget.device_gib", "rollout.max_new_tokens", "head.k", "entropy.k")[index - 1]
+            changes = SEARCHED | {key: 4}
         sparse = changes["head.name"] == "sparse"
         for seed in (0, 1):
             summary = {
-                ERROR: 5 / changes["entropy.k"],
+                ENTROPY: 5 / changes["entropy.k"],
                 "gradient/error": sparse / changes["head.k"],
                 REWARD: rng.random(),
                 "memory/host_peak_mib": rng.uniform(2000, 4000),
@@ -256,7 +251,7 @@ def search(folder, runs):
 def test_a_search_gets_every_plot_and_a_row_for_every_setting(tmp_path, runs):
     search(tmp_path, runs)
     out = report(tmp_path)
-    assert plots_in(out) == set(plots.NAMES)
+    assert plots_in(out) == set(plots.NAMES) - {"held-out", "objective"}
     assert len(csv_rows(out)) == runs // 2
     assert f"{runs // 5} runs did not finish" in page_text(out)
     assert (out / "report.html").stat().st_size < 10 * 2**20  # small enough to send

@@ -1,61 +1,102 @@
 """Intervals against scipy's own tests, by hand, and by simulation."""
 
 import math
-import random
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from benchmarks import intervals
-from grpo_frontier.lab.results.comparison import REWARD, Scores, compare
-from grpo_frontier.records import RunResult
+from grpo_frontier.lab.results.comparison import (
+    BASELINE,
+    CURVE,
+    REWARD,
+    Scores,
+    design_of,
+    difference,
+)
+from grpo_frontier.lab.results.intervals import Design
+from grpo_frontier.spec import RunSpec
 
 
-def run(reward, seed=0, prompts=64, **summary):
-    named = {f"eval/{name}": value for name, value in summary.items()}
-    return RunResult("ok", {"seed": seed, "task": {"eval_size": prompts}}, {REWARD: reward} | named)
+def scores(*rewards, first=0, curve=(), spec=None, **more):
+    summaries = [{REWARD: r} | {f"eval/{name}": v for name, v in more.items()} for r in rewards]
+    for summary, mean in zip(summaries, curve, strict=False):
+        summary[CURVE] = mean
+    return Scores.of(REWARD, spec or RunSpec(), list(enumerate(summaries, first)))
 
 
-def sample(*rewards, **more):
-    return Scores.of(REWARD, [run(reward, seed, **more) for seed, reward in enumerate(rewards)])
+@pytest.mark.parametrize("seeds", [2, 3, 7])
+def test_a_few_seeds_get_the_paired_t_interval_at_bonferronis_level(seeds):
+    mine, theirs = np.random.default_rng(0).normal(size=(2, seeds))
+    found = difference(scores(*mine), scores(*theirs), Design(intervals=10)).last
+    expected = stats.ttest_rel(mine, theirs).confidence_interval(1 - 0.05 / 10)
+    assert (found.low, found.high) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("sizes", [(3, 3), (2, 5), (3, 3, 3), (4, 1, 3, 2)])
-def test_where_the_seeds_spread_the_intervals_are_dunnetts(sizes):
-    rng = random.Random(0)
-    groups = [[rng.gauss(3 * n, 1) for _ in range(size)] for n, size in enumerate(sizes)]
-    test = stats.dunnett(*groups[1:], control=groups[0], rng=1)
-    low, high = test.confidence_interval()
-    first, *others = (Scores(values, 0.01) for values in groups)
-    found = compare(first, others)[1:]
-    assert [item.gap for item in found] == pytest.approx((low + high) / 2)
-    assert [item.gap_margin for item in found] == pytest.approx((high - low) / 2, rel=0.01)
-    assert [item.differs for item in found] == list(test.pvalue < 0.05)
+@pytest.mark.parametrize("seeds", [8, 17])
+def test_more_seeds_get_the_interval_of_a_trimmed_mean(seeds):
+    gaps = np.random.default_rng(0).normal(size=seeds)
+    # Against a constant, Yuen's test of two samples is the test of one.
+    low, high = stats.ttest_ind(
+        gaps, np.zeros(seeds), equal_var=False, trim=1 / 8
+    ).confidence_interval()
+    found = Design().paired(list(gaps))
+    assert (found.low, found.high) == pytest.approx((low, high))
 
 
-def test_very_many_settings_get_a_margin_a_little_above_dunnetts():
-    first, *others = [Scores([-1, 0, 1], 0)] * 16
-    critical = compare(first, others)[1].gap_margin / math.sqrt(2 / 3)
-    together = stats.multivariate_t(shape=(np.eye(15) + 1) / 2, df=32, seed=0).rvs(20_000)
-    assert 0.95 < np.mean(np.abs(together).max(1) < critical) < 0.975
+def test_a_collapsed_seed_is_set_aside_and_named():
+    gaps = [-0.1 + 0.01 * n for n in range(-3, 4)]
+    found = Design().paired([*gaps, 0.4])
+    assert (found.high < -0.05, found.outliers) == (True, (0.4,))
 
 
-def test_seeds_that_tie_get_the_error_of_their_prompts():
-    base, other = compare(sample(*[0.75] * 3, reward_se=0.05), [sample(*[0.7] * 3, reward_se=0.06)])
-    assert base.margin == pytest.approx(1.96 * 0.05, rel=1e-3)
-    assert other.gap_margin == pytest.approx(1.96 * math.sqrt((0.05**2 + 0.06**2) / 3), rel=0.01)
-    assert not other.differs
+@pytest.mark.parametrize("looks", [range(3, 7), range(3, 21)])
+def test_all_looks_together_err_as_often_as_one_may(looks):
+    design, draws = Design(2, looks), np.random.default_rng(1).normal(size=(60_000, looks[-1]))
+    level = 2 * stats.t.sf(design.critical(5), 4)
+    errs = [stats.ttest_1samp(draws[:, :n], 0, axis=1).pvalue < level for n in looks]
+    assert np.any(errs, axis=0).mean() == pytest.approx(0.025, rel=0.08)
 
 
-def test_more_seeds_do_not_shrink_the_error_of_the_prompts_that_they_share():
-    few, many = (compare(sample(*[0.5] * seeds, reward_se=0.06), [])[0] for seeds in (2, 50))
-    assert few.margin == many.margin > 0.1
+def test_the_luck_that_a_seed_gives_both_settings_cancels():
+    base, lower = scores(0.3, 0.6, 0.9, 0.5), (0.2, 0.51, 0.79, 0.4)
+    assert difference(scores(*lower), base, Design()).side(BASELINE) == -1
+    assert difference(scores(*lower[1:], first=1), base, Design()).side(BASELINE) == -1
+    unshared = difference(scores(*lower[::-1], first=1000), base, Design())
+    assert (unshared.side(BASELINE), len(unshared.by_seed)) == (0, 4)
+
+
+def test_the_curve_finds_a_setting_that_ends_level_and_learned_later():
+    base = scores(0.8, 0.7, 0.9, curve=(0.6, 0.5, 0.7))
+    late = {"curve": (0.4, 0.31, 0.5)}
+    assert difference(scores(0.8, 0.7, 0.9, **late), base, Design(2)).side(BASELINE) == -1
+    other_steps = scores(0.8, 0.7, 0.9, spec=RunSpec().with_values({"eval.every": 3}), **late)
+    assert difference(other_steps, base, Design(2)).curve is None
+
+
+def test_seeds_that_tie_one_prompt_apart_show_no_difference():
+    found = difference(scores(*[0.75] * 3, prompts=4), scores(*[0.5] * 3, prompts=4), Design())
+    assert (found.last.deviation, found.side(BASELINE)) == (0.25, 0)
+
+
+def test_one_seed_claims_nothing_and_a_seed_that_ran_twice_is_one_seed():
+    twice = Scores.of(REWARD, RunSpec(), [(0, {REWARD: 0.8}), (0, {REWARD: 1.0})])
+    found = difference(twice, scores(0.1, 0.1, 0.1), Design())
+    assert (found.last.gap, found.last.margin, found.side(BASELINE)) == (0.8, math.inf, 0)
+
+
+def test_every_setting_curve_and_objective_that_seeds_judge_shares_the_error():
+    specs = [RunSpec(), RunSpec().with_values({"eval.every": 5})]
+    aims = ["memory/peak_mib", "eval/reward", "reward/area"]
+    assert design_of(specs[:1], 6, aims[:2], range(0)).intervals == 5
+    assert design_of(specs, 6, aims, range(0)).intervals == 15
 
 
 @pytest.mark.parametrize(
     ("reward", "more", "error"),
     [
+        (0.5, {"reward_se": 0.03}, 0.03),
         (0.5, {}, math.sqrt(0.25 / 68)),
         (0.5, {"prompts": 396}, 0.025),
         (0.0, {"reward_se": 0.0}, math.sqrt(2 * 66 / 68**3)),
@@ -65,22 +106,11 @@ def test_more_seeds_do_not_shrink_the_error_of_the_prompts_that_they_share():
     ],
 )
 def test_a_run_without_a_standard_error_or_with_0_gets_that_of_coin_flips(reward, more, error):
-    assert sample(reward, **more).prompt_error == pytest.approx(error)
+    assert scores(reward, **more).prompt_error == pytest.approx(error)
 
 
-def test_one_seed_claims_nothing_unless_other_settings_show_the_spread():
-    assert not compare(sample(0.9), [sample(0.1)])[1].differs
-    _, lone, full = compare(sample(0.9, 0.85, 0.88), [sample(0.1), sample(0.1, 0.12, 0.15)])
-    assert lone.differs
-    assert lone.gap_margin > full.gap_margin
-
-
-def test_a_seed_that_ran_twice_is_one_seed():
-    assert Scores.of(REWARD, [run(0.4), run(0.6), run(0.7, seed=1)]).values == [0.5, 0.7]
-
-
-def test_the_simulation_claims_few_false_differences_and_finds_most_losses():
-    found = intervals.rates(300, level=0.8, shared=0.5)
-    assert found.false_claims <= 0.06
-    assert found.found > 0.5
-    assert found.covered >= 0.95
+def test_sweeps_that_add_seeds_claim_few_false_differences_and_find_a_loss_of_two_resolutions():
+    found = intervals.rates(300, range(3, 21), collapses=0.05)
+    assert found.false_claims <= 0.05
+    assert found.found >= 0.9
+    assert found.seeds < 16

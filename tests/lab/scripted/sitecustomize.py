@@ -157,6 +157,8 @@ def work(folder):
         metrics["time/step_s"] += metrics["time/rollout_s"] - 1
         metrics |= {f"more/{n}": step for n in range(int(os.environ.get("SCRIPTED_METRICS", 0)))}
         folder.emit("step", step, metrics)
+        if spec.eval.every and step % spec.eval.every == 0:
+            folder.emit("eval", step, {"eval/reward": reward(spec, step)})
         if spec.train.checkpoint_every:
             save_checkpoint(folder, step)
         if fault == "raise":

@@ -11,7 +11,6 @@ from scipy import stats
 
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
 from grpo_frontier.lab.config.space import split
-from grpo_frontier.lab.results.trials import with_frontier
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.search import Search, current
@@ -242,7 +241,7 @@ def test_each_printed_command_gives_the_spec_that_was_measured(swept):
     ]
     printed = [as_in_a_sweep(words) for words in printed_commands(done.out)]
     assert len(printed) == 2
-    assert printed == [RunFolder(path).read_spec() for path in reversed(folders)]
+    assert printed == [RunFolder(path).read_spec() for path in folders]
 
 
 def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(bare_lab):
@@ -252,19 +251,16 @@ def test_seeds_are_averaged_and_a_difference_inside_the_noise_is_called_none(bar
     assert [len(trial.runs) for trial in trials] == [3, 3]
     assert trials[0].by_seed["reward/eval_after"] == pytest.approx([1, 1.01, 1.05])
     assert bare_lab.study().trials[0].value == pytest.approx(1.02)
-    assert "Three seeds cannot tell #1 head=full (+0.00 ± 0.16) from the baseline" in done.out
-    assert done.out.count("1.02 ± 0.2") == 3  # in two rows of the table, and for the baseline
+    assert "+0.000 ± 0.039, not known to differ" in done.out
+    assert "Not known to differ from it: #1 head=full. A loss of up to 0.039" in done.out
 
 
-def test_unlike_hardware_never_shares_a_frontier():
-    trials = [
-        Trial(number, status="ok", summary={"time/step_s": seconds}, hardware={"gpu": gpu})
-        for number, (gpu, seconds) in enumerate(
-            [("fast", 1), ("fast", 2), ("slow", 9), ("slow", 8)]
-        )
-    ]
-    marked = with_frontier(trials, {"time/step_s": "minimize"})
-    assert [trial.frontier for trial in marked] == [True, False, False, True]
+def test_a_plain_grid_marks_the_reports_frontier_on_every_seed_and_in_mlflow(make_lab):
+    lab = make_lab(reports=False)
+    lab.run(*sweeper(), "head=full,fused", "seed=0,1")
+    on = {trial.name for trial in lab.sweep().trials if trial.frontier}
+    assert on == {"head=fused seed=0", "head=fused seed=1"}
+    assert {run.info.run_name for run in lab.mlflow_runs() if "frontier" in run.data.tags} == on
 
 
 def test_a_mistyped_objective_stops_after_one_run_which_the_corrected_sweep_keeps(bare_lab):

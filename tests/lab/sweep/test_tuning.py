@@ -28,6 +28,7 @@ hydra:
       full weights: [train.lr=1e-4]
       LoRA: lora=r16 train.lr=3e-4
     tune: [train.lr]
+    tune_seeds: 1
     maximize: [reward/eval_after]
 """
 
@@ -144,6 +145,9 @@ def test_tuning_or_editing_a_named_setting_makes_another_sweep():
         {"compare": {"a": ["lora.rank=8"]}},
         {"tune": ["train.lr"]},
         {"tune": ["train.lr"], "tune_runs": 4},
+        {"tune": ["train.lr"], "tune_seeds": 1},
+        {"compare": {"a": ["lora.rank=4"]}, "tune": ["train.lr"]},
+        {"compare": {"a": ["lora.rank=4"]}, "tune": ["train.lr"], "untuned": ["a"]},
         {},
     ]
     assert len({first_record(planned("model=tiny", **sweeper)).name for sweeper in asked}) == len(
@@ -157,7 +161,8 @@ def test_tuning_or_editing_a_named_setting_makes_another_sweep():
 )
 def test_a_tuning_run_only_trains_and_never_on_a_reported_seed_or_held_out_prompt(task, held_out):
     plan = planned(task, "train.checkpoint_every=2", tune=["train.lr"], seeds=[10_000, 10_001])
-    spec = plan.composer.spec(tuning.overrides(plan, {}, {"train.lr": 1e-5}))
+    spec = plan.composer.spec(tuning.overrides(plan, {}, {"train.lr": 1e-5}, 10_002))
+    assert tuning.seeds(plan) == [10_002, 10_003]
     assert (spec.seed, spec.task.eval_size, spec.probe.every) == (10_002, held_out, 0)
     assert (spec.train.save_model, spec.train.checkpoint_every) == (False, 0)
 
@@ -208,7 +213,11 @@ def test_a_killed_search_goes_on_tuning_and_reports_only_the_best_rate(make_lab)
 
 def test_keys_are_tuned_in_turn_where_they_have_an_effect_and_an_edge_is_named(bare_lab):
     keys = "hydra.sweeper.tune=[train.lr,train.adam_beta1]"
-    options = ("hydra.sweeper.tune_runs=2", "hydra.sweeper.parallel=2")
+    options = (
+        "hydra.sweeper.tune_runs=2",
+        "hydra.sweeper.parallel=2",
+        "hydra.sweeper.tune_seeds=1",
+    )
     done = bare_lab.run(*TUNED[:2], keys, *options, "optimizer=adamw,sgd")
     adam, sgd = bare_lab.sweep().trials
     assert [(*entry["values"].values(), entry["status"]) for entry in adam.tuning] == [

@@ -10,6 +10,7 @@ from grpo_frontier.lab.report.measures import (
     GRADIENT_ERROR,
     HOST,
     MEMORY,
+    QUANTISATION,
     TIME,
     Measure,
     Verdict,
@@ -69,6 +70,8 @@ class Analysis:
 
         def differs(measure: Measure, group: list[Setting]) -> bool:
             known = sorted(filter(measure.can_compare, group), key=measure.of)
+            if measure.name == QUANTISATION and 0 < len(known) < len(group):  # the rest have none
+                return True
             pairs = [(s, None) for s in known] if measure.noise is None else []
             ends = [(known[0], known[-1])] if known else []
             return any(measure.verdict(*pair) is not Verdict.UNKNOWN for pair in (*pairs, *ends))

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import clean, format_metric, say
 from grpo_frontier.lab.report import commands, knobs
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import ERRORS, MEMORY, TIME, Measure, Verdict
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital, count, listed, signed, some
-from grpo_frontier.lab.results.comparison import BASELINE, Difference
+from grpo_frontier.lab.results.comparison import BASELINE, REWARD, Difference
 
 NOT_MEASURED, OFFERED = "not measured", "Fits, but is lossy"
 START = "reward/eval_before"
@@ -145,22 +144,25 @@ def say_answer(analysis: Analysis, name_hardware: bool) -> None:
     found = cards(analysis)
     for card in found[:_MOST_IN_THE_TERMINAL]:
         say(f"\n{card.title}: {card.setting.name} ({card.setting.exactness})", "bold green")
-        say(f"  {' '.join(card.facts)}\n  {terminal.command('run', *commands.words(card.setting))}")
+        for line in (*card.facts, commands.for_this_shell(card.setting)):
+            say(f"  {line}")
     if more := found[_MOST_IN_THE_TERMINAL:]:
         say(f"The report has {len(more):,} more on the frontier.")
     say()
 
 
 def _facts(analysis: Analysis, setting: Setting) -> Iterator[str]:
-    usual = [analysis.measures.get(name) for name in (MEMORY, TIME)] + analysis.aims
-    shown = (m for m in dict.fromkeys(usual) if m and m.name in setting.metrics)
-    costs = [f"{m.title} {m.show(setting)}" for m in shown if m.name not in ERRORS]
-    yield capital(", ".join([*costs, *errors(analysis, setting), *tuned(setting)])) + "."
-    if (said := against_baseline(analysis, analysis.reward, setting)) == ["baseline"]:
+    said = against_baseline(analysis, analysis.reward, setting)
+    if said == ["baseline"]:
         yield "It is the baseline."
     elif said:
         more = f" ({'; '.join(said[2:])})" if said[2:] else ""
         yield f"Reward against the baseline: {', '.join(said[:2])}{more}."
+    usual = [analysis.measures.get(name) for name in (MEMORY, TIME)] + analysis.aims
+    shown = [m for m in dict.fromkeys(usual) if m and m.name in setting.metrics]
+    left_out = [*ERRORS, *([REWARD] if said[1:] else [])]
+    costs = [f"{m.title} {m.show(setting)}" for m in shown if m.name not in left_out]
+    yield capital("; ".join([*costs, *errors(analysis, setting), *tuned(setting)])) + "."
 
 
 def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[str]:
@@ -182,7 +184,8 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
             yield f"{capital(verdict.value)} than the baseline: {some(sized)}."
     level = [setting for setting in others if measure.verdict(setting) is Verdict.UNKNOWN]
     if lone := [setting for setting in level if last[setting].margin == math.inf]:
-        yield f"One seed cannot tell {_names(lone)} from it. Add hydra.sweeper.seeds=[0,1,2]."
+        more = "resolution=0.05" if measure is analysis.reward else "seeds=[0,1,2]"
+        yield f"One seed cannot tell {_names(lone)} from it. Add hydra.sweeper.{more} to a grid."
     losses = {s: last[s].margin - measure.sign * last[s].gap for s in level if s not in lone}
     if losses := {setting: loss for setting, loss in losses.items() if not setting.is_control}:
         worst = max(losses, key=lambda setting: losses[setting])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from grpo_frontier.lab.config import presets
 from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.terminal import clean
 from grpo_frontier.lab.report.measures import MEMORY
 from grpo_frontier.lab.report.settings import Setting
@@ -24,11 +25,12 @@ _COMPARISON = (
 _MOST_SWEEPS, _MOST_COMPARED = 3, 16
 
 
-def words(setting: Setting) -> list[str]:
-    """The overrides that repeat its runs."""
-    given = setting.runs[0].overrides
-    dropped = ("resume=", *(["seed="] if setting.seeds[1:] else []))
-    return [word for word in given if not word.startswith(dropped)]
+def for_this_shell(setting: Setting) -> str:
+    """The one command that keeps the output folder, and names the program as this shell does."""
+    try:
+        return terminal.command("run", *_words(setting))
+    except UnicodeEncodeError:  # a setting holds a character that no shell can pass
+        return again(setting)
 
 
 def again(setting: Setting) -> str:
@@ -49,7 +51,7 @@ def measuring_reward(settings: Sequence[Setting]) -> list[str]:
 
 
 def _comparison(settings: list[Setting]) -> str:
-    dropped = ("seed=", "task.eval_size=0", "train.save_model=", "budget.")
+    dropped = ("seed=", "output_dir=", "task.eval_size=0", "train.save_model=", "budget.")
     too_few = {f"train.steps={steps}" for steps in range(RunSpec().train.steps)}  # to show reward
     named = {
         _name(s): [w for w in _training_words(s) if not (w.startswith(dropped) or w in too_few)]
@@ -106,8 +108,10 @@ def _training_words(setting: Setting) -> list[str]:
 
 
 def _words(setting: Setting, *without: str) -> list[str]:
-    return [word for word in words(setting) if not word.startswith((*without, "output_dir="))]
+    dropped = (*without, "resume=", *(["seed="] if setting.seeds[1:] else []))
+    return [word for word in setting.runs[0].overrides if not word.startswith(dropped)]
 
 
 def _command(given: list[str]) -> str:
-    return clean(shlex.join(["grpo-frontier", "run", *map(clean, given)]))
+    kept = (clean(word) for word in given if not word.startswith("output_dir="))
+    return clean(shlex.join(["grpo-frontier", "run", *kept]))

@@ -286,5 +286,6 @@ def _counted(runs: list[Run]) -> list[Run]:
     stopped = [run for run in failed if run.result.status in MEASURED]
     ended = [run.trial for run in failed if run.trial]
     finished = [run for run in runs if run.result.status == "ok" and run.trial not in ended]
-    once = {(run.spec.seed, str(run.result.summary)): run for run in finished}  # sweeps copy runs
+    # A sweep copies the runs that it takes over from another, and those count once.
+    once = {(r.spec.seed, str(r.result.summary)) if r.trial else r.path: r for r in finished}
     return stopped[-1:] or list(once.values()) or failed[-1:]

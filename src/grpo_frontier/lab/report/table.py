@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -72,6 +73,10 @@ def _measured(analysis: Analysis, measure: Measure, setting: Setting) -> Cell:
         lines.append(f"in {tightest_phase(setting.trial)}")
     elif measure.name == REWARD:
         lines.append(count(len(setting.seeds), "seed"))
+        theirs = measure.scores[measure.baselines[setting]].last
+        if set(setting.seeds) < theirs.keys():  # its mean is not to be held against the baseline's
+            same = statistics.fmean(theirs[seed] for seed in setting.seeds)
+            lines.append(f"baseline on these: {format_metric(REWARD, same)}")
     elif measure.name == TIME and analysis.section.batches_differ:
         each = format_metric(TIME, measure.of(setting) / (train.prompts * train.group_size))
         lines.append(f"{each}{'*' * bool(setting.time_doubt)} a completion")
@@ -88,7 +93,7 @@ def settings_csv(analyses: Sequence[Analysis]) -> bytes:
     return _csv(
         {
             "number": setting.number,
-            **{key: (setting.knobs | setting.tuned).get(key) for key in keys},
+            **{key: setting.values.get(key) for key in keys},
             "status": setting.trial.status,
             "outcome": outcome(analysis, setting),
             "seeds": len(setting.seeds),

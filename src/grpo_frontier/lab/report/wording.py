@@ -33,6 +33,6 @@ def capital(text: str) -> str:
 def signed(interval: Interval) -> str:
     """Such as `−0.031 ± 0.048`: to the second digit of the margin, if it has one."""
     if not 0 < interval.margin < math.inf:
-        return f"{interval.gap:+z.2g}".replace("-", "−")
+        return f"{interval.gap:+.2g}".replace("-", "−") if interval.gap else "0"
     places = max(0, 1 - math.floor(math.log10(interval.margin)))
     return f"{interval.gap:+z.{places}f} ± {interval.margin:.{places}f}".replace("-", "−")

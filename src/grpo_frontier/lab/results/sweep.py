@@ -112,7 +112,7 @@ class SweepRecord:
     @property
     def looks(self) -> range:
         """The numbers of seeds at which a setting may have been stopped."""
-        return range(len(self.seeds), (self.max_seeds or 0) + 1)
+        return range(len(self.seeds), self.max_seeds + 1) if self.max_seeds else range(0)
 
     def write(self, folder: Path) -> None:
         write_json(folder / SWEEP_FILE, asdict(self))

@@ -3,7 +3,7 @@
 import pytest
 
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.report import sources, summary, table
+from grpo_frontier.lab.report import answer, sources, table
 from grpo_frontier.lab.report.analysis import analyses
 from grpo_frontier.lab.report.noise import Noise
 from grpo_frontier.lab.sweep.fit.plan import worst_case
@@ -98,7 +98,7 @@ def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_ch
     assert not any(trial.feasible or trial.frontier for trial in lab.sweep().trials)
 
     (page,) = analyses(sources.read([lab.outputs]), Noise())
-    (offer, *_), said = summary.cards(page), summary.sentences(page)
+    (offer, *_), said = answer.cards(page), [*answer.warnings(page), *answer.sentences(page)]
     assert (page.frontier, page.named) == ([], [])
     assert (offer.title, table.outcome(page, offer.setting)) == ("Fits, but is lossy",) * 2
     assert offer.setting.name.endswith("preset=minimal")

@@ -60,7 +60,7 @@ class Sheet:
         self.figure.set_layout_engine("constrained", rect=(0, 0, 1, height / (height + 0.5)))
         self.renderer = FigureCanvasAgg(self.figure).get_renderer()
         self.panels: list[Axes] = list(self.figure.subplots(panels, squeeze=False)[:, 0])
-        where = f"{section.workload}; {section.machine}"
+        where = f"{section.workload}, on {section.machine if section.on_gpu else 'a CPU'}"
         for text, top, style in (
             (cut(title, 50), 0.2, {"weight": "bold", "size": 11}),
             (cut(where, 70), 0.41, {"color": GREY}),

@@ -20,13 +20,15 @@ _LOWEST = 1e-12  # an error of 0 has no place on a log scale
 def reward_by_step(analysis: Analysis, held_out: bool) -> Sheet | None:
     learning = [setting for setting in analysis.section.finished if setting.can_learn]
     metric, curves = "eval/reward" if held_out else "reward/mean", {}
-    for setting in analysis.foremost(learning, 2 * len(COLOURS)):
+    shown = analysis.foremost(learning, 2 * len(COLOURS))
+    # A mean over more seeds than the others' would differ from them by the luck of those seeds.
+    seeds = min((len(setting.runs) for setting in shown), default=0)
+    for setting in shown:
         by_step = defaultdict(list)
-        for step, metrics in (
-            item for run in setting.runs for item in run.curves(held_out).items()
-        ):
-            if metric in metrics:
-                by_step[step].append(metrics[metric])
+        for run in sorted(setting.runs, key=lambda run: run.spec.seed)[:seeds]:
+            for step, metrics in run.curves(held_out).items():
+                if metric in metrics:
+                    by_step[step].append(metrics[metric])
         if len(by_step) >= _FEWEST_POINTS[held_out]:
             curves[setting] = dict(sorted(by_step.items()))
     if not curves:
@@ -45,9 +47,9 @@ def reward_by_step(analysis: Analysis, held_out: bool) -> Sheet | None:
     axes.set(xlabel="Step", ylabel=title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     sheet.legend()
-    if any(setting.seeds[1:] for setting in curves):
+    if seeds > 1:
         band = ", and its band spans them" * (len(curves) <= 3)
-        sheet.caption = f"A line is the mean over a setting's seeds{band}. "
+        sheet.caption = f"A line is the mean over a setting's first {seeds} seeds{band}. "
     if len(curves) < len(learning):
         sheet.caption += f"It shows {len(curves)} of {len(learning):,} settings."
     return sheet

@@ -55,7 +55,9 @@ def memory_against(analysis: Analysis, measure: Measure) -> Sheet | None:
         if _bars(axes, measure, named, at):
             sheet.caption += " Bars are 95% intervals, set slightly apart where memory is equal."
     elif measure.floor:
-        axes.set(yscale="log", ylim=(measure.floor / 3, 5 * max(y for _, y in at.values())))
+        errors = [y for _, y in at.values()]
+        axes.set(yscale="log", ylim=(min(errors) / 4, max(errors) * 4))
+        axes.yaxis.set_minor_formatter("")
         axes.yaxis.set_major_formatter(lambda y, _: f"{'≤ ' * int(y < 2 * measure.floor)}{y:g}")
     else:
         axes.set_ylim(_limits([y for _, y in at.values()], measure))
