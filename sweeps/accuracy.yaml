@@ -41,6 +41,7 @@ hydra:
       minimal: [preset=minimal]
     tune: [train.lr]
     tune_runs: 5
+    tune_seeds: 1
     seeds: [0, 1, 2, 3, 4, 5, 6, 7]  # they differ by about 0.1, so three would show nothing
     minimize: [memory/peak_mib]
     maximize: [reward/eval_after]

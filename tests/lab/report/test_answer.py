@@ -234,14 +234,14 @@ def test_more_memory_is_not_advised_for_an_exact_settings_luck(tmp_path, rewards
 def test_a_wide_interval_does_not_let_a_lean_setting_displace_one_that_scored_far_higher(tmp_path):
     made = [setting({}, 2900, (0.8, 0.8, 0.8)), setting(ADAM_8BIT, 2000, (0.8, 0.79, 0.81))]
     analysis = analyse(sweep(tmp_path, [*made, setting(LORA, 1400, (0.8, 0.1, 0.4))]))
-    assert "Not known to differ from it: #2" in said(analysis)
+    assert analysis.reward.verdict(analysis.section.settings[2]) is Verdict.UNKNOWN
     assert picks(analysis) == [[2, 1, 0]]
 
 
 def test_on_one_seed_no_difference_is_claimed_and_a_search_still_gets_its_best(tmp_path):
     made = [setting({"train.lr": lr}, 2000, [r]) for lr, r in ((1e-5, 0.2), (1e-4, 0.9), (1, 0.88))]
     analysis = analyse(sweep(tmp_path, made, {REWARD: "maximize"}))
-    assert "One seed cannot tell #2 train.lr=1 and #1 train.lr=0.0001 from it." in said(analysis)
+    assert "Too few seeds to tell #2 train.lr=1 and #1 train.lr=0.0001 from it." in said(analysis)
     assert (frontier(analysis), analysis.differing) == ([1], [])
 
 
@@ -256,7 +256,7 @@ def test_a_setting_with_a_failed_seed_is_not_judged_by_its_lucky_ones(tmp_path, 
     fields, runs = setting(LORA, 1400, (0.9, 0.9, 0.9))
     runs[-1]["end"] = {"status": status}
     analysis = analyse(sweep(tmp_path, [setting({}, 2900, (0.5, 0.6, 0.5)), (fields, runs)], COSTS))
-    assert "Not ranked, as a run or a constraint failed: #1 LoRA r=16." in said(analysis)
+    assert f"Not ranked: #1 LoRA r=16 ({status})." in said(analysis)
     assert frontier(analysis) == [0]
 
 

@@ -186,7 +186,7 @@ def read(request, window, pages):
         for box in window.evaluate(boxes % "td, img, .command"):
             assert 0 <= box["left"] <= box["right"] <= width
         for box in window.evaluate(boxes % "img"):
-            assert box["width"] / WIDTH * 9.5 / 72 > 9.4  # the pixels of a plot's smallest text
+            assert box["width"] / WIDTH * 9.5 / 72 > 9.5  # the pixels of a plot's smallest text
         for part in (".command pre", ".command button", *[".answer img"] * (width > 400)):
             assert all(
                 0 < box["top"] < box["bottom"] <= 800 for box in window.evaluate(boxes % part)[:1]

@@ -235,7 +235,8 @@ def search(folder, runs):
             summary = {
                 ENTROPY: 5 / changes["entropy.k"],
                 "gradient/error": sparse / changes["head.k"],
-                REWARD: rng.random(),
+                REWARD: index / runs,
+                "eval/prompts": 100_000,
                 "memory/host_peak_mib": rng.uniform(2000, 4000),
                 "cuda_graph/planned": int(changes["cuda_graph.name"] == "linear"),
                 "rollout/padding_share": 0.2,

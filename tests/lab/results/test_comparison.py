@@ -28,7 +28,7 @@ def scores(*rewards, first=0, curve=(), spec=None, **more):
 
 @pytest.mark.parametrize("seeds", [2, 3, 7])
 def test_a_few_seeds_get_the_paired_t_interval_at_bonferronis_level(seeds):
-    mine, theirs = np.random.default_rng(0).normal(size=(2, seeds))
+    mine, theirs = np.random.default_rng(0).normal(1000, 1, (2, seeds))
     found = difference(scores(*mine), scores(*theirs), Design(intervals=10)).last
     expected = stats.ttest_rel(mine, theirs).confidence_interval(1 - 0.05 / 10)
     assert (found.low, found.high) == pytest.approx(expected)
@@ -84,6 +84,10 @@ def test_one_seed_claims_nothing_and_a_seed_that_ran_twice_is_one_seed():
     twice = Scores.of(REWARD, RunSpec(), [(0, {REWARD: 0.8}), (0, {REWARD: 1.0})])
     found = difference(twice, scores(0.1, 0.1, 0.1), Design())
     assert (found.last.gap, found.last.margin, found.side(BASELINE)) == (0.8, math.inf, 0)
+
+
+def test_an_interval_that_is_wider_than_the_scale_of_rewards_is_none():
+    assert difference(scores(0.9, 0.4), scores(0.5, 0.6), Design(10)).last.margin == math.inf
 
 
 def test_every_setting_curve_and_objective_that_seeds_judge_shares_the_error():

@@ -82,8 +82,8 @@ def test_a_tuning_run_goes_on_too(bare_lab):
     child.terminate()
     assert finished(child).code == 130
     assert bare_lab.run(*sweep).code == 0
-    assert [steps(folder) for folder in bare_lab.folders()] == [[1, 2, 3]] * 3
-    assert [RunLabel.read(folder).tuning for folder in bare_lab.folders()].count(True) == 2
+    assert [steps(folder) for folder in bare_lab.folders()] == [[1, 2, 3]] * 5
+    assert [RunLabel.read(folder).tuning for folder in bare_lab.folders()].count(True) == 4
 
 
 def test_runs_in_hand_save_when_the_sweep_itself_fails(bare_lab):

@@ -54,10 +54,10 @@ def against_baseline(analysis: Analysis, measure: Measure | None, setting: Setti
     if (found := measure.differences[setting]) is BASELINE:
         return ["baseline"]
     verdict, last = measure.verdict(setting), found.last
-    said = [signed(last), verdict.value if last.margin < math.inf else "one seed cannot tell"]
+    said = [signed(last), verdict.value if last.margin < math.inf else "too few seeds to tell"]
     if verdict is not Verdict.UNKNOWN and not Difference(last).side(BASELINE):
         said[1] += " over the curve"
-    if found.curve:
+    if found.curve and (last.margin < math.inf or verdict is not Verdict.UNKNOWN):
         said.append(f"curve {signed(found.curve)}")
     if last.outliers:
         far = listed(f"{gap:+.2g}".replace("-", "−") for gap in last.outliers)
@@ -128,8 +128,14 @@ def sentences(analysis: Analysis) -> Iterator[str]:
     if edged := [setting for setting in section.finished if setting.at_edge]:
         keys = listed(clean(key) for setting in edged for key in setting.at_edge)
         yield f"The best {keys} of {_names(edged)} lies at the edge of what was tried."
-    if section.feasible and (out := [s for s in section.settings if not s.trial.feasible]):
-        yield f"Not ranked, as a run or a constraint failed: {_names(out)}."
+    if section.feasible and (
+        out := [s for s in section.settings if not (s.trial.feasible or s.is_offered)]
+    ):
+        reasons = {"oom": "did not fit", "ok": "fails a constraint"}
+        each = [
+            f"{s.briefly} ({reasons.get(s.trial.status) or clean(s.trial.status)})" for s in out
+        ]
+        yield f"Not ranked: {some(each)}."
 
 
 def say_answer(analysis: Analysis, name_hardware: bool) -> None:
@@ -173,23 +179,23 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
     others.sort(key=lambda setting: measure.sign * last[setting].gap)
     before = base.metrics.get(START) if measure is analysis.reward else None
     start = "" if before is None else f", from {format_metric(START, before)} before training"
-    yield f"The baseline is {base.numbered}. Its {measure.title} is {measure.show(base)}{start}."
+    yield f"The baseline is {base.briefly}. Its {measure.title} is {measure.show(base)}{start}."
     for verdict in (Verdict.WORSE, Verdict.BETTER):
         if found := [setting for setting in others if measure.verdict(setting) is verdict]:
             sizes = [against_baseline(analysis, measure, setting) for setting in found]
             sized = [
-                f"{s.numbered} ({said[2] if 'curve' in said[1] else said[0]})"
+                f"{s.briefly} ({said[2] if 'curve' in said[1] else said[0]})"
                 for s, said in zip(found, sizes, strict=True)
             ]
             yield f"{capital(verdict.value)} than the baseline: {some(sized)}."
     level = [setting for setting in others if measure.verdict(setting) is Verdict.UNKNOWN]
     if lone := [setting for setting in level if last[setting].margin == math.inf]:
-        more = "resolution=0.05" if measure is analysis.reward else "seeds=[0,1,2]"
-        yield f"One seed cannot tell {_names(lone)} from it. Add hydra.sweeper.{more} to a grid."
+        more = "resolution=0.05" if measure is analysis.reward else "seeds"
+        yield f"Too few seeds to tell {_names(lone)} from it. In a grid, add hydra.sweeper.{more}."
     losses = {s: last[s].margin - measure.sign * last[s].gap for s in level if s not in lone}
     if losses := {setting: loss for setting, loss in losses.items() if not setting.is_control}:
         worst = max(losses, key=lambda setting: losses[setting])
-        which = f", with {worst.numbered}" if len(losses) > 1 else ""
+        which = f", with {worst.briefly}" if len(losses) > 1 else ""
         yield (
             f"Not known to differ from it: {_names(list(losses))}. "
             f"A loss of up to {losses[worst]:.2g} is possible{which}."
@@ -202,4 +208,4 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
 
 
 def _names(settings: Sequence[Setting]) -> str:
-    return some([setting.numbered for setting in settings])
+    return some([setting.briefly for setting in settings])

@@ -73,7 +73,7 @@ def of_section(analysis: Analysis) -> Iterator[str]:
     elif len(finished) > 1 and TIME not in analysis.measures:
         yield "Step time is not known, as it takes two steps to measure."
     for doubt, settings in Counter(s.time_doubt for s in finished if s.time_doubt).items():
-        yield f"* The times of {count(settings, 'setting')} were taken {doubt}, and decide nothing."
+        yield f"Times marked * decide nothing: {count(settings, 'setting')} ran {doubt}."
     slower = Counter(kernel for setting in finished for kernel in setting.trial.slower_kernels)
     for kernel, settings in slower.items():
         yield f"{count(settings, 'setting')} took a slower kernel: {kernel}."

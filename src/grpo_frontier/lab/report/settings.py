@@ -20,6 +20,7 @@ from grpo_frontier.spec import RunSpec
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
+_LONGEST_BRIEF = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,11 @@ class Setting:
     @property
     def numbered(self) -> str:
         return f"#{self.number} {self.label}"
+
+    @property
+    def briefly(self) -> str:
+        """For a sentence or a point. The table has a name that is too long for those."""
+        return self.numbered if len(self.label) <= _LONGEST_BRIEF else f"#{self.number}"
 
     @property
     def spec(self) -> RunSpec:

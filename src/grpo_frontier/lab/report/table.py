@@ -36,9 +36,8 @@ def columns(analysis: Analysis) -> dict[str, list[Cell]]:
             makers[measure.title] = partial(_measured, analysis, measure)
         if measure is not analysis.reward and measure.differences:
             makers[f"{measure.title} against the baseline"] = partial(_gap, analysis, measure)
+    makers["error that it causes"] = partial(_errors, analysis)
     found = {title: [*map(make, analysis.section.settings)] for title, make in makers.items()}
-    caused = [answer.errors(analysis, setting) for setting in analysis.section.settings]
-    found["error that it causes"] = [Cell(["; ".join(said)] * bool(said)) for said in caused]
     return {title: cells for title, cells in found.items() if any(cell.lines for cell in cells)}
 
 
@@ -63,6 +62,13 @@ def _gap(analysis: Analysis, measure: Measure | None, setting: Setting) -> Cell:
     found = measure.differences.get(setting) if measure else None
     gap = found.last.gap if found else None
     return Cell(answer.against_baseline(analysis, measure, setting), gap)
+
+
+def _errors(analysis: Analysis, setting: Setting) -> Cell:
+    lines = ["; ".join(answer.errors(analysis, setting))]
+    if setting.lossy and setting.finished:
+        lines = [lines[0] or "only reward can show it", f"lossy by {knobs.name(setting.lossy)}"]
+    return Cell(lines if lines[0] else [])
 
 
 def _measured(analysis: Analysis, measure: Measure, setting: Setting) -> Cell:
@@ -93,7 +99,7 @@ def settings_csv(analyses: Sequence[Analysis]) -> bytes:
     return _csv(
         {
             "number": setting.number,
-            **{key: setting.values.get(key) for key in keys},
+            **{key: (setting.values | setting.tuned).get(key) for key in keys},
             "status": setting.trial.status,
             "outcome": outcome(analysis, setting),
             "seeds": len(setting.seeds),

@@ -85,6 +85,8 @@ def difference(scores: Scores, baseline: Scores, design: Design) -> Difference:
     gaps = tuple(scores.last[mine] - baseline.last[theirs] for mine, theirs in pairs)
     least = max(scores.one_prompt, baseline.one_prompt)
     last, curve = design.paired(gaps, least), None
+    if last.margin > max(1, abs(last.gap), *map(abs, baseline.last.values())):
+        last = replace(last, margin=math.inf)  # as from two seeds: wider than the whole scale
     if scores.is_fixed and baseline.is_fixed:
         error = math.hypot(scores.prompt_error, baseline.prompt_error) / math.sqrt(len(pairs))
         last = Interval(last.gap, design.critical(math.inf) * error)

@@ -25,11 +25,12 @@ _AGAINST_MEMORY = {
     ENTROPY_ERROR: "entropy-frontier",
     GRADIENT_ERROR: "gradient-frontier",
 }
+_LENGTH = "rollout.max_new_tokens"
 _BY_LENGTH = {MEMORY: "Peak memory (MiB)", TIME: "Step time (s)", MISMATCH: "Sampling error"}
 _OTHERS: dict[str, Callable[[Analysis], Sheet | None]] = {
     "held-out": partial(lines.reward_by_step, held_out=True),
     "reward": partial(lines.reward_by_step, held_out=False),
-    "length": partial(lines.against_key, key="rollout.max_new_tokens", panels=_BY_LENGTH),
+    "length": partial(lines.against_key, key=_LENGTH, panels=_BY_LENGTH),
     "entropy-k": partial(
         lines.against_key, key="entropy.k", panels={ENTROPY_ERROR: "Entropy error (nats)"}
     ),
@@ -61,7 +62,8 @@ def sheets(analysis: Analysis) -> dict[str, Sheet]:
 
 def first(analysis: Analysis, drawn: dict[str, Sheet]) -> str:
     """The name of the plot that stands beside the answer."""
-    names = ["length"] if analysis.section.work_keys == ["rollout.max_new_tokens"] else []
+    is_even = len({len(group) for group in analysis.groups}) == 1  # as in a grid over lengths
+    names = ["length"] if is_even and analysis.section.work_keys == [_LENGTH] else []
     names += [_AGAINST_MEMORY.get(measure.name, "objective") for measure in _telling(analysis)]
     return next((name for name in (*names, "frontier", "phases") if name in drawn), "")
 

@@ -20,7 +20,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P")
 ALARM, INK, GREY, PALE = "#d55e00", "#1a1d21", "#5c6470", "#c9ced6"
 NUMBERS = "{x:,.10g}"
-WIDTH, DPI, _FONT = 5.2, 200, "DejaVu Sans"
+WIDTH, DPI, _FONT = 5.0, 200, "DejaVu Sans"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a user's $ is a dollar sign
     "text.hinting": "no_hinting",  # hinting is slow, and barely shows at this resolution
@@ -62,8 +62,8 @@ class Sheet:
         self.panels: list[Axes] = list(self.figure.subplots(panels, squeeze=False)[:, 0])
         where = f"{section.workload}, on {section.machine if section.on_gpu else 'a CPU'}"
         for text, top, style in (
-            (cut(title, 50), 0.2, {"weight": "bold", "size": 11}),
-            (cut(where, 70), 0.41, {"color": GREY}),
+            (cut(title, 47), 0.2, {"weight": "bold", "size": 11}),
+            (cut(where, 66), 0.41, {"color": GREY}),
         ):
             self.figure.text(0.01, 1 - top / (height + 0.5), text, **style)
 
@@ -72,7 +72,7 @@ class Sheet:
         handles, labels = self.panels[0].get_legend_handles_labels()
         labels = [cut(label, 55) for label in labels]
         widths = [len(label) + 6 for label in labels]
-        columns = len(labels) if sum(widths) < 72 else 66 // max(widths)
+        columns = len(labels) if sum(widths) < 68 else 63 // max(widths)
         if labels:
             self.figure.legend(handles, labels, loc="outside lower left", ncols=columns)
 

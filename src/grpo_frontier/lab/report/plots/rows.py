@@ -55,7 +55,7 @@ def graph_buckets(analysis: Analysis) -> Sheet | None:
     if not (settings := analysis.foremost(planned, _MOST_ROWS)):
         return None
     names = [
-        f"{cut(s.numbered, 42)}: {s.metrics[_PLANNED]:.0f} graphs, "
+        f"{cut(s.numbered, 38)}: {s.metrics[_PLANNED]:.0f} graphs, "
         f"{s.metrics[_PADDING]:.0%} padding"
         for s in settings
     ]
@@ -85,5 +85,5 @@ def _rows(analysis: Analysis, title: str, names: Sequence[str]) -> Sheet:
     axes.set(ylim=(len(names) - 0.45, -0.65), yticks=[])
     axes.spines["left"].set_visible(False)
     for row, name in enumerate(names):
-        axes.text(0, row - 0.22, cut(name, 68), transform=axes.get_yaxis_transform())
+        axes.text(0, row - 0.22, cut(name, 64), transform=axes.get_yaxis_transform())
     return sheet

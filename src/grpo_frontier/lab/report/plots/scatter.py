@@ -54,6 +54,8 @@ def memory_against(analysis: Analysis, measure: Measure) -> Sheet | None:
         axes.margins(y=0.1)
         if _bars(axes, measure, named, at):
             sheet.caption += " Bars are 95% intervals, set slightly apart where memory is equal."
+        else:
+            sheet.caption += " There are too few seeds for intervals, so a gap may be luck."
     elif measure.floor:
         errors = [y for _, y in at.values()]
         axes.set(yscale="log", ylim=(min(errors) / 4, max(errors) * 4))
@@ -104,7 +106,10 @@ def _marks(axes: Axes, analysis: Analysis, at: dict[Setting, tuple[float, float]
 
 
 def _name(sheet: Sheet, points: dict[Setting, tuple[float, float]]) -> None:
-    """Each name takes the nearest place that covers no name or mark, and few bars."""
+    """Each name takes the nearest place that covers no name or mark, and few lines.
+
+    Where there is none, the number stands alone.
+    """
     (axes,), layout = sheet.panels, sheet.figure.get_layout_engine()
     assert layout
     layout.execute(sheet.figure)
@@ -113,20 +118,23 @@ def _name(sheet: Sheet, points: dict[Setting, tuple[float, float]]) -> None:
     taken = [Bbox(pixels([point, point])).padded(5 * _POINT) for point in points.values()]
     lines = (line for bars in axes.collections for line in bars.get_segments())  # type: ignore[attr-defined]
     bars = [Bbox(pixels(line)).padded(2 * _POINT) for line in lines]
+    bars += [
+        line.get_window_extent().padded(_POINT) for line in axes.lines if line.get_ls() != "None"
+    ]
     for setting, point in points.items():
-        name = cut(setting.numbered, 26)
         font, (x, y) = axes.xaxis.label.get_fontproperties(), pixels(point)
-        width = sheet.renderer.get_text_width_height_descent(name, font, False)[0]
         tried = []
-        for across, up in _OFFSETS:
-            left = x + across * _POINT - (width if across < 0 else 0)
-            box = Bbox.from_bounds(left, y + (up - 6) * _POINT, width, 12 * _POINT)
-            is_out = not (axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max))
-            cost = 1000 * (box.count_overlaps(taken) + is_out) + 25 * box.count_overlaps(bars)
-            tried.append((cost + math.hypot(across, up), (across, up), box))
-            if not cost:
-                break
-        _, offset, box = min(tried, key=lambda entry: entry[0])
+        for rank, name in enumerate((cut(setting.briefly, 44), f"#{setting.number}")):
+            width = sheet.renderer.get_text_width_height_descent(name, font, False)[0]
+            for across, up in _OFFSETS:
+                left = x + across * _POINT - (width if across < 0 else 0)
+                box = Bbox.from_bounds(left, y + (up - 6) * _POINT, width, 12 * _POINT)
+                is_out = not (axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max))
+                cost = 1000 * (box.count_overlaps(taken) + is_out) + 25 * box.count_overlaps(bars)
+                tried.append((cost + 500 * rank + math.hypot(across, up), name, (across, up), box))
+                if not cost:
+                    break
+        _, name, offset, box = min(tried, key=lambda entry: entry[0])
         taken.append(box)
         leader = {"arrowstyle": "-", "color": GREY, "lw": 0.6, "relpos": (offset[0] < 0, 0.5)}
         label = axes.annotate(name, point, offset, "data", "offset points", leader, zorder=5)
