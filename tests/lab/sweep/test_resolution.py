@@ -148,4 +148,5 @@ def test_a_killed_sweep_keeps_its_results_so_far_and_goes_on_until_its_budget_en
     done = bare_lab.run(*sweep)
     assert [(t.status, t.seeds) for t in bare_lab.sweep().trials] == [("ok", [0, 1, 2, 3])] * 2
     assert (done.code, len(bare_lab.starts()), len(bare_lab.folders())) == (0, 9, 8)
+    assert "head=full may reach hydra.sweeper.max_seeds" in child.stdout.read()
     assert "Not yet known to ± 0.001: #1 head=full." in done.out

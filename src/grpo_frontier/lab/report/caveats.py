@@ -34,9 +34,11 @@ def of_sources(sources: Sources) -> Iterator[str]:
     if elsewhere := [clean(str(trial.name)) for trial in sources.elsewhere]:
         yield f"Read from sweep.json, as their run folders are not here: {some(elsewhere)}."
     for record in sources.sweeps:
+        parts = (part for part in sources.sweeps if part.name == record.name)
+        made = {trial.key for part in parts for trial in part.trials}
         if record.status in _UNFINISHED:
             yield clean(f"The sweep {record.name} has not finished, so the answer may change.")
-        elif (left := record.planned - len(record.trials)) > 0:
+        elif (left := record.planned - len(made)) > 0:
             yield clean(f"The sweep {record.name} has {count(left, 'setting')} still to run.")
         if skipped := [clean(str(t.name)) for t in record.trials if t.status == PREDICTED]:
             yield f"Not run, as predicted to be far above the budget: {some(skipped)}."

@@ -198,10 +198,16 @@ class _Sweep:
         answer.announce(
             trial, self._done, sweep.plan.total, sweep.archive.record, not running.workers
         )
+        resolution = self._search.resolution
         left, (likely, most) = in_words(self._seconds_left()), self._runs_left
         if likely and not sweep.signals.count:
             time_left = f", with {left}" if left else ""
             terminal.say(f"  Likely {count(likely, 'more run')}{time_left}; at most {most}.")
+            for name in resolution.at_risk(sweep.study.trials()) if resolution else ():
+                sweep.board.note_once(
+                    f"{name} may reach hydra.sweeper.max_seeds before the resolution. A higher "
+                    "task.eval_size or eval.samples narrows each interval."
+                )
         elif left and not terminal.can_redraw():
             terminal.say(f"The sweep has {left}.")
         sweep.dispatcher.check_launcher()

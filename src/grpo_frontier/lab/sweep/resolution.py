@@ -75,6 +75,13 @@ class Resolution:
         first: dict[Key, int] = dict.fromkeys(self._specs, len(self._plan.seeds))
         return first | self._rule.seeds(scores, in_the_end)
 
+    def at_risk(self, trials: Sequence[Trial]) -> list[str]:
+        """The settings that are likely to use up their budget, by their spread so far."""
+        done, most = finished(trials), self._plan.settings.max_seeds
+        spared = (self._rule.baseline, *self._rule.controls)
+        wanted = self.wanted(trials, in_the_end=True)
+        return [done[k].name for k in done if wanted.get(k) == most and k not in spared]
+
     def runs_left(self, trials: Sequence[Trial]) -> tuple[int, int]:
         """Those that are likely, and the most that the budget allows. Neither counts tuning."""
         done, wanted = finished(trials), self.wanted(trials, in_the_end=True)

@@ -119,7 +119,9 @@ def _name(sheet: Sheet, points: dict[Setting, tuple[float, float]]) -> None:
     lines = (line for bars in axes.collections for line in bars.get_segments())  # type: ignore[attr-defined]
     bars = [Bbox(pixels(line)).padded(2 * _POINT) for line in lines]
     bars += [
-        line.get_window_extent().padded(_POINT) for line in axes.lines if line.get_ls() != "None"
+        line.get_window_extent().padded(_POINT)
+        for line in axes.lines
+        if line.get_linestyle() != "None"
     ]
     for setting, point in points.items():
         font, (x, y) = axes.xaxis.label.get_fontproperties(), pixels(point)
