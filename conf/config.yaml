@@ -92,4 +92,5 @@ seed: 0                            # prompts, sampling and random weights
 device: auto                       # auto, cpu or cuda
 deterministic: false               # on a GPU, take only kernels that repeat bit for bit; slower
 output_dir: outputs                # run folders, studies and mlflow.db
+report_to: []                      # tensorboard and wandb, which then mirror the run as MLflow always does
 resume: null                       # a run folder to continue from its last checkpoint

@@ -17,11 +17,12 @@ from grpo_frontier.spec.groups import (
     RolloutSpec,
     TrainSpec,
 )
-from grpo_frontier.spec.run import RunSpec, distinguishing
+from grpo_frontier.spec.run import RECORD_KEYS, RunSpec, distinguishing
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
 __all__ = [
+    "RECORD_KEYS",
     "AlgoSpec",
     "BudgetSpec",
     "CudaGraphSpec",

@@ -13,8 +13,10 @@ from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
-# Where a run is kept, and where its data lies, do not change what it measures.
-_PATHS = {"output_dir", "resume", "task.path", "task.eval_path"}
+# These say where a run is recorded. They are in no name or identity, and no sweep varies them.
+RECORD_KEYS = ("output_dir", "resume", "report_to")
+# Where a run's data lies does not change what it measures either.
+_PATHS = {*RECORD_KEYS, "task.path", "task.eval_path"}
 # These guard a run against losing work, and change none of its results.
 _SAFEGUARDS = {"train.checkpoint_minutes", "train.keep_checkpoint"}
 
@@ -42,6 +44,7 @@ class RunSpec:
     eval: groups.EvalSpec = field(default_factory=groups.EvalSpec)
     deterministic: bool = False
     sampler: SamplerSpec = field(default_factory=SamplerSpec)
+    report_to: list[str] = setting([], choices=("tensorboard", "wandb"))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

@@ -123,6 +123,7 @@ def test_an_option_that_a_users_config_chooses_is_named_in_place_of_its_keys(tmp
         ("-m seed=0,1 train.steps=many", "must be a whole number"),
         ("-m seed=0,1 train.processes=many hydra.sweeper.sampler=random", "must be a whole number"),
         ("-m output_dir=a,b", "cannot be swept"),
+        ("-m report_to=[wandb],[]", "cannot be swept"),
         ("-m hydra.sweeper.parallel=1,2", "cannot be swept"),
         ("-m seed=0,1 hydra.sweeper.samplr=tpe", "Did you mean sampler?"),
         ("-m seed=0,1 hydra/launcher=slurm", "submitit_slurm"),

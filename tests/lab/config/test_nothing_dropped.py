@@ -136,7 +136,7 @@ def test_what_would_be_ignored_is_refused_with_the_fix(bare_lab, words, fix):
         ("lora=8", "set lora.rank."),
         ("entropy=topk64", "Did you mean topk? For other values, set entropy.k."),
         ("task=rows.csv", "task=file, with task.path"),
-        ("report_to=wandb", "To see every key"),
+        ("push_to_hub=true", "To see every key"),
         ("lora_dropout=0.1", "To see every key"),
     ],
 )

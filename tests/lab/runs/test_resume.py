@@ -10,6 +10,7 @@ import pytest
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources
+from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.lab.runs.resume import Resumption, changes_of
 from grpo_frontier.records import RunFolder, RunResult
 from tests.lab.harness import contents, faults, printed_commands, wait_for
@@ -52,6 +53,12 @@ def test_a_resume_can_go_back_to_the_option_that_the_run_began_with():
         composer.spec(["offload=none"]), ["offload=disk"], composer, ["offload=disk"]
     )
     assert changes == {"offload.name": "disk", "offload.moments_to_disk": True}
+
+
+def test_a_resume_can_change_its_trackers_which_are_in_no_name():
+    composer, first = Composer.open(), ["model=tiny", "report_to=[wandb]"]
+    assert changes_of(composer.spec(first), first, composer, ["report_to=[]"]) == {"report_to": []}
+    assert name_from(first) == "model=tiny"
 
 
 def test_a_reference_in_a_resume_reads_the_runs_own_settings():

@@ -22,7 +22,7 @@ from grpo_frontier.lab.config.overrides import (
     parse,
     setting_of,
 )
-from grpo_frontier.spec import limits
+from grpo_frontier.spec import RECORD_KEYS, limits
 from grpo_frontier.spec.redact import redact, with_references
 
 Value = int | float | bool | str | None  # a str is an override's right-hand side, quotes and all
@@ -104,7 +104,7 @@ def check_grid(dimensions: Sequence[Dimension]) -> None:
 
 def _dimension(override: Override) -> Dimension:
     key, text, sweep = override.key_or_group, override.get_value_string(), override.value()
-    if key in ("output_dir", "resume"):
+    if key in RECORD_KEYS:
         raise BadInput(f"{key} cannot be swept.")
     try:
         if isinstance(sweep, IntervalSweep):

@@ -6,13 +6,13 @@ from grpo_frontier.lab.config import hydra_keys
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import KEYS, last_of_each, parse, setting_of, slot
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RECORD_KEYS, RunSpec
 from grpo_frontier.spec.groups import Inert
 
 # What `eval` reads. The sizes of a training batch are also those of the sampler.
 _FOR_EVALUATION = (
     *("model.", "lora.", "task.", "rollout.", "cuda_graph.", "budget."),
-    *("eval.samples", "eval.temperature", "eval.only", "seed", "device", "output_dir"),
+    *("eval.samples", "eval.temperature", "eval.only", "seed", "device", *RECORD_KEYS),
     *("deterministic", "offload.stream_layers", "offload.resident_layers", "offload.disk_dir"),
     *("train.prompts", "train.group_size", "train.processes", "train.share_prefixes"),
 )

@@ -13,7 +13,7 @@ from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.records import RunResult
 from grpo_frontier.records.metrics import MEMORY, METRICS, PHASES, REWARD, TIME, Metric
-from grpo_frontier.spec import RunSpec, flatten
+from grpo_frontier.spec import RECORD_KEYS, RunSpec, flatten
 
 MEANINGS = {
     "memory": "share by which a peak may grow",
@@ -186,7 +186,7 @@ def _grown_phases(baseline: RunResult, run: RunResult, tolerance: float) -> str:
 def _settings(result: RunResult) -> dict[str, Any]:
     """A baseline from before a key was added ran with the value that its absence stands for."""
     settings = flatten(RunSpec().to_dict()) | flatten(result.spec)
-    return {key: value for key, value in settings.items() if key not in ("output_dir", "resume")}
+    return {key: value for key, value in settings.items() if key not in RECORD_KEYS}
 
 
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

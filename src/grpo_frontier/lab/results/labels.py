@@ -12,7 +12,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import fingerprints, identity, short_hash
 from grpo_frontier.records import FORMAT, RunFolder, write_json
 from grpo_frontier.records.json_files import read_versioned
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RECORD_KEYS, RunSpec
 from grpo_frontier.spec.redact import redact
 
 _LONGEST_VALUE = 40
@@ -86,7 +86,7 @@ def name_from(overrides: Sequence[str]) -> str:
         key, _, value = " ".join(text.split()).partition("=")
         if len(value) > _LONGEST_VALUE:
             value = f"{value[: _LONGEST_VALUE // 2]}…{value[-_LONGEST_VALUE // 2 :]}"
-        if key not in ("output_dir", "resume") and not key.startswith(("hydra.", "hydra/")):
+        if key not in RECORD_KEYS and not key.startswith(("hydra.", "hydra/")):
             parts.append(f"{key}={value}")
     return " ".join(parts)[:250] or "default"
 

@@ -18,12 +18,12 @@ from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import flatten
+from grpo_frontier.spec import RECORD_KEYS, flatten
 from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 
 # These describe the run's own process, and the model that it started from rather than saved.
 _NOT_BROUGHT = (
-    *("output_dir", "resume", "budget.", "eval.only"),
+    *(*RECORD_KEYS, "budget.", "eval.only"),
     *("model.name", "model.init", "model.revision"),
 )
 

@@ -21,7 +21,7 @@ from grpo_frontier.spec import RunSpec, flatten, levers
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
     *("train.steps", "train.lr", "train.checkpoint_", "train.keep_checkpoint", "train.save_model"),
-    *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout"),
+    *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout", "report_to"),
     # where and in what pieces it computes the same update; the table has the same rows for any run
     *(key for key, lever in levers.table(RunSpec(), 1, on_gpu=False).items() if lever.is_exact),
     *("device", "deterministic", "rollout.tool_concurrency", "train.auto_memory"),

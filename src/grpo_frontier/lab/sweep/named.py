@@ -8,10 +8,10 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal, parse, written
 from grpo_frontier.lab.config.space import Dimension, Point, choice
-from grpo_frontier.spec import flatten
+from grpo_frontier.spec import RECORD_KEYS, flatten
 
 SETTING = "setting"  # the dimension's key; its values are the names
-_OF_THE_SWEEP = ("seed", "output_dir", "resume")
+_OF_THE_SWEEP = ("seed", *RECORD_KEYS)
 
 
 def read(given: Any) -> dict[str, list[str]]:

@@ -23,10 +23,10 @@ from grpo_frontier.lab.results.sweep import Trial, is_measured
 from grpo_frontier.lab.sweep import named
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.records import RunResult
-from grpo_frontier.spec import RunSpec, limits
+from grpo_frontier.spec import RECORD_KEYS, RunSpec, limits
 
 DEFAULT_TRIALS = 20
-PATHS = ("output_dir", "task.path", "task.eval_path")  # moving files makes no new sweep
+PATHS = (*RECORD_KEYS, "task.path", "task.eval_path")  # moving files makes no new sweep
 _KEEP = "train.keep_checkpoint"
 
 Settled = dict[str | None, Trial]  # by key, the trials that are done or in hand
