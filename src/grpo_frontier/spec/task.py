@@ -8,10 +8,12 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting, suggest
 from grpo_frontier.spec.groups import Group, Inert
 
-ANSWER_REWARDS = ("number", "math", "exact", "choice")  # these compare with the row's answer
+GYM = "reasoning_gym"  # a task, and the reward that scores it
+ANSWER_REWARDS = ("number", "math", "exact", "choice", GYM)  # these compare with the row's answer
 BUILT_IN_REWARDS = (*ANSWER_REWARDS, "r1_format", "length_penalty")
 BUILT_IN_TOOLS = ("calculator",)
 
+_GENERATED = ("arithmetic", "digits", "calculator", "environment", GYM)
 _SOURCE_KEYS = {"path", "eval_path", "dataset", "eval_split"}
 _READING_KEYS = _SOURCE_KEYS | {
     "subset",
@@ -37,10 +39,7 @@ _MOST_HELD_OUT = {
 
 @dataclass(frozen=True)
 class TaskSpec(Group):
-    name: str = setting(
-        "arithmetic",
-        choices=("arithmetic", "digits", "calculator", "gsm8k", "file", "environment", "synthetic"),
-    )
+    name: str = setting("arithmetic", choices=(*_GENERATED, "gsm8k", "file", "synthetic"))
     path: str | None = None
     eval_path: str | None = None
     dataset: str | None = None
@@ -127,7 +126,8 @@ class TaskSpec(Group):
         if self.name == "synthetic":
             read = {"name", "eval_size", "max_prompt_tokens", "distinct_prompts"}
             return {key.name: "with task=synthetic" for key in fields(self) if key.name not in read}
-        unread = ("distinct_prompts", *(_READING_KEYS if self.name in RESERVED else ()))
+        reading = _READING_KEYS - {"subset"} if self.name == GYM else _READING_KEYS
+        unread = ("distinct_prompts", *(reading if self.name in _GENERATED else ()))
         keys: Inert = dict.fromkeys(unread, f"with task={self.name}")
         if not self.needs_answers:
             keys["require_finished"] = "without a built-in reward that compares answers"
@@ -139,7 +139,7 @@ class TaskSpec(Group):
 
     def _check_source(self) -> None:
         given = sorted(key for key in _SOURCE_KEYS if getattr(self, key))
-        if given and self.name in (*RESERVED, "synthetic"):
+        if given and self.name in (*_GENERATED, "synthetic"):
             raise BadInput(
                 f"task={self.name} makes its own prompts and would ignore task.{given[-1]}. "
                 "To read your data, add task=file."
@@ -194,6 +194,8 @@ class TaskSpec(Group):
     def _check_rewards(self) -> None:
         if not (self.rewards or self.environment or self.name == "environment"):
             raise BadInput("task.rewards is empty. Name at least one, as in task.rewards=[number].")
+        if GYM in self.rewards and self.name not in (GYM, "synthetic"):
+            raise BadInput(f"The reward {GYM} scores only the rows of task={GYM}. Name another.")
         for name in self.rewards:
             if name not in BUILT_IN_REWARDS and not all(name.rpartition(":")):
                 raise BadInput(

@@ -17,6 +17,7 @@ from grpo_frontier.lab.runs.devices import WORKER_MODULE
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
 from grpo_frontier.records.stops import die_with_parent, grace_seconds, killed_by
 from grpo_frontier.spec.redact import redact
+from grpo_frontier.spec.task import GYM
 
 POLL_S = 0.05
 _GRACE_S = 20  # between asking a worker to stop and killing it, beside its time to save
@@ -63,6 +64,8 @@ class Worker:
             **(variables or {}),
             "GRPO_FRONTIER_PARENT": str(os.getpid()),
             "PYTHONUNBUFFERED": "1",
+            # Some of its data sets draw from sets of text, and a resume must get the same rows.
+            **({"PYTHONHASHSEED": "0"} if spec.task.name == GYM else {}),
         }
         self.grace_s = grace_seconds(spec, self._environment)
         # In its own session, the terminal's Ctrl-C misses it and one signal reaches all its ranks.

@@ -10,7 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.spec.defaults import resolve
-from grpo_frontier.spec.task import RESERVED
+from grpo_frontier.spec.task import GYM, RESERVED
 from grpo_frontier.worker.build import describe_policy, join_weights, scratch_folder, weight_store
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
@@ -106,7 +106,8 @@ def _among_training_rows(asked: TaskSpec, count: int, run: RunFolder) -> int:
 
 
 def _holds_out_of_its_rows(task: TaskSpec) -> bool:
-    has_rows = task.name in RESERVED or task.path or task.dataset  # GSM8K has its own test split
+    # GSM8K from the hub has its own test split.
+    has_rows = task.name in (*RESERVED, GYM) or task.path or task.dataset
     return bool(has_rows) and not (task.eval_path or task.eval_split)
 
 

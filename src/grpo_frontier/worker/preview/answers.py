@@ -10,7 +10,7 @@ from typing import Any
 from grpo_frontier.rewards.answers import final_answer
 from grpo_frontier.rewards.references import accepted
 from grpo_frontier.spec import TaskSpec
-from grpo_frontier.spec.task import BUILT_IN_REWARDS
+from grpo_frontier.spec.task import BUILT_IN_REWARDS, GYM
 from grpo_frontier.worker.tasks.data.examples import reference_of
 from grpo_frontier.worker.tasks.data.readers.record import shown
 from grpo_frontier.worker.tasks.scoring import begins_in_thought
@@ -27,7 +27,7 @@ def writers(spec: TaskSpec, tokenizer: Any) -> list["Writer"]:
     usual = _STATED if "choice" in spec.rewards else _BARE if "exact" in spec.rewards else _BOXED
     forms = [usual, _BARE, _BOXED, "#### %s", _STATED, _TAGGED]
     json_forms = [_BARE, "```json\n%s\n```", _TAGGED, _BOXED]
-    if "r1_format" in spec.rewards:
+    if {"r1_format", GYM} & set(spec.rewards):
         forms = json_forms = [_TAGGED]
     if all(name in BUILT_IN_REWARDS for name in spec.rewards):
         forms, json_forms = forms[:1], []

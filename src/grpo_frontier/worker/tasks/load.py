@@ -15,6 +15,7 @@ from grpo_frontier.worker.tasks.data.tokenize import DATE_FACT, PromptEncoder
 from grpo_frontier.worker.tasks.dataset import DatasetTask
 from grpo_frontier.worker.tasks.digits import digits_examples
 from grpo_frontier.worker.tasks.generated import empty_examples
+from grpo_frontier.worker.tasks.gym import gym_examples
 from grpo_frontier.worker.tasks.long_sums import long_sum_examples
 from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.tasks.synthetic import SyntheticTask
@@ -27,6 +28,7 @@ _GENERATED = {
     "digits": digits_examples,
     "calculator": long_sum_examples,
     "environment": empty_examples,
+    "reasoning_gym": gym_examples,
 }
 
 

@@ -17,10 +17,11 @@ from grpo_frontier.rewards.cells import structured
 from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.main_reward import judges, main_reward
-from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS
+from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS, GYM
 from grpo_frontier.worker.tasks.data.cells import lookup
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, Content, reference_of
 from grpo_frontier.worker.tasks.data.readers.columns import answer_names
+from grpo_frontier.worker.tasks.gym import gym_rewards
 from grpo_frontier.worker.tasks.reward_calls import (
     ENVIRONMENTS,
     VERL,
@@ -137,6 +138,8 @@ class Scorer:
         self, name: str, prompts: Sequence[Prompt], completions: Sequence[Completion]
     ) -> Values:
         texts = [self._counted(c) if name in ANSWER_REWARDS else c.text for c in completions]
+        if name == GYM:
+            return gym_rewards(self._spec.task, texts, [prompt.columns for prompt in prompts])
         return list(
             getattr(rewards, name)(
                 prompts=[
