@@ -28,6 +28,7 @@ task:
 
 train:
   steps: 20                        # batches to sample and learn from
+  epochs: null                     # passes over the training rows, such as 2 or 0.5, in place of steps
   prompts: 4                       # prompts per step, over all processes
   group_size: 8                    # completions per prompt
   updates_per_batch: 1             # passes over each batch; clipping acts from the second optimizer step
@@ -76,6 +77,7 @@ eval:                              # on the task's held-out prompts
   every: 0                         # steps between evaluations; 0 is only before and after training
   samples: 1                       # completions per held-out prompt, and the k of eval/pass_at_k
   temperature: null                # for evaluation; 0 is greedy, and null is rollout.temperature
+  top_p: null                      # for evaluation; null is rollout.top_p
   keep_best: false                 # also save the model of the best evaluation, in best_model/
   only: false                      # evaluate and do not train; `grpo-frontier eval` sets it
 

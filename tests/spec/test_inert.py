@@ -57,6 +57,7 @@ OTHER = {
     "eval.every": 1,
     "eval.samples": 3,
     "eval.temperature": 0.5,
+    "eval.top_p": 0.5,
     "eval.keep_best": True,
     "task.subset": "other",
     "task.split": "test",

@@ -19,7 +19,7 @@ from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from tests import runs
 from tests.models import make_trainer, plain_model, quick_spec, save_tiny
-from tests.sampling import GRAPHS, PROMPTS, UNEVEN, save_uneven
+from tests.sampling import GRAPHS, PROMPTS, UNEVEN, Tracer, save_uneven
 
 CPU = torch.device("cpu")
 # Any other token changes this reward, so equal rewards mean equal completions.
@@ -82,6 +82,60 @@ def test_a_requests_temperature_acts_as_the_runs_would_and_0_is_greedy(sampler, 
     assert sampled({"rollout.temperature": 0.5}, None, 2.0) == [cool, usual]
     assert sampled({"rollout.top_k": 1}, None) == [greedy]
     assert greedy != cool != usual
+
+
+@pytest.mark.parametrize("sampler", ["graphs", "long prompts", "fallback"])
+def test_the_top_p_of_evaluation_acts_as_the_runs_would_and_leaves_training_alone(
+    sampler, tmp_path
+):
+    changes = UNEVEN | {"model.name": save_uneven(tmp_path / "model"), "rollout.max_new_tokens": 3}
+    changes |= GRAPHS["explicit"] | {"train.share_prefixes": sampler != "fallback"}
+
+    def sampled(top_p, *of_requests):
+        collector = make_trainer(tmp_path, changes | {"rollout.top_p": top_p}).collector
+        if sampler == "graphs" and of_requests[1:]:
+            collector.sampler.new_capture = Tracer
+        collector.sampler._chunk_tokens = 2 if sampler == "long prompts" else 99
+        parts = (collector.collect(PROMPTS[:1], 4, "", top_p=x)[0] for x in of_requests)
+        return [[completion.ids for completion in part.completions] for part in parts]
+
+    (narrow,), (whole,) = sampled(0.3, None), sampled(0.3, 1.0)
+    assert sampled(1.0, None, 0.3, None) == [whole, narrow, whole]
+    assert narrow != whole
+
+
+def test_each_reward_function_has_its_own_held_out_score_and_column(work):
+    two = {"task.rewards": [*SUMS["task.rewards"], "length_penalty"], "task.free_tokens": 1}
+    two |= {"task.reward_weights": [2.0, 0.5], "eval.samples": 2, "eval.only": True}
+    folder = work("two", two | {"eval.top_p": 0.2})
+    summary = folder.result().summary
+    rows = [json.loads(line) for line in folder.samples_file.read_text().splitlines()]
+    for name in ("checksum", "length_penalty"):
+        mean = statistics.fmean(row[f"reward/{name}"] for row in rows)
+        assert summary[f"eval/by_function/{name}"] == pytest.approx(mean)
+    for row in rows:
+        assert row["reward"] == 2 * row["reward/checksum"] + 0.5 * row["reward/length_penalty"]
+    same = work("same", two | {"rollout.top_p": 0.2}).result().summary
+    assert same["eval/reward"] == summary["eval/reward"]
+
+
+def test_epochs_train_as_their_steps_do_and_a_resume_can_add_some(work, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt\n" + "\n".join("a" * n for n in range(1, 8)))
+    (tmp_path / "state.py").write_text(
+        "def of(completion_ids, trainer_state, **_):\n"
+        "    return [sum(ids) / trainer_state.max_steps for ids in completion_ids]\n"
+    )
+    rows = {"task.name": "file", "task.path": str(tmp_path / "rows.csv"), "task.eval_size": 2}
+    rows |= {"task.rewards": [f"{tmp_path}/state.py:of"], "train.schedule": "linear"}
+    rows |= {"train.keep_checkpoint": True}
+    by_epochs = work("epochs", rows | {"train.epochs": 1.0})  # five rows, two for each step
+    by_steps = work("steps", rows | {"train.steps": 3})
+    assert by_epochs.result().effective["train.steps"] == by_epochs.result().steps == 3
+    for name in ("lr", "reward/mean", "grad_norm"):
+        assert runs.curve(by_epochs, name) == runs.curve(by_steps, name)
+    assert work("epochs", rows | {"train.epochs": 1.6, "resume": "epochs"}).result().steps == 4
+    with pytest.raises(BadInput, match="task=synthetic has none"):
+        quick_spec({"train.epochs": 1})
 
 
 def test_many_samples_come_in_small_parts_and_score_as_one_large_group_would(work, tmp_path):

@@ -91,15 +91,14 @@ def export(words: list[str]) -> int:
     add("run", type=Path, metavar="RUN", help="a run folder, or a checkpoint or model in one")
     add("--checkpoint", type=Path, metavar="DIR", help="a copy of one (default: the run's latest)")
     add("--to", type=Path, metavar="DIR", help="a new folder (default: RUN/model-step-N)")
-    add("--merge", action="store_true", help="one plain model, in float32 unless --dtype is given")
+    add("--merge", action="store_true", help="one plain model: 16-bit from QLoRA, else float32")
     add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         help="one plain model in this type; float32 has the master weights, and the others round",
     )
     given = parser.parse_args(words)
-    dtype = given.dtype or ("float32" if given.merge else None)
-    return export(given.run, given.checkpoint, given.to, dtype)
+    return export(given.run, given.checkpoint, given.to, given.dtype, given.merge)
 
 
 def evaluate(words: list[str]) -> int:

@@ -186,6 +186,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
     "Evaluation": (
         _reward("eval/reward", "The mean over the held-out prompts of each one's mean reward",
                 Summary.LAST_EVALUATION),
+        _reward("eval/by_function/<name>", "The same for one reward function, before weighting",
+                Summary.LAST_EVALUATION),
         Metric("eval/reward_se", "The standard error of that mean over the prompts",
                summary=Summary.LAST_EVALUATION),
         Metric("eval/prompts", "The held-out prompts that got a reward",

@@ -299,6 +299,16 @@ class TrainSpec(Group):
     checkpoint_minutes: float = setting(0.0, at_least=0)
     keep_checkpoint: bool = False
     auto_memory: bool = False
+    epochs: float | None = setting(None, above=0, at_most=10**6)
+
+    def steps_over(self, rows: int) -> int:
+        """The steps of a run with that many training rows."""
+        if self.epochs is None:
+            return self.steps
+        return max(1, math.ceil(round(self.epochs * rows / self.prompts, 6)))
+
+    def inert(self) -> Inert:
+        return {"steps": "with train.epochs"} if self.epochs else {}
 
     @property
     def writes_checkpoints(self) -> bool:
@@ -325,6 +335,7 @@ class EvalSpec(Group):
     temperature: float | None = setting(None, at_least=0)
     keep_best: bool = False
     only: bool = False
+    top_p: float | None = setting(None, above=0, at_most=1)
 
     @property
     def draws(self) -> int:

@@ -99,7 +99,8 @@ class RunSpec:
             eval_size=eval_size,
             distinct_prompts=is_distinct,
         )
-        return replace(self, task=synthetic, rollout=replace(self.rollout, max_turns=turns))
+        rollout, train = replace(self.rollout, max_turns=turns), replace(self.train, epochs=None)
+        return replace(self, task=synthetic, rollout=rollout, train=train)
 
     def inert(self) -> groups.Inert:
         """The keys whose values change nothing that this run computes or measures, and why."""
@@ -116,7 +117,7 @@ class RunSpec:
             why = "with offload=layers, since a CUDA graph cannot fetch weights"
             idle |= {f"cuda_graph.{key}": why for key in vars(self.cuda_graph)}
         if not self.task.evaluates:
-            for key in ("every", "samples", "temperature", "keep_best"):
+            for key in ("every", "samples", "temperature", "top_p", "keep_best"):
                 idle[f"eval.{key}"] = "without held-out prompts: task.eval_size above 0"
         if not self.rollout.tool_concurrency:
             idle["rollout.tool_timeout"] = "with rollout.tool_concurrency=0"
@@ -212,6 +213,11 @@ class RunSpec:
             raise BadInput(
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
                 f"Make it less than rollout.max_new_tokens (now {most})."
+            )
+        if self.train.epochs and self.task.name in ("synthetic", "environment"):
+            raise BadInput(
+                f"train.epochs counts passes over the rows, and task={self.task.name} has none. "
+                "Set train.steps instead."
             )
         if self.eval.only and not self.task.evaluates:
             raise BadInput(

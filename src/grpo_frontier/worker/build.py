@@ -54,7 +54,7 @@ from grpo_frontier.worker.update.passes import Updater
 
 @dataclass(frozen=True)
 class Trainer:
-    spec: RunSpec  # as resolved for this device
+    spec: RunSpec  # as resolved for this device, and with the steps that train.epochs comes to
     source: ModelSource
     task: Task
     policy: Policy
@@ -131,6 +131,9 @@ def assemble(spec: RunSpec, world: World, logger: RunLogger, make: Factories = R
     check_sampler(spec, world.device.type == "cuda")
     source = make.source(spec.model, **recorded_commits(logger.folder))
     task = load_task(spec, source.tokenizer, logger.folder)
+    if spec.train.epochs:  # only the task knows how many rows are left to train on
+        steps = spec.train.steps_over(task.facts["task.train_rows"])
+        spec = replace(spec, train=replace(spec.train, steps=steps))
     progress = saved.progress if saved else Progress(0, 0, 0, task.facts.get("task.data_hash"), {})
     resume.check(spec, task.facts, progress, logger)
     for message in task.notices:
@@ -245,6 +248,7 @@ def _effective(spec: RunSpec, policy: Policy, world: World, logger: RunLogger) -
     effective = describe_policy(spec, policy, world) | {
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
         "entropy.name": spec.entropy.estimator,
+        **({"train.steps": spec.train.steps} if spec.train.epochs else {}),
         "offload.activations": spec.offload.activations,
     }
     effective |= quantized.describe(policy)

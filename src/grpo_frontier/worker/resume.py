@@ -15,7 +15,8 @@ from grpo_frontier.worker.runtime.run_logger import RunLogger
 def check(spec: RunSpec, facts: Mapping[str, Any], saved: Progress, logger: RunLogger) -> None:
     """`facts` are those of the task as it has just been read."""
     if saved.step > spec.train.steps:
-        raise BadInput(f"The checkpoint is at step {saved.step}. Set train.steps to that or more.")
+        fix = "Raise train.epochs" if spec.train.epochs else "Set train.steps to that or more"
+        raise BadInput(f"The checkpoint is at step {saved.step}. {fix}.")
     if saved.data_hash == facts.get("task.data_hash"):
         return
     # The hash is of the rows as they are read, and another release may read one file differently,

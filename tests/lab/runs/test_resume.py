@@ -61,6 +61,12 @@ def test_a_resume_can_change_its_trackers_which_are_in_no_name():
     assert name_from(first) == "model=tiny"
 
 
+def test_the_steps_of_a_resume_take_the_place_of_the_runs_epochs():
+    composer, first = Composer.open(), ["train.epochs=2"]
+    changes = changes_of(composer.spec(first), first, composer, ["train.steps=20"])
+    assert changes == {"train.epochs": None}
+
+
 def test_a_reference_in_a_resume_reads_the_runs_own_settings():
     composer, first = Composer.open(), ["train.steps=7", "task.system_prompt='\\${x}'"]
     changes = changes_of(composer.spec(first), first, composer, ["eval.every=${train.steps}"])

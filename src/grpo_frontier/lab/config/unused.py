@@ -12,7 +12,15 @@ from grpo_frontier.spec.groups import Inert
 # What `eval` reads. The sizes of a training batch are also those of the sampler.
 _FOR_EVALUATION = (
     *("model.", "lora.", "task.", "rollout.", "cuda_graph.", "budget."),
-    *("eval.samples", "eval.temperature", "eval.only", "seed", "device", *RECORD_KEYS),
+    *(
+        "eval.samples",
+        "eval.temperature",
+        "eval.top_p",
+        "eval.only",
+        "seed",
+        "device",
+        *RECORD_KEYS,
+    ),
     *("deterministic", "offload.stream_layers", "offload.resident_layers", "offload.disk_dir"),
     *("train.prompts", "train.group_size", "train.processes", "train.share_prefixes"),
 )
@@ -59,7 +67,9 @@ def _reasons(spec: RunSpec) -> Inert:
             "since a batch's first update is never clipped"
         )
     if spec.eval.temperature == 0 and spec.task.evaluates:
-        idle["eval.samples"] = "with eval.temperature=0, which gives the same completion every time"
+        idle["eval.samples"] = idle["eval.top_p"] = (
+            "with eval.temperature=0, which gives the same completion every time"
+        )
     if spec.eval.only:
         keys = for_training_only() | {"model.master_weights", "lora.alpha", "lora.targets"}
         keys |= {key.partition(".")[0] for key in for_training_only()}  # groups as a whole

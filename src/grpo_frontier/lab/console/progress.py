@@ -84,6 +84,9 @@ class RunProgress:
                 self._metrics["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
             if event.kind == "notice":
                 self._board.note_once(event.info["message"])
+            elif steps := event.info.get("effective", {}).get("train.steps"):  # of train.epochs
+                self._steps, self._clock = steps, RunClock(steps)
+                self._board.bars.update(self._bar, total=steps)
             elif event.kind == "phase":
                 self._phase = event.info["phase"]
             elif event.kind == "step":

@@ -124,6 +124,8 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
         for key, value in flatten(stored.to_dict()).items()
         if key not in left_out and not key.startswith(_NOT_BROUGHT)
     }
+    if stored.train.epochs:
+        settings["train.steps"] = result.effective.get("train.steps", stored.train.steps)
     terminal.say(f"Taking the task, seed and sampling settings of {run.path}.")
     is_last = Path(model).name == run.model_dir.name
     if stored.eval.only:

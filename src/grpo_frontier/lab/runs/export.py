@@ -14,11 +14,18 @@ from grpo_frontier.records import RunFolder, checkpoint_state, exported_step
 _MODULE = "grpo_frontier.worker.export"
 
 
-def export(path: Path, checkpoint: Path | None, to: Path | None, dtype: str | None = None) -> int:
+def export(
+    path: Path,
+    checkpoint: Path | None,
+    to: Path | None,
+    dtype: str | None = None,
+    merge: bool = False,
+) -> int:
     """`path` is a run folder, or a checkpoint or a saved model in one. Returns the exit code."""
     run, stored = _run_and_weights(path.expanduser(), checkpoint and checkpoint.expanduser())
     if to and os.path.lexists(to := to.expanduser()):
         raise BadInput(f"--to {to} exists already. Name a new folder.")
+    dtype = dtype or (_merged_dtype(run) if merge else None)
     usual = run.exported_model_dir(_step_of(run, stored))
     to = to or (usual.with_name(f"{usual.name}-{dtype}") if dtype else usual)
     spec, label, paths = run.read_spec(), RunLabel.read(run), [run.path, stored, to]
@@ -33,6 +40,14 @@ def export(path: Path, checkpoint: Path | None, to: Path | None, dtype: str | No
                 "model would not be the trained one. Restore it."
             )
         return run_module(_MODULE, *paths, *([dtype] if dtype else []))
+
+
+def _merged_dtype(run: RunFolder) -> str:
+    """float32 loses nothing, but would make a 4-bit model eight times as large."""
+    effective = run.outcome().effective
+    if effective.get("model.quantize", run.read_spec().model.quantize) == "none":
+        return "float32"
+    return "float16" if effective.get("model.dtype") == "float16" else "bfloat16"
 
 
 def _step_of(run: RunFolder, stored: Path) -> int:

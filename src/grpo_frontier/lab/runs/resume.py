@@ -20,11 +20,12 @@ from grpo_frontier.spec import RunSpec, flatten, levers
 
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
-    *("train.steps", "train.lr", "train.checkpoint_", "train.keep_checkpoint", "train.save_model"),
-    *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout", "report_to"),
+    *("train.steps", "train.epochs", "train.lr", "train.checkpoint_", "train.keep_checkpoint"),
+    *("train.save_model", "budget.", "probe.", "eval.every", "eval.keep_best", "report_to"),
     # where and in what pieces it computes the same update; the table has the same rows for any run
     *(key for key, lever in levers.table(RunSpec(), 1, on_gpu=False).items() if lever.is_exact),
-    *("device", "deterministic", "rollout.tool_concurrency", "train.auto_memory"),
+    *("device", "deterministic", "rollout.tool_concurrency", "rollout.tool_timeout"),
+    "train.auto_memory",
     # how its rows are read, as long as they come out the same
     *("task.encoding", "task.max_prompt_tokens"),
 )
@@ -133,6 +134,8 @@ def changes_of(
     if "offload.name" in keys:  # it also undoes what the run's own option set
         typed = {text.partition("=")[0] for text in first} | _OF_NO_OPTION
         keys |= {key for key in was if key.startswith("offload.") and key not in typed}
+    if "train.steps" in keys:  # it takes the place of the run's epochs, unless those are given too
+        keys.add("train.epochs")
     # An `auto` and a ${…} follow the run's own settings.
     asked = resolved(uninterpolated(was) | {key: given[key] for key in keys})
     changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}

@@ -80,7 +80,8 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
     if spec.eval.only:
         say(f"Evaluating {what}, in {folder.path}")
     else:
-        say(f"{'Resuming' if resumption else 'Training'} {what}, {steps} steps, in {folder.path}")
+        length = f"{spec.train.epochs:g} epochs" if spec.train.epochs else f"{steps} steps"
+        say(f"{'Resuming' if resumption else 'Training'} {what}, {length}, in {folder.path}")
     output_dir = resumption.output_dir if resumption else Path(spec.output_dir).expanduser()
     with interrupt.Interrupt() as signals, Tracker(output_dir, signals) as tracker:
         with Board() as board:
@@ -125,7 +126,8 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
         say("Finished." if spec.eval.only else f"Finished {result.steps} steps.", "bold green")
     else:
         how = ending(result.status, result.phase, result.message)
-        when = f"After {result.steps} of {spec.train.steps} steps, the run"
+        planned = result.effective.get("train.steps") if spec.train.epochs else spec.train.steps
+        when = f"After {result.steps}{f' of {planned}' if planned else ''} steps, the run"
         say(f"{'The evaluation' if spec.eval.only else when} {how}", "bold red")
     for title, text in (_scores(folder, spec, result) | _facts(folder, result)).items():
         say(f"  {title:<17}{text}")

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,29 +28,36 @@ def evaluate(
 ) -> dict[str, float]:
     """Record an evaluation at `step`, and return its metrics. Each takes the same random draws."""
     spec, held_out = collector.spec, collector.task.held_out
-    tallies, shown = [Tally() for _ in held_out], spread(len(held_out))
+    # By reward function, or None for their weighted sum, and then by prompt.
+    tallies: dict[str | None, dict[int, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    shown = spread(len(held_out))
     costs: dict[str, float] = {}
     for prompts, members in _parts(spec, len(held_out)):
         size, first = len(members), (prompts.start, members.start)
         asked = held_out[prompts.start : prompts.stop]
+        temperature, top_p = spec.eval.temperature, spec.eval.top_p
         rollouts, sampling = collector.collect(
-            asked, size, "held out", steps_trained, spec.eval.temperature, first, repeatable=True
+            asked, size, "held out", steps_trained, temperature, first, repeatable=True, top_p=top_p
         )
         if _CAPTURE in sampling:
             costs[_CAPTURE] = costs.get(_CAPTURE, 0.0) + sampling[_CAPTURE]
         passes = (rollouts.main_rewards >= 1).flatten().tolist()
-        for row, reward in enumerate(rollouts.scores.total):
-            if reward is not None and math.isfinite(reward):
-                tally = tallies[prompts[row // size]]
-                tally.total += reward
-                tally.rewarded += 1
-                tally.passed += passes[row]
+        for name, rewards in {None: rollouts.scores.total, **rollouts.scores.parts}.items():
+            for row, reward in enumerate(rewards):
+                if reward is not None and math.isfinite(reward):
+                    tally = tallies[name][prompts[row // size]]
+                    tally.total += reward
+                    tally.rewarded += 1
+                    tally.passed += passes[row]
         if spec.eval.only:
             logger.samples(step, "held_out", rollouts, range(len(rollouts.completions)))
         elif members.start == 0:
             places = [place * size for place, prompt in enumerate(prompts) if prompt in shown]
             logger.samples(step, "held_out", rollouts, places)
-    metrics = held_out_metrics(tallies, spec.eval.draws)
+    metrics = held_out_metrics(list(tallies.pop(None, {}).values()), spec.eval.draws)
+    for name, by_prompt in tallies.items():
+        means = (tally.total / tally.rewarded for tally in by_prompt.values())
+        metrics[f"eval/by_function/{name}"] = statistics.fmean(means)
     logger.emit("eval", step, metrics=metrics | costs)
     return metrics
 

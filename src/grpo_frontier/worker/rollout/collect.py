@@ -69,13 +69,15 @@ class Collector:
         temperature: float | None = None,
         first: tuple[int, int] = (0, 0),
         repeatable: bool = False,
+        top_p: float | None = None,
     ) -> tuple[Rollouts, dict[str, float]]:
         """Every process gets all the rollouts. The same `stream` gives the same random draws.
 
         For a stream that is collected in parts, `first` numbers this one's first group and member.
         """
         with self._sampling() as clock:
-            share = self._sample(clock, prompts, group_size, stream, first, temperature, repeatable)
+            how = temperature, repeatable, top_p
+            share = self._sample(clock, prompts, group_size, stream, first, *how)
         rollouts = self._score(share, steps_done)
         return rollouts, self._metrics(rollouts, clock)
 
@@ -95,6 +97,7 @@ class Collector:
         first: tuple[int, int],
         temperature: float | None = None,
         repeatable: bool = False,
+        top_p: float | None = None,
     ) -> _Share:
         seeds = [f"{self.spec.seed}/{stream}/{first[0] + group}" for group in range(len(prompts))]
         limit = self.spec.rollout.max_new_tokens
@@ -106,6 +109,7 @@ class Collector:
                 group,
                 temperature,
                 repeatable,
+                top_p,
             )
             for group in self.world.share(range(len(prompts)))
             for member in range(first[1], first[1] + group_size)

@@ -49,7 +49,9 @@ class RunLogger:
         for row, i in zip(rows, places, strict=True):
             if conversation := rollouts.completions[i].conversation:
                 row["turns"] = conversation.turns
-        for column, values in rollouts.scores.extra.items():
+        parts = rollouts.scores.parts if len(rollouts.scores.parts) > 1 else {}
+        by_function = [(f"reward/{name}", values) for name, values in parts.items()]
+        for column, values in (*by_function, *rollouts.scores.extra.items()):
             for row, i in zip(rows, places, strict=True):
                 row[f"extra/{column}" if column in row else column] = values[i]
         if self.writes:

@@ -39,7 +39,7 @@ class DatasetTask:
         """`context`: how many positions the model has, if that is known."""
         self._spec = spec.task
         self._seed, self._trains = spec.seed, not spec.eval.only
-        self._scorer, self._per_step = scorer, spec.train.prompts
+        self._scorer = scorer
         self._in_bytes, self._tools = in_bytes, tools
         self._too_long = 0
         self._context, self._new_tokens = context, spec.rollout.max_new_tokens
@@ -96,8 +96,8 @@ class DatasetTask:
         steps_done: int = 0,
         environments: Sequence[Any] = (),
     ) -> Scores:
-        steps_per_epoch = max(len(self._rows), 1) / self._per_step
-        return self._scorer.score(prompts, completions, steps_done, steps_per_epoch, environments)
+        rows = max(len(self._rows), 1)
+        return self._scorer.score(prompts, completions, steps_done, rows, environments)
 
     def rows(self) -> Iterator[tuple[Prompt, str]]:
         """Every row that fits, with its place: the training data's, then any held-out data's."""

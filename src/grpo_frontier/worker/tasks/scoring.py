@@ -101,7 +101,7 @@ class Scorer:
         prompts: Sequence[Prompt],
         completions: Sequence[Completion],
         steps_done: int,
-        steps_per_epoch: float,
+        train_rows: int,
         instances: Sequence[Instance] = (),
     ) -> Scores:
         if not completions:
@@ -109,7 +109,7 @@ class Scorer:
         logs = {name: RewardLog() for name in self._users}
         users = {}
         if self._users:
-            state = self._trainer_state(steps_done, steps_per_epoch)
+            state = self._trainer_state(steps_done, train_rows)
             users = self._call_users(self._batch(prompts, completions, state, instances), logs)
         parts = {
             name: users[name] if name in users else self._built_in(name, prompts, completions)
@@ -191,15 +191,16 @@ class Scorer:
         environments = [instance.environment for instance in instances]
         return Batch(columns, dict(zip(VERL, verl, strict=True)), state, environments)
 
-    def _trainer_state(self, steps_done: int, steps_per_epoch: float) -> Any:
+    def _trainer_state(self, steps_done: int, train_rows: int) -> Any:
         from transformers import TrainerState  # loads accelerate, which built-in rewards can spare
 
-        steps = self._spec.train.steps
+        train = self._spec.train
+        steps, steps_per_epoch = train.steps_over(train_rows), train_rows / train.prompts
         return TrainerState(
             global_step=steps_done,
             max_steps=steps,
             epoch=steps_done / steps_per_epoch,
-            num_train_epochs=math.ceil(steps / steps_per_epoch),
+            num_train_epochs=math.ceil(train.epochs or steps / steps_per_epoch),
             logging_steps=1,
             is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
             is_world_process_zero=os.environ.get("RANK", "0") == "0",

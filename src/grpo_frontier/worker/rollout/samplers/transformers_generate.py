@@ -59,15 +59,14 @@ class TransformersSampler:
     @torch.no_grad()
     def _generate(self, states: list[RequestState]) -> None:
         model, device = self._policy.model, self._policy.device
+        spec = states[0].request.settings(self._spec)
         inverse_temperature = torch.tensor(
             [[state.inverse_temperature(self._spec)] for state in states], device=device
         )
 
         def force_our_choice(ids: Tensor, logits: Tensor) -> Tensor:
             noise = torch.tensor([[state.noise()] for state in states], device=device)
-            chosen = choose(
-                logits / self._spec.temperature, noise, self._spec, inverse_temperature
-            )[:, 0]
+            chosen = choose(logits / spec.temperature, noise, spec, inverse_temperature)[:, 0]
             self._rows += len(states)
             for state, row in zip(states, chosen.tolist(), strict=True):
                 if state.done:

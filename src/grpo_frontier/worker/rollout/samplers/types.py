@@ -1,9 +1,10 @@
 """What the collector needs from a sampler. Only plain values cross this seam."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from grpo_frontier.spec import RolloutSpec
 from grpo_frontier.worker.types import Completion
 
 
@@ -18,6 +19,10 @@ class Request:
     temperature: float | None = None  # in place of the run's, and alike in a group; 0 is greedy
     # To be rounded as in any run of the model, and so by no route that depends on spare memory.
     repeatable: bool = False
+    top_p: float | None = None  # in place of the run's, and alike in one call of `generate`
+
+    def settings(self, rollout: RolloutSpec) -> RolloutSpec:
+        return replace(rollout, top_p=self.top_p) if self.top_p else rollout
 
 
 class Sampler(Protocol):

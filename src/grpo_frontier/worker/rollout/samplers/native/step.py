@@ -38,6 +38,7 @@ class Shape:
     row_span: int
     prompt_span: int
     grid: tuple[int, int]  # the prompts that are read, and the most rows that one has
+    top_p: float | None = None  # the requests' own, which a graph holds as a constant
 
     def padded_to(self, bucket: Bucket) -> "Shape":
         partition = self.partition
@@ -145,7 +146,8 @@ class Step:
 
         bucket = Bucket(count + len(tree.tokens), len(prefills), count)
         grid = max(sizes, default=-1) + 1, max(sizes.values(), default=0)
-        return Shape(bucket, partition, max(lengths, default=0), max(prompt_lengths), grid)
+        top_p = rows[0].first.request.top_p
+        return Shape(bucket, partition, max(lengths, default=0), max(prompt_lengths), grid, top_p)
 
     def run_padded(self, shape: Shape) -> None:
         """Reads nothing but the buffers, the cache and the weights, so it can be captured."""
@@ -154,7 +156,7 @@ class Step:
         if bucket.prefills:
             layout.prompts = MaskedTree(lines[_Line.END], lines[_Line.POSITION])
             layout.extends = lines[_Line.EXTENDS, : bucket.decodes] > 0
-        logits = self._run(layout, bucket)[:, :_SEEN_LOGITS]
+        logits = self._run(layout, shape)[:, :_SEEN_LOGITS]
         self.some_logits[: len(logits), : logits.shape[1]] = logits
 
     def run_exact(self, shape: Shape, tree: PrefixTree) -> None:
@@ -163,7 +165,7 @@ class Step:
         if self._policy.is_hybrid:
             paths = (torch.tensor(path) + shape.bucket.decodes for path in tree.paths)
             layout.paths = [send(path, self._policy.device) for path in paths]
-        self._run(layout, shape.bucket)
+        self._run(layout, shape)
 
     def prefill(
         self, ids: list[int], places: Sequence[int], slot: int, start: int, stop: int
@@ -179,7 +181,8 @@ class Step:
         """As a step would for its first row."""
         noise = send(torch.tensor([[state.noise() for state in row.states]]), features.device)
         logits, factor = self._policy.logits(features), row.first.inverse_temperature(self._spec)
-        self.outputs[:1, : len(row.states)] = choose(logits, noise, self._spec, factor)
+        spec = row.first.request.settings(self._spec)
+        self.outputs[:1, : len(row.states)] = choose(logits, noise, spec, factor)
 
     def _layout(self, shape: Shape, prompts: Layout | None = None, start: int = 0) -> StepLayout:
         slot_mapping, decoding = self.inputs[_Line.PLACE, : shape.bucket.tokens], None
@@ -202,13 +205,14 @@ class Step:
             )
         return StepLayout(self.cache, self.states, slot_mapping, decoding, prompts, start)
 
-    def _run(self, layout: StepLayout, bucket: Bucket) -> Tensor:
+    def _run(self, layout: StepLayout, shape: Shape) -> Tensor:
+        bucket, spec = shape.bucket, replace(self._spec, top_p=shape.top_p or self._spec.top_p)
         rows, lines = bucket.decodes + bucket.prefills, self.inputs[:, : bucket.tokens]
         features = self._policy.run_row(lines[_Line.ID], lines[_Line.POSITION], layout)
         if bucket.prefills:
             features = features.index_select(0, self.inputs[_Line.LAST, :rows])
         logits, noise = self._policy.logits(features), self.inputs[_Line.NOISE :, :rows].T
         self.outputs[:rows] = choose(
-            logits, noise.contiguous(), self._spec, self.inverse_temperature[:rows]
+            logits, noise.contiguous(), spec, self.inverse_temperature[:rows]
         )
         return logits
