@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -14,7 +15,8 @@ import grpo_frontier
 from grpo_frontier.cli import for_python
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console.time_left import RunClock, in_words, sweep_seconds_left
-from grpo_frontier.records import Event, RunResult
+from grpo_frontier.records import Event, RunFolder, RunResult
+from grpo_frontier.spec import RunSpec
 from tests.lab.harness import TINY, faults, finished, wait_for
 
 THREADS = """
@@ -74,7 +76,7 @@ def test_run_raises_bad_input_for_a_sweep_and_for_what_is_no_list_of_words(bare_
     ],
 )
 def test_the_process_behind_run_answers_each_refusal_in_json(words, cause, capsys):
-    assert for_python.run(words) == 2
+    assert for_python.answer("run", words, {}) == 2
     assert cause in json.loads(capsys.readouterr().out)["message"]
 
 
@@ -119,6 +121,65 @@ def test_a_run_saves_when_its_caller_is_interrupted_or_killed(real_lab, number):
         "interrupted",
         folder.outcome().steps,
     )
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    script = (
+        "import sys; from grpo_frontier import predict, run, sweep;"
+        "print(*{'torch', 'hydra', 'transformers', 'mlflow', 'numpy'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "sweeps", "words"),
+    [
+        ({"lora": "r16", "train.lr": "1e-5", "seed": 3}, False, "lora=r16 train.lr=1e-5 seed=3"),
+        ({"preset": ["gpu", "lean"], "-cn": "mine"}, False, "preset=[gpu,lean] -cn mine"),
+        ({"seed": [0, 1], "task.rewards": ["math"]}, True, "seed=0,1 task.rewards=[math]"),
+        ({"rollout.stop": [["\n"], []], "--exact": True}, True, r"rollout.stop=['\n'],[] --exact"),
+        ({"task.system_prompt": ["a,b", None]}, True, "task.system_prompt='a,b',null"),
+        ({"hydra.sweeper.seeds": [0, 1]}, True, "hydra.sweeper.seeds=[0,1]"),
+        ({"hydra.sweeper.compare.A.lora": "r16"}, True, "++hydra.sweeper.compare.A.lora=r16"),
+    ],
+)
+def test_a_dict_of_settings_is_the_words_that_one_would_type(settings, sweeps, words):
+    assert for_python.as_words(settings, sweeps) == words.split()
+
+
+@pytest.mark.slow
+def test_on_step_gets_every_step_and_stops_the_run_with_a_checkpoint(real_lab, inside):
+    inside(real_lab)
+    seen = {}
+
+    def until_third(step, metrics, folder):
+        seen[step] = metrics["reward/mean"], folder
+        return "stop" if step == 3 else True
+
+    result = grpo_frontier.run([*TINY, "train.steps=100000"], on_step=until_third)
+    assert (result.status, result.message) == ("interrupted", "Stopped by on_step.")
+    assert seen == {n: (result.curves["reward/mean"][n], result.folder) for n in (1, 2, 3)}
+    assert real_lab.folders()[0].last_checkpoint() == result.steps
+
+    last = result.steps + 1  # so that the stop comes as the run ends
+    with pytest.raises(ZeroDivisionError) as raised:
+        grpo_frontier.run({"resume": result.folder, "train.steps": last}, on_step=lambda *_: 1 / 0)
+    assert str(result.folder) in raised.value.__notes__[0]
+    assert real_lab.folders()[0].last_checkpoint() == last
+
+
+def test_a_result_has_its_curves_and_shows_them_with_its_text_escaped(tmp_path):
+    (folder := RunFolder(tmp_path)).write_spec(RunSpec())
+    folder.emit("eval", 0, {"eval/reward": 0.25})
+    for step, reward in ((1, 0.5), (2, 0.75)):
+        folder.emit("step", step, {"reward/mean": reward})
+    folder.emit("resume", 1)
+    folder.record_end("crashed", "<b>no</b>")
+    result = RunResult.read(tmp_path)
+    assert result.curves == {"eval/reward": {0: 0.25}, "reward/mean": {1: 0.5}}
+    page = ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
+    assert "<b>no</b>" in [cell.text for cell in page.iter("td")]
+    assert {"0.25", "0.5", "held-out reward"} <= {text.text for text in page.iter("text")}
 
 
 def test_json_is_one_document_for_a_run_a_gate_and_a_sweep(bare_lab):

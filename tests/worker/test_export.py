@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.runs import export as command
 from grpo_frontier.records import RunFolder
 from grpo_frontier.worker.export import export
-from tests.models import plain_model, quick_spec, save_tiny
+from tests.models import make_trainer, plain_logps, plain_model, quick_spec, save_tiny
 from tests.runs import run
 from tests.tensors import relative
 from tests.worker.model.checks import assert_scores, plain_scores
@@ -104,6 +105,31 @@ def test_a_4_bit_base_is_expanded_to_be_merged_into(tmp_path):
     other = run(tmp_path / "other", SAVING | LORA | {"model.name": name, "model.quantize": "nf4"})
     with pytest.raises(BadInput, match="without --merge"):
         export(other, other.model_dir, tmp_path / "refused", "float32")
+
+
+@pytest.mark.parametrize("own", ["float32", "bfloat16"])
+def test_a_merged_qlora_model_is_the_evaluated_policy_in_16_bits(own, tmp_path, monkeypatch):
+    changes = SAVING | LORA | {"model.quantize": "nf4", "model.dtype": own, "train.lr": 3e-2}
+    changes["model.name"] = save_tiny(tmp_path / "base", num_hidden_layers=1)
+    folder = run(tmp_path / "run", changes)
+    monkeypatch.setattr(command, "run_module", lambda _, path, *rest: export(folder, *rest))
+    command.export(folder.path, None, None, merge=True)
+    merged = plain_model(folder.path / "model-step-2-bfloat16")
+    assert (merged.dtype, hasattr(merged.config, "quantization_config")) == (torch.bfloat16, False)
+
+    def sampled(more):
+        trainer = make_trainer(folder.path, changes | more)
+        return trainer.collector.collect(trainer.task.prompts(0, 4), 2, "held out")[0]
+
+    def gap(model, rollouts):
+        logps = torch.cat([logp for logp, _ in plain_logps(model.float(), rollouts)])
+        evaluated = [logp for one in rollouts.completions for logp in one.logps]
+        return (logps - torch.tensor(evaluated)).abs().mean().item()
+
+    trained, unquantised = sampled({"resume": str(folder.path)}), plain_model(changes["model.name"])
+    on_the_original = PeftModel.from_pretrained(unquantised, folder.model_dir / "adapter")
+    assert gap(merged, trained) < 0.02
+    assert min(gap(merged, sampled({})), gap(on_the_original, trained)) > 0.1
 
 
 def test_a_damaged_checkpoint_or_another_runs_is_refused(trained, tmp_path):

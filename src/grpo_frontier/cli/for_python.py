@@ -1,54 +1,104 @@
-"""The process behind `grpo_frontier.run`: `run --json` for one run, with refusals in JSON too."""
+"""The process behind `grpo_frontier.run`, `sweep` and `predict`: --json, with refusals too."""
 
+import argparse
+import json
 import os
 import signal
 import sys
 import threading
 import time
-from typing import NoReturn
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn, get_origin
 
-from grpo_frontier.cli import guarded
+from grpo_frontier.api.command import STEP_MARK, STOP_SIGNAL
+from grpo_frontier.cli import guarded, running
 from grpo_frontier.cli.options import carry_out, read_config_options
-from grpo_frontier.cli.running import run_parser
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.config.overrides import KEYS, parse, with_objects_in, written
 from grpo_frontier.lab.console.outcome import Outcome
+from grpo_frontier.lab.console.progress import RunProgress
 from grpo_frontier.lab.runs import launch
+from grpo_frontier.records import stops
+from grpo_frontier.records.files import keep_objects
 
 _POLL_S = 0.2
+_NUMBERS = (int, float, int | None, float | None)
 
 
-def run(words: list[str]) -> int:
-    return carry_out(lambda: _outcome(words), as_json=True)
+def answer(command: str, words: list[str], settings: Mapping[str, Any]) -> int:
+    return carry_out(lambda: _outcome(command, words, settings), as_json=True)
 
 
-def _outcome(words: list[str]) -> Outcome:
+def _outcome(command: str, words: list[str], settings: Mapping[str, Any]) -> Outcome:
     try:
-        return launch.run(*_read(words), multirun=False)
+        words = [*words, *as_words(settings, sweeps=command != "run")]
+        if command == "predict":
+            return running.predicted(*_read(running.predict_parser(), words))
+        given, composer = _read(running.run_parser(), words)
+        if command == "sweep":
+            overrides = _with_lasting_objects(composer, given.overrides)
+            return launch.run(composer, overrides, multirun=True, as_json=True)
+        if given.multirun or composer.is_sweep(given.overrides):
+            cause = "-m" if given.multirun else f"the config {composer.name}, or hydra.mode,"
+            raise BadInput(
+                f"grpo_frontier.run makes one run, and {cause} asks for a sweep. "
+                "Call grpo_frontier.sweep."
+            )
+        return launch.run(composer, given.overrides, multirun=False)
     except BadInput as error:
         return Outcome(2, {"bad_input": True, "message": str(error)})
 
 
-def _read(words: list[str]) -> tuple[Composer, list[str]]:
+def as_words(settings: Mapping[str, Any], sweeps: bool) -> list[str]:
+    return [word for key, value in settings.items() for word in _words(key, value, sweeps)]
+
+
+def _words(key: str, value: Any, sweeps: bool) -> list[str]:
+    """One entry of a dict of settings, as it would be typed."""
+    if key.startswith("-"):
+        return [key] * value if isinstance(value, bool) else [key, str(value)]
+    if key.startswith("hydra."):
+        is_new = key.startswith(("hydra.sweeper.compare.", "hydra.sweeper.params."))
+        return [f"{'++' * is_new}{written(key, value)}"]
+    is_axis = sweeps and isinstance(value, list) and bool(value)
+    if is_axis and get_origin(KEYS.get(key)) is list:
+        is_axis = all(isinstance(item, list) for item in value)
+    # Text in place of a number is in Hydra's grammar, as "interval(1e-6, 1e-4)" is.
+    texts = (
+        x if isinstance(x, str) and KEYS.get(key) in _NUMBERS else written(key, x)[len(key) + 1 :]
+        for x in (value if is_axis else [value])
+    )
+    return [f"{key}={','.join(texts)}"]
+
+
+def _read(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.Namespace, Composer]:
     def refuse(message: str) -> NoReturn:
         raise BadInput(f"{message[:1].upper()}{message[1:]}.")
 
     def refuse_printing(*_: object) -> NoReturn:
         refuse("--help, --version and --cfg only print, so they are for the command line")
 
-    parser = run_parser()
     vars(parser).update(error=refuse, exit=refuse_printing)  # argparse would end the process
     given, composer = read_config_options(parser, words)
-    if given.cfg:
+    if getattr(given, "cfg", None):
         refuse_printing()
-    if given.multirun or composer.is_sweep(given.overrides):
-        cause = "-m" if given.multirun else f"the config {composer.name}, or hydra.mode,"
-        raise BadInput(
-            f"grpo_frontier.run makes one run, and {cause} asks for a sweep. Call it once for "
-            f"each setting, or use the command line: {terminal.command('run', *words)}"
-        )
-    return composer, given.overrides
+    return given, composer
+
+
+def _with_lasting_objects(composer: Composer, overrides: list[str]) -> list[str]:
+    """A sweep's commands name its objects, so those move out of the caller's temporary folder."""
+    values = composer.values([text for text in overrides if not parse(text).is_sweep_override()])
+    folder = Path(values["output_dir"]).expanduser()
+    keep_objects(values, folder)
+    return with_objects_in(overrides, folder)
+
+
+def _send_step(step: dict[str, Any]) -> None:
+    with suppress(OSError):  # the caller is gone
+        print(f"{STEP_MARK}{json.dumps(step)}\n", end="", file=sys.stderr, flush=True)
 
 
 def _stop_when_gone(caller: int) -> None:
@@ -57,6 +107,15 @@ def _stop_when_gone(caller: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _main(arguments: list[str]) -> int:
+    threading.Thread(target=_stop_when_gone, args=(int(arguments[0]),), daemon=True).start()
+    asked = json.loads(Path(arguments[1]).read_text())
+    if asked["wants_steps"]:
+        RunProgress.listener, RunProgress.prints_steps = _send_step, not asked["draws_bar"]
+        stops.NAMES[STOP_SIGNAL] = "on_step"
+        signal.signal(STOP_SIGNAL, lambda *_: None)  # it may come when the run has just ended
+    return answer(asked["command"], asked["words"], asked["settings"])
+
+
 if __name__ == "__main__":
-    threading.Thread(target=_stop_when_gone, args=(int(sys.argv[1]),), daemon=True).start()
-    sys.exit(guarded(run, sys.argv[2:]))
+    sys.exit(guarded(_main, sys.argv[1:]))

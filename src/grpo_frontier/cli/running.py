@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from grpo_frontier.cli.options import (
     add_config_options,
@@ -12,6 +13,10 @@ from grpo_frontier.cli.options import (
     read_config_options,
 )
 from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.console.outcome import Outcome
+
+if TYPE_CHECKING:
+    from grpo_frontier.lab.config.composer import Composer
 
 _RUN_EXAMPLES = """\
 examples:
@@ -115,8 +120,8 @@ def evaluate(words: list[str]) -> int:
     return carry_out(partial(evaluate.evaluate, composer, given.overrides), given.json)
 
 
-def predict(words: list[str]) -> int:
-    from grpo_frontier.lab.predict import largest, questions
+def predict_parser() -> argparse.ArgumentParser:
+    from grpo_frontier.lab.predict import largest
     from grpo_frontier.spec.cards import CARDS
 
     parser = command_parser(
@@ -132,10 +137,19 @@ def predict(words: list[str]) -> int:
     lossy.add_argument("--exact", action="store_true", help="look for no lossy change")
     lossy.add_argument("--all", action="store_true", help="list every lossy change that would fit")
     add_json(parser)
-    given, composer = read_config_options(parser, words)
+    return parser
+
+
+def predict(words: list[str]) -> int:
+    given, composer = read_config_options(predict_parser(), words)
+    return carry_out(partial(predicted, given, composer), given.json)
+
+
+def predicted(given: argparse.Namespace, composer: "Composer") -> Outcome:
+    from grpo_frontier.lab.predict import questions
+
     most_lossy = None if given.all else 0 if given.exact else 1
-    asked = composer, given.overrides, given.gpu, given.max, most_lossy
-    return carry_out(partial(questions.answer, *asked), given.json)
+    return questions.answer(composer, given.overrides, given.gpu, given.max, most_lossy)
 
 
 def preview(words: list[str]) -> int:

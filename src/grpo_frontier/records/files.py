@@ -6,10 +6,12 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from grpo_frontier.spec import objects
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -68,6 +70,22 @@ def _flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def keep_objects(settings: Mapping[str, Any], folder: Path) -> None:
+    """Give a folder the stored objects that these settings name. Hard links take no space."""
+    for source in objects.folders_of(settings):
+        target = objects.folder_for(source.name, folder)
+        if source.is_dir() and not target.exists():
+            with replacing_folder(target) as partial:
+                shutil.copytree(source, partial, copy_function=_link, dirs_exist_ok=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system
+        shutil.copyfile(source, target)
 
 
 def append_to_file(path: Path, lines: bytes) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Self, cast
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.records.display import as_html
 from grpo_frontier.records.events import (
     Event,
     EventKind,
@@ -20,7 +21,7 @@ from grpo_frontier.records.events import (
     result_fields,
     setup,
 )
-from grpo_frontier.records.files import is_disk_full, lock, replace_file
+from grpo_frontier.records.files import is_disk_full, keep_objects, lock, replace_file
 from grpo_frontier.records.json_files import (
     FORMAT,
     append_lines,
@@ -28,7 +29,7 @@ from grpo_frontier.records.json_files import (
     read_versioned,
     write_json,
 )
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, flatten
 
 _NO_END = "The worker stopped without a result."
 _CUT_SHORT = "The run was cut short, and recorded no end."
@@ -55,6 +56,20 @@ class RunResult:
     def found_in(self, folder: Path) -> Self:
         object.__setattr__(self, "folder", folder.absolute())
         return self
+
+    @property
+    def curves(self) -> dict[str, dict[int, float]]:
+        """Each metric's values by step, the held-out ones included. They are read from `folder`."""
+        events, _ = RunFolder(self.folder).read_events() if self.folder else ([], 0)
+        curves: dict[str, dict[int, float]] = {}
+        for step, event in (*by_step(events, "eval").items(), *by_step(events, "step").items()):
+            for name, value in event.metrics.items():
+                curves.setdefault(name, {})[step] = value
+        return curves
+
+    def _repr_html_(self) -> str:
+        facts = {name: getattr(self, name) for name in ("status", "message", "steps", "folder")}
+        return as_html(facts | {"device": self.effective.get("device")}, self.summary, self.curves)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -116,13 +131,19 @@ class RunFolder:
 
     def write_spec(self, spec: RunSpec) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        data = {"format": FORMAT, **spec.to_dict()}  # not masked, which would change the run
+        keep_objects(flatten(spec.to_dict()), self.path)
+        # It is not masked, which would change the run.
+        data = {"format": FORMAT, **spec.with_objects_in("").to_dict()}
         replace_file(self.spec_file, (json.dumps(data, indent=2) + "\n").encode())
 
     def read_spec(self) -> RunSpec:
         data = read_versioned(self.spec_file)
         data.pop("format", None)
         return RunSpec.from_record(data)
+
+    def spec_to_load(self) -> RunSpec:
+        """The same, with the whole path of each object that is stored here."""
+        return self.read_spec().with_objects_in(self.path.absolute())
 
     def emit(
         self,

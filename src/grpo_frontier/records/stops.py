@@ -12,6 +12,7 @@ from grpo_frontier.spec import RunSpec
 
 GRACE_VARIABLE = "GRPO_FRONTIER_GRACE_S"
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Slurm's, of a job's time limit or its preemption
+NAMES = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}
 _USUAL_GRACE_S = 300
 _PR_SET_PDEATHSIG = 1
 _ECHO_S = 0.05  # one stop may come twice, as when it is sent to a whole group and passed on too
@@ -25,9 +26,8 @@ def stop_signals() -> list[signal.Signals]:
 
 def stopped_by(number: int) -> str:
     """The message of a run that this signal interrupted."""
-    names = {signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP: its terminal was closed"}
     known = signal.Signals(number)
-    return f"Stopped by {names.get(known, known.name)}."
+    return f"Stopped by {NAMES.get(known, known.name)}."
 
 
 def killed_by(number: int) -> str:

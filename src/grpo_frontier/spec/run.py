@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import groups, limits, sizing
-from grpo_frontier.spec.fields import build, flatten, setting
+from grpo_frontier.spec import groups, limits, objects, sizing
+from grpo_frontier.spec.fields import build, flatten, nested, setting
 from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
@@ -79,6 +80,12 @@ class RunSpec:
     def with_environment(self) -> Self:
         """A copy with the value of each `${oc.env:NAME}`. It must not be stored or shown."""
         return self.from_record(expanded(self.to_dict()))
+
+    def with_objects_in(self, folder: str | Path) -> Self:
+        """With each stored object named in that folder, or for "" as spec.json names it."""
+        flat = flatten(self.to_dict())
+        moved = {key: objects.moved(flat[key], folder) for key in objects.KEYS}
+        return self.from_record(nested(flat | moved)) if objects.folders_of(flat) else self
 
     @property
     def is_multi_turn(self) -> bool:
@@ -296,7 +303,7 @@ def distinguishing(flat: Mapping[str, Any]) -> dict[str, Any]:
     A new key therefore renames nothing, and a new default renames only what it changes.
     """
     return {
-        key: value
+        key: objects.moved(value)
         for key, value in flat.items()
         if value != _WHEN_ABSENT.get(key, ...) and key not in _SAFEGUARDS
     }

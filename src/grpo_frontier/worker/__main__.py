@@ -25,7 +25,7 @@ def main() -> None:
     try:
         if path.name != folder.spec_file.name:
             raise BadInput(f"{path} must be named spec.json, in a folder of its own.")
-        spec = folder.read_spec().with_environment()
+        spec = folder.spec_to_load().with_environment()
         if spec.resume is None:
             spec.check_limits()
         ranks = Ranks(folder, spec.train.processes)

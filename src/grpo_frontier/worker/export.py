@@ -32,7 +32,7 @@ def export(run: RunFolder, stored: Path, to: Path, dtype: str | None = None) -> 
     from grpo_frontier.worker.model.weight_store import WeightStore
     from grpo_frontier.worker.model.weights import load_weights
 
-    spec, cpu = run.read_spec(), torch.device("cpu")
+    spec, cpu = run.spec_to_load(), torch.device("cpu")
     own = run.outcome().effective.get("model.dtype", spec.model.dtype)  # what auto meant there
     changes = {"model.dtype": own, "task.chat_template": expanded(spec.task.chat_template)}
     spec = resolve(spec.with_values(changes | {"resume": str(run.path)}), None)

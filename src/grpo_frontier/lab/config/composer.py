@@ -35,6 +35,7 @@ from grpo_frontier.lab.config.overrides import (
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.defaults import AUTO, AUTOMATIC, BY_DEVICE, DEVICE_KEYS, by_device
 from grpo_frontier.spec.fields import MAPPING_KEYS, build, nested, suggest
+from grpo_frontier.spec.objects import moved
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,9 @@ class Composer:
         # An `auto` follows the plain keys, and a `by_device` follows both.
         for kind in (KEYS.keys() - {*AUTOMATIC, *DEVICE_KEYS}, AUTOMATIC, DEVICE_KEYS):
             given = self.values(words)
-            keys = [key for key in wanted if key in kind and wanted[key] != given[key]]
+            keys = [
+                key for key in wanted if key in kind and moved(wanted[key]) != moved(given[key])
+            ]
             words = [text for text in words if parse(text).key_or_group not in keys]
             words += [written(key, wanted[key]) for key in keys]
         return words

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from grpo_frontier.spec import ModelSpec, RunSpec
+from grpo_frontier.spec.objects import BASE
 from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.shapes import SHAPES
 
@@ -64,6 +65,8 @@ def adapter_base(model: ModelSpec, fetch: bool = False) -> Repo | None:
     """If the model is an adapter. The name may be that of a folder."""
     config = model_config(model.name, model.revision, "adapter_config.json", fetch)
     name = config.get("base_model_name_or_path")
+    if name and Path(str(name)).name == BASE and _is_folder(own := f"{model.name}/{BASE}"):
+        name = own  # as the worker finds it, wherever the folder has moved
     return Repo("model", str(name), config.get("revision")) if name else None
 
 

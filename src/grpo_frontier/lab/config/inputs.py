@@ -11,15 +11,20 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.hub import adapter_base
 from grpo_frontier.lab.config.imports import imported_files
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.objects import BASE, is_stored
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _WEIGHTS_SAMPLE = 2**20  # bytes read from each end of a file of weights
 
 
 def fingerprints(spec: RunSpec) -> dict[str, str]:
-    """A digest of each input file, by its path. Raises `BadInput` if one is missing."""
+    """A digest of each input file, by its path. Raises `BadInput` if one is missing.
+
+    Stored objects are left out, since each run has its own copy, which is named for its content.
+    """
     spec = spec.with_environment()
-    return _digests(spec, [*_named_files(spec), *_indirect_files(spec)])
+    digests = _digests(spec, [*_named_files(spec), *_indirect_files(spec)])
+    return {name: x for name, x in digests.items() if not is_stored(name.removesuffix(f"/{BASE}"))}
 
 
 def own_fingerprints(spec: RunSpec) -> dict[str, str]:
@@ -114,6 +119,8 @@ def _code(spec: RunSpec) -> list[tuple[str, str]]:
 
 def _fingerprint(name: str) -> str:
     path = Path(os.path.expanduser(name))
+    if is_stored(name) and path.exists():
+        return path.parent.name
     files = _visible_files(path) if path.is_dir() else [path]
     return short_hash([_digest(file.resolve(), *_stamp(file)) for file in files])
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,7 +13,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Tran
 from hydra.errors import HydraException
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, objects
 from grpo_frontier.spec.fields import MAPPING_KEYS
 from grpo_frontier.spec.redact import REFERENCE
 
@@ -113,6 +114,15 @@ def written(key: str, value: Any) -> str:
     if key == _WITH_ESCAPES and isinstance(value, list):
         value = [_escaped(item) if isinstance(item, str) else item for item in value]
     return f"{key}={literal(value)}"
+
+
+def with_objects_in(overrides: Iterable[str], folder: Path) -> list[str]:
+    """With each stored object named in that folder."""
+    given = ((text, parse(text).key_or_group, parse(text).value()) for text in overrides)
+    return [
+        written(key, objects.moved(value, folder)) if objects.folders_of({key: value}) else text
+        for text, key, value in given
+    ]
 
 
 def literal(value: Any) -> str:

@@ -1,7 +1,8 @@
 """Showing runs as they go: a bar each on a terminal, a line now and then anywhere else."""
 
 import time
-from typing import Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 from rich.progress import (
     BarColumn,
@@ -62,6 +63,10 @@ class RunProgress:
     first, and each evaluation too; a sweep's run prints one a minute, under its title.
     """
 
+    # For a caller in Python, which gets every step of this process's runs and may draw them itself.
+    listener: ClassVar[Callable[[dict[str, Any]], None] | None] = None
+    prints_steps: ClassVar[bool] = True
+
     def __init__(
         self, board: Board, folder: RunFolder, title: str, steps: int, alone: bool = False
     ) -> None:
@@ -112,12 +117,17 @@ class RunProgress:
         if "reward/mean" in event.metrics:
             self._metrics["reward"] = f"{event.metrics['reward/mean']:.2f}"
         self._board.bars.update(self._bar, completed=event.step)
-        is_due = time.monotonic() >= self._next_line_at
-        if not terminal.can_redraw() and (is_due or (self._alone and event.step == self._steps)):
+        whose = "" if self._alone else f"{self._title}: "
+        line = terminal.clean(f"{whose}step {event.step}/{self._steps}  {self._state()}".rstrip())
+        if RunProgress.listener:
+            step = {"step": event.step, "steps": self._steps, "metrics": event.metrics}
+            RunProgress.listener(step | {"line": line, "folder": str(self._folder.path.absolute())})
+        is_last = self._alone and event.step == self._steps
+        is_due = self.prints_steps and (is_last or time.monotonic() >= self._next_line_at)
+        if is_due and not terminal.can_redraw():
             pause = _LINE_EVERY_S if self._alone else _TRIAL_LINE_EVERY_S
             self._next_line_at = time.monotonic() + pause
-            whose = "" if self._alone else f"{self._title}: "
-            terminal.say(f"{whose}step {event.step}/{self._steps}  {self._state()}".rstrip())
+            terminal.say(line)
 
     def _state(self) -> str:
         names = [name for name in ("reward", "peak") if name in self._metrics]

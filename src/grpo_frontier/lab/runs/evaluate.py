@@ -101,7 +101,7 @@ def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
         run = RunFolder(path)
         if not os.path.exists(run.spec_file):
             return None
-        if (stored := run.read_spec()).eval.only:
+        if (stored := run.spec_to_load()).eval.only:
             return run, stored.model.name
         path = run.model_dir
     if not path.is_dir():
@@ -114,7 +114,7 @@ def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
 
 
 def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
-    stored, result = run.read_spec(), run.outcome()
+    stored, result = run.spec_to_load(), run.outcome()
     left_out = unused.for_training_only() - {"train.steps"}  # a reward may read that one
     # What a rule chose stays `auto`, so that it follows the user's overrides.
     size = model_size(stored.model)

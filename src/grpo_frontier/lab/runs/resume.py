@@ -17,6 +17,7 @@ from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, checkpoint_state
 from grpo_frontier.records.files import lock
 from grpo_frontier.spec import RunSpec, flatten, levers
+from grpo_frontier.spec.objects import FUNCTIONS, is_stored, moved
 
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
@@ -51,7 +52,7 @@ class Resumption:
             claim.callback(os.close, descriptor)
             if not lock(descriptor) or folder.is_being_run():
                 raise folder.still_going()
-            stored = folder.read_spec()
+            stored = folder.spec_to_load()
             stored.with_environment()  # refuses a variable that is no longer set
             if stored.eval.only:
                 raise BadInput(
@@ -138,14 +139,30 @@ def changes_of(
         keys.add("train.epochs")
     # An `auto` and a ${…} follow the run's own settings.
     asked = resolved(uninterpolated(was) | {key: given[key] for key in keys})
-    changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}
+    changes = {k: asked[k] for k in was if k in keys and moved(asked[k]) != moved(was[k])}
+    # A function from Python may be mended, as one in a file may.
+    mended = [key for key in changes if _by_name(changes[key]) == _by_name(was[key])]
+    if "task.rewards" in mended and was["task.main_reward"] in was["task.rewards"]:
+        place = was["task.rewards"].index(was["task.main_reward"])
+        if "task.main_reward" not in changes:
+            changes["task.main_reward"] = changes["task.rewards"][place]
+            mended.append("task.main_reward")
 
     # The head is a lever, but head.k changes the update of the sparse one.
-    if refused := [key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE)]:
-        listed = ", ".join(f"{key} (it was {literal(was[key])})" for key in refused)
+    fixed = (key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE))
+    if refused := [key for key in fixed if key not in mended]:
+        listed = ", ".join(f"{key} (it was {literal(moved(was[key]))})" for key in refused)
         raise BadInput(
             f"A resumed run keeps what it learns from and how, and this would change {listed}. "
             "It can take other steps, budgets, checkpoints and exact memory settings, and another "
             "train.lr or eval.every."
         )
+    terminal.note(*(f"A function of {key} has changed since this run began." for key in mended[:1]))
     return changes
+
+
+def _by_name(value: Any) -> Any:
+    """With each stored function as its bare name."""
+    if isinstance(value, list):
+        return list(map(_by_name, value))
+    return value.rpartition(f"/{FUNCTIONS}")[2] if is_stored(value) else value

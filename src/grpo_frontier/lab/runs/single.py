@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -10,19 +11,20 @@ from rich.filesize import decimal
 
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import changed_files
-from grpo_frontier.lab.config.overrides import literal
+from grpo_frontier.lab.config.overrides import literal, with_objects_in
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.console.progress import Board, RunProgress
 from grpo_frontier.lab.console.terminal import format_metric, say
 from grpo_frontier.lab.predict.command import explain_out_of_memory
-from grpo_frontier.lab.results.labels import RunLabel, slug
+from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.records.stops import grace_seconds
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.objects import moved
 
 _ENDINGS = {
     "oom": "ran out of memory",
@@ -39,9 +41,12 @@ _STOPPING = "Stopping. The run has {:g} s to save its last whole step; a second 
 def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
     grace_seconds(spec)  # a bad value is refused before there is a folder
     label = RunLabel.of(spec, name, overrides)
+    typed = [text for text in overrides if with_objects_in([text], Path()) == [text]]
+    if len(typed) < len(overrides) and not spec.eval.only:  # a stored object's path says nothing
+        label = replace(label, name=name_from(typed))
     folder = _new_folder(Path(spec.output_dir).expanduser() / "runs", label.name)
     folder.write_spec(spec)
-    label.write(folder)
+    replace(label, overrides=with_objects_in(overrides, folder.path)).write(folder)
     return folder
 
 
@@ -76,7 +81,7 @@ def _new_folder(parent: Path, name: str) -> RunFolder:
 
 def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None) -> Outcome:
     """Run a worker to its end, showing and mirroring what it records."""
-    what, steps = f"{spec.model.name} on {spec.task.name}", spec.train.steps
+    what, steps = f"{moved(spec.model.name)} on {spec.task.name}", spec.train.steps
     if spec.eval.only:
         say(f"Evaluating {what}, in {folder.path}")
     else:

@@ -10,6 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder, exported_step
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.spec.defaults import resolve
+from grpo_frontier.spec.objects import moved
 from grpo_frontier.spec.task import GYM, RESERVED
 from grpo_frontier.worker.build import describe_policy, join_weights, scratch_folder, weight_store
 from grpo_frontier.worker.evaluation.scores import REWARD, evaluate, record_as_last
@@ -87,7 +88,7 @@ def _what_to_load(
     """A LoRA run is scored as it trained, with its start and its adapter, to repeat its draws."""
     folder = Path(spec.model.name).expanduser()
     if run and spec.lora.rank and (found := read_as_trained(run, folder)):
-        trained = run.read_spec()
+        trained = run.spec_to_load()
         start = trained.model
         model = replace(spec.model, name=start.name, init=start.init, revision=start.revision)
         as_run = replace(spec, model=model, lora=trained.lora, seed=trained.seed)
@@ -98,6 +99,7 @@ def _what_to_load(
 def _among_training_rows(asked: TaskSpec, count: int, run: RunFolder) -> int:
     """More prompts held out of the same rows are those that the run held out, and then others."""
     trained, source = run.read_spec().task, attrgetter("name", "path", "dataset", "subset", "split")
+    asked = replace(asked, path=moved(asked.path))
     if source(asked) != source(trained) or not _holds_out_of_its_rows(asked):
         return 0
     kept_out = run.outcome().effective.get("task.eval_rows", trained.eval_size or 0)

@@ -42,7 +42,7 @@ def evaluate(
         if _CAPTURE in sampling:
             costs[_CAPTURE] = costs.get(_CAPTURE, 0.0) + sampling[_CAPTURE]
         passes = (rollouts.main_rewards >= 1).flatten().tolist()
-        for name, rewards in {None: rollouts.scores.total, **rollouts.scores.parts}.items():
+        for name, rewards in [(None, rollouts.scores.total), *rollouts.scores.parts.items()]:
             for row, reward in enumerate(rewards):
                 if reward is not None and math.isfinite(reward):
                     tally = tallies[name][prompts[row // size]]

@@ -25,7 +25,7 @@ def save_as_trained(model: Any, folder: Path) -> None:
 
 def read_as_trained(run: RunFolder, folder: Path) -> tuple[ModelSource, dict[str, Tensor]] | None:
     """What the run started from and the adapter that it trained, if that model folder has one."""
-    spec = run.read_spec()
+    spec = run.spec_to_load()
     files = [folder / place / _TENSORS for place in (_AS_TRAINED, "adapter", ".")]
     if not (file := next(filter(Path.exists, files), None)):
         return None

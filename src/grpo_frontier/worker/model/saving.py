@@ -12,10 +12,11 @@ from torch import nn
 
 from grpo_frontier.records.files import replacing_folder
 from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec.objects import BASE
 from grpo_frontier.worker.model import lora, multimodal, nf4_experts
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.saved_adapter import save_adapter, save_as_trained, save_joined
-from grpo_frontier.worker.model.source import BASE, ModelSource, is_found_by_name, optional_file
+from grpo_frontier.worker.model.source import ModelSource, is_found_by_name, optional_file
 from grpo_frontier.worker.model.weight_store import SHARD_BYTES
 
 _USUAL_SHARD_BYTES = 50 * 10**9  # as in transformers

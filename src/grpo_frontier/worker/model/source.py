@@ -17,10 +17,9 @@ from transformers.utils.hub import resolve_revision
 from grpo_frontier.errors import BadInput, is_out_of_memory
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import ModelSpec, TaskSpec
+from grpo_frontier.spec.objects import BASE
 from grpo_frontier.worker.model import shapes
 from grpo_frontier.worker.model.adapter_files import AdapterFiles
-
-BASE = "base"  # the folder in which a saved adapter may bring its own base
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def main(arguments: Sequence[str]) -> int:
             )
         folder = RunFolder(Path(arguments[0]).parent)
         folder.spec_file = Path(arguments[0])
-        spec = folder.read_spec().with_environment()
+        spec = folder.spec_to_load().with_environment()
         tokenizer = open_source(spec.model).tokenizer
         if "--longest-prompt" in arguments:
             longest = load_task(spec, tokenizer).longest_prompt

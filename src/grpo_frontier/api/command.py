@@ -1,0 +1,136 @@
+"""A command in a process of its own, and its steps in the caller's.
+
+Hydra and MLflow keep their state in the interpreter, and signals belong to its main thread. So the
+caller's interpreter imports neither, and only reads what the command prints.
+"""
+
+import html
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from grpo_frontier.api.request import Overrides, request
+from grpo_frontier.errors import BadInput
+
+OnStep = Callable[..., object]
+
+STEP_MARK = "\x1e"  # before a step's JSON, on stderr; the command spells it out in any other text
+STOP_SIGNAL = signal.SIGUSR1
+_MODULE = "grpo_frontier.cli.for_python"
+
+
+def carry_out(
+    command: str, overrides: Overrides, *options: str, on_step: OnStep | None = None, **given: Any
+) -> dict[str, Any]:
+    """The command's JSON document."""
+    steps = _Steps(on_step)
+    with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as name:
+        scratch = Path(name).absolute()
+        words, settings = request(overrides, given, scratch)
+        asked: dict[str, Any] = {
+            "command": command,
+            "words": [*words, *options],
+            "settings": settings,
+        }
+        asked |= {"wants_steps": bool(on_step or steps.display), "draws_bar": bool(steps.display)}
+        (question := scratch / "request.json").write_text(json.dumps(asked))
+        with (scratch / "answer.json").open("w+b") as output:
+            with subprocess.Popen(
+                [sys.executable, "-P", "-m", _MODULE, str(os.getpid()), question],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+                encoding="utf-8",
+                errors="replace",
+                start_new_session=True,  # or a terminal's Ctrl-C would reach it twice, and kill it
+            ) as process:
+                last_line = _follow(process, steps)
+            output.seek(0)
+            answer = output.read()
+    if not answer:
+        raise RuntimeError(f"The command ended with code {process.returncode}. {last_line}".strip())
+    document: dict[str, Any] = json.loads(answer)
+    if steps.error:
+        steps.error.add_note(f"This stopped the {command} in {document.get('folder')}.")
+        raise steps.error
+    if document.get("bad_input"):
+        raise BadInput(document["message"])
+    return document
+
+
+class _Steps:
+    """Shows each step in a notebook, and passes it to `on_step` until that stops the run."""
+
+    def __init__(self, on_step: OnStep | None) -> None:
+        self._on_step, self._takes_folder = on_step, on_step is not None and _takes_folder(on_step)
+        self.error: Exception | None = None
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        self.display = sys.modules["IPython.display"].display if hasattr(shell, "kernel") else None
+        self._bars: dict[str, Any] = {}
+
+    def stops_at(self, step: dict[str, Any]) -> bool:
+        if self.display:
+            self._draw(self.display, step)
+        if not self._on_step:
+            return False
+        more = {"folder": Path(step["folder"])} if self._takes_folder else {}
+        try:
+            answer = self._on_step(step["step"], step["metrics"], **more)
+            if not (isinstance(answer, str) and answer == "stop"):
+                return False
+        except Exception as error:
+            self.error = error
+        self._on_step = None
+        return True
+
+    def _draw(self, display: Callable[..., Any], step: dict[str, Any]) -> None:
+        bar = f'<progress value="{step["step"]}" max="{step["steps"]}"></progress> '
+        shown = {"text/html": bar + html.escape(step["line"]), "text/plain": step["line"]}
+        if step["folder"] in self._bars:
+            self._bars[step["folder"]].update(shown, raw=True)
+        else:
+            self._bars[step["folder"]] = display(shown, raw=True, display_id=True)
+
+
+def _takes_folder(on_step: OnStep) -> bool:
+    """Refuses what could not be called, before there is a run to lose."""
+    try:
+        signature = inspect.signature(on_step)
+        more = {"folder": None} if "folder" in signature.parameters else {}
+        signature.bind(1, {}, **more)
+        if not inspect.iscoroutinefunction(on_step):
+            return bool(more)
+    except ValueError:  # a built-in such as print has no signature
+        return False
+    except TypeError:
+        pass
+    raise BadInput("on_step= must be a function of (step, metrics), and not an async one.")
+
+
+def _follow(process: "subprocess.Popen[str]", steps: _Steps) -> str:
+    """Pass on what it prints, until it ends. Returns the last line."""
+    assert process.stderr is not None
+    last = ""
+    try:
+        for line in process.stderr:
+            text, _, step = line.partition(STEP_MARK)
+            last = text or last
+            print(text, end="", file=sys.stderr, flush=True)
+            if step and steps.stops_at(json.loads(step)):
+                process.send_signal(STOP_SIGNAL)
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)
+        _follow(process, _Steps(None))
+        raise
+    except BaseException:
+        process.terminate()
+        raise
+    return last.strip()

@@ -1,0 +1,291 @@
+"""Rows, functions and models from Python: how they are stored, and what is refused."""
+
+import datetime
+import functools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+import grpo_frontier
+from grpo_frontier import rewards
+from grpo_frontier.api.request import request
+from grpo_frontier.cli.for_python import answer, as_words
+from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.inputs import identity
+from grpo_frontier.lab.results.labels import RunLabel
+from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.worker.model.shapes import byte_tokenizer
+from grpo_frontier.worker.tasks import load_task
+from grpo_frontier.worker.types import Completion
+from tests.lab.harness import TINY
+from tests.models import fixed_rollouts, make_trainer, plain_logps, plain_model, save_tiny
+from tests.runs import curve
+
+ROWS = [{"prompt": [{"role": "user", "content": f"Say {n}."}], "level": n} for n in range(12)]
+
+# Run as a program, so that all of it is in __main__, as a notebook's cells are.
+CELLS = '''
+import asyncio, dataclasses, enum, functools, json, re, sys
+from os import environ
+from pathlib import Path
+import helpers
+from grpo_frontier.api.request import request
+
+SCALE, calls = float(sys.argv[2]), []
+
+@functools.lru_cache
+def fib(n):
+    return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+def uses_globals(completions, level, **kwargs):
+    calls.append(1)
+    return [SCALE * fib(level[0] + 5) * (c[0]["content"] in {"a", "b", "c"}) for c in completions]
+
+async def waits(completions, **kwargs):
+    await asyncio.sleep(0)
+    return [len(calls) + len(environ["SOME_TOKEN"])] * len(completions)
+
+def scaled(by):
+    return lambda completions, **kwargs: [by] * len(completions)
+
+class Kind(enum.Enum):
+    SEVEN = 7
+
+@dataclasses.dataclass
+class Judge:
+    kind: Kind
+    def __call__(self, completions, more=0):
+        return [self.kind.value + more for _ in completions]
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: Another.
+    """
+    return a + b
+
+judge = Judge(Kind.SEVEN)
+functions = [uses_globals, waits, scaled(2), scaled(3), judge, functools.partial(judge, more=1)]
+given = {"rewards": [*functions, helpers.nine, "r1_format"], "tools": add}
+print(json.dumps(request({}, given, Path(sys.argv[1]))[1]))
+'''
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def stored(settings=(), **given):
+        words, found = request(settings, given, Path(tempfile.mkdtemp(dir=tmp_path)))
+        return [*words, *as_words(found, sweeps=False)]
+
+    return stored
+
+
+def spec_of(words):
+    return Composer.open().spec(words)
+
+
+def test_functions_of_every_kind_work_elsewhere_and_are_known_by_their_content(
+    tmp_path, stored, monkeypatch
+):
+    def in_a_new_kernel(name, scale, above=""):
+        (helpers := tmp_path / "helpers.py").write_text("N = 9\ndef nine(completions): return [N]")
+        command = [sys.executable, "-c", above + CELLS, str(tmp_path / name), scale]
+        variables = os.environ | {"PYTHONHASHSEED": str(len(name))}
+        variables["PYTHONPATH"] = str(Path(grpo_frontier.__file__).parents[1])
+        settings = json.loads(subprocess.check_output(command, cwd=tmp_path, env=variables))
+        helpers.unlink()
+        more = ["model=tiny", "task.eval_size=0", "task.chat_template=chatml_tools"]
+        return spec_of([*as_words(settings, False), *stored(more, dataset=ROWS[:1])])
+
+    monkeypatch.setenv("SOME_TOKEN", "first-secret-value")
+    spec = in_a_new_kernel("a", "0.5")
+    assert identity(in_a_new_kernel("bb", "0.5", above="\n\n")) == identity(spec)
+    assert identity(in_a_new_kernel("c", "0.25")) != identity(spec)
+
+    monkeypatch.setenv("SOME_TOKEN", "abc")
+    task = load_task(spec, byte_tokenizer())
+    parts = task.score(task.prompts(0, 1), [Completion([1], [0.0], "b", False)]).parts
+    expected = {"uses_globals": 2.5, "waits": 4, "reward_3": 2, "reward_4": 3, "Judge": 7}
+    expected |= {"Judge_6": 8, "nine": 9, "r1_format": 0}
+    assert parts == {name: [value] for name, value in expected.items()}
+    assert task.facts["task.tool_names"] == "add"
+
+
+def test_rows_are_the_same_from_a_list_a_dataset_and_a_dataframe(stored):
+    rows = [row | {"weight": None if row["level"] else 0.5, "tags": ["é"]} for row in ROWS]
+    dataset = datasets.Dataset.from_list([*rows, rows[0]]).select(range(12))
+    frame = dataset.to_pandas()
+    assert (np.isnan(frame.weight[1]), type(frame.prompt[0])) == (True, np.ndarray)
+    kinds = [rows, dataset, frame, frame.convert_dtypes(), frame.set_index("level")[[]]]
+    specs = [spec_of(stored(dataset=kind)) for kind in (*kinds[:-1], dataset.shuffle(0))]
+    assert [identity(spec) == identity(specs[0]) for spec in specs] == [True] * 4 + [False]
+    assert list(map(json.loads, Path(specs[0].task.path).read_text().splitlines())) == rows
+    assert Path(spec_of(stored(dataset=kinds[-1])).task.path).read_text().startswith('{"level": 0}')
+
+
+def test_names_and_paths_are_settings_and_nothing_is_stored(stored):
+    words = stored(model="tiny", dataset="org/name", eval_dataset=Path("t.csv"))
+    assert words == ["task=file", "task.dataset=org/name", "task.eval_path=t.csv", "model=tiny"]
+    words = stored(["task=gsm8k"], model="a/b", dataset="c/d.csv", rewards=rewards.length_penalty)
+    assert words[1:] == ["task.rewards=[length_penalty]", "task.path=c/d.csv", "model.name=a/b"]
+
+
+def locked():
+    client = threading.Lock()
+    return lambda completions: [client for _ in completions]
+
+
+def with_a_key():
+    key = "0123-secret-4567"
+    return lambda completions: key
+
+
+@pytest.mark.parametrize(
+    ("settings", "given", "cause"),
+    [
+        ({}, {"rewards": ["number", locked()]}, "rewards[1] (reward_2) cannot be stored, as it"),
+        ({}, {"tools": [locked()]}, "uses client: cannot pickle '_thread.lock' object"),
+        ({}, {"rewards": with_a_key()}, "uses key: the value of JUDGE_KEY would be written"),
+        ({}, {"rewards": [torch.nn.Identity()]}, "rewards[0] (Identity) is of type Identity"),
+        ({}, {"dataset": {"train": ROWS}}, 'dataset=splits["train"]'),
+        ({}, {"dataset": iter(ROWS)}, "list_iterator, which has no length"),
+        ({}, {"dataset": ["Say 1."]}, "dataset[0] is of type str"),
+        ({}, {"eval_dataset": []}, "eval_dataset= has no rows"),
+        ({}, {"dataset": [{"day": datetime.date.min}]}, "dataset[0]['day'] is of type date"),
+        ({}, {"dataset": [{"tests": [{1: 2}]}]}, "dataset[0]['tests'] has the key 1"),
+        ({}, {"dataset": pd.DataFrame([[1, 2]], columns=["a", "a"])}, "two columns called a"),
+        ({}, {"model": ("tiny", byte_tokenizer())}, "model= is of type str"),
+        ({}, {"model": byte_tokenizer()}, "or as (model, tokenizer)"),
+        ({}, {"reward_funcs": [len]}, "There is no argument reward_funcs="),
+        ({}, {"on_step": lambda step: None}, "a function of (step, metrics)"),
+        ({"task": {"rewards": [len]}}, {}, "Give it as rewards=."),
+        (["task.path=a.csv"], {"dataset": ROWS}, "dataset= and the setting task.path are both"),
+    ],
+)
+def test_what_cannot_be_stored_is_refused_by_name_before_anything_starts(
+    settings, given, cause, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUDGE_KEY", "0123-secret-4567")
+    with pytest.raises(BadInput, match=re.escape(cause)):
+        grpo_frontier.run(settings, **given)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_run_starts_from_a_loaded_model_as_it_is_in_memory(tmp_path, stored):
+    model = plain_model(save_tiny(tmp_path / "base"))
+    as_saved = identity(spec_of(stored(model=model)))
+    with torch.no_grad():
+        model.model.norm.weight.mul_(2)
+    assert identity(spec_of(stored(model=model))) != as_saved
+    adapted = get_peft_model(model, LoraConfig(r=3, init_lora_weights=False))
+    with pytest.raises(BadInput, match=re.escape("Set lora.rank=3")):
+        stored(model=adapted)
+
+    tokenizer, rollouts = byte_tokenizer(), fixed_rollouts()
+    tokenizer.chat_template = "{{ messages[0].content }}?"
+    before = plain_logps(adapted, rollouts)
+    name = spec_of(stored(["lora.rank=2"], model=(adapted, tokenizer))).model.name
+    shutil.rmtree(tmp_path / "base")
+    trainer = make_trainer(tmp_path / "run", {"model.name": name, "lora.rank": 2})
+    sampled, _ = trainer.collector.collect(trainer.task.prompts(0, 2), 2, "")
+    for one, (logp, _) in zip(sampled.completions, plain_logps(adapted, sampled), strict=True):
+        assert one.logps == pytest.approx(logp.tolist(), abs=1e-4)
+    torch.testing.assert_close(plain_logps(adapted, rollouts), before, atol=0, rtol=0)
+    assert trainer.source.tokenizer.chat_template == tokenizer.chat_template
+
+    with pytest.raises(BadInput, match="has no tokenizer at"):
+        stored(["lora=r16"], model=adapted)
+    adapted.merge_adapter()
+    with pytest.raises(BadInput, match="one unmerged adapter"):
+        stored(["lora=r16"], model=(adapted, tokenizer))
+
+
+class Witness:
+    """Leaves a folder behind in whichever process loads it."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return functools.partial(os.makedirs, exist_ok=True), (self.path,)
+
+
+def reward_of(witness, fails_at=None):
+    def spread(completion_ids, level, trainer_state, **_):
+        assert trainer_state.global_step != fails_at, witness
+        return [sum(ids) % 7 + n for ids, n in zip(completion_ids, level, strict=True)]
+
+    return spread
+
+
+@pytest.mark.extended
+def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stored, tmp_path):
+    lab, witness = forked_lab, Witness(tmp_path / "loaded")
+    model = plain_model(save_tiny(tmp_path / "base"))
+    settings = [*TINY[1:], "lora.rank=2", "rollout.max_new_tokens=4", "task.main_reward=spread"]
+
+    def words(*more, dataset=ROWS, **how):
+        functions = ["r1_format", reward_of(witness, **how)]
+        return stored([*settings, *more], model=model, dataset=dataset, rewards=functions)
+
+    failed = json.loads(lab.run("--json", *words(fails_at=1)).out)
+    assert (failed["steps"], "spread raised AssertionError" in failed["message"]) == (1, True)
+    resume = f"resume={failed['folder']}"
+    assert "would change task.path" in lab.run(*words(resume, dataset=ROWS[1:])).err
+    mended = lab.run(*words(resume))
+    assert (mended.code, "A function of task.rewards has changed" in mended.out) == (0, True)
+    whole = RunFolder(json.loads(lab.run("--json", *words("train.steps=3")).out)["folder"])
+    assert "objects" not in RunLabel.read(whole).name
+
+    for folder in tmp_path.iterdir():  # the caller's files, and the witness's
+        shutil.rmtree(folder)
+    moved = RunFolder(shutil.move(failed["folder"], lab.path / "moved here"))
+    for command in (["report", whole.path, moved.path], ["sync"], ["samples", moved.path]):
+        assert lab.call(*command).code == 0
+    assert "spread" in RunResult.read(moved.path).spec["task"]["main_reward"]
+    assert not witness.path.exists()
+
+    done = lab.run(f"resume={moved.path}", "train.steps=3")
+    assert (done.code, "has changed" in done.out, witness.path.exists()) == (0, False, True)
+    assert curve(moved, "reward/mean") == curve(whole, "reward/mean")
+    assert identity(moved.spec_to_load()) == RunLabel.read(whole).identity
+    scored = json.loads(lab.call("eval", moved.path, "--json").out)["summary"]
+    assert scored["eval/reward"] == whole.result().summary["reward/eval_after"]
+
+
+def test_a_sweep_with_the_same_objects_is_the_same_sweep(bare_lab, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(bare_lab.path)
+    bare_lab._cut_costs(monkeypatch)
+    for name, value in bare_lab.variables.items():
+        monkeypatch.setenv(name, value)
+
+    def swept(rows):
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = {"model": "tiny", "train.steps": 1, "seed": range(2)}
+            given = {"dataset": rows, "rewards": reward_of(None)}
+            assert answer("sweep", *request(settings, given, Path(scratch))) == 0
+        return json.loads(capsys.readouterr().out)
+
+    first = swept(ROWS)
+    assert (swept(ROWS)["name"], len(bare_lab.starts())) == (first["name"], 2)
+    assert identity(spec_of(first["trials"][0]["overrides"])) == first["trials"][0]["key"]
+    assert all(Path(run.spec_to_load().task.path).is_file() for run in bare_lab.folders())
+    assert (swept(ROWS[1:])["name"] != first["name"], len(bare_lab.starts())) == (True, 4)
