@@ -22,7 +22,6 @@ from typing import Any
 
 import cloudpickle
 
-from grpo_frontier import rewards as built_in
 from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.spec import objects
 from grpo_frontier.spec.redact import REFERENCE, with_references
@@ -39,6 +38,7 @@ globals().update(pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes()
 '''
 _FINDER = """import importlib.util, sys
 for name in sys.argv[1:]: print(getattr(importlib.util.find_spec(name), "origin", "absent"))"""
+_BUILT_IN = "grpo_frontier.rewards.functions"  # by name, these get the run's settings too
 _CACHED = type(functools.cache(len))
 _REGISTRY = threading.Lock()  # cloudpickle keeps one list of modules for the whole process
 
@@ -53,7 +53,8 @@ def stored_functions(rewards: Any, tools: Any, scratch: Path) -> dict[str, list[
         if isinstance(item, str):
             return item
         name = _name_of(item, f"{argument[:-1]}_{place + 1}")
-        if argument == "rewards" and item is getattr(built_in, name, None):
+        is_ours = inspect.isfunction(item) and item.__globals__.get("__name__") == _BUILT_IN
+        if argument == "rewards" and is_ours:
             return name
         label = f"{argument}[{place}] ({name})"
         if not callable(item) or isinstance(item, type) or hasattr(item, "named_parameters"):
