@@ -4,17 +4,20 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import groups, limits, sizing
-from grpo_frontier.spec.fields import build, flatten, setting
+from grpo_frontier.spec import groups, limits, objects, sizing
+from grpo_frontier.spec.fields import build, flatten, nested, setting
 from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
-# Where a run is kept, and where its data lies, do not change what it measures.
-_PATHS = {"output_dir", "resume", "task.path", "task.eval_path"}
+# These say where a run is recorded. They are in no name or identity, and no sweep varies them.
+RECORD_KEYS = ("output_dir", "resume", "report_to")
+# Where a run's data lies does not change what it measures either.
+_PATHS = {*RECORD_KEYS, "task.path", "task.eval_path"}
 # These guard a run against losing work, and change none of its results.
 _SAFEGUARDS = {"train.checkpoint_minutes", "train.keep_checkpoint"}
 
@@ -42,6 +45,7 @@ class RunSpec:
     eval: groups.EvalSpec = field(default_factory=groups.EvalSpec)
     deterministic: bool = False
     sampler: SamplerSpec = field(default_factory=SamplerSpec)
+    report_to: list[str] = setting([], choices=("tensorboard", "wandb"))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -77,6 +81,12 @@ class RunSpec:
         """A copy with the value of each `${oc.env:NAME}`. It must not be stored or shown."""
         return self.from_record(expanded(self.to_dict()))
 
+    def with_objects_in(self, folder: str | Path) -> Self:
+        """With each stored object named in that folder, or for "" as spec.json names it."""
+        flat = flatten(self.to_dict())
+        moved = {key: objects.moved(flat[key], folder) for key in objects.KEYS}
+        return self.from_record(nested(flat | moved)) if objects.folders_of(flat) else self
+
     @property
     def is_multi_turn(self) -> bool:
         """Whether the completions of a group may each go on from a context of their own."""
@@ -96,7 +106,8 @@ class RunSpec:
             eval_size=eval_size,
             distinct_prompts=is_distinct,
         )
-        return replace(self, task=synthetic, rollout=replace(self.rollout, max_turns=turns))
+        rollout, train = replace(self.rollout, max_turns=turns), replace(self.train, epochs=None)
+        return replace(self, task=synthetic, rollout=rollout, train=train)
 
     def inert(self) -> groups.Inert:
         """The keys whose values change nothing that this run computes or measures, and why."""
@@ -113,7 +124,7 @@ class RunSpec:
             why = "with offload=layers, since a CUDA graph cannot fetch weights"
             idle |= {f"cuda_graph.{key}": why for key in vars(self.cuda_graph)}
         if not self.task.evaluates:
-            for key in ("every", "samples", "temperature", "keep_best"):
+            for key in ("every", "samples", "temperature", "top_p", "keep_best"):
                 idle[f"eval.{key}"] = "without held-out prompts: task.eval_size above 0"
         if not self.rollout.tool_concurrency:
             idle["rollout.tool_timeout"] = "with rollout.tool_concurrency=0"
@@ -210,6 +221,11 @@ class RunSpec:
                 f"task.free_tokens={free} leaves length_penalty nothing to penalise. "
                 f"Make it less than rollout.max_new_tokens (now {most})."
             )
+        if self.train.epochs and self.task.name in ("synthetic", "environment"):
+            raise BadInput(
+                f"train.epochs counts passes over the rows, and task={self.task.name} has none. "
+                "Set train.steps instead."
+            )
         if self.eval.only and not self.task.evaluates:
             raise BadInput(
                 "There is nothing to evaluate, because task.eval_size is 0. "
@@ -287,7 +303,7 @@ def distinguishing(flat: Mapping[str, Any]) -> dict[str, Any]:
     A new key therefore renames nothing, and a new default renames only what it changes.
     """
     return {
-        key: value
+        key: objects.moved(value)
         for key, value in flat.items()
         if value != _WHEN_ABSENT.get(key, ...) and key not in _SAFEGUARDS
     }

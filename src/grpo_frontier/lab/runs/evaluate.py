@@ -18,12 +18,12 @@ from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import flatten
+from grpo_frontier.spec import RECORD_KEYS, flatten
 from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 
 # These describe the run's own process, and the model that it started from rather than saved.
 _NOT_BROUGHT = (
-    *("output_dir", "resume", "budget.", "eval.only"),
+    *(*RECORD_KEYS, "budget.", "eval.only"),
     *("model.name", "model.init", "model.revision"),
 )
 
@@ -101,7 +101,7 @@ def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
         run = RunFolder(path)
         if not os.path.exists(run.spec_file):
             return None
-        if (stored := run.read_spec()).eval.only:
+        if (stored := run.spec_to_load()).eval.only:
             return run, stored.model.name
         path = run.model_dir
     if not path.is_dir():
@@ -114,7 +114,7 @@ def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
 
 
 def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
-    stored, result = run.read_spec(), run.outcome()
+    stored, result = run.spec_to_load(), run.outcome()
     left_out = unused.for_training_only() - {"train.steps"}  # a reward may read that one
     # What a rule chose stays `auto`, so that it follows the user's overrides.
     size = model_size(stored.model)
@@ -124,6 +124,8 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
         for key, value in flatten(stored.to_dict()).items()
         if key not in left_out and not key.startswith(_NOT_BROUGHT)
     }
+    if stored.train.epochs:
+        settings["train.steps"] = result.effective.get("train.steps", stored.train.steps)
     terminal.say(f"Taking the task, seed and sampling settings of {run.path}.")
     is_last = Path(model).name == run.model_dir.name
     if stored.eval.only:

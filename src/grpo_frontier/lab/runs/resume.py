@@ -17,14 +17,16 @@ from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, checkpoint_state
 from grpo_frontier.records.files import lock
 from grpo_frontier.spec import RunSpec, flatten, levers
+from grpo_frontier.spec.objects import FUNCTIONS, is_stored, moved
 
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
-    *("train.steps", "train.lr", "train.checkpoint_", "train.keep_checkpoint", "train.save_model"),
-    *("budget.", "probe.", "eval.every", "eval.keep_best", "rollout.tool_timeout"),
+    *("train.steps", "train.epochs", "train.lr", "train.checkpoint_", "train.keep_checkpoint"),
+    *("train.save_model", "budget.", "probe.", "eval.every", "eval.keep_best", "report_to"),
     # where and in what pieces it computes the same update; the table has the same rows for any run
     *(key for key, lever in levers.table(RunSpec(), 1, on_gpu=False).items() if lever.is_exact),
-    *("device", "deterministic", "rollout.tool_concurrency", "train.auto_memory"),
+    *("device", "deterministic", "rollout.tool_concurrency", "rollout.tool_timeout"),
+    "train.auto_memory",
     # how its rows are read, as long as they come out the same
     *("task.encoding", "task.max_prompt_tokens"),
 )
@@ -50,7 +52,7 @@ class Resumption:
             claim.callback(os.close, descriptor)
             if not lock(descriptor) or folder.is_being_run():
                 raise folder.still_going()
-            stored = folder.read_spec()
+            stored = folder.spec_to_load()
             stored.with_environment()  # refuses a variable that is no longer set
             if stored.eval.only:
                 raise BadInput(
@@ -133,16 +135,34 @@ def changes_of(
     if "offload.name" in keys:  # it also undoes what the run's own option set
         typed = {text.partition("=")[0] for text in first} | _OF_NO_OPTION
         keys |= {key for key in was if key.startswith("offload.") and key not in typed}
+    if "train.steps" in keys:  # it takes the place of the run's epochs, unless those are given too
+        keys.add("train.epochs")
     # An `auto` and a ${…} follow the run's own settings.
     asked = resolved(uninterpolated(was) | {key: given[key] for key in keys})
-    changes = {key: asked[key] for key in was if key in keys and asked[key] != was[key]}
+    changes = {k: asked[k] for k in was if k in keys and moved(asked[k]) != moved(was[k])}
+    # A function from Python may be mended, as one in a file may.
+    mended = [key for key in changes if _by_name(changes[key]) == _by_name(was[key])]
+    if "task.rewards" in mended and was["task.main_reward"] in was["task.rewards"]:
+        place = was["task.rewards"].index(was["task.main_reward"])
+        if "task.main_reward" not in changes:
+            changes["task.main_reward"] = changes["task.rewards"][place]
+            mended.append("task.main_reward")
 
     # The head is a lever, but head.k changes the update of the sparse one.
-    if refused := [key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE)]:
-        listed = ", ".join(f"{key} (it was {literal(was[key])})" for key in refused)
+    fixed = (key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE))
+    if refused := [key for key in fixed if key not in mended]:
+        listed = ", ".join(f"{key} (it was {literal(moved(was[key]))})" for key in refused)
         raise BadInput(
             f"A resumed run keeps what it learns from and how, and this would change {listed}. "
             "It can take other steps, budgets, checkpoints and exact memory settings, and another "
             "train.lr or eval.every."
         )
+    terminal.note(*(f"A function of {key} has changed since this run began." for key in mended[:1]))
     return changes
+
+
+def _by_name(value: Any) -> Any:
+    """With each stored function as its bare name."""
+    if isinstance(value, list):
+        return list(map(_by_name, value))
+    return value.rpartition(f"/{FUNCTIONS}")[2] if is_stored(value) else value
