@@ -24,6 +24,8 @@ _SECTION = "sweep"
 _MEMORY, _REWARD, _TIME = "memory/peak_mib", "reward/eval_after", "time/step_s"
 _LEADING = (_MEMORY, _REWARD, _TIME, "reward/area")
 _OTHERS = ("memory/state_bytes_per_parameter", "update/error", "update/kept", "entropy/error_mean")
+# A line chart without a smoothness is smoothed by 70 of 100, although its control reads 0.
+_AS_RECORDED = {"lineSmoothness": 0, "useGlobalLineSmoothing": True, "useGlobalXaxisKey": True}
 _NAME_COLUMN = "attributes.`Run Name`"
 _NAME_WIDTH = 265  # what the leading columns leave of a window 1,280 pixels wide
 
@@ -122,7 +124,8 @@ def _charts(scattered: Sequence[str], metrics: Sequence[str]) -> list[dict[str, 
         return {"type": "SCATTER", "xaxis": x, "yaxis": y}
 
     def chart(kind: str, name: str) -> dict[str, Any]:
-        return {"type": kind, "metricKey": name, "displayName": name}
+        named = {"type": kind, "metricKey": name, "displayName": name}
+        return named | _AS_RECORDED if kind == "LINE" else named
 
     charts = [
         *map(against_memory, scattered),
