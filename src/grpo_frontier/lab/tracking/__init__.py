@@ -1,1 +1,1 @@
-"""MLflow as a mirror of the run folders, which are the record."""
+"""MLflow, TensorBoard and W&B as mirrors of the run folders, which are the record."""

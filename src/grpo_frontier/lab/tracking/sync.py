@@ -1,14 +1,15 @@
-"""`grpo-frontier sync`: rebuild MLflow from run folders, wherever they were made."""
+"""`grpo-frontier sync`: rebuild the trackers from run folders, wherever they were made."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.shareable import SHARE_TEXT
+from grpo_frontier.lab.tracking import trackers
 from grpo_frontier.lab.tracking.folders import find_folders
 from grpo_frontier.lab.tracking.live import brief, ui_command
-from grpo_frontier.lab.tracking.store import open_store, tracking_uri
 
 
 def sync(paths: Sequence[Path], output_dir: Path) -> int:
@@ -21,26 +22,35 @@ def sync(paths: Sequence[Path], output_dir: Path) -> int:
     if not folders:
         raise BadInput(f"There is no run folder under {', '.join(map(str, roots))}.")
 
-    updated: list[bool] = []
-    has_failed = False
-    try:
-        store = open_store(output_dir)
-        from grpo_frontier.lab.tracking.mirror import Mirror
+    is_whole = True
+    for name in trackers.TITLES:
+        if own := {f: live for f, live in folders.items() if trackers.is_asked_for(name, f)}:
+            try:
+                is_whole &= _sync_one(name, own, output_dir)
+            except Exception as error:  # whatever a tracker, its database or the network raise
+                if isinstance(error, BadInput) and name == trackers.MLFLOW:
+                    raise
+                terminal.complain(f"{trackers.cannot_write(name, output_dir)}: {brief(error)}")
+                is_whole = False
+    return 0 if is_whole else 1
 
-        mirror = Mirror(store)
-        for folder, live in (folders | dict.fromkeys(store.lost, False)).items():
+
+def _sync_one(name: str, folders: dict[Path, bool], output_dir: Path) -> bool:
+    """False if a folder was left out."""
+    updated: list[bool] = []
+    with closing(trackers.open_mirror(name, output_dir)) as mirror:
+        folders = folders | dict.fromkeys(mirror.lost, False)
+        for folder, live in folders.items():
             try:
                 updated.append(mirror.update(folder, live))
             except BadInput as error:
                 terminal.complain(f"{folder} is not mirrored in full. {error}")
-                has_failed = True
-    except BadInput:
-        raise
-    except Exception as error:  # whatever MLflow, its database or the network raise
-        terminal.complain(f"Cannot write to MLflow at {tracking_uri(output_dir)}: {brief(error)}")
-        return 1
-    terminal.say(f"MLflow: {sum(updated)} added or updated, {updated.count(False)} already there.")
-    if not store.takes_text:
+    counts = f"{sum(updated)} added or updated, {updated.count(False)} already there"
+    terminal.say(f"{trackers.TITLES[name]}: {counts}.")
+    if not mirror.takes_text:
         terminal.say(f"Samples, logs and messages were not sent. {SHARE_TEXT}=1 sends them.")
-    terminal.say(f"See them:  {ui_command(output_dir)}")
-    return 1 if has_failed else 0
+    if name == trackers.MLFLOW:
+        terminal.say(f"See them:  {ui_command(output_dir)}")
+    else:
+        terminal.say(trackers.next_step(name, output_dir))
+    return len(updated) == len(folders)
