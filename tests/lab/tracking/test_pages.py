@@ -1,8 +1,12 @@
 """The links that `ui` prints, in Chromium at 1280 × 800, against the installed MLflow."""
 
 import itertools
+import json
+import os
 import re
+import shutil
 import sys
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,11 +14,10 @@ import pytest
 
 from grpo_frontier.records import append_lines
 from tests.lab.harness import free_port, wait_for
-from tests.lab.report.test_browser import browser  # noqa: F401
+from tests.lab.report.test_browser import Browser
 from tests.lab.tracking.test_samples import TEXTS, sample
+from tests.lab.tracking.test_sweeps import POINTS, grid
 from tests.lab.tracking.test_tracking import bare_folder
-
-pytestmark = pytest.mark.slow
 
 LEADING = ["memory/peak_mib", "reward/eval_after", "time/step_s", "reward/area"]
 CHARTS = ["memory/peak_mib vs. reward/eval_after", "memory/peak_mib vs. time/step_s"]
@@ -23,6 +26,28 @@ HEADINGS = """[...document.querySelectorAll('.ag-header-cell')]
     .map(cell => [cell.getBoundingClientRect().right, cell.innerText.trim()])
     .filter(([right, text]) => text.includes('/') && right <= 1260)
     .sort((a, b) => a[0] - b[0]).map(([, text]) => text)"""
+PLOTS = """[...document.querySelectorAll('.js-plotly-plot')].map(plot => ({
+    title: plot.closest('[data-testid=experiment-view-compare-runs-card]')
+        .querySelector('h4').innerText,
+    traces: (plot.data ?? []).map(({name, x, y, marker}) => ({name, x, y, color: marker?.color})),
+}))"""
+# Of each name in the list of runs, the characters that are left of where its link is cut.
+NAMES = """[...document.querySelectorAll('.ag-row a')].map(link => {
+    const text = document.createTreeWalker(link, NodeFilter.SHOW_TEXT).nextNode();
+    const range = document.createRange(), edge = link.getBoundingClientRect().right;
+    return [...text.data].filter((_, n) => {
+        range.setStart(text, n), range.setEnd(text, n + 1);
+        return range.getBoundingClientRect().right <= edge;
+    }).join('');
+})"""
+
+
+def serve(lab):
+    """The links that `ui` prints."""
+    program = [Path(sys.executable).parent / "grpo-frontier"]
+    server = lab.spawn("ui", "--port", free_port(), program=program)
+    printed = "".join(itertools.takewhile(lambda line: "Ctrl-C" not in line, server.stdout))
+    return re.findall(r"http\S+", printed)
 
 
 @pytest.fixture(scope="module")
@@ -38,19 +63,21 @@ def links(make_lab):
         append_lines(folder.samples_file, [sample(prompt=text, completion=text) for text in TEXTS])
     assert lab.call("sync").code == 0
 
-    program = [Path(sys.executable).parent / "grpo-frontier"]
-    server = lab.spawn("ui", "--port", free_port(), program=program)
-    printed = "".join(itertools.takewhile(lambda line: "Ctrl-C" not in line, server.stdout))
-    table, charts, _ = re.findall(r"http\S+", printed)
+    table, charts, _ = serve(lab)
     run = f"{table.partition('?')[0]}/{lab.mlflow_runs()[-1].info.run_id}"
     yield SimpleNamespace(table=table, charts=charts, run=run)
     lab.close()
 
 
 @pytest.fixture
-def window(browser):  # noqa: F811
-    browser.resize(1280, 800)
-    return browser
+def window(tmp_path):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+    with closing(Browser(program, tmp_path / "profile")) as browser:
+        browser.start()
+        browser.resize(1280, 800)
+        yield browser
 
 
 def click(window, text):
@@ -93,6 +120,54 @@ def first_charts(window):
     return wait_for(lambda: window.evaluate(titles), "a chart")[:2]
 
 
+def recorded(folder, name):
+    """The steps and the values of a metric, from the lines of events.jsonl."""
+    events = map(json.loads, folder.events_file.read_text().splitlines())
+    points = [(e["step"], e["metrics"][name]) for e in events if name in e["metrics"]]
+    return tuple(map(list, zip(*points, strict=True)))
+
+
+@pytest.mark.extended
+def test_a_sweeps_pages_plot_the_recorded_values_tell_its_runs_apart_and_show_its_error(
+    window, lab
+):
+    grid(lab.outputs / "sweeps" / "grid", 12, failing=(4, 11))
+    assert lab.call("sync").code == 0
+    table, charts = serve(lab)
+    starts = [f"#{n} {' '.join(map(str, point))}" for n, point in enumerate(POINTS)]
+    starts = [f"✗ {start}" if n in (4, 11) else start for n, start in enumerate(starts)]
+
+    window.open(table)
+    close_the_assistant(window)
+    window.text_once_it_shows(*starts)
+    assert window.evaluate(HEADINGS) == [LEADING[0], "entropy/error_mean", *LEADING[1:3]]
+
+    window.resize(1280, 2600)  # a chart is drawn only once it is in view
+    window.call("Page.navigate", url=charts)
+    curves = ("eval/reward_by_step", "reward/mean", "entropy/mean")
+
+    def drawn():
+        plots = {plot["title"]: plot["traces"] for plot in window.evaluate(PLOTS)}
+        named = [{t.get("name") for t in plots.get(name, []) if t.get("y")} for name in curves]
+        return all(len(names) == 12 for names in named) and plots.get("memory/peak_mib") and plots
+
+    plots, folders = wait_for(drawn, "the charts"), dict(zip(starts, lab.folders(), strict=True))
+    for name in curves:
+        for trace in plots[name]:
+            folder = folders[trace["name"].split(" ·")[0]]
+            assert (trace["x"], trace["y"]) == recorded(folder, name.removesuffix("_by_step"))
+    (points,) = plots["memory/peak_mib vs. entropy/error_mean"]
+    assert sorted(zip(points["x"], points["y"], strict=True)) == [
+        tuple(recorded(folder, name)[1][0] for name in ("memory/peak_mib", "entropy/error_mean"))
+        for folder in folders.values()
+    ]
+    (bars,) = plots["memory/peak_mib"]
+    grey = [mib for mib, c in zip(bars["x"], bars["color"], strict=True) if c == "#c8c8c8"]
+    assert sorted(grey) == [2004, 2011]
+    assert sorted(name.split(" ·")[0] for name in window.evaluate(NAMES)) == sorted(starts)
+
+
+@pytest.mark.slow
 def test_the_table_has_its_columns_in_view_and_keeps_them_once_the_view_is_saved(window, links):
     window.open(links.table)
     close_the_assistant(window)
@@ -109,6 +184,7 @@ def test_the_table_has_its_columns_in_view_and_keeps_them_once_the_view_is_saved
     assert window.seen("Runtime.exceptionThrown") == []
 
 
+@pytest.mark.slow
 def test_the_charts_open_in_a_tab_that_shows_the_table_and_stay_once_saved(window, links):
     window.open(links.table)
     window.text_once_it_shows("single-1")
@@ -121,6 +197,7 @@ def test_the_charts_open_in_a_tab_that_shows_the_table_and_stay_once_saved(windo
     assert "2 matching runs" in window.text_once_it_shows("matching runs")
 
 
+@pytest.mark.slow
 def test_compare_opens_on_the_held_out_reward_of_three_runs(window, links):
     window.open(links.table)
     window.text_once_it_shows("single-0", "single-1", "single-2")
@@ -137,6 +214,7 @@ def test_compare_opens_on_the_held_out_reward_of_three_runs(window, links):
     )
 
 
+@pytest.mark.slow
 def test_samples_show_as_a_table_of_text(window, links):
     window.open(f"{links.run}/artifacts/samples_table.json")
     window.text_once_it_shows("completion", "007")

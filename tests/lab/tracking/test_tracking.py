@@ -111,7 +111,7 @@ def test_sync_takes_cut_short_folders_reads_only_and_never_repeats(lab):
     runs = {run.info.run_name: run for run in lab.mlflow_runs()}
     assert {name: run.info.status for name, run in runs.items()} == {
         "whole": "FINISHED",
-        "cut": "KILLED",
+        "✗ cut": "KILLED",
     }
 
     cut = RunFolder(lab.path / "moved" / "deep" / "cut")
@@ -119,7 +119,7 @@ def test_sync_takes_cut_short_folders_reads_only_and_never_repeats(lab):
     cut.emit("end", status="ok")
     lab.call("sync", "moved")
     assert [run.info.status for run in lab.mlflow_runs()] == ["FINISHED", "FINISHED"]
-    assert history(lab, runs["cut"], "reward/mean") == [(1, 0.25), (2, 0.5), (3, 1.0)]
+    assert history(lab, runs["✗ cut"], "reward/mean") == [(1, 0.25), (2, 0.5), (3, 1.0)]
 
 
 def test_sync_names_a_damaged_folder_and_takes_the_rest(lab):

@@ -43,13 +43,17 @@ class _Backlog:
 
 
 class Tracker:
-    """A folder goes to MLflow, to the trackers that its settings name, and to `report_to`."""
+    """A folder goes to MLflow, and to the trackers that its settings name.
+
+    Every run of a sweep that is followed also goes to `report_to`, though it was made without.
+    """
 
     def __init__(self, output_dir: Path, signals: Interrupt, report_to: Sequence[str] = ()) -> None:
         self._output_dir, self._signals, self._report_to = output_dir, signals, report_to
         self._guard = threading.Lock()
         self._closing = False
         self._noted: set[str] = set()
+        self._followed: set[Path] = set()
         self._backlogs = [_Backlog(name) for name in trackers.TITLES]
         self._threads = [
             threading.Thread(target=self._work, args=[backlog], daemon=True)
@@ -58,7 +62,7 @@ class Tracker:
 
     def follow(self, path: Path) -> None:
         """Keep a run's or a sweep's folder mirrored from now on."""
-        path = path.resolve()
+        self._followed.add(path := path.resolve())
         with self._guard:
             for backlog in self._backlogs:
                 backlog.pending.setdefault(path, True)
@@ -99,7 +103,8 @@ class Tracker:
                 terminal.say(trackers.next_step(backlog.name, self._output_dir))
 
     def _is_for(self, backlog: _Backlog, path: Path) -> bool:
-        return backlog.name in self._report_to or trackers.is_asked_for(backlog.name, path)
+        by_its_sweep = backlog.name in self._report_to and path.parent in self._followed
+        return by_its_sweep or trackers.is_asked_for(backlog.name, path)
 
     def _work(self, backlog: _Backlog) -> None:
         has_failed, wait_s = False, _EVERY_S
