@@ -57,7 +57,8 @@ def grid(make_lab):
 def test_a_grid_is_one_mlflow_parent_with_a_named_run_for_each_distinct_setting(grid):
     lab, _ = grid
     parent, *runs = lab.mlflow_runs()
-    names = ["entropy=exact", "entropy=topk entropy.k=64", "entropy=topk entropy.k=256"]
+    names = ["entropy=exact", "#1 topk 64 · entropy=topk entropy.k=64"]
+    names.append("#2 topk 256 · entropy=topk entropy.k=256")
     assert [run.info.run_name for run in runs] == names
     assert {run.data.tags["mlflow.parentRunId"] for run in runs} == {parent.info.run_id}
     assert {run.info.status for run in (parent, *runs)} == {"FINISHED"}

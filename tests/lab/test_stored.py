@@ -178,7 +178,11 @@ def test_mlflow_gets_the_metric_names_that_it_got(lab, make_lab):
     fresh = make_lab()
     assert fresh.call("sync", lab.outputs).code == 0
     was, now = (
-        {r.info.run_name: r.data.metrics for r in one.mlflow_runs() if r.info.status == "FINISHED"}
+        {
+            run.data.tags["grpo_frontier.id"]: run.data.metrics
+            for run in one.mlflow_runs()
+            if run.info.status == "FINISHED"
+        }
         for one in (lab, fresh)
     )
     assert len(was) == 2

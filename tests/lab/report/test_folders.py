@@ -154,7 +154,7 @@ def test_mlflow_gets_a_view_of_each_sweep_and_keeps_the_users_own(swept):
     state = json.loads(json.loads(views[f"grpo-frontier-{folder.name}"])["state"])
     order = [state["orderByKey"]]
     runs = store.client.search_runs([store.experiment_id], state["searchFilter"], order_by=order)
-    assert [run.info.run_name for run in runs] == [trial.name for trial in lab.sweep().trials]
+    assert [int(run.data.tags["trial"]) for run in runs] == [t.number for t in lab.sweep().trials]
     assert pages.report is not None
 
 

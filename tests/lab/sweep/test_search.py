@@ -155,8 +155,8 @@ def test_a_run_whose_reward_lags_is_pruned_and_is_not_run_again(make_lab):
     assert [trial.number for trial in trials if trial.frontier] == [4]
     assert lab.study().trials[3].state == TrialState.PRUNED
     assert len(lab.folders()[3].curves()) == 3
-    tagged = [run.info.run_name for run in lab.mlflow_runs() if "pruned" in run.data.tags]
-    assert tagged == [trials[3].name]
+    tagged = [run.data.tags["trial"] for run in lab.mlflow_runs() if "pruned" in run.data.tags]
+    assert tagged == ["3"]
     assert not lab.folders()[3].last_checkpoint()
     assert (lab.run(*sweep).code, len(lab.starts())) == (0, 5)
 
@@ -217,8 +217,8 @@ def test_the_frontier_is_the_feasible_undominated_settings_and_optuna_agrees(swe
         ("disk", True, "fused"),
     ]
     assert [t.number for t in frontier] == [t.number for t in lab.study().best_trials]
-    tagged = {run.info.run_name for run in lab.mlflow_runs() if "frontier" in run.data.tags}
-    assert tagged == {trial.name for trial in frontier}
+    tagged = {run.data.tags["trial"] for run in lab.mlflow_runs() if "frontier" in run.data.tags}
+    assert tagged == {str(trial.number) for trial in frontier}
 
 
 def test_out_of_memory_is_an_infeasible_result_with_its_phase(swept):
@@ -260,7 +260,8 @@ def test_a_plain_grid_marks_the_reports_frontier_on_every_seed_and_in_mlflow(mak
     lab.run(*sweeper(), "head=full,fused", "seed=0,1")
     on = {trial.name for trial in lab.sweep().trials if trial.frontier}
     assert on == {"head=fused seed=0", "head=fused seed=1"}
-    assert {run.info.run_name for run in lab.mlflow_runs() if "frontier" in run.data.tags} == on
+    tagged = {run.data.tags["trial"] for run in lab.mlflow_runs() if "frontier" in run.data.tags}
+    assert {lab.sweep().trials[int(number)].name for number in tagged} == on
 
 
 def test_a_mistyped_objective_stops_after_one_run_which_the_corrected_sweep_keeps(bare_lab):

@@ -188,3 +188,18 @@ def test_a_missing_package_is_refused_by_name_even_beside_a_folder_of_that_name(
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     with pytest.raises(BadInput, match=r"wandb, which is not installed.*grpo-frontier\[wandb\]"):
         require(["wandb"])
+
+
+@pytest.mark.parametrize("words", [(), ("-m", "seed=0,1")])
+def test_nothing_starts_without_the_trackers_package(bare_lab, monkeypatch, words):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    done = bare_lab.run(*words, "report_to=[wandb]")
+    assert (done.code, "wandb, which is not installed" in done.err) == (2, True)
+    assert list(bare_lab.path.iterdir()) == []
+
+
+def test_a_finished_sweep_that_is_repeated_with_a_tracker_gives_it_its_runs(make_lab):
+    lab, sweep = make_lab(reports=False), ("-m", "train.steps=2", "seed=1")
+    lab.run(*sweep)
+    assert (lab.run(*sweep, "report_to=[tensorboard]").code, len(lab.starts())) == (0, 1)
+    assert_is_the_record(in_tensorboard(lab.outputs), lab.folders()[0])

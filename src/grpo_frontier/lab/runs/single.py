@@ -21,6 +21,7 @@ from grpo_frontier.lab.results.labels import RunLabel, name_from, slug
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
+from grpo_frontier.lab.tracking.trackers import require
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.records.stops import grace_seconds
 from grpo_frontier.spec import RunSpec
@@ -40,6 +41,7 @@ _STOPPING = "Stopping. The run has {:g} s to save its last whole step; a second 
 
 def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
     grace_seconds(spec)  # a bad value is refused before there is a folder
+    require(spec.report_to)
     label = RunLabel.of(spec, name, overrides)
     typed = [text for text in overrides if with_objects_in([text], Path()) == [text]]
     if len(typed) < len(overrides) and not spec.eval.only:  # a stored object's path says nothing
@@ -53,6 +55,7 @@ def create(spec: RunSpec, overrides: Sequence[str], name: str) -> RunFolder:
 def run_resumed(resumption: Resumption) -> Outcome:
     with resumption.claim:
         grace_seconds(resumption.spec)
+        require(resumption.spec.report_to)
         # Not refused: mending the reward that stopped a run is a reason to resume it.
         for name in changed_files(RunLabel.read(resumption.folder).inputs):
             terminal.note(f"{name} has changed since this run began.")

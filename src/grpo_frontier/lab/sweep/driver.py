@@ -39,6 +39,7 @@ from grpo_frontier.lab.sweep.storage import Database
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker, brief
 from grpo_frontier.lab.tracking.store import sqlite_url
+from grpo_frontier.lab.tracking.trackers import require
 from grpo_frontier.records import RunFolder
 
 _ASK_AGAIN_S = 1  # while the only trials left are in hand
@@ -50,6 +51,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     settings = SweepSettings.from_dict(plain_data(config.hydra.sweeper))
     composer = Composer(context.config_loader, config.hydra.job.config_name)
     plan, signals = make_plan(composer, settings, arguments), interrupt.Interrupt()
+    require(report_to := composer.values(plan.fixed)["report_to"])
     dispatcher = Dispatcher(context, config, settings.parallel, signals)
     archive = Archive(plan.output_dir, first_record(plan))
     forecast = disk.forecast(plan, archive)
@@ -57,7 +59,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     database = Database(settings.storage or sqlite_url(archive.path / "study.db"), signals)
     with database.explained_errors(), at_work(archive.path):
         study = Study(archive.path, database, settings)
-        with signals, Tracker(plan.output_dir, signals) as tracker:
+        with signals, Tracker(plan.output_dir, signals, report_to) as tracker:
             board, status = Board(), "interrupted"
             predictions = TrialPredictions(plan, dispatcher.is_here, board.note_once)
             sweep = SweepContext(plan, study, archive, dispatcher, tracker, board, signals)

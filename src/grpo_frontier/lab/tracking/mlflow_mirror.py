@@ -40,7 +40,7 @@ _PARENT, _NAME, _COLOR = "mlflow.parentRunId", "mlflow.runName", "mlflow.runColo
 _CROSS, _GREY = "✗ ", "#c8c8c8"  # a run that did not finish; a bar or a point shows no name
 _UNRANKED: Tags = {"frontier": None, "pruned": None}
 _TABLES = "mlflow.loggedArtifacts"  # the files that the UI shows as tables
-_REPORT_PAGE, _REPORT_DATA = "report.html", ("report.csv", "report-*.png")
+_REPORT_PAGE, _REPORT_DATA = "report.html", ("report*.csv", "report-*.png")
 _OUR_TABLE = {"path": TABLE_FILE, "type": "table"}
 # Compare plots the metric that the store lists first, and SQLite lists them as they arrived.
 _FIRST_CURVES = [curve_name(name) for name in REWARD_CURVES]
