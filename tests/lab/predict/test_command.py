@@ -201,7 +201,12 @@ def test_the_search_ends_soon_wherever_the_allocators_slack_decides(weights, sla
         lengths.add(tokens := spec.rollout.max_new_tokens)
         parts = {"weights": weights, "KV cache": 0.14 * tokens}
         parts["allocator slack"] = slack[tokens > edge]
-        summary = {PEAK: sum(parts.values()), STEP: 1, "update/largest_micro_batch": 512}
+        summary = {
+            PEAK: sum(parts.values()),
+            HOST_PEAK: 0,
+            STEP: 1,
+            "update/largest_micro_batch": 512,
+        }
         over, limits = [PEAK] * (tokens > edge), {PEAK: 23_000}
         return Prediction(summary, "rollout", {"rollout": parts}, {}, "L4", limits, over, facts)
 

@@ -94,9 +94,23 @@ class Remedies:
             if further and self._is_slowed(min(found, key=self._seconds), cheaper):
                 kept = {x.key: best.point.get(x.key) for x in self.levers if x not in cheaper}
                 found += filter(None, [self._cheapest(kept | {lever.key: further[0]})])
-        if roomier := self._with_larger_cache(fastest := min(found, key=self._seconds)):
-            found[found.index(fastest)] = min(roomier, fastest, key=self._seconds)
-        return sorted({str(x.point): x for x in found}.values(), key=self._seconds)
+        if best.point.get("offload") == "layers":  # it is slow enough to try all else first
+            whole = self._leanest_points({"offload": None})[0]
+            found += [] if self._is_ruled_out(whole, 1) else filter(None, [self._fitting(whole)])
+        fastest, *others = self._in_order(found)
+        roomier = self._with_larger_cache(fastest) or fastest
+        return self._in_order([min(roomier, fastest, key=self._seconds), *others])
+
+    def _in_order(self, found: Sequence[Remedy]) -> list[Remedy]:
+        """Beside a GPU, of those that are about as fast, the first takes the least of the host."""
+        alike = _NOTICEABLE * min(map(self._seconds, found))
+
+        def rank(remedy: Remedy) -> tuple[float, ...]:
+            prediction, seconds = remedy.prediction, self._seconds(remedy)
+            host_gib = round(prediction.summary[HOST_PEAK] / 1024) if prediction.gpu else 0
+            return max(seconds, alike), host_gib, seconds
+
+        return sorted({str(x.point): x for x in found}.values(), key=rank)
 
     def _with_larger_cache(self, remedy: Remedy) -> Remedy | None:
         """The lever's steps are coarse, and sampling is about as fast as its cache is large."""
