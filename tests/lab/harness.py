@@ -26,7 +26,7 @@ from grpo_frontier.lab.runs import process as worker_process
 from grpo_frontier.lab.sweep import driver
 from grpo_frontier.lab.sweep.storage import Database
 from grpo_frontier.lab.sweep.study import Study
-from grpo_frontier.lab.tracking.live import Tracker
+from grpo_frontier.lab.tracking.live import TrackerThread
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder
 from grpo_frontier.records.stops import SignalLog
@@ -84,8 +84,8 @@ class Lab:
             forking = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})
             patch.setattr(worker_process, "subprocess", forking)
         if not self.mirrors:
-            for method in ("follow", "finish", "_catch_up"):
-                patch.setattr(Tracker, method, lambda *_: None)
+            for method in ("add", "_catch_up"):
+                patch.setattr(TrackerThread, method, lambda *_, **__: None)
         if not self.reports:
             patch.setattr(driver, "_report", lambda _: None)
 

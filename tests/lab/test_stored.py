@@ -173,20 +173,16 @@ def test_a_half_finished_search_goes_on_in_the_same_study_and_mlflow_runs(lab):
     assert mirrored.keys() <= runs.keys()
 
 
-def test_mlflow_gets_the_metric_names_that_it_got(lab, make_lab):
+def test_mlflow_gets_the_names_that_it_got_and_stored_runs_keep_theirs(lab, make_lab):
     unpack("format-1-search", lab)
-    fresh = make_lab()
-    assert fresh.call("sync", lab.outputs).code == 0
-    was, now = (
-        {
-            run.data.tags["grpo_frontier.id"]: run.data.metrics
-            for run in one.mlflow_runs()
-            if run.info.status == "FINISHED"
-        }
-        for one in (lab, fresh)
-    )
+    fresh, stored_runs = make_lab(), lab.mlflow_runs()
+    assert fresh.call("sync", lab.outputs).code == lab.call("sync").code == 0
+    was = {r.info.run_name: r.data.metrics for r in stored_runs if r.info.status == "FINISHED"}
+    finished = [run.data for run in fresh.mlflow_runs() if run.info.status == "FINISHED"]
     assert len(was) == 2
-    assert now == was
+    assert {data.tags["name"]: data.metrics for data in finished} == was
+    names = {run.info.run_id: run.info.run_name for run in lab.mlflow_runs()}
+    assert [names[r.info.run_id] for r in stored_runs] == [r.info.run_name for r in stored_runs]
 
 
 @pytest.mark.parametrize("version", ["format-1", "format-1-run", "format-2"])

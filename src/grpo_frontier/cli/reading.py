@@ -95,8 +95,8 @@ def sync(words: list[str]) -> int:
 
     parser = command_parser(
         "sync",
-        "Copy run folders into MLflow. Runs that are already there are kept. A store outside the\n"
-        f"output folder gets samples, logs and messages only with {SHARE_TEXT}=1.",
+        "Copy run folders into MLflow, and into the trackers in each run's report_to. Only the\n"
+        f"output folder's MLflow gets samples, logs and messages, unless {SHARE_TEXT}=1.",
     )
     parser.add_argument(
         "folders",
@@ -105,8 +105,15 @@ def sync(words: list[str]) -> int:
         help="runs, or folders of them (default: the output folder)",
     )
     add_output_dir(parser)
+    parser.add_argument(
+        "--report-to",
+        action="append",
+        default=[],
+        choices=("tensorboard", "wandb"),
+        help="also copy the runs that were made without this tracker",
+    )
     given = parser.parse_intermixed_args(words)
-    return sync(given.folders, given.output_dir)
+    return sync(given.folders, given.output_dir, given.report_to)
 
 
 def check_gate(words: list[str]) -> int:

@@ -2,11 +2,8 @@
 
 import itertools
 import json
-import os
 import re
-import shutil
 import sys
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +11,7 @@ import pytest
 
 from grpo_frontier.records import append_lines
 from tests.lab.harness import free_port, wait_for
-from tests.lab.report.test_browser import Browser
+from tests.lab.report import test_browser
 from tests.lab.tracking.test_samples import TEXTS, sample
 from tests.lab.tracking.test_sweeps import POINTS, grid
 from tests.lab.tracking.test_tracking import bare_folder
@@ -69,55 +66,52 @@ def links(make_lab):
     lab.close()
 
 
-@pytest.fixture
-def window(tmp_path):
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
-    with closing(Browser(program, tmp_path / "profile")) as browser:
-        browser.start()
-        browser.resize(1280, 800)
-        yield browser
+browser = test_browser.browser
 
 
-def click(window, text):
+@pytest.fixture(autouse=True)
+def of_a_small_laptop(browser):
+    browser.resize(1280, 800)
+
+
+def click(browser, text):
     found = f"[...document.querySelectorAll('a, button')].find(e => e.innerText.trim() == '{text}')"
-    wait_for(lambda: window.evaluate(f"(e => (e?.click(), !!e))({found})"), text)
+    wait_for(lambda: browser.evaluate(f"(e => (e?.click(), !!e))({found})"), text)
 
 
-def close_the_assistant(window):
-    window.text_once_it_shows(ASSISTANT)
-    window.evaluate("document.querySelector('[data-assistant-ui] [aria-label=Close]').click()")
-    wait_for(lambda: ASSISTANT not in window.text_once_it_shows(), "the panel to close")
+def close_the_assistant(browser):
+    browser.text_once_it_shows(ASSISTANT)
+    browser.evaluate("document.querySelector('[data-assistant-ui] [aria-label=Close]').click()")
+    wait_for(lambda: ASSISTANT not in browser.text_once_it_shows(), "the panel to close")
 
 
-def save_the_view(window):
-    click(window, "Override saved view")
-    wait_for(lambda: "Override saved view" not in window.text_once_it_shows(), "the saved view")
+def save_the_view(browser):
+    click(browser, "Override saved view")
+    wait_for(lambda: "Override saved view" not in browser.text_once_it_shows(), "the saved view")
 
 
-def reload(window):
+def reload(browser):
     """Wait without asking the page, because a script fails if its page is replaced meanwhile."""
 
     def loads():
-        window.call("Browser.getVersion")  # any call collects the events
-        return len(window.seen("Page.loadEventFired"))
+        browser.call("Browser.getVersion")  # any call collects the events
+        return len(browser.seen("Page.loadEventFired"))
 
-    window.call("Page.enable")
+    browser.call("Page.enable")
     before = loads()
-    window.call("Page.reload")
+    browser.call("Page.reload")
     wait_for(lambda: loads() > before, "the page to load")
 
 
-def shows_the_leading_columns(window):
-    assert "ENDPOINT_NOT_FOUND" not in window.text_once_it_shows("head=fused", "Run Name")
-    return window.evaluate(HEADINGS) == LEADING
+def shows_the_leading_columns(browser):
+    assert "ENDPOINT_NOT_FOUND" not in browser.text_once_it_shows("head=fused", "Run Name")
+    return browser.evaluate(HEADINGS) == LEADING
 
 
-def first_charts(window):
-    window.text_once_it_shows("head=fused", "Add chart")
+def first_charts(browser):
+    browser.text_once_it_shows("head=fused", "Add chart")
     titles = "[...document.querySelectorAll('h4')].map(title => title.innerText)"
-    return wait_for(lambda: window.evaluate(titles), "a chart")[:2]
+    return wait_for(lambda: browser.evaluate(titles), "a chart")[:2]
 
 
 def recorded(folder, name):
@@ -129,7 +123,7 @@ def recorded(folder, name):
 
 @pytest.mark.extended
 def test_a_sweeps_pages_plot_the_recorded_values_tell_its_runs_apart_and_show_its_error(
-    window, lab
+    browser, lab
 ):
     grid(lab.outputs / "sweeps" / "grid", 12, failing=(4, 11))
     assert lab.call("sync").code == 0
@@ -137,17 +131,17 @@ def test_a_sweeps_pages_plot_the_recorded_values_tell_its_runs_apart_and_show_it
     starts = [f"#{n} {' '.join(map(str, point))}" for n, point in enumerate(POINTS)]
     starts = [f"✗ {start}" if n in (4, 11) else start for n, start in enumerate(starts)]
 
-    window.open(table)
-    close_the_assistant(window)
-    window.text_once_it_shows(*starts)
-    assert window.evaluate(HEADINGS) == [LEADING[0], "entropy/error_mean", *LEADING[1:3]]
+    browser.open(table)
+    close_the_assistant(browser)
+    browser.text_once_it_shows(*starts)
+    assert browser.evaluate(HEADINGS) == [LEADING[0], "entropy/error_mean", *LEADING[1:3]]
 
-    window.resize(1280, 2600)  # a chart is drawn only once it is in view
-    window.call("Page.navigate", url=charts)
+    browser.resize(1280, 2600)  # a chart is drawn only once it is in view
+    browser.call("Page.navigate", url=charts)
     curves = ("eval/reward_by_step", "reward/mean", "entropy/mean")
 
     def drawn():
-        plots = {plot["title"]: plot["traces"] for plot in window.evaluate(PLOTS)}
+        plots = {plot["title"]: plot["traces"] for plot in browser.evaluate(PLOTS)}
         named = [{t.get("name") for t in plots.get(name, []) if t.get("y")} for name in curves]
         return all(len(names) == 12 for names in named) and plots.get("memory/peak_mib") and plots
 
@@ -164,50 +158,50 @@ def test_a_sweeps_pages_plot_the_recorded_values_tell_its_runs_apart_and_show_it
     (bars,) = plots["memory/peak_mib"]
     grey = [mib for mib, c in zip(bars["x"], bars["color"], strict=True) if c == "#c8c8c8"]
     assert sorted(grey) == [2004, 2011]
-    assert sorted(name.split(" ·")[0] for name in window.evaluate(NAMES)) == sorted(starts)
+    assert sorted(name.split(" ·")[0] for name in browser.evaluate(NAMES)) == sorted(starts)
 
 
 @pytest.mark.slow
-def test_the_table_has_its_columns_in_view_and_keeps_them_once_the_view_is_saved(window, links):
-    window.open(links.table)
-    close_the_assistant(window)
-    assert shows_the_leading_columns(window)
-    save_the_view(window)
-    reload(window)
-    assert shows_the_leading_columns(window)
+def test_the_table_has_its_columns_in_view_and_keeps_them_once_the_view_is_saved(browser, links):
+    browser.open(links.table)
+    close_the_assistant(browser)
+    assert shows_the_leading_columns(browser)
+    save_the_view(browser)
+    reload(browser)
+    assert shows_the_leading_columns(browser)
 
-    click(window, "single-1")
-    shown = window.text_once_it_shows("About this run")
+    click(browser, "single-1")
+    shown = browser.text_once_it_shows("About this run")
     assert ("AI Gateway" in shown, ASSISTANT in shown) == (False, False)
-    window.evaluate("history.back()")
-    assert shows_the_leading_columns(window)
-    assert window.seen("Runtime.exceptionThrown") == []
+    browser.evaluate("history.back()")
+    assert shows_the_leading_columns(browser)
+    assert browser.seen("Runtime.exceptionThrown") == []
 
 
 @pytest.mark.slow
-def test_the_charts_open_in_a_tab_that_shows_the_table_and_stay_once_saved(window, links):
-    window.open(links.table)
-    window.text_once_it_shows("single-1")
-    window.call("Page.navigate", url=links.charts)
-    window.text_once_it_shows("2 matching runs")
-    assert first_charts(window) == CHARTS
-    save_the_view(window)
-    reload(window)
-    assert first_charts(window) == CHARTS
-    assert "2 matching runs" in window.text_once_it_shows("matching runs")
+def test_the_charts_open_in_a_tab_that_shows_the_table_and_stay_once_saved(browser, links):
+    browser.open(links.table)
+    browser.text_once_it_shows("single-1")
+    browser.call("Page.navigate", url=links.charts)
+    browser.text_once_it_shows("2 matching runs")
+    assert first_charts(browser) == CHARTS
+    save_the_view(browser)
+    reload(browser)
+    assert first_charts(browser) == CHARTS
+    assert "2 matching runs" in browser.text_once_it_shows("matching runs")
 
 
 @pytest.mark.slow
-def test_compare_opens_on_the_held_out_reward_of_three_runs(window, links):
-    window.open(links.table)
-    window.text_once_it_shows("single-0", "single-1", "single-2")
+def test_compare_opens_on_the_held_out_reward_of_three_runs(browser, links):
+    browser.open(links.table)
+    browser.text_once_it_shows("single-0", "single-1", "single-2")
     for n in range(3):
-        window.evaluate(f"""[...document.querySelectorAll('.ag-row')]
+        browser.evaluate(f"""[...document.querySelectorAll('.ag-row')]
             .find(row => row.innerText.includes('single-{n}')).querySelector('input').click()""")
-    click(window, "Compare")
-    window.text_once_it_shows("Comparing 3 Runs")
+    click(browser, "Compare")
+    browser.text_once_it_shows("Comparing 3 Runs")
     axis = "document.querySelector('.js-plotly-plot')?.data?.[0]?.dimensions?.at(-1)"
-    plotted = wait_for(lambda: window.evaluate(axis), "the plot")
+    plotted = wait_for(lambda: browser.evaluate(axis), "the plot")
     assert (plotted["label"], sorted(plotted["values"])) == (
         "eval/reward_by_step",
         [0, 1 / 3, 2 / 3],
@@ -215,9 +209,9 @@ def test_compare_opens_on_the_held_out_reward_of_three_runs(window, links):
 
 
 @pytest.mark.slow
-def test_samples_show_as_a_table_of_text(window, links):
-    window.open(f"{links.run}/artifacts/samples_table.json")
-    window.text_once_it_shows("completion", "007")
+def test_samples_show_as_a_table_of_text(browser, links):
+    browser.open(f"{links.run}/artifacts/samples_table.json")
+    browser.text_once_it_shows("completion", "007")
     cells = "[...document.querySelectorAll('[role=cell]')].map(cell => cell.textContent)"
-    assert window.evaluate(cells)[3::6] == TEXTS
-    assert window.evaluate("document.querySelectorAll('[role=cell] img').length") == 0
+    assert browser.evaluate(cells)[3::6] == TEXTS
+    assert browser.evaluate("document.querySelectorAll('[role=cell] img').length") == 0

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.sweep import SweepRecord, Trial
 from grpo_frontier.lab.tracking.names import run_name
-from grpo_frontier.lab.tracking.trackers import open_mirror
 from grpo_frontier.lab.tracking.views import leading_errors
 from grpo_frontier.records import RunFolder
 from tests.lab.tracking.test_tracking import bare_folder
@@ -72,7 +70,7 @@ def test_a_sweep_is_about_the_error_that_it_names_or_that_differs(objectives, su
     assert leading_errors(record) == leading
 
 
-def test_the_frontier_tag_follows_the_record_while_the_sweep_runs_and_in_sync(lab):
+def test_the_frontier_tag_follows_the_record_in_sync(lab):
     path = grid(lab.outputs / "sweeps" / "grid", 3)
 
     def put_on_the_frontier(*numbers):
@@ -85,17 +83,9 @@ def test_the_frontier_tag_follows_the_record_while_the_sweep_runs_and_in_sync(la
         runs = lab.mlflow().search_runs([experiment], 'tags.frontier = "true"')
         return sorted(int(run.data.tags["trial"]) for run in runs)
 
-    with closing(open_mirror("mlflow", lab.outputs)) as mirror:
-        put_on_the_frontier(0)
-        mirror.update(path, live=True)
-        for run in sorted(path.glob("00*")):  # a run may arrive after the record that ranks it
-            mirror.update(run, live=False)
-        assert found() == [0]
-        for numbers in ([1, 2], [2]):
-            put_on_the_frontier(*numbers)
-            mirror.update(path, live=True)
-            assert found() == numbers
+    put_on_the_frontier(1, 2)
     lab.call("sync")
+    assert found() == [1, 2]
     put_on_the_frontier(0)
     assert "1 added or updated" in lab.call("sync").out
     assert found() == [0]

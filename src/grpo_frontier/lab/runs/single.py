@@ -91,7 +91,7 @@ def start(folder: RunFolder, spec: RunSpec, resumption: Resumption | None = None
         length = f"{spec.train.epochs:g} epochs" if spec.train.epochs else f"{steps} steps"
         say(f"{'Resuming' if resumption else 'Training'} {what}, {length}, in {folder.path}")
     output_dir = resumption.output_dir if resumption else Path(spec.output_dir).expanduser()
-    with interrupt.Interrupt() as signals, Tracker(output_dir, signals) as tracker:
+    with interrupt.Interrupt() as signals, Tracker(output_dir, signals, spec.report_to) as tracker:
         with Board() as board:
             title, total = ("eval", 1) if spec.eval.only else ("step", steps)
             progress = RunProgress(board, folder, title, total, alone=not spec.eval.only)

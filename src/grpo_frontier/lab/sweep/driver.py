@@ -116,7 +116,7 @@ class _Sweep:
         """Returns the sweep's status."""
         sweep = self._sweep
         for path in close_abandoned(sweep.plan.output_dir):
-            sweep.tracker.finish(path)
+            sweep.tracker.finish(path, is_own=False)
         self._repair()
         in_hand = {name for t in self._save() if t.status == "running" for name in t.folders}
         sweep.tracker.follow(sweep.archive.path)

@@ -1,39 +1,59 @@
-"""For trackers that keep a folder of files for each run, and cannot take a step back.
+"""For trackers that keep files for each run, and cannot take a step back.
 
-Such a folder is written anew whenever its run is opened, so it holds each step exactly once.
+A run's files are written anew whenever it is opened, so they hold each step exactly once. A ledger
+lists the files that were written, and no other file is ever removed.
 """
 
-import shutil
-from contextlib import ExitStack
+import json
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from grpo_frontier.lab.results.labels import RunLabel, slug
-from grpo_frontier.records.files import lock
+from grpo_frontier.lab.tracking.mirror import Busy
+from grpo_frontier.records.files import lock, replace_file
+from grpo_frontier.records.json_files import read_json
 
-_MARK = "grpo-frontier.mirrored"
+_LEDGERS = ".grpo-frontier"
 
 
 class RunFiles:
-    """A run's folder in `root`. The tracker chooses its name, which must end with `-<key>`."""
+    """A run's files in `root`, which no other process may write until `held` is closed."""
 
-    def __init__(self, root: Path, label: RunLabel, takes_text: bool) -> None:
+    def __init__(self, root: Path, label: RunLabel, takes_text: bool, held: ExitStack) -> None:
         self.root, self.key, self.takes_text = root, slug(label.id)[:12], takes_text
+        self._file = root / _LEDGERS / f"{self.key}.json"
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        if not lock(held.enter_context(self._file.with_suffix(".lock").open("a")).fileno()):
+            raise Busy
+        self.ledger: dict[str, Any] = read_json(self._file) if self._file.exists() else {}
 
-    def start_anew(self, size: int | None, held: ExitStack) -> bool:
-        """Remove the earlier copy. False if that is whole, or another process is writing it."""
-        (locks := self.root / ".locks").mkdir(parents=True, exist_ok=True)
-        if not lock(held.enter_context((locks / self.key).open("a")).fileno()):
+    def is_whole(self, size: int | None) -> bool:
+        """A copy that has text is not, unless text is still asked for."""
+        if size is None or self.ledger.get("size") != size:
             return False
-        whole = {f"{size} with text", self._mark(size)}
-        if any(file.read_text() in whole for file in self.root.glob(f"*-{self.key}/{_MARK}")):
-            return False
-        for folder in self.root.glob(f"*-{self.key}"):
-            shutil.rmtree(folder)
-        return True
+        exists = ((self.root / name).exists() for name in self.ledger["files"])
+        return self.ledger["has_text"] == self.takes_text and all(exists)
 
-    def mark_whole(self, size: int) -> None:
-        (folder,) = self.root.glob(f"*-{self.key}")
-        (folder / _MARK).write_text(self._mark(size))
+    def start_anew(self, names: Iterable[Path]) -> None:
+        """Remove the earlier copy, and make room for the files with these paths within `root`."""
+        for name in self.ledger.get("files", ()):
+            (self.root / name).unlink(missing_ok=True)
+            with suppress(OSError):  # a folder that holds anything else stays
+                os.removedirs((self.root / name).parent)
+        self.note(files=list(map(str, names)), size=None, has_text=self.takes_text)
+        for name in self.ledger["files"]:
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
 
-    def _mark(self, size: int | None) -> str:
-        return f"{size} {'with' if self.takes_text else 'without'} text"
+    def note(self, **entries: Any) -> None:
+        self.ledger |= entries
+        replace_file(self._file, json.dumps(self.ledger).encode())
+
+
+def holds_text(root: Path) -> bool:
+    ledgers = map(read_json, root.glob(f"{_LEDGERS}/*.json"))
+    return any(
+        (root / name).exists() for one in ledgers if one["has_text"] for name in one["files"]
+    )

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,10 @@ from grpo_frontier.spec import flatten
 from grpo_frontier.spec.redact import redact
 
 
+class Busy(Exception):
+    """The run cannot be mirrored yet, because a command is still writing it or its copy."""
+
+
 class Copy(Protocol):
     """A tracker's copy of one run."""
 
@@ -25,12 +30,20 @@ class Copy(Protocol):
         """The copy now has the first `size` bytes of events.jsonl, and the run has ended."""
 
 
+@dataclass
+class _Followed:
+    copy: Copy | None = None
+    held: ExitStack = field(default_factory=ExitStack)
+    offset: int = 0  # the bytes of events.jsonl that were read
+    sent: set[tuple[str, int | None]] = field(default_factory=set)  # each point's kind and step
+
+
 class Mirror(ABC):
     takes_text: bool  # whether it gets samples, logs and messages, which can quote a user's rows
     lost: Sequence[Path] = ()  # the folders to mirror again, as the tracker no longer has them
 
     def __init__(self) -> None:
-        self._followed: dict[Path, tuple[Copy, ExitStack, int]] = {}  # with the bytes read so far
+        self._followed: dict[Path, _Followed] = {}
 
     @abstractmethod
     def open(
@@ -52,14 +65,16 @@ class Mirror(ABC):
         """
         if (path / SWEEP_FILE).exists():
             return self.update_sweep(path, live)
-        folder = RunFolder(path)
+        return self.update_run(RunFolder(path), live)
+
+    def update_run(self, folder: RunFolder, live: bool) -> bool:
         # It is taken out meanwhile, so that after a failure the run is opened again.
-        copy, held, offset = self._followed.pop(path, (None, ExitStack(), 0))
-        with held:
-            events, size = folder.read_events(offset)
-            if copy and any(event.kind == "resume" for event in events):
-                held.close()  # a resume may take back steps that the copy has
-                copy, (events, size) = None, folder.read_events()
+        was = self._followed.pop(folder.path, _Followed())
+        with was.held as held:
+            copy, sent, (events, size) = was.copy, was.sent, folder.read_events(was.offset)
+            if copy and any(e.kind == "resume" or (e.kind, e.step) in sent for e in events):
+                held.close()  # a resume may take back a point that the copy has, or make it again
+                copy, sent, (events, size) = None, set(), folder.read_events()
             if copy is None:
                 folder.read_spec()  # a folder that cannot be read must not leave a copy behind
                 copy = self.open(folder, RunLabel.read(folder), None if live else size, held)
@@ -69,7 +84,8 @@ class Mirror(ABC):
             setup = {k: v for e in events if e.kind == "setup" for k, v in flatten(e.info).items()}
             copy.add(sorted(points, key=lambda point: point.step or 0), redact(setup))
             if live:
-                self._followed[path] = copy, held.pop_all(), size
+                sent |= {(point.kind, point.step) for point in points}
+                self._followed[folder.path] = _Followed(copy, held.pop_all(), size, sent)
             else:
                 result = folder.outcome()
                 copy.end(result if self.takes_text else shareable_result(result), size)
@@ -77,5 +93,4 @@ class Mirror(ABC):
 
     def close(self) -> None:
         while self._followed:
-            _, (_, held, _) = self._followed.popitem()
-            held.close()
+            self._followed.popitem()[1].held.close()

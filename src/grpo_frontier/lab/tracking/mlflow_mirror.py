@@ -22,6 +22,7 @@ from grpo_frontier.lab.tracking.names import (
     ending,
     metric_name,
     run_name,
+    settings_of,
     text_value,
 )
 from grpo_frontier.lab.tracking.samples import PAGE_FILE, TABLE_FILE, read_table
@@ -34,11 +35,11 @@ Tags = Mapping[str, str | None]  # a tag of None is deleted
 
 _ID = "grpo_frontier.id"
 _MIRRORED = "grpo_frontier.mirrored"  # bytes of events.jsonl when the run was last closed
+_PLAIN_NAME = "name"  # without trial or cross. A run that lacks this tag is never renamed
 _WITHHELD = "text"  # the tag of a run whose text the store did not get
 _HOW_TO_SHARE = f"Samples, the log and messages stay in the run folder, unless {SHARE_TEXT}=1."
 _PARENT, _NAME, _COLOR = "mlflow.parentRunId", "mlflow.runName", "mlflow.runColor"
 _CROSS, _GREY = "✗ ", "#c8c8c8"  # a run that did not finish; a bar or a point shows no name
-_UNRANKED: Tags = {"frontier": None, "pruned": None}
 _TABLES = "mlflow.loggedArtifacts"  # the files that the UI shows as tables
 _REPORT_PAGE, _REPORT_DATA = "report.html", ("report*.csv", "report-*.png")
 _OUR_TABLE = {"path": TABLE_FILE, "type": "table"}
@@ -53,7 +54,6 @@ class MlflowMirror(Mirror):
         super().__init__()
         self._store, self._client = store, store.client
         self.takes_text, self.lost = store.takes_text, store.lost
-        self._ranks: dict[Path, dict[str, Tags]] = {}  # as each live sweep was last mirrored
 
     def open(
         self, folder: RunFolder, label: RunLabel, size: int | None, held: ExitStack
@@ -67,8 +67,7 @@ class MlflowMirror(Mirror):
         if is_whole:
             _retag(self._client, run, tags)
             return None
-        settings = {k: text_value(v) for k, v in flatten(folder.read_spec().to_dict()).items()}
-        settings.pop("resume")
+        settings = {k: text_value(v) for k, v in flatten(settings_of(folder)).items()}
         # A parameter cannot change, so what a resume changed is a tag.
         tags |= {f"resumed.{k}": v for k, v in settings.items() if run.data.params.get(k, v) != v}
         _log(self._client, run, params=settings, tags=tags)
@@ -85,16 +84,13 @@ class MlflowMirror(Mirror):
 
     def _create_run(self, folder: RunFolder, label: RunLabel) -> Run:
         tags = {"status": "running", "overrides": text_value(" ".join(label.overrides))}
+        tags[_PLAIN_NAME] = text_value(label.name)
         if label.sweep:
             tags |= {"sweep": label.sweep, "trial": str(label.trial)}
             if label.tuning:
                 tags["tuning"] = "true"
             if (folder.path.parent / SWEEP_FILE).exists():
-                record = SweepRecord.read(folder.path.parent)
-                rank = _ranks(record).get(label.id, _UNRANKED)
-                self._ranks.get(folder.path.parent, {})[label.id] = rank
-                tags |= {key: value for key, value in rank.items() if value}
-                tags[_PARENT] = self._parent(record).info.run_id
+                tags[_PARENT] = self._parent(SweepRecord.read(folder.path.parent)).info.run_id
         events, _ = folder.read_events()
         started = events[0].time if events else folder.spec_file.stat().st_mtime
         return self._create(label.id, run_name(label), started, tags)
@@ -116,7 +112,7 @@ class MlflowMirror(Mirror):
         _log(self._client, parent, params=params)
         errors = json.dumps(views.leading_errors(record))
         _retag(self._client, parent, {"folder": str(path), views.ERRORS_TAG: errors})
-        is_retagged = self._tag_trials(path, record, parent, live)
+        is_retagged = not live and self._tag_trials(record, parent)
         state = "RUNNING" if live else _STATES.get(record.status, "FAILED")
         if not live:
             self._end_sweep(path, record, parent, state)
@@ -124,19 +120,16 @@ class MlflowMirror(Mirror):
             self._client.update_run(parent.info.run_id, status=state)
         return is_retagged or parent.info.status != state
 
-    def _tag_trials(self, path: Path, record: SweepRecord, parent: Run, live: bool) -> bool:
-        ranks, known = _ranks(record), self._ranks.pop(path, None)
-        runs: Iterable[Run | None]
-        if live and known is not None:  # reading every run each time would slow those that go on
-            runs = (self._find(key) for key in ranks | known if ranks.get(key) != known.get(key))
-        else:
-            runs = self._search(f"tags.sweep = '{record.name}'", ViewType.ACTIVE_ONLY)
+    def _tag_trials(self, record: SweepRecord, parent: Run) -> bool:
+        """False if each run had its tags already."""
+        frontier = {own_id for t in record.trials if t.frontier for own_id in t.runs.values()}
+        pruned = {own_id for t in record.trials if t.pruned for own_id in t.runs.values()}
         is_retagged = False
-        for run in runs:
-            if run and run.info.lifecycle_stage != "deleted":
-                rank = ranks.get(run.data.tags.get(_ID, ""), _UNRANKED)
-                is_retagged |= _retag(self._client, run, {_PARENT: parent.info.run_id, **rank})
-        self._ranks[path] = ranks
+        for run in self._search(f"tags.sweep = '{record.name}'", ViewType.ACTIVE_ONLY):
+            tags: dict[str, str | None] = {_PARENT: parent.info.run_id}
+            for key, ids in (("frontier", frontier), ("pruned", pruned)):
+                tags[key] = "true" if run.data.tags.get(_ID) in ids else None
+            is_retagged |= _retag(self._client, run, tags)
         return is_retagged
 
     def _end_sweep(self, path: Path, record: SweepRecord, parent: Run, state: str) -> None:
@@ -213,21 +206,11 @@ class _Copy:
         _log(client, run, tags={_MIRRORED: str(size), _WITHHELD: withheld})
 
 
-def _ranks(record: SweepRecord) -> dict[str, Tags]:
-    """The tags of each run that is on the frontier or was pruned, by its id."""
-    return {
-        own_id: {**_UNRANKED, "frontier" if trial.frontier else "pruned": "true"}
-        for trial in record.trials
-        if trial.frontier or trial.pruned
-        for own_id in trial.runs.values()
-    }
-
-
 def _appearance(run: Run, label: RunLabel, status: str) -> dict[str, str | None]:
     """The tags of a run's name and colour. One that the user has chosen stays."""
     name, is_unfinished = run_name(label), status not in ("ok", "running")
     tags: dict[str, str | None] = {}
-    if run.info.run_name.removeprefix(_CROSS) in (name, label.name):
+    if _PLAIN_NAME in run.data.tags and run.info.run_name.removeprefix(_CROSS) == name:
         tags[_NAME] = _CROSS + name if is_unfinished else name
     if run.data.tags.get(_COLOR, _GREY) == _GREY:
         tags[_COLOR] = _GREY if is_unfinished else None

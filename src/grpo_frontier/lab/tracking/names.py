@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from grpo_frontier.lab.results.labels import RunLabel
-from grpo_frontier.records import RunResult
+from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.records.metrics import describe
 from grpo_frontier.spec.redact import redact
 
@@ -28,6 +28,11 @@ def run_name(label: RunLabel) -> str:
         values = _LONG_NUMBER.sub(lambda number: f"{float(number[0]):.3g}", _KEY.sub("", name))
         name = f"#{label.trial} {values} · {name}" if _KEY.match(name) else f"#{label.trial} {name}"
     return name[:_LONGEST_NAME]
+
+
+def settings_of(folder: RunFolder) -> dict[str, Any]:
+    """All but `resume`, which is the path of the run's folder."""
+    return {key: value for key, value in folder.read_spec().to_dict().items() if key != "resume"}
 
 
 def ending(result: RunResult) -> dict[str, Any]:

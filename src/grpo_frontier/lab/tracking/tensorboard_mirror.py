@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from grpo_frontier.lab.results.labels import RunLabel, slug
 from grpo_frontier.lab.results.shareable import is_text_asked_for
 from grpo_frontier.lab.tracking.files import RunFiles
 from grpo_frontier.lab.tracking.mirror import Copy, Mirror
-from grpo_frontier.lab.tracking.names import ending, text_value
+from grpo_frontier.lab.tracking.names import ending, settings_of, text_value
 from grpo_frontier.lab.tracking.samples import read_table
 from grpo_frontier.records import Event, RunFolder, RunResult
 from grpo_frontier.spec import flatten
@@ -30,20 +31,24 @@ class TensorBoardMirror(Mirror):
     def open(
         self, folder: RunFolder, label: RunLabel, size: int | None, held: ExitStack
     ) -> Copy | None:
-        files = RunFiles(self._root, label, self.takes_text)
-        if not files.start_anew(size, held):
+        files = RunFiles(self._root, label, self.takes_text, held)
+        if files.is_whole(size):
             return None
         parts = [slug(redact(part)) for part in (label.sweep, folder.path.name) if part]
-        writer = EventFileWriter(str(self._root / "-".join([*parts, files.key])))
+        # A TensorBoard that is running reads a new file only if its name sorts last.
+        name = Path("-".join([*parts, files.key]), f"events.out.tfevents.{time.time_ns()}")
+        files.start_anew([name])
+        writer = RecordWriter((self._root / name).open("wb"))
         return _Copy(folder, files, held.enter_context(closing(writer)))
 
 
 class _Copy:
-    def __init__(self, folder: RunFolder, files: RunFiles, writer: EventFileWriter) -> None:
+    def __init__(self, folder: RunFolder, files: RunFiles, writer: RecordWriter) -> None:
         self._folder, self._files, self._writer = folder, files, writer
         self._time, self._setup = folder.spec_file.stat().st_mtime, dict[str, Any]()
-        settings = flatten(folder.read_spec().to_dict())
+        settings = flatten(settings_of(folder))
         shown = {k: v if isinstance(v, int | float) else text_value(v) for k, v in settings.items()}
+        self._write(0, file_version="brain.Event:2")
         self._write(0, summary=hparams_pb(shown, files.key))
         # This tells a TensorBoard that is running to forget the copy that this one replaces.
         self._write(0, session_log={"status": event_pb2.SessionLog.START})
@@ -64,7 +69,7 @@ class _Copy:
             for step in dict.fromkeys(row["step"] for row in rows):
                 self._text(step, "samples", [row for row in rows if row["step"] == step])
         self._writer.flush()
-        self._files.mark_whole(size)
+        self._files.note(size=size)
 
     def _scalars(self, step: int, metrics: dict[str, float]) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
@@ -77,4 +82,5 @@ class _Copy:
         self._write(step, summary=text_pb(tag, block))
 
     def _write(self, step: int, **content: Any) -> None:
-        self._writer.add_event(event_pb2.Event(wall_time=self._time, step=step, **content))
+        event = event_pb2.Event(wall_time=self._time, step=step, **content)
+        self._writer.write(event.SerializeToString())

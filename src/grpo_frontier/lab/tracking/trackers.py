@@ -2,14 +2,15 @@
 
 import shlex
 from collections.abc import Iterable
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from grpo_frontier.errors import BadInput
+from grpo_frontier.lab.console import terminal
+from grpo_frontier.lab.results.shareable import SHARE_TEXT
+from grpo_frontier.lab.tracking.files import holds_text
 from grpo_frontier.lab.tracking.mirror import Mirror
 from grpo_frontier.lab.tracking.store import open_store, tracking_uri
-from grpo_frontier.records import RunFolder
 
 MLFLOW = "mlflow"
 # Each name is also that of the package, of our extra, and of the folder in the output folder.
@@ -28,13 +29,6 @@ def require(report_to: Iterable[str]) -> None:
                 f"report_to names {name}, which is not installed. "
                 f"Install it with: pip install 'grpo-frontier[{name}]'"
             )
-
-
-def is_asked_for(name: str, path: Path) -> bool:
-    """By the run in this folder. MLflow gets every folder, and names one that is damaged."""
-    with suppress(BadInput):
-        return name == MLFLOW or name in RunFolder(path).read_spec().report_to
-    return False
 
 
 def open_mirror(name: str, output_dir: Path) -> Mirror:
@@ -58,6 +52,8 @@ def cannot_write(name: str, output_dir: Path) -> str:
     return f"Cannot write to {TITLES[name]} at {place}"
 
 
-def next_step(name: str, output_dir: Path) -> str:
+def say_next_step(name: str, output_dir: Path) -> None:
     """For a tracker other than MLflow."""
-    return f"{_NEXT_STEP[name]} {shlex.quote(str(output_dir / name))}"
+    terminal.say(f"{_NEXT_STEP[name]} {shlex.quote(str(output_dir / name))}")
+    if holds_text(output_dir / name):
+        terminal.say(f"Some runs there hold samples and messages, as {SHARE_TEXT}=1 asked.")
