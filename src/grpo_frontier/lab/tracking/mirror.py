@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,20 +29,13 @@ class Copy(Protocol):
         """The copy now has the first `size` bytes of events.jsonl, and the run has ended."""
 
 
-@dataclass
-class _Followed:
-    copy: Copy | None = None
-    held: ExitStack = field(default_factory=ExitStack)
-    offset: int = 0  # the bytes of events.jsonl that were read
-    sent: set[tuple[str, int | None]] = field(default_factory=set)  # each point's kind and step
-
-
 class Mirror(ABC):
     takes_text: bool  # whether it gets samples, logs and messages, which can quote a user's rows
     lost: Sequence[Path] = ()  # the folders to mirror again, as the tracker no longer has them
 
     def __init__(self) -> None:
-        self._followed: dict[Path, _Followed] = {}
+        # With the bytes read so far, and the kind and the step of each point that was sent.
+        self._followed: dict[Path, tuple[Copy, ExitStack, int, set[tuple[str, int | None]]]] = {}
 
     @abstractmethod
     def open(
@@ -65,13 +57,11 @@ class Mirror(ABC):
         """
         if (path / SWEEP_FILE).exists():
             return self.update_sweep(path, live)
-        return self.update_run(RunFolder(path), live)
-
-    def update_run(self, folder: RunFolder, live: bool) -> bool:
+        folder = RunFolder(path)
         # It is taken out meanwhile, so that after a failure the run is opened again.
-        was = self._followed.pop(folder.path, _Followed())
-        with was.held as held:
-            copy, sent, (events, size) = was.copy, was.sent, folder.read_events(was.offset)
+        copy, held, offset, sent = self._followed.pop(path, (None, ExitStack(), 0, set()))
+        with held:
+            events, size = folder.read_events(offset)
             if copy and any(e.kind == "resume" or (e.kind, e.step) in sent for e in events):
                 held.close()  # a resume may take back a point that the copy has, or make it again
                 copy, sent, (events, size) = None, set(), folder.read_events()
@@ -85,7 +75,7 @@ class Mirror(ABC):
             copy.add(sorted(points, key=lambda point: point.step or 0), redact(setup))
             if live:
                 sent |= {(point.kind, point.step) for point in points}
-                self._followed[folder.path] = _Followed(copy, held.pop_all(), size, sent)
+                self._followed[path] = copy, held.pop_all(), size, sent
             else:
                 result = folder.outcome()
                 copy.end(result if self.takes_text else shareable_result(result), size)
@@ -93,4 +83,5 @@ class Mirror(ABC):
 
     def close(self) -> None:
         while self._followed:
-            self._followed.popitem()[1].held.close()
+            _, (_, held, *_) = self._followed.popitem()
+            held.close()

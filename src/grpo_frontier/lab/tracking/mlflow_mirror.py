@@ -112,25 +112,21 @@ class MlflowMirror(Mirror):
         _log(self._client, parent, params=params)
         errors = json.dumps(views.leading_errors(record))
         _retag(self._client, parent, {"folder": str(path), views.ERRORS_TAG: errors})
-        is_retagged = not live and self._tag_trials(record, parent)
         state = "RUNNING" if live else _STATES.get(record.status, "FAILED")
+        is_changed = parent.info.status != state
         if not live:
+            for run in self._search(f"tags.sweep = '{record.name}'", ViewType.ACTIVE_ONLY):
+                trials = [t for t in record.trials if run.data.tags.get(_ID) in t.runs.values()]
+                tags = {
+                    _PARENT: parent.info.run_id,
+                    "frontier": "true" if any(trial.frontier for trial in trials) else None,
+                    "pruned": "true" if any(trial.pruned for trial in trials) else None,
+                }
+                is_changed |= _retag(self._client, run, tags)
             self._end_sweep(path, record, parent, state)
-        elif parent.info.status != state:
+        elif is_changed:
             self._client.update_run(parent.info.run_id, status=state)
-        return is_retagged or parent.info.status != state
-
-    def _tag_trials(self, record: SweepRecord, parent: Run) -> bool:
-        """False if each run had its tags already."""
-        frontier = {own_id for t in record.trials if t.frontier for own_id in t.runs.values()}
-        pruned = {own_id for t in record.trials if t.pruned for own_id in t.runs.values()}
-        is_retagged = False
-        for run in self._search(f"tags.sweep = '{record.name}'", ViewType.ACTIVE_ONLY):
-            tags: dict[str, str | None] = {_PARENT: parent.info.run_id}
-            for key, ids in (("frontier", frontier), ("pruned", pruned)):
-                tags[key] = "true" if run.data.tags.get(_ID) in ids else None
-            is_retagged |= _retag(self._client, run, tags)
-        return is_retagged
+        return is_changed
 
     def _end_sweep(self, path: Path, record: SweepRecord, parent: Run, state: str) -> None:
         # Machines share no lock, so those that start together may each have made a parent.

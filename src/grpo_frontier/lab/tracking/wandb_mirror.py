@@ -47,10 +47,10 @@ class WandbMirror(Mirror):
         if unused := [name for name in sorted(theirs) if os.environ[name] != _FORCED.get(name)]:
             terminal.note(f"W&B is written offline, in {root}, and without {', '.join(unused)}.")
 
-    def update_run(self, folder: RunFolder, live: bool) -> bool:
+    def update(self, path: Path, live: bool) -> bool:
         if live:
             raise Busy
-        return super().update_run(folder, live)
+        return super().update(path, live)
 
     def open(
         self, folder: RunFolder, label: RunLabel, size: int | None, held: ExitStack
