@@ -15,6 +15,10 @@ from grpo_frontier.spec import flatten
 from grpo_frontier.spec.redact import redact
 
 
+class Busy(Exception):
+    """The run cannot be mirrored yet, because a command is still writing it or its copy."""
+
+
 class Copy(Protocol):
     """A tracker's copy of one run."""
 
@@ -30,7 +34,8 @@ class Mirror(ABC):
     lost: Sequence[Path] = ()  # the folders to mirror again, as the tracker no longer has them
 
     def __init__(self) -> None:
-        self._followed: dict[Path, tuple[Copy, ExitStack, int]] = {}  # with the bytes read so far
+        # With the bytes read so far, and the kind and the step of each point that was sent.
+        self._followed: dict[Path, tuple[Copy, ExitStack, int, set[tuple[str, int | None]]]] = {}
 
     @abstractmethod
     def open(
@@ -54,12 +59,12 @@ class Mirror(ABC):
             return self.update_sweep(path, live)
         folder = RunFolder(path)
         # It is taken out meanwhile, so that after a failure the run is opened again.
-        copy, held, offset = self._followed.pop(path, (None, ExitStack(), 0))
+        copy, held, offset, sent = self._followed.pop(path, (None, ExitStack(), 0, set()))
         with held:
             events, size = folder.read_events(offset)
-            if copy and any(event.kind == "resume" for event in events):
-                held.close()  # a resume may take back steps that the copy has
-                copy, (events, size) = None, folder.read_events()
+            if copy and any(e.kind == "resume" or (e.kind, e.step) in sent for e in events):
+                held.close()  # a resume may take back a point that the copy has, or make it again
+                copy, sent, (events, size) = None, set(), folder.read_events()
             if copy is None:
                 folder.read_spec()  # a folder that cannot be read must not leave a copy behind
                 copy = self.open(folder, RunLabel.read(folder), None if live else size, held)
@@ -69,7 +74,8 @@ class Mirror(ABC):
             setup = {k: v for e in events if e.kind == "setup" for k, v in flatten(e.info).items()}
             copy.add(sorted(points, key=lambda point: point.step or 0), redact(setup))
             if live:
-                self._followed[path] = copy, held.pop_all(), size
+                sent |= {(point.kind, point.step) for point in points}
+                self._followed[path] = copy, held.pop_all(), size, sent
             else:
                 result = folder.outcome()
                 copy.end(result if self.takes_text else shareable_result(result), size)
@@ -77,5 +83,5 @@ class Mirror(ABC):
 
     def close(self) -> None:
         while self._followed:
-            _, (_, held, _) = self._followed.popitem()
+            _, (_, held, *_) = self._followed.popitem()
             held.close()
