@@ -18,8 +18,10 @@ from grpo_frontier.spec import RunSpec
 
 REWARD = "reward/eval_after"  # the name that runs of every version have
 CURVE = "held_out_curve"  # the mean of a run's evaluations after its first step
+AT_THE_END = "at the end"
 _SAME_AS_REWARD = "eval/reward"
 _OVER_PROMPTS = (REWARD, "reward/eval_before", "eval/pass_at_k")
+_FAR = 4  # standard deviations
 _UNRECORDED_PROMPTS = 64  # the default of the versions that recorded no count
 
 
@@ -31,12 +33,20 @@ class Scores:
     one_prompt: float = 0.0  # what one held-out prompt adds to a score
     prompt_error: float = 0.0  # the standard error of one run's score over those prompts
     is_fixed: bool = False  # a model that was only scored has no luck of training
+    rises: bool = True  # whether more is better
 
     @classmethod
     def of(
-        cls, metric: str, spec: RunSpec, runs: Sequence[tuple[int, Mapping[str, float]]]
+        cls,
+        metric: str,
+        spec: RunSpec,
+        runs: Sequence[tuple[int, Mapping[str, float]]],
+        steps: int | None = None,
     ) -> Self:
-        """From each run's seed and summary. A seed that ran twice counts once."""
+        """From each run's seed and summary. A seed that ran twice counts once.
+
+        `steps` are those that `train.epochs` came to.
+        """
 
         def by_seed(name: str) -> dict[int, float]:
             values = defaultdict(list)
@@ -45,12 +55,13 @@ class Scores:
             return {seed: statistics.fmean(values[seed]) for seed in sorted(values)}
 
         if metric not in _OVER_PROMPTS:
-            return cls(by_seed(metric))
+            return cls(by_seed(metric), rises=describe(metric).better == "higher")
         summaries = [summary for _, summary in runs]
         prompts = statistics.fmean(s.get("eval/prompts") or _UNRECORDED_PROMPTS for s in summaries)
         variance = statistics.fmean(_prompt_variance(metric, s, prompts) for s in summaries)
         has_curve = metric == REWARD and all(CURVE in summary for summary in summaries)
-        curve, schedule = by_seed(CURVE) if has_curve else {}, (spec.train.steps, spec.eval.every)
+        curve = by_seed(CURVE) if has_curve else {}
+        schedule = steps or spec.train.steps, spec.eval.every
         return cls(by_seed(metric), curve, schedule, 1 / prompts, variance**0.5, spec.eval.only)
 
 
@@ -61,17 +72,38 @@ class Difference:
     last: Interval
     curve: Interval | None = None
     by_seed: tuple[float, ...] = ()  # of the last point
+    outliers: tuple[float, ...] = ()  # those of them that lie far from the rest. They count too
+
+    def shortfall(self, other: "Difference") -> str | None:
+        """The name of the interval by which it is known to lie below the other, if one does.
+
+        All intervals hold together, so any two that do not meet show a difference. But the mean
+        last score is what a user gets, so no other evidence counts against the way that it leans.
+        """
+        if self.last.gap > other.last.gap:
+            return None
+        for (name, mine), theirs in zip(
+            self.intervals.items(), (other.last, other.curve) * 2, strict=True
+        ):
+            if mine and theirs and mine.high < theirs.low:
+                return name
+        return None
 
     def side(self, other: "Difference") -> int:
-        """1 if it is known to lie above the other, -1 if below, and 0 if neither is known.
+        """1 if it is known to lie above the other, -1 if below, and 0 if neither is known."""
+        return bool(other.shortfall(self)) - bool(self.shortfall(other))
 
-        All intervals hold together, so any two that do not meet show a difference. The curve
-        decides where the last point does not.
-        """
-        for mine, theirs in (self.last, other.last), (self.curve, other.curve):
-            if mine and theirs and (mine.low > theirs.high or mine.high < theirs.low):
-                return 1 if mine.gap > theirs.gap else -1
-        return 0
+    def is_settled(self, resolution: float) -> bool:
+        return self.last.margin <= resolution or self.side(BASELINE) < 0
+
+    @property
+    def intervals(self) -> dict[str, Interval | None]:
+        return {
+            AT_THE_END: self.last,
+            "over the curve": self.curve,
+            "on a typical seed": self.last.typical,
+            "over a typical seed's curve": self.curve and self.curve.typical,
+        }
 
 
 BASELINE = Difference(Interval(0.0, 0.0), Interval(0.0, 0.0))
@@ -87,19 +119,28 @@ def difference(scores: Scores, baseline: Scores, design: Design) -> Difference:
     last, curve = design.paired(gaps, least), None
     if last.margin > max(1, abs(last.gap), *map(abs, baseline.last.values())):
         last = replace(last, margin=math.inf)  # as from two seeds: wider than the whole scale
-    if scores.is_fixed and baseline.is_fixed:
-        error = math.hypot(scores.prompt_error, baseline.prompt_error) / math.sqrt(len(pairs))
+    if not scores.rises:  # trimming may show a loss, and must never hide one
+        last = replace(last, typical=None)
+    error = math.hypot(scores.prompt_error, baseline.prompt_error)
+    if scores.is_fixed and baseline.is_fixed:  # scoring the same prompts again adds none
         last = Interval(last.gap, design.critical(math.inf) * error)
     elif scores.curve and baseline.curve and scores.schedule == baseline.schedule:
         curve = design.paired([scores.curve[a] - baseline.curve[b] for a, b in pairs], least)
-    return Difference(last, curve, gaps)
+    return Difference(last, curve, gaps, _outliers(gaps, error) if error and gaps[2:] else ())
+
+
+def _outliers(gaps: Sequence[float], least_deviation: float) -> tuple[float, ...]:
+    """By the median absolute deviation, which several of them do not widen."""
+    centre = statistics.median(gaps)
+    deviation = 1.4826 * statistics.median(abs(gap - centre) for gap in gaps)
+    return tuple(gap for gap in gaps if abs(gap - centre) > _FAR * max(deviation, least_deviation))
 
 
 def design_of(specs: Sequence[RunSpec], count: int, aims: Iterable[str], looks: range) -> Design:
     """For `count` settings like these. Each but the baseline has an interval for its last point,
     one for its curve, and one for each other objective that only seeds can judge."""
     judged = {REWARD, *(canonical(aim) for aim in aims if describe(aim).quantity.noise is None)}
-    has_curve = any(0 < spec.eval.every < spec.train.steps for spec in specs)
+    has_curve = any(0 < s.eval.every < (math.inf if s.train.epochs else s.train.steps) for s in specs)
     return Design(max(1, count - 1) * (len(judged) + has_curve), looks)
 
 

@@ -1,18 +1,20 @@
 """A 95% interval for paired differences that holds over a whole sweep, however often it looks.
 
-It is Tukey and McLaughlin's t interval for a trimmed mean. Bonferroni's correction shares the 5%
-among the sweep's intervals. Where the sweep adds seeds as it goes, they are Jennison and Turnbull's
-repeated confidence intervals, with Pocock's constant level.
+It is Student's t interval for their mean. Bonferroni's correction shares the 5% among the sweep's
+intervals. Where the sweep adds seeds as it goes, they are Jennison and Turnbull's repeated
+confidence intervals, with Pocock's constant level.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _ALPHA = 0.05
 _SEEDS_PER_TRIMMED = 8  # so many seeds set one aside at each end
-_FAR = 4  # standard deviations
+# From then on two tests share a level. The trimmed one is used on one side, so it spends half of
+# its share, and up to a third more than that as it is approximate.
+_PLAIN_SHARE, _TRIMMED_SHARE = 0.8, 0.3
 _PATHS = 4000
 
 
@@ -21,7 +23,7 @@ class Interval:
     gap: float
     margin: float = math.inf  # half its width; infinite where nothing shows the noise
     deviation: float = math.inf  # of one seed's difference, as the estimate sees it
-    outliers: tuple[float, ...] = ()  # differences that were trimmed and lie far from the rest
+    typical: "Interval | None" = None  # of the trimmed mean. Only its upper end may be relied on
 
     @property
     def low(self) -> float:
@@ -41,25 +43,35 @@ class Design:
 
     def critical(self, seeds: float) -> float:
         """The margin in standard errors. Infinitely many seeds stand for a known variance."""
-        trimmed = 0 if seeds == math.inf else seeds // _SEEDS_PER_TRIMMED
-        return _student(seeds - 2 * trimmed - 1, _pocock(_ALPHA / self.intervals, self.looks))
+        share = _PLAIN_SHARE if _SEEDS_PER_TRIMMED <= seeds < math.inf else 1
+        return _student(seeds - 1, share * self._level)
 
     def paired(self, differences: Sequence[float], least_deviation: float = 0.0) -> Interval:
         """`least_deviation` keeps seeds that tie by chance from giving a margin of 0."""
         values, seeds = sorted(differences), len(differences)
-        cut = seeds // _SEEDS_PER_TRIMMED
-        kept = values[cut : seeds - cut]
-        gap = round(sum(kept) / len(kept), 12)
         if seeds < 2:
-            return Interval(gap)
-        winsorized = [*kept[:1] * cut, *kept, *kept[-1:] * cut]
-        centre = sum(winsorized) / seeds
-        variance = sum((x - centre) ** 2 for x in winsorized) / (len(kept) * (len(kept) - 1))
-        deviation = max(math.sqrt(variance * seeds), least_deviation)
-        trimmed = (*values[:cut], *values[seeds - cut :])
-        outliers = tuple(x for x in trimmed if abs(x - gap) > _FAR * deviation)
-        margin = self.critical(seeds) * deviation / math.sqrt(seeds)
-        return Interval(gap, margin, deviation, outliers)
+            return Interval(round(values[0], 12))
+        found = _interval(values, 0, self.critical(seeds), least_deviation)
+        if not (cut := seeds // _SEEDS_PER_TRIMMED):
+            return found
+        critical = _student(seeds - 2 * cut - 1, _TRIMMED_SHARE * self._level)
+        return replace(found, typical=_interval(values, cut, critical, least_deviation))
+
+    @property
+    def _level(self) -> float:
+        return _pocock(_ALPHA / self.intervals, self.looks)
+
+
+def _interval(values: list[float], cut: int, critical: float, least_deviation: float) -> Interval:
+    """Tukey and McLaughlin's, without `cut` values at each end. With none cut it is Student's."""
+    seeds, kept = len(values), values[cut : len(values) - cut]
+    gap = round(sum(kept) / len(kept), 12)
+    winsorized = [*kept[:1] * cut, *kept, *kept[-1:] * cut]
+    centre = sum(winsorized) / seeds
+    variance = sum((x - centre) ** 2 for x in winsorized) / (len(kept) * (len(kept) - 1))
+    # Where all tie and no least step is known, the metric may move in steps as large as the gap.
+    deviation = max(round(math.sqrt(variance * seeds), 12), least_deviation) or abs(gap)
+    return Interval(gap, critical * deviation / math.sqrt(seeds), deviation)
 
 
 @functools.cache

@@ -23,12 +23,6 @@ class Rule:
     baseline: Key
     controls: Collection[Key] = ()
 
-    def is_settled(self, found: Difference) -> bool:
-        """Known to the resolution, or clearly worse. A small loss over the curve is not enough,
-        as it says little of the last point."""
-        trails = bool(found.curve and found.curve.high < -self.resolution)
-        return found.last.margin <= self.resolution or found.last.high < 0 or trails
-
     def seeds(self, scores: Mapping[Key, Scores], in_the_end: bool = False) -> dict[Key, int]:
         """The seeds that each setting is to have next; or in the end, if its spread stays as it is.
 
@@ -40,8 +34,8 @@ class Rule:
         for key, own in scores.items():
             if key != self.baseline and seeds[key] <= len(base.last):
                 found = difference(own, base, self.design)
-                last = self.design.looks[-1] if in_the_end else seeds[key] + 1
-                while seeds[key] < min(last, self.design.looks[-1]) and not self.is_settled(found):
+                last = min(self.design.looks[-1], math.inf if in_the_end else seeds[key] + 1)
+                while seeds[key] < last and not found.is_settled(self.resolution):
                     seeds[key] += 1
                     found = self._with_seeds(found, seeds[key])
         most = max(count for key, count in seeds.items() if key not in self.controls)
