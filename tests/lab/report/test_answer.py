@@ -19,11 +19,12 @@ from grpo_frontier.spec import RunSpec
 from tests.lab.harness import Lab
 from tests.lab.report.studies import (
     ADAM_8BIT,
+    DISK,
     ENTROPY,
     GRADIENT,
+    LEAN_AND_GOOD,
     LORA,
     MEMORY,
-    OOM,
     REWARD,
     STUDY,
     TIME,
@@ -108,11 +109,14 @@ def test_times_compare_when_every_run_has_the_same_uncaptured_graphs(tmp_path):
     assert frontier(analyse(tmp_path)) == [2]
 
 
-def test_one_seed_out_of_memory_fails_a_setting_and_one_crash_does_not(tmp_path):
-    for changes, end in (({}, OOM), (TOPK, {"status": "crashed"})):
-        record(tmp_path, changes)
-        record(tmp_path, changes | {"seed": 1}, end=end)
-    assert [s.trial.status for s in analyse(tmp_path).section.settings] == ["oom", "ok"]
+@pytest.mark.parametrize(
+    ("status", "seed", "outcome"),
+    [("oom", 0, "oom"), ("crashed", 1, "crashed"), ("crashed", 0, "ok"), ("interrupted", 1, "ok")],
+)
+def test_a_failed_seed_fails_a_setting_unless_it_was_made_good(tmp_path, status, seed, outcome):
+    record(tmp_path)
+    record(tmp_path, {"seed": seed}, end={"status": status})
+    assert [s.trial.status for s in analyse(tmp_path).section.settings] == [outcome]
 
 
 def test_a_sweeps_own_objective_has_a_say_in_the_frontier(tmp_path):
@@ -234,7 +238,7 @@ def test_more_memory_is_not_advised_for_an_exact_settings_luck(tmp_path, rewards
 def test_a_wide_interval_does_not_let_a_lean_setting_displace_one_that_scored_far_higher(tmp_path):
     made = [setting({}, 2900, (0.8, 0.8, 0.8)), setting(ADAM_8BIT, 2000, (0.8, 0.79, 0.81))]
     analysis = analyse(sweep(tmp_path, [*made, setting(LORA, 1400, (0.8, 0.1, 0.4))]))
-    assert analysis.reward.verdict(analysis.section.settings[2]) is Verdict.UNKNOWN
+    assert analysis.reward.verdict(analysis.section.settings[2]) is Verdict.TOO_FEW
     assert picks(analysis) == [[2, 1, 0]]
 
 
@@ -258,6 +262,73 @@ def test_a_setting_with_a_failed_seed_is_not_judged_by_its_lucky_ones(tmp_path, 
     analysis = analyse(sweep(tmp_path, [setting({}, 2900, (0.5, 0.6, 0.5)), (fields, runs)], COSTS))
     assert f"Not ranked: #1 LoRA r=16 ({status})." in said(analysis)
     assert frontier(analysis) == [0]
+    assert table.runs_csv([analysis]).decode().count("lora.rank=16") == 3
+
+
+def test_the_price_of_a_setting_that_collapses_is_its_mean_and_the_seeds_are_named(tmp_path):
+    lean = [0.02 if seed in (3, 11) else 0.7 for seed in range(16)]
+    made = [setting({}, 2900, [0.7] * 16), setting(LORA, 1400, lean)]
+    analysis = analyse(sweep(tmp_path, made, resolution=0.05))
+    assert (
+        "A loss of up to 0.22 is possible. #1 LoRA r=16 has 2 outlying seeds of 16, at −0.68"
+        in said(analysis)
+    )
+    assert "Not yet known to ± 0.05: #1" in said(analysis)
+    assert table.settings_csv([analysis]).decode().endswith('"not known to differ",2\r\n')
+
+
+@pytest.mark.parametrize("has_folders", [True, False])
+@pytest.mark.parametrize(("finished", "verdict"), [(4, Verdict.WORSE), (0, Verdict.TOO_FEW)])
+def test_no_setting_takes_the_place_of_a_baseline_that_failed(
+    tmp_path, finished, verdict, has_folders
+):
+    _, runs = setting({}, 2900, [*(0.7, 0.8, 0.6, 0.7)[:finished], None])
+    runs[-1]["end"] = {"status": "diverged"}
+    others = [setting(LORA, 1400, (0.5, 0.61, 0.4, 0.5)), setting(FULL, 3000, (0.7, 0.8, 0.6, 0.7))]
+    sweep(tmp_path, [({"key": "a"}, runs), *others], baseline="a")
+    for folder in () if has_folders else list(tmp_path.glob("0*")):
+        shutil.rmtree(folder)
+    analysis = analyse(tmp_path)
+    base, lora, _ = analysis.section.settings
+    assert set(analysis.reward.baselines.values()) == ({base} if finished else set())
+    assert (analysis.reward.verdict(lora), frontier(analysis)) == (verdict, [1, 2])
+    then = "on the 4 seeds that it finished" if finished else "with no other"
+    assert next(answer.warnings(analysis)).endswith(f"(diverged), so rewards are compared {then}.")
+    assert said(analysis).startswith("The baseline #0")
+    assert table.columns(analysis)["held-out reward"][1].lines[1] == "4 seeds"
+
+
+def test_each_amount_of_training_has_its_own_baseline(tmp_path):
+    made = [
+        setting(changes | {"train.steps": steps}, mib, [reward + 0.01 * n for n in range(4)])
+        for steps, changes, mib, reward in [
+            (20, {}, 2900, 0.4),
+            (20, LORA, 1400, 0.4),
+            (80, {}, 2900, 0.8),
+            (80, LORA, 1400, 0.7),
+        ]
+    ]
+    reward = analyse(sweep(tmp_path, made)).reward
+    assert {s.number: (b.number, reward.verdict(s).side) for s, b in reward.baselines.items()} == {
+        0: (0, 0),
+        1: (0, 0),
+        2: (2, 0),
+        3: (2, -1),
+    }
+
+
+@pytest.mark.parametrize(("aims", "to_run"), [({}, [1]), (LEAN_AND_GOOD, [1, 0])])
+def test_one_seed_ranks_only_an_objective_and_the_answer_says_so(tmp_path, aims, to_run):
+    made = [setting({}, 2900, [0.8]), setting(DISK, 1600, [0.66])]
+    analysis = analyse(sweep(tmp_path, made, aims))
+    assert (picks(analysis), "ranks as measured" in said(analysis)) == ([to_run], bool(aims))
+
+
+def test_a_record_from_before_trials_had_seeds_gives_its_intervals_alone(tmp_path):
+    made = [setting({}, 2900, (0.8, 0.7, 0.75)), setting(LORA, 1400, (0.5, 0.41, 0.45))]
+    sweep(tmp_path / "a", [({"seeds": []}, runs) for _, runs in made], seeds=[0, 1, 2])
+    shutil.move(tmp_path / "a" / "sweep.json", tmp_path)
+    assert "Worse than the baseline: #1 LoRA r=16 (−0.297 ± 0.039)" in said(analyse(tmp_path))
 
 
 def test_rewards_on_other_prompts_or_scales_are_not_compared(tmp_path):
@@ -277,14 +348,15 @@ def test_models_that_were_only_scored_need_no_seeds_and_get_no_advice_on_trainin
     assert answer.unmeasured(analysis) == []
 
 
-def test_settings_scored_at_their_own_temperature_get_a_caveat(tmp_path):
-    for scored_at, expected in (None, True), (0.0, False):
+@pytest.mark.parametrize("key", ["temperature", "top_p"])
+def test_settings_scored_as_they_sample_get_a_caveat(tmp_path, key):
+    for scored_at, expected in (None, True), (0.9, False):
         made = [
-            setting({"rollout.temperature": value, "eval.temperature": scored_at}, 2000, [0.5])
+            setting({f"rollout.{key}": value, f"eval.{key}": scored_at}, 2000, [0.5])
             for value in (0.5, 1.0)
         ]
         text = " ".join(caveats.of_section(analyse(sweep(tmp_path / str(expected), made))))
-        assert ("Set eval.temperature" in text) is expected
+        assert (f"Set eval.{key}" in text) is expected
 
 
 def test_memory_and_time_are_ranked_within_an_amount_of_work_and_reward_across(tmp_path):

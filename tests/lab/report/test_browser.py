@@ -225,7 +225,7 @@ def test_times_from_a_shared_device_are_all_marked_and_decide_nothing(read):
     assert page.outcomes[1] == "Beaten by #0 in peak memory"
     assert page.times[0] == "10 s* 0.312 s* a completion"
     assert all(cell.count("*") == 2 for cell in page.times)
-    assert page.plots == ["Peak memory by phase (MiB)"]
+    assert page.plots == []
 
 
 def test_a_setting_that_is_best_in_all_but_rounding_is_alone_on_the_frontier(read):
@@ -267,7 +267,7 @@ def test_a_tuned_study_gives_a_command_for_each_range_of_memory(read):
     rates = [re.search(r"train\.lr=(\S+)", command)[1] for command in page.commands]
     assert rates == ["3e-05", "0.0003", "0.0003", "0.03"]
     assert "tuned train.lr=0.03 (at the edge)" in page.rows[5]
-    assert "without 1 outlying seed, at −0.47" in page.facts[1]
+    assert "with 1 outlying seed of 12, at −0.47" in page.facts[1]
     assert page.plots == ["Peak memory against held-out reward"]
     assert page.curves == ["Held-out reward by step", "Training reward by step"]
 

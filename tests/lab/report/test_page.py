@@ -90,7 +90,7 @@ def test_no_cell_of_the_csv_is_a_formula(hostile):
 def test_plots_draw_dollars_as_dollars_and_spell_out_what_the_font_lacks(hostile):
     with house_style(), warnings.catch_warnings():
         warnings.simplefilter("error")  # matplotlib warns of a missing glyph
-        sheet = plots.sheets(analyse(hostile.parent))["phases"]
+        sheet = plots.sheets(analyse(hostile.parent))["frontier"]
         sheet.png()
     labels = " ".join(texts_in(sheet))
     assert HOSTILE[1] in labels
@@ -110,7 +110,7 @@ def test_one_run_gets_its_metrics_and_no_frontier(tmp_path, unrendered):
     record(tmp_path, mib=1234, steps=LEARNING)
     out = report(tmp_path)
     assert "Copy Peak memory 1,234 MiB; step time 5 s." in page_text(out)
-    assert plots_in(out) == {"phases", "reward"}
+    assert plots_in(out) == {"reward"}
 
 
 def test_with_no_successful_run_it_gives_the_reasons_and_no_command(tmp_path, unrendered):
@@ -132,7 +132,7 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path
     record(tmp_path, mib=2000, seconds=5)
     record(tmp_path, TOPK, mib=3000, seconds=9)
     out = report(tmp_path)
-    for name in ("mine", "mattered"):
+    for name in ("mine", "mattered", "phases"):
         (out / f"report-{name}.png").touch()
     record(tmp_path, mib=900, seconds=1, hardware=GPU)
     record(tmp_path, TOPK, mib=500, seconds=0.5, hardware=GPU)
@@ -143,27 +143,26 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path
         ("Test GPU", "Beaten by #4 in step time, peak host memory and peak GPU memory"),
         ("Test GPU", "Run this"),
     ]
-    assert plots_in(out) == {"frontier-1", "phases-1", "frontier-2", "host-2", "phases-2", "mine"}
+    assert plots_in(out) == {"frontier-1", "frontier-2", "host-2", "mine"}
 
 
 @pytest.mark.parametrize("make", [accuracy_study, only_errors_differ])
-def test_the_first_plot_names_every_setting_and_no_name_covers_another_or_a_point(tmp_path, make):
+def test_the_first_plot_numbers_and_names_every_setting_and_no_number_covers_another(
+    tmp_path, make
+):
     analysis = analyse(make(tmp_path))
     with house_style():
         drawn = plots.sheets(analysis)
         sheet = drawn[plots.first(analysis, drawn)]
         sheet.png()
-        (axes,) = sheet.panels
+        axes = sheet.axes
         boxes = {text.get_text(): Text.get_window_extent(text) for text in axes.texts}
-    assert boxes.keys() == {setting.numbered for setting in analysis.section.settings}
+    settings = analysis.section.settings
+    assert sorted(int(n) for text in boxes for n in text.split(",")) == [s.number for s in settings]
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes.values(), 2))
-    points = axes.transData.transform([text.xy for text in axes.texts])
-    assert not any(box.count_contains(points) for box in boxes.values())
-    places = {text.get_text(): text.xy for text in axes.texts}
-    filled = [line for line in axes.lines if line.get_label().endswith("frontier")]
-    assert {tuple(xy) for line in filled for xy in line.get_xydata()} == {
-        places[setting.numbered] for setting in analysis.frontier
-    }
+    faces = {line.get_label(): line.get_mfc() for line in axes.lines}
+    assert {s.numbered for s in settings} <= set(texts_in(sheet))
+    assert {s for s in settings if faces[s.numbered] != "white"} == set(analysis.frontier)
     bars = [(a[1], b[1]) for lines in axes.collections for a, b in lines.get_segments()]
     found = [d.last for d in analysis.reward.differences.values() if 0 < d.last.margin < math.inf]
     assert sum(sorted(bars), ()) == pytest.approx(sum(sorted((i.low, i.high) for i in found), ()))
@@ -176,42 +175,15 @@ def test_the_curves_are_means_over_the_same_number_of_seeds(tmp_path):
 
     with house_style():
         analysis = analyse(sweep(tmp_path, [runs({}, 0.4, 0.6, 0.9), runs(TOPK, 0.4, 0.6)]))
-        (axes,) = plots.sheets(analysis)["held-out"].panels
+        axes = plots.sheets(analysis)["held-out"].axes
     assert [line.get_xydata().tolist() for line in axes.lines] == [
         [[0, 0.1], [10, 0.3], [20, 0.5]]
     ] * 2
 
 
-def test_the_graph_plot_counts_padding_and_the_use_of_each_bucket(tmp_path):
-    step = {"cuda_graph/steps/d8": 5, "cuda_graph/steps/t64_p2": 0}
-    summary = {"cuda_graph/planned": 2, "rollout/padding_share": 0.4}
-    record(tmp_path, {"cuda_graph.name": "linear"}, summary=summary, steps=[step, step])
-    with house_style():
-        (axes,) = plots.sheets(analyse(tmp_path))["graphs"].panels
-    assert [(m.get_offsets()[0][0], m.get_sizes()[0]) for m in axes.collections] == [
-        (8, 142),
-        (64, 12),
-    ]
-    assert axes.texts[0].get_text().endswith("2 graphs, 40% padding")
-
-
-def test_a_sweep_over_lengths_leads_with_memory_against_length(tmp_path):
-    for length, window in itertools.product((256, 1024), (0, 128)):
-        changes = {"rollout.max_new_tokens": length, "rollout.window": window}
-        record(tmp_path, changes, 1000 + (window or length))
-    with house_style():
-        drawn = plots.sheets(analysis := analyse(tmp_path))
-    lines = drawn[plots.first(analysis, drawn)].panels[0].lines
-    assert [list(line.get_ydata()) for line in lines] == [[1256, 2024], [1128, 1128]]
-
-
 def test_damaged_events_cost_only_the_curve(tmp_path, unrendered):
     record(tmp_path, steps=LEARNING).events_file.write_text('[1]\n{"what": 2}\n')
-    assert plots_in(report(tmp_path)) == {"phases"}
-
-
-SEARCHED = TOPK | {"head.name": "sparse", "head.k": 64, "entropy.k": 64}
-SEARCHED |= {"cuda_graph.name": "none", "budget.device_gib": 4}
+    assert plots_in(report(tmp_path)) == set()
 
 
 def search(folder, runs):
@@ -227,9 +199,6 @@ def search(folder, runs):
             "train.lr": 10 ** rng.uniform(-6, -4),
             "budget.device_gib": 4,
         }
-        if index in (1, 2, 3, 4):  # each differs from the first in one number alone
-            key = ("budget.device_gib", "rollout.max_new_tokens", "head.k", "entropy.k")[index - 1]
-            changes = SEARCHED | {key: 4}
         sparse = changes["head.name"] == "sparse"
         for seed in (0, 1):
             summary = {
@@ -238,14 +207,11 @@ def search(folder, runs):
                 REWARD: index / runs,
                 "eval/prompts": 100_000,
                 "memory/host_peak_mib": rng.uniform(2000, 4000),
-                "cuda_graph/planned": int(changes["cuda_graph.name"] == "linear"),
-                "rollout/padding_share": 0.2,
                 "rollout_is/k3_mean": 1e-9,
             }
-            steps = [metrics | {"cuda_graph/steps/d8": 3} for metrics in LEARNING]
             costs = (2000 if sparse else 3000) * rng.uniform(0.99, 1.01), rng.uniform(4, 8)
             end = OOM if index % 5 == 0 else None
-            record(folder, changes | {"seed": seed}, *costs, summary, steps, end, GPU)
+            record(folder, changes | {"seed": seed}, *costs, summary, LEARNING, end, GPU)
 
 
 @pytest.mark.parametrize("runs", [30, pytest.param(1000, marks=pytest.mark.slow)])

@@ -11,6 +11,7 @@ from grpo_frontier.lab.results.comparison import (
     BASELINE,
     CURVE,
     REWARD,
+    Difference,
     Scores,
     design_of,
     difference,
@@ -35,20 +36,59 @@ def test_a_few_seeds_get_the_paired_t_interval_at_bonferronis_level(seeds):
 
 
 @pytest.mark.parametrize("seeds", [8, 17])
-def test_more_seeds_get_the_interval_of_a_trimmed_mean(seeds):
+def test_more_seeds_share_the_level_between_the_mean_and_a_trimmed_mean(seeds):
     gaps = np.random.default_rng(0).normal(size=seeds)
-    # Against a constant, Yuen's test of two samples is the test of one.
-    low, high = stats.ttest_ind(
-        gaps, np.zeros(seeds), equal_var=False, trim=1 / 8
-    ).confidence_interval()
     found = Design().paired(list(gaps))
-    assert (found.low, found.high) == pytest.approx((low, high))
+    assert (found.low, found.high) == pytest.approx(
+        stats.ttest_1samp(gaps, 0).confidence_interval(0.96)
+    )
+    # Against a constant, Yuen's test of two samples is the test of one.
+    trimmed = stats.ttest_ind(gaps, np.zeros(seeds), equal_var=False, trim=1 / 8)
+    assert found.typical.high == pytest.approx(trimmed.confidence_interval(0.985).high)
 
 
-def test_a_collapsed_seed_is_set_aside_and_named():
-    gaps = [-0.1 + 0.01 * n for n in range(-3, 4)]
-    found = Design().paired([*gaps, 0.4])
-    assert (found.high < -0.05, found.outliers) == (True, (0.4,))
+def test_eight_seeds_of_equal_settings_err_no_more_than_their_level():
+    draws = np.random.default_rng(0).normal(size=(20_000, 8)).tolist()
+    errs = [bool(Difference(Design(2).paired(gaps)).side(BASELINE)) for gaps in draws]
+    assert 0.018 < np.mean(errs) <= 0.025
+
+
+@pytest.mark.parametrize(("sign", "side"), [(1, -1), (-1, 0)])
+def test_trimming_shows_a_loss_and_never_a_gain(sign, side):
+    gaps = [sign * gap for gap in (*(-0.1 + 0.01 * n for n in range(-3, 4)), 0.4)]
+    found = difference(scores(*gaps), scores(*[0] * 8), Design())
+    assert (found.side(BASELINE), found.outliers) == (side, (sign * 0.4,))
+    assert found.last.gap == pytest.approx(np.mean(gaps))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_curve_does_not_overrule_an_ending_that_leans_the_other_way(sign):
+    last = [0.5 - sign * gap for gap in (0.3, 0.05, 0.35, 0.1)]
+    own = scores(*last, curve=[0.5 + sign * 0.2] * 4)
+    found = difference(own, scores(*[0.5] * 4, curve=[0.5] * 4), Design(2))
+    assert (found.curve.margin < 0.2, found.side(BASELINE)) == (True, 0)
+
+
+def test_two_seeds_that_tie_in_a_metric_of_unknown_steps_show_no_difference():
+    lower, base = (Scores({0: value, 1: value}) for value in (0.499, 0.5))
+    assert difference(lower, base, Design()).side(BASELINE) == 0
+
+
+def test_scoring_a_saved_model_again_narrows_nothing():
+    spec = RunSpec().with_values({"eval.only": True})
+    once, often = (
+        difference(scores(*[0.53] * n, spec=spec), scores(*[0.6] * n, spec=spec), Design()).last
+        for n in (1, 9)
+    )
+    assert often.margin == pytest.approx(once.margin)
+
+
+def test_under_epochs_curves_compare_by_the_steps_that_were_made():
+    spec = RunSpec().with_values({"train.epochs": 1, "eval.every": 50})
+    runs = [(seed, {REWARD: 0.5, CURVE: 0.4}) for seed in range(3)]
+    short, long = (Scores.of(REWARD, spec, runs, steps) for steps in (200, 300))
+    assert [bool(difference(own, short, Design()).curve) for own in (short, long)] == [True, False]
+    assert design_of([spec], 2, [], range(0)).intervals == 2
 
 
 @pytest.mark.parametrize("looks", [range(3, 7), range(3, 21)])
@@ -114,7 +154,15 @@ def test_a_run_without_a_standard_error_or_with_0_gets_that_of_coin_flips(reward
 
 
 def test_sweeps_that_add_seeds_claim_few_false_differences_and_find_a_loss_of_two_resolutions():
-    found = intervals.rates(300, range(3, 21), collapses=0.05)
+    found = intervals.rates(200, range(3, 21), collapses=0.05)
     assert found.false_claims <= 0.05
+    assert found.covered >= 0.95
     assert found.found >= 0.9
-    assert found.seeds < 16
+    assert intervals.rates(20, range(3, 21), collapses=0).seeds < 16
+
+
+def test_a_setting_that_was_seen_to_collapse_never_passes_and_its_interval_holds_its_mean_loss():
+    found = intervals.collapsing(100, range(3, 21), share=0.22)
+    assert found.passed_though_seen == 0
+    assert found.passed <= 0.15
+    assert found.covered_once_seen >= 0.95

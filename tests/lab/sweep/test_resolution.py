@@ -8,6 +8,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.report import plots
 from grpo_frontier.lab.results.comparison import Scores
 from grpo_frontier.lab.results.intervals import Design
+from grpo_frontier.lab.sweep import driver
 from grpo_frontier.lab.sweep.resolution import Rule
 from tests.lab.harness import wait_for
 from tests.lab.report.test_folders import csv_rows
@@ -50,9 +51,9 @@ def base(seeds):
         (gaps(-0.5, -0.51, -0.49), 3),
         (gaps(0.5, 0.51, 0.49), 4),
         (gaps(0, 0.03, -0.03, curve=(-0.2, -0.201, -0.199)), 3),
-        (gaps(0, 0.03, -0.03, curve=(-0.03, -0.031, -0.029)), 4),
+        (gaps(0.01, 0.04, -0.02, curve=(-0.2, -0.201, -0.199)), 4),
     ],
-    ids=["known", "undecided", "worse", "better", "far slower", "a little slower"],
+    ids=["known", "undecided", "worse", "better", "slower", "slower and ends higher"],
 )
 def test_only_an_undecided_setting_gets_another_seed_and_the_baseline_with_it(own, seeds):
     known = gaps(0, 0.001, 0)
@@ -84,6 +85,10 @@ def test_the_forecast_is_the_first_number_of_seeds_at_which_the_spread_would_do(
         (["task=digits,arithmetic"], {"resolution": 0.05}, "differ in their held-out prompts"),
         (["lora=none,r16"], {"resolution": 0.05, "sampler": "random"}, "needs a whole grid"),
         (["lora=none,r16", "seed=1,2,3,4"], {"resolution": 1, "max_seeds": 3}, "starts with more"),
+        (["train.steps=20,80"], {"resolution": 0.05}, "differ in train.steps, and so do unequal"),
+        (["eval.top_p=0.5,1"], {"resolution": 0.05}, "in how those are scored"),
+        (["head=fused,full", "train.lr=0"], {"resolution": 0.05}, "no setting can learn"),
+        (["head=fused,full", "task=synthetic"], {"resolution": 0.05}, "no setting can learn"),
         ([], {"control": True}, "Name at least one setting"),
         ([], {"control": True, "compare": {"a": []}}, "needs several seeds"),
         ([], {"only": ["b"], "compare": {"a": []}}, "only names b, .* That has: a"),
@@ -144,9 +149,18 @@ def test_a_killed_sweep_keeps_its_results_so_far_and_goes_on_until_its_budget_en
     child.kill()
     child.wait()
     assert [(t.status, len(t.runs)) for t in bare_lab.sweep().trials] == [("ok", 4), ("ok", 3)]
+    assert [trial.frontier for trial in bare_lab.sweep().trials] == [True, False]
 
     done = bare_lab.run(*sweep)
     assert [(t.status, t.seeds) for t in bare_lab.sweep().trials] == [("ok", [0, 1, 2, 3])] * 2
     assert (done.code, len(bare_lab.starts()), len(bare_lab.folders())) == (0, 9, 8)
-    assert "head=full may reach hydra.sweeper.max_seeds" in child.stdout.read()
     assert "Not yet known to ± 0.001: #1 head=full." in done.out
+
+
+def test_a_comparison_that_raises_costs_the_sweep_neither_its_runs_nor_its_table(
+    bare_lab, monkeypatch
+):
+    monkeypatch.setattr(driver, "analyses", lambda *_: 1 / 0)
+    done = bare_lab.run("-m", "train.steps=2", "head=fused,full")
+    assert (done.code, bare_lab.sweep().status) == (0, "ok")
+    assert "head=full" in done.out.rpartition("The settings were not compared")[2]

@@ -309,6 +309,8 @@ def test_settings_of_different_temperatures_are_scored_at_the_same_one():
         return {plan.spec(point).eval.temperature for point in plan.grid.values()}
 
     assert (temperatures(), temperatures("eval.temperature=0")) == ({1.0}, {0.0})
+    plan = make_plan(Composer.open(), SweepSettings(), ["rollout.top_p=0.5,0.9"])
+    assert {plan.spec(point).eval.top_p for point in plan.grid.values()} == {1.0}
 
 
 def test_a_shared_storage_gets_no_message_that_could_quote_a_row(bare_lab):

@@ -236,6 +236,15 @@ def test_keys_are_tuned_in_turn_where_they_have_an_effect_and_an_edge_is_named(b
     assert folder.read_spec().train.lr == 3e-5
 
 
+def test_a_sweep_that_tuned_on_one_seed_goes_on_unless_its_command_says_otherwise(bare_lab):
+    sweep = ("-m", "train.steps=2", *TUNED[2:], "hydra.sweeper.tune_runs=2")
+    sweep += ('+hydra.sweeper.compare.a="head=fused"',)
+    bare_lab.run(*sweep, "hydra.sweeper.tune_seeds=1")
+    assert (bare_lab.run(*sweep).code, len(bare_lab.starts())) == (0, 3)
+    out = bare_lab.run(*sweep, "hydra.sweeper.tune_seeds=2", "hydra.sweeper.untuned=[a]").out
+    assert ("tune_seeds: 1 became 2" in out, "untuned: [] became ['a']" in out) == (True, True)
+
+
 def test_a_setting_whose_tuning_runs_all_fail_fails_as_it_would_untuned(bare_lab):
     done = bare_lab.run(*TUNED, "budget.host_gib=1")
     (trial,) = bare_lab.sweep().trials

@@ -33,8 +33,8 @@ class Analysis:
         self.section, self.design = section, design
         self.measures = measures_of(section, objectives, noise, design)
         self.reward = self.measures.get(REWARD)
-        self._asked = [name for name in map(canonical, objectives) if name in self.measures]
-        names = self._asked or (_USUAL_AIMS if section.trains else [REWARD])
+        self.asked = [name for name in map(canonical, objectives) if name in self.measures]
+        names = self.asked or (_USUAL_AIMS if section.trains else [REWARD])
         self.aims = [measure for measure in self.measures.values() if measure.name in names]
         self.groups = self._comparable()
         self.beaten: dict[Setting, Setting] = {}  # each with the setting that replaces it
@@ -74,7 +74,7 @@ class Analysis:
                 return True
             pairs = [(s, None) for s in known] if measure.noise is None else []
             ends = [(known[0], known[-1])] if known else []
-            return any(measure.verdict(*pair) is not Verdict.UNKNOWN for pair in (*pairs, *ends))
+            return any(measure.verdict(*pair).side for pair in (*pairs, *ends))
 
         return [m for m in self.measures.values() if any(differs(m, g) for g in self.groups)]
 
@@ -92,10 +92,9 @@ class Analysis:
         """The settings that may be recommended, by their work and by how they were scored.
 
         Within a group they are in the order that breaks ties: the more exact, then the best as
-        measured in an objective that only seeds can judge, then the nearer to the defaults.
+        measured in an aim that only seeds can judge, then the nearer to the defaults.
         """
         by_work = any(describe(measure.name).unit in ("MiB", "s") for measure in self.aims)
-        unsure = [m for m in self.aims if m.noise is None and (self._asked or not by_work)]
         groups = defaultdict(list)
         for setting in self.section.feasible:
             if not setting.is_control:
@@ -103,7 +102,7 @@ class Analysis:
                 groups[by_work and str(setting.trial.work), scoring].append(setting)
 
         def place(setting: Setting) -> tuple[int, list[float], int]:
-            scores = [-m.sign * setting.metrics.get(m.name, 0) for m in unsure]
+            scores = [-measure.merit(setting) for measure in self.aims if measure.noise is None]
             return len(setting.lossy), scores, knobs.departures(setting.values)
 
         return [sorted(group, key=place) for group in groups.values()]
@@ -115,9 +114,9 @@ class Analysis:
         places = {setting: place for place, setting in enumerate(group)}
 
         def replaces(one: Setting, other: Setting) -> bool:
-            if any(m.verdict(one, other) is Verdict.WORSE for m in reversed(self.aims)):
+            if any(self._lead(m, one, other) < 0 for m in reversed(self.aims)):
                 return False
-            if any(m.may_be_worse(one, other) for m in self.aims) or self._risks(one, other):
+            if self._risks(one, other):
                 return False
             return places[one] < places[other] or bool(self.gains(one, other))
 
@@ -129,24 +128,33 @@ class Analysis:
             group = [s for s in group if s is not winner and s not in beaten]
         return beaten
 
+    def _lead(self, measure: Measure, one: Setting, other: Setting) -> int:
+        """By the verdict. Where seeds are too few for one, an objective goes by its measured value.
+        A setting that lacks a metric trails those that have it."""
+        if lead := (measure.name in one.metrics) - (measure.name in other.metrics):
+            return lead
+        verdict = measure.verdict(one, other)
+        if verdict is Verdict.TOO_FEW and measure.name in self.asked:
+            mine, theirs = measure.merit(one), measure.merit(other)
+            return (mine > theirs) - (mine < theirs)
+        return verdict.side
+
     def _risks(self, one: Setting, other: Setting) -> bool:
-        """Whether it gives up more of the update than the other, without a gain in reward."""
-        is_better = self.reward and self.reward.verdict(one, other) is Verdict.BETTER
-        return one.lossy.items() > other.lossy.items() and not is_better
+        """Whether to keep the other beside it, although no verdict between the two says so."""
+        if self.reward and self.reward.verdict(one, other) is Verdict.BETTER:
+            return False
+        mine, theirs = one.lossy.items(), other.lossy.items()
+        return mine > theirs or any(
+            (m.verdict(one) is Verdict.WORSE and m.verdict(other) is not Verdict.WORSE)
+            or (not mine <= theirs and m.merit(one) < m.merit(other))
+            for m in self.aims
+            if m.noise is None
+        )
 
     def _is_preferred(self, one: Setting, other: Setting) -> bool:
-        """Where both fit. The first of the aims in which they differ decides."""
-        if self._risks(one, other):
-            return False
-        is_worse = self.reward and self.reward.verdict(one) is Verdict.WORSE
-        if self._risks(other, one) and not is_worse:
-            return True
-        for measure in self.aims:
-            if (verdict := measure.verdict(one, other)) is not Verdict.UNKNOWN:
-                return verdict is Verdict.BETTER
-            if measure.may_be_worse(one, other) or measure.may_be_worse(other, one):
-                return measure.may_be_worse(other, one)
-        return False
+        """Where both fit. The safer, or else the first of the aims in which they differ decides."""
+        leads = filter(None, (self._lead(measure, one, other) for measure in self.aims))
+        return not self._risks(one, other) and (self._risks(other, one) or next(leads, 0) > 0)
 
 
 def analyses(sources: Sources, noise: Noise) -> list[Analysis]:

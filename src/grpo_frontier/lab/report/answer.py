@@ -1,6 +1,5 @@
 """The answer in words, for the page and for the terminal."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import ERRORS, MEMORY, TIME, Measure, Verdict
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital, count, listed, signed, some
-from grpo_frontier.lab.results.comparison import BASELINE, REWARD, Difference
+from grpo_frontier.lab.results.comparison import AT_THE_END, BASELINE, REWARD, Difference
 
 NOT_MEASURED, OFFERED = "not measured", "Fits, but is lossy"
 START = "reward/eval_before"
@@ -53,16 +52,10 @@ def against_baseline(analysis: Analysis, measure: Measure | None, setting: Setti
         return [NOT_MEASURED] if is_unmeasured else []
     if (found := measure.differences[setting]) is BASELINE:
         return ["baseline"]
-    verdict, last = measure.verdict(setting), found.last
-    said = [signed(last), verdict.value if last.margin < math.inf else "too few seeds to tell"]
-    if verdict is not Verdict.UNKNOWN and not Difference(last).side(BASELINE):
-        said[1] += " over the curve"
-    if found.curve and (last.margin < math.inf or verdict is not Verdict.UNKNOWN):
+    said = [signed(found.last), measure.verdict(setting).value + _evidence(found)]
+    if found.curve and measure.verdict(setting) is not Verdict.TOO_FEW:
         said.append(f"curve {signed(found.curve)}")
-    if last.outliers:
-        far = listed(f"{gap:+.2g}".replace("-", "−") for gap in last.outliers)
-        said.append(f"without {count(len(last.outliers), 'outlying seed')}, at {far}")
-    return said
+    return [*said, f"with {_outliers(found)}"] if found.outliers else said
 
 
 def errors(analysis: Analysis, setting: Setting) -> list[str]:
@@ -96,6 +89,15 @@ def unmeasured(analysis: Analysis) -> list[Setting]:
 def warnings(analysis: Analysis) -> Iterator[str]:
     """What comes before any advice, or takes its place."""
     section, reward = analysis.section, analysis.reward
+    bases = set(reward.baselines.values()) if reward else set()
+    for base in (s for s in section.settings if s in bases or s.is_named_baseline):
+        if section.finished and not base.finished:
+            seeds = count(len(base.finished_runs), "seed")
+            then = f"on the {seeds} that it finished" if base in bases else "with no other"
+            yield (
+                f"The baseline {base.briefly} did not finish ({clean(base.trial.status)}), "
+                f"so rewards are compared {then}."
+            )
     if section.offered and not section.feasible:
         yield "No exact setting fits. A lossy one does, but it changes the update, so you choose."
     elif all(setting.trial.status == "oom" for setting in section.settings):
@@ -105,7 +107,7 @@ def warnings(analysis: Analysis) -> Iterator[str]:
     elif not section.feasible:
         yield "No setting met the constraints."
     controls = (setting for setting in section.finished if setting.is_control)
-    if reward and any(reward.verdict(setting) is not Verdict.UNKNOWN for setting in controls):
+    if reward and any(reward.verdict(setting).side for setting in controls):
         yield "The control differs from the baseline, which it repeats. Distrust these intervals."
 
 
@@ -120,11 +122,19 @@ def sentences(analysis: Analysis) -> Iterator[str]:
     if section.work_keys and analysis.groups[1:]:
         keys = listed(section.work_keys)
         yield f"Settings that differ in {keys} do unequal work, so each amount has its own answer."
-    for measure in analysis.measures.values():
+    for measure in (m for m in analysis.measures.values() if m.noise is None):
         for base in list(dict.fromkeys(measure.baselines.values()))[:2]:
             yield from _verdicts(analysis, measure, base)
+        pairs = ((group[0], setting) for group in analysis.groups for setting in group[1:])
+        if measure.name in analysis.asked and any(
+            measure.verdict(*pair) is Verdict.TOO_FEW for pair in pairs
+        ):
+            yield f"Without an interval, {measure.title} ranks as measured, which may be luck."
     if lossy := unmeasured(analysis):
-        yield f"The cost in reward of the lossy {_names(lossy)} was {NOT_MEASURED}."
+        yield (
+            f"The cost in reward of the lossy {_names(lossy)} was {NOT_MEASURED}. "
+            "-cn accuracy shows how to measure it."
+        )
     if edged := [setting for setting in section.finished if setting.at_edge]:
         keys = listed(clean(key) for setting in edged for key in setting.at_edge)
         yield f"The best {keys} of {_names(edged)} lies at the edge of what was tried."
@@ -145,8 +155,6 @@ def say_answer(analysis: Analysis, name_hardware: bool) -> None:
         say(warning, "bold red")
     for sentence in sentences(analysis):
         say(sentence)
-    if unmeasured(analysis):
-        say("The report gives the command that measures it.")
     found = cards(analysis)
     for card in found[:_MOST_IN_THE_TERMINAL]:
         say(f"\n{card.title}: {card.setting.name} ({card.setting.exactness})", "bold green")
@@ -175,36 +183,48 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
     others = [s for s, own in measure.baselines.items() if own is base and s is not base]
     if not others:
         return
-    last = {setting: measure.differences[setting].last for setting in others}
-    others.sort(key=lambda setting: measure.sign * last[setting].gap)
+    found = measure.differences
+    others.sort(key=measure.merit)
+    by_verdict = {v: [s for s in others if measure.verdict(s) is v] for v in Verdict}
     before = base.metrics.get(START) if measure is analysis.reward else None
     start = "" if before is None else f", from {format_metric(START, before)} before training"
     yield f"The baseline is {base.briefly}. Its {measure.title} is {measure.show(base)}{start}."
     for verdict in (Verdict.WORSE, Verdict.BETTER):
-        if found := [setting for setting in others if measure.verdict(setting) is verdict]:
-            sizes = [against_baseline(analysis, measure, setting) for setting in found]
-            sized = [
-                f"{s.briefly} ({said[2] if 'curve' in said[1] else said[0]})"
-                for s, said in zip(found, sizes, strict=True)
-            ]
+        if sized := [f"{s.briefly} ({_size(found[s])})" for s in by_verdict[verdict]]:
             yield f"{capital(verdict.value)} than the baseline: {some(sized)}."
-    level = [setting for setting in others if measure.verdict(setting) is Verdict.UNKNOWN]
-    if lone := [setting for setting in level if last[setting].margin == math.inf]:
+    if lone := by_verdict[Verdict.TOO_FEW]:
         more = "resolution=0.05" if measure is analysis.reward else "seeds"
         yield f"Too few seeds to tell {_names(lone)} from it. In a grid, add hydra.sweeper.{more}."
-    losses = {s: last[s].margin - measure.sign * last[s].gap for s in level if s not in lone}
-    if losses := {setting: loss for setting, loss in losses.items() if not setting.is_control}:
+    level = {setting: found[setting].last for setting in by_verdict[Verdict.UNKNOWN]}
+    if losses := {s: i.margin - measure.sign * i.gap for s, i in level.items() if not s.is_control}:
         worst = max(losses, key=lambda setting: losses[setting])
         which = f", with {worst.briefly}" if len(losses) > 1 else ""
         yield (
             f"Not known to differ from it: {_names(list(losses))}. "
             f"A loss of up to {losses[worst]:.2g} is possible{which}."
         )
-    for control in (s for s in level if s.is_control and s not in lone):
-        yield f"The control, the baseline on other seeds, finds nothing ({signed(last[control])})."
-    wide = [s for s in others if last[s].margin > s.resolution and not s.is_control]
-    if wide := [setting for setting in wide if measure.verdict(setting) is not Verdict.WORSE]:
+    if far := [f"{s.briefly} has {_outliers(found[s])}" for s in others if found[s].outliers]:
+        yield f"{some(far)}. Every seed counts in the mean."
+    for control in (setting for setting in level if setting.is_control):
+        yield f"The control, the baseline on other seeds, finds nothing ({signed(level[control])})."
+    if wide := [s for s in others if not (s.is_control or found[s].is_settled(s.resolution))]:
         yield f"Not yet known to ± {wide[0].resolution:g}: {_names(wide)}."
+
+
+def _evidence(found: Difference) -> str:
+    """The words for what shows a difference, where the last point alone does not."""
+    name = found.shortfall(BASELINE) or BASELINE.shortfall(found) or AT_THE_END
+    return "" if name == AT_THE_END else f" {name}"
+
+
+def _size(found: Difference) -> str:
+    evidence = _evidence(found)
+    return signed(found.intervals.get(evidence.strip()) or found.last) + evidence
+
+
+def _outliers(found: Difference) -> str:
+    far = listed(f"{gap:+.2g}".replace("-", "−") for gap in found.outliers)
+    return f"{count(len(found.outliers), 'outlying seed')} of {len(found.by_seed)}, at {far}"
 
 
 def _names(settings: Sequence[Setting]) -> str:

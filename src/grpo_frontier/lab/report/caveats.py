@@ -84,12 +84,13 @@ def of_section(analysis: Analysis) -> Iterator[str]:
         s.exceeds(name, ERROR.floor) for s in random for name in (GRADIENT_ERROR, ENTROPY_ERROR)
     ):
         yield "The weights are random, and on those top-k looks far worse than it is."
-    temperatures = {spec.rollout.temperature for spec in specs if spec.eval.temperature is None}
-    if len(temperatures) > 1 and REWARD in analysis.measures:
-        yield (
-            "Each setting was scored at its own rollout.temperature, which alone moves reward. "
-            "Set eval.temperature to score them alike."
-        )
+    for key in ("temperature", "top_p") if REWARD in analysis.measures else ():
+        follow = (s for s in specs if getattr(s.eval, key) is None and s.eval.temperature != 0)
+        if len({getattr(spec.rollout, key) for spec in follow}) > 1:
+            yield (
+                f"Each setting was scored at its own rollout.{key}, which alone moves reward. "
+                f"Set eval.{key} to score them alike."
+            )
     only_logged = not any(spec.algo.trains_on_entropy for spec in specs)
     if "entropy" in section.keys and REWARD in analysis.measures and only_logged:
         yield (

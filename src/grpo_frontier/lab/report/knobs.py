@@ -23,6 +23,7 @@ _SCORING = (
     *("task", "task.dataset", "task.subset", "task.path", "task.eval_path", "task.eval_split"),
     *("task.eval_size", "task.rewards", "task.reward_weights", "eval.temperature"),
     *("task.split", "task.answer_column", "task.require_finished", "task.free_tokens"),
+    "eval.top_p",
 )
 _LONGEST_IN_A_LABEL = 24
 _NICKNAMES = {
@@ -50,6 +51,15 @@ def defaults() -> Knobs:
 def departures(values: Knobs) -> int:
     """How many keys are not at their default."""
     return sum(value != defaults().get(key) for key, value in values.items())
+
+
+def as_baseline(spec: RunSpec, is_first: bool) -> tuple[int, ...]:
+    """The lowest is the baseline: the first named setting, or else exact and near the defaults."""
+    return not is_first, bool(spec.lossy()), departures(values_of(spec))
+
+
+def can_learn(spec: RunSpec) -> bool:
+    return bool(spec.train.lr) and spec.task.name != "synthetic"
 
 
 def scoring(values: Knobs) -> tuple[Value, ...]:

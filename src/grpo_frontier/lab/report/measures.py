@@ -1,5 +1,7 @@
 """The metrics that settings are compared by, and the one comparison that everything rests on."""
 
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -29,6 +31,11 @@ class Verdict(Enum):
     BETTER = "better"
     WORSE = "worse"
     UNKNOWN = "not known to differ"
+    TOO_FEW = "too few seeds to tell"
+
+    @property
+    def side(self) -> int:
+        return (self is Verdict.BETTER) - (self is Verdict.WORSE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,36 +52,39 @@ class Measure:
 
     def verdict(self, setting: Setting, other: Setting | None = None) -> Verdict:
         """How a setting compares with another, or else with its baseline."""
-        other, side = other or self.baselines.get(setting, setting), 0
-        if not (self.can_compare(setting) and self.can_compare(other)):
-            return Verdict.UNKNOWN
-        if self.noise is not None:
+        base = self.baselines.get(setting)
+        other = other or base or setting
+        if self.noise is None:
+            if not (base and base is self.baselines.get(other)):
+                return Verdict.TOO_FEW
+            found = self.differences[setting], self.differences[other]
+            side = found[0].side(found[1])
+            if not side and any(one.last.margin == math.inf for one in found):
+                return Verdict.TOO_FEW
+        elif self.can_compare(setting) and self.can_compare(other):
             mine, theirs = self.of(setting), self.of(other)
             limit = self.noise * min(abs(mine), abs(theirs)) + self.floor
             side = (round(mine - theirs, 12) > limit) - (round(theirs - mine, 12) > limit)
-        elif self.baselines[setting] is self.baselines[other]:
-            side = self.differences[setting].side(self.differences[other])
+        else:
+            side = 0
         return (Verdict.UNKNOWN, Verdict.BETTER, Verdict.WORSE)[self.sign * side]
 
-    def may_be_worse(self, setting: Setting, other: Setting) -> bool:
-        """Whether there is a reason to fear it, although no verdict says so: its metric was not
-        measured, or it trails by more than the luck of the held-out prompts explains."""
-        if self.name not in setting.metrics or self.name not in other.metrics:
-            return self.name in other.metrics
-        if self.noise is not None or self.verdict(setting, other) is Verdict.BETTER:
-            return False
-        if self.verdict(setting) is Verdict.WORSE and self.verdict(other) is not Verdict.WORSE:
-            return True
-        lead = self.differences[other].last.gap - self.differences[setting].last.gap
-        return self.sign * lead > 2 * self.scores[other].prompt_error
+    def merit(self, setting: Setting) -> float:
+        """As measured, and so no verdict. More is better, and means are over the same seeds."""
+        if base := self.baselines.get(setting):
+            return round(self.sign * (self.of(base) + self.differences[setting].last.gap), 12)
+        return self.sign * self.of(setting) if self.name in setting.metrics else -math.inf
 
     def of(self, setting: Setting) -> float:
-        return setting.metrics[self.name]
+        if self.name in setting.metrics:
+            return setting.metrics[self.name]
+        return statistics.fmean(self.scores[setting].last.values())  # a baseline that failed
 
     def show(self, setting: Setting) -> str:
         value, unit = self.of(setting), metrics.describe(self.name).unit
         text = f"< {self.floor:g}" if abs(value) < self.floor else format_metric(self.name, value)
-        return text + " nats" * (unit == "nats") + "*" * (not self.can_compare(setting))
+        is_doubtful = self.name in setting.metrics and not self.can_compare(setting)
+        return text + " nats" * (unit == "nats") + "*" * is_doubtful
 
     def can_compare(self, setting: Setting) -> bool:
         is_doubtful = setting.time_doubt and metrics.describe(self.name).quantity is metrics.TIME
@@ -107,13 +117,22 @@ def measures_of(
 
 
 def _with_differences(measure: Measure, section: Section, design: Design) -> Measure:
-    """Settings that are scored alike share a baseline."""
-    scored_alike, scores = defaultdict(list), {}
-    for setting in sorted(section.having(measure.name), key=lambda s: s.as_baseline):
-        scored_alike[setting.scoring].append(setting)
-        runs = [(run.spec.seed, run.result.summary) for run in setting.runs]
-        scores[setting] = Scores.of(measure.name, setting.spec, runs)
-    baselines = {setting: group[0] for group in scored_alike.values() for setting in group}
+    """Settings that train as much and are scored alike share a baseline. One that failed is
+    compared on the seeds that it finished, and no other takes the place of one that a sweep named.
+    """
+    alike, scores = defaultdict(list), {}
+    for one in sorted(section.settings, key=lambda setting: setting.as_baseline):
+        runs = [(run.spec.seed, run.result.summary) for run in one.finished_runs]
+        if runs and all(measure.name in summary for _, summary in runs):
+            scores[one] = Scores.of(measure.name, one.spec, runs, one.trial.steps)
+        if one in scores or one.is_named_baseline:
+            alike[one.scoring, section.trains and str(one.trial.work)].append(one)
+    baselines = {
+        one: base
+        for base, *others in alike.values()
+        for one in (base, *(other for other in others if other.finished))
+        if base in scores
+    }
     differences = {
         one: BASELINE if one is base else comparison.difference(scores[one], scores[base], design)
         for one, base in baselines.items()

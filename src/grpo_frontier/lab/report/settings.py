@@ -29,7 +29,7 @@ class Setting:
     knobs: Knobs  # of those that vary
     name: str
     label: str
-    runs: list[Run]  # those that count: all that finished, or else the one that failed
+    runs: list[Run]  # those that count: all that finished, and then the one that failed, if any
     trial: Trial  # their outcome, judged as a sweep judges it
 
     @property
@@ -87,7 +87,11 @@ class Setting:
 
     @property
     def can_learn(self) -> bool:
-        return bool(self.spec.train.lr) and self.spec.task.name != "synthetic"
+        return knobs.can_learn(self.spec)
+
+    @cached_property
+    def finished_runs(self) -> list[Run]:
+        return [run for run in self.runs if run.result.status == "ok"]
 
     @cached_property
     def scoring(self) -> tuple[Value, ...]:
@@ -116,10 +120,13 @@ class Setting:
         return min(filter(None, asked), default=math.inf)
 
     @property
+    def is_named_baseline(self) -> bool:
+        return any(run.is_named_baseline for run in self.runs)
+
+    @property
     def as_baseline(self) -> tuple[int, ...]:
-        """The lowest is the baseline: first in its sweep, or else exact and near the defaults."""
         is_first = any(run.is_listed_first for run in self.runs)
-        return self.is_control, not is_first, bool(self.lossy), knobs.departures(self.values)
+        return not self.is_named_baseline, self.is_control, *knobs.as_baseline(self.spec, is_first)
 
     def exceeds(self, metric: str, value: float) -> bool:
         return self.metrics.get(metric, value) > value
@@ -286,12 +293,14 @@ def _alike_but_for_the_seed(runs: list[Run]) -> list[tuple[Knobs, list[Run]]]:
 
 
 def _counted(runs: list[Run]) -> list[Run]:
-    """Running out of memory on one seed is a result. A crash beside a finished run is not, unless
-    it ended a sweep's trial: the sweep does not rank that setting, and neither does its page."""
+    """A seed that failed counts against its setting, unless it only crashed and has since finished.
+    A single run that is under way, or was stopped, has not failed."""
+    # A sweep copies the runs that it takes over from another, and those count once.
+    finished = (run for run in runs if run.result.status == "ok")
+    once = {(r.spec.seed, str(r.result.summary)) if r.trial else r.path: r for r in finished}
+    seeds = {run.spec.seed for run in once.values()}
     failed = [run for run in runs if run.result.status != "ok"]
     stopped = [run for run in failed if run.result.status in MEASURED]
-    ended = [run.trial for run in failed if run.trial]
-    finished = [run for run in runs if run.result.status == "ok" and run.trial not in ended]
-    # A sweep copies the runs that it takes over from another, and those count once.
-    once = {(r.spec.seed, str(r.result.summary)) if r.trial else r.path: r for r in finished}
-    return stopped[-1:] or list(once.values()) or failed[-1:]
+    unmade = [run for run in failed if run.spec.seed not in seeds]
+    lost = [run for run in unmade if run.trial or run.result.status == "crashed" or not once]
+    return [*once.values(), *(stopped or lost)[-1:]]

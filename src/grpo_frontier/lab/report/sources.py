@@ -11,7 +11,7 @@ from typing import cast
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
-from grpo_frontier.lab.results.comparison import with_curve
+from grpo_frontier.lab.results.comparison import REWARD, with_curve
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import shareable_result
@@ -46,9 +46,12 @@ class Run:
         return bool(self.sweep and self.trial and self.sweep.control) and self._setting == CONTROL
 
     @property
+    def is_named_baseline(self) -> bool:
+        named = self.sweep and self.sweep.baseline
+        return bool(named and self.trial and self.trial.key == named)
+
+    @property
     def is_listed_first(self) -> bool:
-        if self.sweep and self.trial and self.sweep.baseline:
-            return self.trial.key == self.sweep.baseline
         names = self.sweep.space.get("setting", "") if self.sweep else ""
         return f"{names},".startswith(f"{literal(self._setting)},")
 
@@ -160,7 +163,7 @@ def add_trials(sources: Sources, record: SweepRecord, folder: Path) -> None:
                     runs.append(_run(path))
         else:
             with _noting_damage(sources, paths[0]):
-                runs = _as_recorded(trial, paths)
+                runs = _as_recorded(trial, paths, record.seeds)
                 sources.elsewhere.append(trial)
         for run in runs:
             if record.sampler == "fit":
@@ -172,14 +175,18 @@ def add_trials(sources: Sources, record: SweepRecord, folder: Path) -> None:
     sources.sweeps.append(record)
 
 
-def _as_recorded(trial: Trial, paths: list[Path]) -> list[Run]:
+def _as_recorded(trial: Trial, paths: list[Path], usual_seeds: list[int]) -> list[Run]:
     """From `sweep.json` alone, for a trial whose folders are on another machine, or gone."""
     spec, runs = Composer.open().spec(trial.overrides), []
-    by_seed = trial.summaries if trial.status == "ok" else []
-    for path, (seed, summary) in zip(paths, by_seed or [(spec.seed, trial.summary)], strict=False):
+    if not trial.seeds and REWARD in trial.by_seed:  # older records kept only the sweep's
+        trial = replace(trial, seeds=usual_seeds[: len(paths)])
+    ends = [("ok", seed, summary) for seed, summary in trial.summaries]
+    if trial.status != "ok" or not ends:
+        ends.append((trial.status, [spec.seed, *trial.seeds][-1], trial.summary))
+    for path, (status, seed, summary) in zip(paths, ends, strict=False):
         own = spec.with_values({"seed": seed})
-        result = RunResult(cast(Status, trial.status), own.to_dict(), _numbers(summary))
-        effective = {"shared_device": trial.shared_device}
+        result = RunResult(cast(Status, status), own.to_dict(), _numbers(summary))
+        effective = {"shared_device": trial.shared_device, "train.steps": trial.steps}
         result = replace(result, phase=trial.phase, hardware=trial.hardware, effective=effective)
         runs.append(Run(path, own, result, trial.overrides, own.budget))
     return runs

@@ -79,7 +79,7 @@ def _measured(analysis: Analysis, measure: Measure, setting: Setting) -> Cell:
         lines.append(f"in {tightest_phase(setting.trial)}")
     elif measure.name == REWARD:
         lines.append(count(len(setting.seeds), "seed"))
-        theirs = measure.scores[measure.baselines[setting]].last
+        theirs = measure.scores[measure.baselines.get(setting, setting)].last
         if set(setting.seeds) < theirs.keys():  # its mean is not to be held against the baseline's
             same = statistics.fmean(theirs[seed] for seed in setting.seeds)
             lines.append(f"baseline on these: {format_metric(REWARD, same)}")
@@ -137,10 +137,11 @@ def runs_csv(analyses: Sequence[Analysis]) -> bytes:
 
 def _reward_columns(reward: Measure | None, setting: Setting) -> Row:
     row: Row = dict.fromkeys(["reward_baseline", "reward_difference", "reward_margin"])
-    row |= dict.fromkeys(["curve_difference", "curve_margin", "reward_verdict"])
+    row |= dict.fromkeys(["curve_difference", "curve_margin", "reward_verdict", "reward_outliers"])
     if reward and (found := reward.differences.get(setting)):
         row["reward_baseline"] = (base := reward.baselines[setting]).number
         row["reward_verdict"] = None if setting is base else reward.verdict(setting).value
+        row["reward_outliers"] = len(found.outliers)
         for name, interval in ("reward", found.last), ("curve", found.curve):
             if interval:
                 row[f"{name}_difference"] = interval.gap

@@ -140,7 +140,9 @@ def design_of(specs: Sequence[RunSpec], count: int, aims: Iterable[str], looks: 
     """For `count` settings like these. Each but the baseline has an interval for its last point,
     one for its curve, and one for each other objective that only seeds can judge."""
     judged = {REWARD, *(canonical(aim) for aim in aims if describe(aim).quantity.noise is None)}
-    has_curve = any(0 < s.eval.every < (math.inf if s.train.epochs else s.train.steps) for s in specs)
+    has_curve = any(
+        0 < s.eval.every < (math.inf if s.train.epochs else s.train.steps) for s in specs
+    )
     return Design(max(1, count - 1) * (len(judged) + has_curve), looks)
 
 

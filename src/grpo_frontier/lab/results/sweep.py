@@ -46,6 +46,7 @@ class Trial:
     slower_kernels: list[str] = field(default_factory=list)  # than its device's fastest
     chosen: dict[str, Any] | None = None  # by preset=auto
     seeds: list[int] = field(default_factory=list)  # in the order of `runs` and `by_seed`
+    steps: int | None = None  # that train.epochs came to
 
     @property
     def feasible(self) -> bool:
@@ -58,10 +59,12 @@ class Trial:
 
     @property
     def summaries(self) -> list[tuple[int, dict[str, float]]]:
-        """Each seed, with its own values where they were kept, and otherwise the means."""
+        """Each seed that finished, with its own values where they were kept, or else the means."""
+        kept = map(len, self.by_seed.values())
         return [
             (seed, self.summary | {name: values[place] for name, values in self.by_seed.items()})
-            for place, seed in enumerate(self.seeds)
+            for place, seed in enumerate(self.seeds[: min(kept, default=None)])
+            if self.status == "ok" or (self.by_seed and place < len(self.seeds) - 1)
         ]
 
     @property
@@ -108,6 +111,7 @@ class SweepRecord:
     resolution: float | None = None
     max_seeds: int | None = None  # with a resolution, for one setting
     baseline: str | None = None  # with a resolution, the key of the trial that it compared with
+    untuned: list[str] = field(default_factory=list)  # named settings that keep their own values
 
     @property
     def looks(self) -> range:

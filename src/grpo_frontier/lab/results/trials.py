@@ -24,10 +24,10 @@ def judged(
 ) -> Trial:
     """The trial with the outcome of its runs, of which only the last can have failed."""
     last = results[-1]
-    counted = results if last.status == "ok" else [last]
-    names = [name for name in last.summary if all(name in item.summary for item in counted)]
-    values = {name: [result.summary[name] for result in counted] for name in names}
+    finished = results if last.status == "ok" else results[:-1]
+    values = _in_all(results if last.status == "ok" else [last])
     summary = {name: statistics.fmean(metrics) for name, metrics in values.items()}
+    by_seed = _in_all(finished) if finished else {}
     broken = []
     if last.status == "ok":
         needed = dict.fromkeys([*objectives, *(constraint.metric for constraint in constraints)])
@@ -41,7 +41,8 @@ def judged(
         trial,
         status=last.status,
         summary=summary,
-        by_seed={name: values[name] for name in (*objectives, REWARD, CURVE) if name in values},
+        by_seed={name: by_seed[name] for name in (*objectives, REWARD, CURVE) if name in by_seed},
+        steps=results[0].effective.get("train.steps"),
         broken=broken,
         phase=last.phase,
         message=last.message,
@@ -50,6 +51,11 @@ def judged(
         shared_device=any(result.effective.get("shared_device") for result in results),
         slower_kernels=slower_kernels(results),
     )
+
+
+def _in_all(results: Sequence[RunResult]) -> dict[str, list[float]]:
+    names = [name for name in results[-1].summary if all(name in r.summary for r in results)]
+    return {name: [result.summary[name] for result in results] for name in names}
 
 
 def excesses(trial: Trial, constraints: Sequence[Constraint]) -> dict[str, float]:

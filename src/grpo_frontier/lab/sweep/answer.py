@@ -53,7 +53,7 @@ def show(
     elif record.sampler != "fit":
         for analysis in analysed:
             say_answer(analysis, len(analysed) > 1)
-        if not analysed:
+        if not any(trial.runs for trial in record.trials):
             say("No run finished.", "bold red")
     elif best := next((trial for trial in record.trials if trial.frontier), None):
         show_fastest(record, best)

@@ -156,7 +156,8 @@ def _changes(old: SweepRecord, new: SweepRecord) -> list[str]:
         before, after = old.space.get(key, "not swept"), new.space.get(key, "not swept")
         if before != after:
             changes.append(f"{key} was {before} and is now {after}")
-    tuning, seeds = ("tune", "tune_runs", "tune_seeds"), ("seeds", "resolution", "max_seeds")
+    seeds = "seeds", "resolution", "max_seeds", "control"
+    tuning = "tune", "tune_runs", "tune_seeds", "untuned"
     for name in ("sampler", "objectives", "constraints", *seeds, *tuning):
         if getattr(old, name) != getattr(new, name):
             changes.append(f"{name}: {getattr(old, name)} became {getattr(new, name)}")

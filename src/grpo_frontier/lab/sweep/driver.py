@@ -2,7 +2,7 @@
 
 import difflib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -28,12 +28,12 @@ from grpo_frontier.lab.sweep.archive import Archive, is_unfinished
 from grpo_frontier.lab.sweep.fit.answer import no_gpu_measured
 from grpo_frontier.lab.sweep.fit.plan import FitPlan
 from grpo_frontier.lab.sweep.launchers import Dispatcher
-from grpo_frontier.lab.sweep.naming import first_record
+from grpo_frontier.lab.sweep.naming import as_begun, first_record
+from grpo_frontier.lab.sweep.plan import current
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.predictions import TrialPredictions
-from grpo_frontier.lab.sweep.resolution import standing
 from grpo_frontier.lab.sweep.running import RunningTrial, SweepContext
-from grpo_frontier.lab.sweep.search import Search, current
+from grpo_frontier.lab.sweep.search import Search
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.storage import Database
 from grpo_frontier.lab.sweep.study import Study
@@ -43,6 +43,7 @@ from grpo_frontier.lab.tracking.trackers import require
 from grpo_frontier.records import RunFolder
 
 _ASK_AGAIN_S = 1  # while the only trials left are in hand
+_COMPARING_SHARE = 0.02  # of a sweep's time, at most, goes into keeping its frontier up to date
 _STOPPING = "Stopping. Each run saves its last whole step; a second Ctrl-C kills it."
 
 
@@ -50,7 +51,8 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     """The exit code is 0 if at least one setting ran and met the constraints."""
     settings = SweepSettings.from_dict(plain_data(config.hydra.sweeper))
     composer = Composer(context.config_loader, config.hydra.job.config_name)
-    plan, signals = make_plan(composer, settings, arguments), interrupt.Interrupt()
+    plan = as_begun(make_plan(composer, settings, arguments), config.hydra.overrides.hydra)
+    signals = interrupt.Interrupt()
     require(report_to := composer.values(plan.fixed)["report_to"])
     dispatcher = Dispatcher(context, config, settings.parallel, signals)
     archive = Archive(plan.output_dir, first_record(plan))
@@ -68,7 +70,7 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
                     status = _Sweep(sweep, predictions).run(forecast)
             finally:
                 archive.save(archive.record.trials, status)
-            analysed = _compared(archive)
+            analysed = _compared(archive, terminal.note)
             has_runs = any(trial.runs for trial in archive.record.trials)
             page = _report(archive.path) if has_runs and status != "interrupted" else None
             tracker.finish(archive.path)  # after the report, which it attaches to the parent run
@@ -79,11 +81,15 @@ def run_sweep(context: HydraContext, config: DictConfig, arguments: Sequence[str
     return Outcome(code, asdict(archive.record) | {"folder": str(archive.path.absolute())})
 
 
-def _compared(archive: Archive) -> list[Analysis]:
+def _compared(archive: Archive, note: Callable[[str], None]) -> list[Analysis]:
     """Mark the frontier in the record, by the comparison that the report makes."""
     found, record = Sources(), archive.record
-    add_trials(found, record, archive.path)
-    analysed = analyses(found, Noise())
+    try:
+        add_trials(found, record, archive.path)
+        analysed = analyses(found, Noise())
+    except Exception as error:  # whatever it is, it must not cost the user the runs and their table
+        note(f"The settings were not compared ({brief(error)}). The results are not affected.")
+        return []
     runs = (run for analysis in analysed for setting in analysis.frontier for run in setting.runs)
     on = {run.trial.number for run in runs if run.trial}
     archive.save([replace(t, frontier=t.number in on) for t in record.trials], record.status)
@@ -107,6 +113,7 @@ class _Sweep:
         self._search = Search(plan, sweep.study, choose)
         self._active: list[RunningTrial] = []
         self._done = 0
+        self._compare_at = 0.0
         self._durations: list[float] = []  # of the trials that this process ran
         self._workers = 0  # that those started
         self._runs_left = 0, 0  # with a resolution: those that are likely, and the most
@@ -171,12 +178,15 @@ class _Sweep:
     def _save(self) -> list[Trial]:
         study, archive = self._sweep.study, self._sweep.archive
         stored, resolution = study.trials(), self._search.resolution
-        trials = current(stored)
-        kept = [*map(study.with_message, standing(stored) if resolution else trials)]
-        archive.save(self._sweep.plan.with_choice(kept, archive.path))
+        plan, on = self._sweep.plan, {t.key for t in archive.record.trials if t.frontier}
+        kept = [
+            replace(study.with_message(trial), frontier=trial.feasible and trial.key in on)
+            for trial in current(stored, so_far=bool(resolution))
+        ]
+        archive.save(plan.with_choice(kept, archive.path) if isinstance(plan, FitPlan) else kept)
         self._done = sum(t.status != "running" for t in self._search.settled(stored).values())
         self._runs_left = resolution.runs_left(stored) if resolution else (0, 0)
-        return trials
+        return current(stored)
 
     def _seconds_left(self) -> float | None:
         if not self._sweep.plan.total or self._sweep.signals.count:
@@ -195,21 +205,18 @@ class _Sweep:
             self._workers += running.workers
             self._durations.append(time.monotonic() - running.began)
         measured = {name for other in self._save() for name in other.summary}
+        if (began := time.monotonic()) >= self._compare_at:  # so that a killed sweep has one too
+            _compared(sweep.archive, sweep.board.note_once)
+            self._compare_at = began + (time.monotonic() - began) / _COMPARING_SHARE
         if caveat := no_gpu_measured(sweep.archive.record):
             sweep.board.note_once(caveat)
         answer.announce(
             trial, self._done, sweep.plan.total, sweep.archive.record, not running.workers
         )
-        resolution = self._search.resolution
         left, (likely, most) = in_words(self._seconds_left()), self._runs_left
         if likely and not sweep.signals.count:
             time_left = f", with {left}" if left else ""
             terminal.say(f"  Likely {count(likely, 'more run')}{time_left}; at most {most}.")
-            for name in resolution.at_risk(sweep.study.trials()) if resolution else ():
-                sweep.board.note_once(
-                    f"{name} may reach hydra.sweeper.max_seeds before the resolution. A higher "
-                    "task.eval_size or eval.samples narrows each interval."
-                )
         elif left and not terminal.can_redraw():
             terminal.say(f"The sweep has {left}.")
         sweep.dispatcher.check_launcher()

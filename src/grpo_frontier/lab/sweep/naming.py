@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from grpo_frontier.lab.config import hub
@@ -10,7 +11,9 @@ from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.lab.results.labels import slug
 from grpo_frontier.lab.results.sweep import SweepRecord
+from grpo_frontier.lab.sweep.archive import Archive
 from grpo_frontier.lab.sweep.plan import PATHS, Plan
+from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.spec import distinguishing
 from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 from grpo_frontier.spec.redact import expanded
@@ -56,12 +59,23 @@ def first_record(plan: Plan) -> SweepRecord:
         tune=sweeper.tune,
         tune_runs=sweeper.tune_runs if sweeper.tune else None,
         tune_seeds=sweeper.tune_seeds if sweeper.tune else 1,
+        untuned=sweeper.untuned,
         control=sweeper.control,
         planned=plan.planned,
         resolution=sweeper.resolution,
         max_seeds=sweeper.max_seeds if sweeper.resolution else None,
         baseline=plan.baseline,
     )
+
+
+def as_begun(plan: Plan, typed: Sequence[str]) -> Plan:
+    """A stored sweep that tuned on one seed, as all once did, goes on so unless that key is set."""
+    key, sweeper = "hydra.sweeper.tune_seeds", plan.settings
+    is_set = sweeper.tune_seeds != SweepSettings.tune_seeds or any(key in text for text in typed)
+    if not sweeper.tune or is_set or plan.file_sets(key):
+        return plan
+    plans = plan, replace(plan, settings=replace(sweeper, tune_seeds=1))
+    return next((p for p in plans if Archive(plan.output_dir, first_record(p)).record.trials), plan)
 
 
 def _option_digests(plan: Plan) -> dict[str, str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
@@ -31,6 +31,17 @@ _KEEP = "train.keep_checkpoint"
 _APART = 1000  # a control's seeds from the others
 
 Settled = dict[str | None, Trial]  # by key, the trials that are done or in hand
+
+
+def current(trials: Sequence[Trial], so_far: bool = False) -> list[Trial]:
+    """For each setting that was given a worker, its latest trial. With `so_far`, its result stands
+    while it is given another seed, and it keeps the place of its first trial."""
+    latest: Settled = {}
+    for trial in (t for t in trials if t.key and t.status not in ("invalid", "duplicate")):
+        has_result = so_far and latest.get(trial.key, trial).status == "ok"
+        if not (has_result and trial.status in ("running", "interrupted")):
+            latest[trial.key] = trial
+    return sorted(latest.values(), key=lambda trial: 0 if so_far else trial.number)
 
 
 @dataclass(frozen=True)
@@ -128,8 +139,11 @@ class Plan:
     def run_spec(self, overrides: Sequence[str]) -> RunSpec:
         """Unlike a single run, a sweep's keeps no last checkpoint unless the user asks for it."""
         spec = self.composer.spec(overrides)
-        is_asked = self._file_sets_keep or any(parse(t).key_or_group == _KEEP for t in overrides)
+        is_asked = self.file_sets(_KEEP) or any(parse(t).key_or_group == _KEEP for t in overrides)
         return spec if is_asked else spec.with_values({_KEEP: False})
+
+    def file_sets(self, key: str) -> bool:
+        return self.composer.name != BASE_CONFIG and OmegaConf.select(self._file, key) is not None
 
     def key(self, point: Point) -> str:
         return identity(self.spec(point))
@@ -180,10 +194,6 @@ class Plan:
     def judged(self, trial: Trial, results: Sequence[RunResult]) -> Trial:
         return judged(trial, results, self.settings.objectives, self.constraints)
 
-    def with_choice(self, trials: Sequence[Trial], folder: Path) -> list[Trial]:
-        """A fit marks its choice. Other sweeps leave the frontier to the report's comparison."""
-        return list(trials)
-
     def stands(self, trial: Trial) -> bool:
         """Whether the trial has a result that running the command again accepts."""
         return is_measured(trial) or (trial.pruned and self.settings.prunes)
@@ -205,7 +215,6 @@ class Plan:
         return str(name), self.settings.compare[str(name)], rest
 
     @functools.cached_property
-    def _file_sets_keep(self) -> bool:
+    def _file(self) -> Container:
         name, sources = self.composer.name, self.composer.loader.get_sources()
-        files = (source.load_config(name).config for source in sources if source.is_config(name))
-        return name != BASE_CONFIG and OmegaConf.select(next(files), _KEEP) is not None
+        return next(source.load_config(name).config for source in sources if source.is_config(name))

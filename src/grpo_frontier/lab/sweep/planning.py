@@ -47,11 +47,15 @@ def make_plan(composer: Composer, settings: SweepSettings, arguments: Sequence[s
         dimensions.insert(0, named.dimension(settings.compare, composer, dimensions))
     own = itertools.chain.from_iterable(settings.compare.values())
     varied = {*(d.key for d in dimensions), *(parse(text).key_or_group for text in own)}
-    follows = usual["eval.temperature"] is None and "eval.temperature" not in varied
-    is_scored = usual["task.eval_size"] != 0 and not usual["eval.only"]
-    if "rollout.temperature" in varied and follows and is_scored:
-        # The temperature of an evaluation alone moves its reward, so all get the same.
-        fixed.append(f"eval.temperature={usual['rollout.temperature']}")
+    is_sampled = usual["task.eval_size"] != 0 and usual["eval.temperature"] != 0
+    for key in ("temperature", "top_p") if is_sampled and not usual["eval.only"] else ():
+        # How an evaluation samples alone moves its reward, so all settings get the same.
+        if (
+            f"rollout.{key}" in varied
+            and f"eval.{key}" not in varied
+            and usual[f"eval.{key}"] is None
+        ):
+            fixed.append(f"eval.{key}={usual[f'rollout.{key}']}")
     constraints = [Constraint.parse(text) for text in settings.constraints]
     plan = Plan(composer, settings, fixed, dimensions, seeds, constraints)
     plan = _with_grid(plan) if settings.sampler == "grid" else _reading(plan, _each_value(plan))
@@ -85,12 +89,12 @@ def _with_grid(plan: Plan) -> Plan:
 
 
 def _with_baseline(plan: Plan) -> Plan:
-    """The report's choice of one, and the part of the grid that `only` leaves beside it."""
+    """With its baseline, and the part of the grid that `only` leaves beside it."""
     first, only = next(iter(plan.settings.compare), None), plan.settings.only
 
-    def place(key: str) -> tuple[bool, bool, int]:
-        spec, name = plan.spec(plan.grid[key]), plan.grid[key].get(named.SETTING)
-        return name != first, bool(spec.lossy()), knobs.departures(knobs.values_of(spec))
+    def place(key: str) -> tuple[int, ...]:
+        point = plan.grid[key]
+        return knobs.as_baseline(plan.spec(point), point.get(named.SETTING) == first)
 
     baseline = min(plan.grid, key=place)
     grid = {

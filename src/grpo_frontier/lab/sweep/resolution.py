@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.results.comparison import REWARD, Difference, Scores, design_of, difference
 from grpo_frontier.lab.results.intervals import Design, Interval
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep.plan import Plan
+from grpo_frontier.lab.results.work import work_of
+from grpo_frontier.lab.sweep.plan import Plan, current
 
 Key = str | None
 
@@ -62,25 +63,18 @@ class Resolution:
 
     def wanted(self, trials: Sequence[Trial], in_the_end: bool = False) -> dict[Key, int]:
         scores: dict[Key, Scores] = {
-            key: Scores.of(REWARD, self._specs[key], trial.summaries)
+            key: Scores.of(REWARD, self._specs[key], trial.summaries, trial.steps)
             for key, trial in finished(trials).items()
             if key in self._specs and REWARD in trial.by_seed
         }
         first: dict[Key, int] = dict.fromkeys(self._specs, len(self._plan.seeds))
         return first | self._rule.seeds(scores, in_the_end)
 
-    def at_risk(self, trials: Sequence[Trial]) -> list[str]:
-        """The settings that are likely to use up their budget, by their spread so far."""
-        done, most = finished(trials), self._plan.settings.max_seeds
-        spared = (self._rule.baseline, *self._rule.controls)
-        wanted = self.wanted(trials, in_the_end=True)
-        return [done[k].name for k in done if wanted.get(k) == most and k not in spared]
-
     def runs_left(self, trials: Sequence[Trial]) -> tuple[int, int]:
         """Those that are likely, and the most that the budget allows. Neither counts tuning."""
         done, wanted = finished(trials), self.wanted(trials, in_the_end=True)
         had = {key: len(done[key].runs) if key in done else 0 for key in wanted}
-        over = {t.key for t in standing(trials) if t.status not in ("ok", "running", "interrupted")}
+        over = {t.key for t in current(trials) if t.status not in ("ok", "running", "interrupted")}
         left = [key for key in wanted if key not in over and wanted[key] > had[key]]
         most = self._plan.settings.max_seeds
         # A setting that has not run yet is taken to need what the others need on average.
@@ -96,19 +90,10 @@ def finished(trials: Sequence[Trial]) -> dict[Key, Trial]:
     return {trial.key: trial for trial in trials if trial.status == "ok"}
 
 
-def standing(trials: Sequence[Trial]) -> list[Trial]:
-    """A trial for each setting, in the order in which they began. While a setting is given another
-    seed, its result so far stands."""
-    latest: dict[Key, Trial] = {}
-    for trial in (t for t in trials if t.key and t.status not in ("invalid", "duplicate")):
-        earlier = latest.get(trial.key, replace(trial, status=""))
-        is_open = trial.status in ("running", "interrupted")
-        latest[trial.key] = earlier if is_open and earlier.status == "ok" else trial
-    return list(latest.values())
-
-
 def check(plan: Plan) -> None:
     specs = [plan.spec(point) for point in plan.grid.values()]
+    works = [work_of(spec.to_dict()) for spec in specs]
+    unequal = sorted({k for work in works for k in work if any(w.get(k) != work[k] for w in works)})
     obstacles = {
         "there is only one setting": len(specs) < 2,
         "task.eval_size=0 holds no prompt out": any(spec.task.eval_size == 0 for spec in specs),
@@ -116,6 +101,10 @@ def check(plan: Plan) -> None:
         "the settings differ in their held-out prompts or in how those are scored": (
             len({knobs.scoring(knobs.values_of(spec)) for spec in specs}) > 1
         ),
+        "no setting can learn with train.lr=0 or task=synthetic": not any(
+            map(knobs.can_learn, specs)
+        ),
+        f"the settings differ in {', '.join(unequal)}, and so do unequal work": bool(unequal),
         f"it starts with more than hydra.sweeper.max_seeds={plan.settings.max_seeds}": (
             len(plan.seeds) > plan.settings.max_seeds
         ),

@@ -18,18 +18,12 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.inputs import short_hash
 from grpo_frontier.lab.config.space import Dimension, Point, Value
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan, Settled
+from grpo_frontier.lab.sweep.plan import DEFAULT_TRIALS, Plan, Settled, current
 from grpo_frontier.lab.sweep.resolution import Resolution, finished
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.spec import limits
 
 Claim = tuple[Trial, Point]
-
-
-def current(trials: list[Trial]) -> list[Trial]:
-    """For each setting that was given a worker, its latest trial."""
-    latest = {t.key: t for t in trials if t.key and t.status not in ("invalid", "duplicate")}
-    return sorted(latest.values(), key=lambda trial: trial.number)
 
 
 class Search:

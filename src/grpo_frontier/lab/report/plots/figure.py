@@ -9,7 +9,6 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib import font_manager
-from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
@@ -54,12 +53,12 @@ class Plot:
 class Sheet:
     """A figure whose heading lets it stand alone."""
 
-    def __init__(self, section: Section, title: str, height: float, panels: int = 1) -> None:
+    def __init__(self, section: Section, title: str, height: float) -> None:
         self.title, self.caption = title, ""
         self.figure = Figure((WIDTH, height + 0.5), DPI)
         self.figure.set_layout_engine("constrained", rect=(0, 0, 1, height / (height + 0.5)))
-        self.renderer = FigureCanvasAgg(self.figure).get_renderer()
-        self.panels: list[Axes] = list(self.figure.subplots(panels, squeeze=False)[:, 0])
+        FigureCanvasAgg(self.figure)
+        self.axes = self.figure.subplots()
         where = f"{section.workload}, on {section.machine if section.on_gpu else 'a CPU'}"
         for text, top, style in (
             (cut(title, 47), 0.2, {"weight": "bold", "size": 11}),
@@ -67,14 +66,21 @@ class Sheet:
         ):
             self.figure.text(0.01, 1 - top / (height + 0.5), text, **style)
 
-    def legend(self) -> None:
-        """Under the plot, of what the first panel has labelled, in as many columns as fit."""
-        handles, labels = self.panels[0].get_legend_handles_labels()
+    def legend(self, title: str | None = None) -> None:
+        """Under the plot, of what is labelled, in as many columns as fit."""
+        handles, labels = self.axes.get_legend_handles_labels()
         labels = [cut(label, 55) for label in labels]
         widths = [len(label) + 6 for label in labels]
         columns = len(labels) if sum(widths) < 68 else 63 // max(widths)
         if labels:
-            self.figure.legend(handles, labels, loc="outside lower left", ncols=columns)
+            self.figure.legend(
+                handles,
+                labels,
+                loc="outside lower left",
+                ncols=columns,
+                title=title,
+                alignment="left",
+            )
 
     def png(self) -> bytes:
         file = io.BytesIO()
