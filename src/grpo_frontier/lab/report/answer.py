@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from grpo_frontier.lab.console.terminal import clean, format_metric, say
 from grpo_frontier.lab.report import commands, knobs
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import ERRORS, MEMORY, TIME, Measure, Verdict
+from grpo_frontier.lab.report.measures import ERRORS, MEMORY, QUANTISATION, TIME, Measure, Verdict
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital, count, listed, signed, some
 from grpo_frontier.lab.results.comparison import AT_THE_END, BASELINE, REWARD, Difference
@@ -47,7 +47,7 @@ def role(analysis: Analysis, setting: Setting) -> str:
 
 def against_baseline(analysis: Analysis, measure: Measure | None, setting: Setting) -> list[str]:
     """Its difference, the verdict, and what else a reader should know of it."""
-    if measure is None or len(measure.differences) < 2 or setting not in measure.differences:
+    if measure is None or setting not in measure.differences:
         is_unmeasured = measure is analysis.reward and setting in unmeasured(analysis)
         return [NOT_MEASURED] if is_unmeasured else []
     if (found := measure.differences[setting]) is BASELINE:
@@ -62,11 +62,11 @@ def errors(analysis: Analysis, setting: Setting) -> list[str]:
     """Those beyond rounding. A probe that cannot see what a setting loses says nothing for it."""
     measures = (m for m in analysis.measures.values() if m.name in ERRORS)
     said = [f"{m.title} {m.show(setting)}" for m in measures if setting.exceeds(m.name, m.floor)]
-    if (reward := analysis.reward) and (base := reward.baselines.get(setting)) and setting.lossy:
+    base = analysis.reward.baselines.get(setting) if analysis.reward else None
+    if base and QUANTISATION in setting.metrics.keys() - base.metrics.keys():
         mine, theirs = setting.metrics.get(START), base.metrics.get(START)
-        if mine is not None and theirs is not None and reward.scores[base].prompt_error:
-            is_apart = abs(mine - theirs) > reward.scores[base].prompt_error
-            said += [f"starts at a reward of {mine:.3g}, against {theirs:.3g}"] * is_apart
+        if mine is not None and theirs is not None:
+            said.append(f"starts at a reward of {mine:.3g}, against {theirs:.3g}")
     return said
 
 

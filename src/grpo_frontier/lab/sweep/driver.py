@@ -178,12 +178,12 @@ class _Sweep:
     def _save(self) -> list[Trial]:
         study, archive = self._sweep.study, self._sweep.archive
         stored, resolution = study.trials(), self._search.resolution
-        plan, on = self._sweep.plan, {t.key for t in archive.record.trials if t.frontier}
-        kept = [
-            replace(study.with_message(trial), frontier=trial.feasible and trial.key in on)
-            for trial in current(stored, so_far=bool(resolution))
-        ]
-        archive.save(plan.with_choice(kept, archive.path) if isinstance(plan, FitPlan) else kept)
+        kept = [*map(study.with_message, current(stored, so_far=bool(resolution)))]
+        if isinstance(plan := self._sweep.plan, FitPlan):
+            archive.save(plan.with_choice(kept, archive.path))
+        else:
+            on = {trial.key for trial in archive.record.trials if trial.frontier}
+            archive.save([replace(t, frontier=t.feasible and t.key in on) for t in kept])
         self._done = sum(t.status != "running" for t in self._search.settled(stored).values())
         self._runs_left = resolution.runs_left(stored) if resolution else (0, 0)
         return current(stored)

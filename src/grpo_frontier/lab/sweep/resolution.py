@@ -72,9 +72,9 @@ class Resolution:
 
     def runs_left(self, trials: Sequence[Trial]) -> tuple[int, int]:
         """Those that are likely, and the most that the budget allows. Neither counts tuning."""
-        done, wanted = finished(trials), self.wanted(trials, in_the_end=True)
-        had = {key: len(done[key].runs) if key in done else 0 for key in wanted}
         over = {t.key for t in current(trials) if t.status not in ("ok", "running", "interrupted")}
+        done, wanted = finished(trials), self.wanted(trials, self._plan.baseline not in over)
+        had = {key: len(done[key].runs) if key in done else 0 for key in wanted}
         left = [key for key in wanted if key not in over and wanted[key] > had[key]]
         most = self._plan.settings.max_seeds
         # A setting that has not run yet is taken to need what the others need on average.

@@ -19,7 +19,7 @@ _NEAR = 0.05  # of the axes. Points this close share a label
 
 
 def memory_against(analysis: Analysis, measure: Measure) -> Sheet | None:
-    """Where all settings share a baseline, they are drawn as their differences from it."""
+    """Where only one baseline is in use, settings are drawn as their differences from it."""
     bases = set(measure.baselines.values())
     base = bases.pop() if len(bases) == 1 else None
     settings = [
@@ -94,3 +94,4 @@ def _number(axes: Axes, points: dict[Setting, tuple[float, float]]) -> None:
         text = ", ".join(map(str, sorted(numbers)))
         label = axes.annotate(text, point, (8 * side, 3), textcoords="offset points", zorder=6)
         label.set(ha="left" if side > 0 else "right", in_layout=False)
+        label.set_bbox({"facecolor": "white", "alpha": 0.8, "lw": 0, "pad": 0.3})
