@@ -300,6 +300,13 @@ def test_no_setting_takes_the_place_of_a_baseline_that_failed(
     assert table.columns(analysis)["held-out reward"][1].lines[1] == "4 seeds"
 
 
+def test_no_setting_takes_the_place_of_a_baseline_that_never_ran(tmp_path):
+    made = [setting(LORA, 1400, (0.5, 0.6)), setting(FULL, 3000, (0.7, 0.8))]
+    analysis = analyse(sweep(tmp_path, made, baseline="skipped"))
+    assert said(analysis).startswith("No run of the sweep's baseline")
+    assert analysis.reward.baselines == {}
+
+
 def test_each_amount_of_training_has_its_own_baseline(tmp_path):
     made = [
         setting(changes | {"train.steps": steps}, mib, [reward + 0.01 * n for n in range(4)])

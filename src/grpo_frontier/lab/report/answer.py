@@ -89,6 +89,8 @@ def unmeasured(analysis: Analysis) -> list[Setting]:
 def warnings(analysis: Analysis) -> Iterator[str]:
     """What comes before any advice, or takes its place."""
     section, reward = analysis.section, analysis.reward
+    if section.lacks_baseline:
+        yield "No run of the sweep's baseline is here, so rewards are compared with no other."
     bases = set(reward.baselines.values()) if reward else set()
     for base in (s for s in section.settings if s in bases or s.is_named_baseline):
         if section.finished and not base.finished:

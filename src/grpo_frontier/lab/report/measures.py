@@ -131,7 +131,7 @@ def _with_differences(measure: Measure, section: Section, design: Design) -> Mea
         one: base
         for base, *others in alike.values()
         for one in (base, *(other for other in others if other.finished))
-        if base in scores and any(other.finished for other in others)
+        if base in scores and any(other.finished for other in others) and not section.lacks_baseline
     }
     differences = {
         one: BASELINE if one is base else comparison.difference(scores[one], scores[base], design)

@@ -152,6 +152,12 @@ class Section:
         return not self.runs[0].spec.eval.only
 
     @cached_property
+    def lacks_baseline(self) -> bool:
+        """Whether a sweep has named one, of which no run is here."""
+        is_named = any(run.sweep and run.sweep.baseline for run in self.runs)
+        return is_named and not any(run.is_named_baseline for run in self.runs)
+
+    @cached_property
     def finished(self) -> list[Setting]:
         return [setting for setting in self.settings if setting.finished]
 

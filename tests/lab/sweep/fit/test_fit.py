@@ -103,7 +103,7 @@ def test_when_nothing_exact_fits_the_lossy_settings_that_do_are_named_and_not_ch
     assert (offer.title, table.outcome(page, offer.setting)) == ("Fits, but is lossy",) * 2
     assert offer.setting.name.endswith("preset=minimal")
     assert said[0].startswith("No exact setting fits.")
-    assert said[-1].endswith("was not measured.")
+    assert said[-1].endswith("was not measured. -cn accuracy shows how to measure it.")
 
 
 def test_only_levers_that_are_exact_and_allowed_under_the_users_optimizer_are_pulled(lab):
