@@ -88,7 +88,11 @@ def test_the_forecast_is_the_first_number_of_seeds_at_which_the_spread_would_do(
         (["train.steps=20,80"], {"resolution": 0.05}, "differ in train.steps, and so do unequal"),
         (["eval.top_p=0.5,1"], {"resolution": 0.05}, "in how those are scored"),
         (["head=fused,full", "train.lr=0"], {"resolution": 0.05}, "no setting can learn"),
-        (["head=fused,full", "task=synthetic"], {"resolution": 0.05}, "no setting can learn"),
+        (
+            ["head=fused,full", "task=synthetic", "task.eval_size=8"],
+            {"resolution": 0.05},
+            "no setting can learn",
+        ),
         ([], {"control": True}, "Name at least one setting"),
         ([], {"control": True, "compare": {"a": []}}, "needs several seeds"),
         ([], {"only": ["b"], "compare": {"a": []}}, "only names b, .* That has: a"),
