@@ -11,6 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 from grpo_frontier.records import RunResult
+from tests.lab.harness import SCRIPTED
 from tests.models import save_tiny
 from tests.test_docs import ROOT, blocks
 
@@ -28,24 +29,50 @@ def save_chat_model(folder):
     Path(save_tiny(folder), "chat_template.jinja").write_text(template)
 
 
-@pytest.mark.slow
-def test_the_notebook_runs_in_a_kernel_from_an_installed_wheel(tmp_path, monkeypatch):
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
-    subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+STOPS = """
+os.environ["SCRIPTED_HANG_AT"], os.environ["SCRIPTED_HANG_STEP"] = "1", "2"
+os.environ["SCRIPTED_STARTS"] = "starts.jsonl"
+stopped = grpo_frontier.run(
+    {"train.steps": 3, "eval.every": 1},
+    model="tiny",
+    on_step=lambda step, metrics: "stop" if metrics.get("eval/step") == 1 else True,
+)
+assert (stopped.status, stopped.message, stopped.steps) == ("interrupted", "Stopped by on_step.", 2)
+"""
+
+
+@pytest.mark.parametrize(
+    "install",
+    [
+        pytest.param("checkout", marks=pytest.mark.extended),
+        pytest.param("wheel", marks=pytest.mark.slow),
+    ],
+)
+def test_the_notebook_runs_in_a_kernel(install, tmp_path, monkeypatch):
+    """From the checkout only the training is real. The scripted worker sweeps and predicts."""
+    site = ROOT / "src"
+    if install == "wheel":
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
+        subprocess.run([*pip, "--target", site := tmp_path / "site", ROOT], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(site))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "examples/own_rows_and_reward.ipynb", as_version=4)
     save_chat_model(tmp_path / "mine")
     notebook.cells[1].source = 'MODEL, LARGER_MODEL, STEPS = "mine", "tiny", 2'
+    scripted = f"import os; os.environ['PYTHONPATH'] = {f'{SCRIPTED}:{site}'!r}\n"
+    if install == "checkout":
+        sweeps = next(cell for cell in notebook.cells if "frontier.sweep(" in cell.source)
+        sweeps.source = sweeps.source.replace('"reward/eval_before", ', "")  # it scores only once
+        sweeps.source = f"{scripted}os.environ['SCRIPTED_GPU'] = 'RTX 4090'\n{sweeps.source}"
     checks = f"""
 import sys
-assert grpo_frontier.__file__.startswith({str(tmp_path)!r}) and "hydra" not in sys.modules
+assert grpo_frontier.__file__.startswith({str(site)!r}) and "hydra" not in sys.modules
 assert (result.status, lengths) == ("ok", result.curves["completion/length_mean"])
 assert list(table.index) == ["model.quantize=none", "model.quantize=nf4"]
 assert [trial["status"] for trial in sweep["trials"]] == ["ok", "ok"]
 assert (prediction["fits"], prediction["gpu"]) == (True, "RTX 4090")
 """
-    notebook.cells.append(nbformat.v4.new_code_cell(checks))
+    notebook.cells.append(nbformat.v4.new_code_cell(checks + scripted + STOPS))
     NotebookClient(notebook, timeout=600).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -79,6 +106,6 @@ def test_the_gsm8k_script_trains_with_either_ending(trainer, tmp_path):
         assert list(tmp_path.glob("*/checkpoint-1/adapter_model.safetensors"))
         return
     result = RunResult.read(next(tmp_path.glob("outputs/runs/*")))
-    assert (result.status, result.spec["task"]["main_reward"][-8:]) == ("ok", ":correct")
+    assert (result.status, result.spec["task"]["main_reward"]) == ("ok", "correct")
     assert {"reward/by_function/correct", "eval/by_function/tagged"} <= result.curves.keys()
     assert (result.folder / "model/adapter/adapter_model.safetensors").is_file()

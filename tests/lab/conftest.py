@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 import sqlalchemy
+from huggingface_hub import constants as hub_constants
 
 from grpo_frontier.lab.tracking.store import sqlite_url
 from tests.lab.harness import ROOT, Lab, free_port, wait_for
@@ -79,6 +80,20 @@ def real_lab(make_lab):
 def forked_lab(make_lab):
     """With the real worker, forked, for the commands that `call` runs."""
     return make_lab(scripted=False, forked=True)
+
+
+@pytest.fixture
+def inside(monkeypatch):
+    """Moves this process into a lab, for calls from Python."""
+
+    def enter(lab, **variables):
+        monkeypatch.chdir(lab.path)
+        lab._cut_costs(monkeypatch)
+        for name, value in (lab.variables | variables).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
+
+    return enter
 
 
 class TrackingServer:

@@ -1,9 +1,12 @@
 """Rows, functions and models from Python: how they are stored, and what is refused."""
 
+import contextlib
 import datetime
 import functools
+import importlib
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -25,14 +28,14 @@ from grpo_frontier.api.request import request
 from grpo_frontier.cli.for_python import answer, as_words
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.inputs import identity
+from grpo_frontier.lab.config.inputs import fingerprints, identity
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.types import Completion
 from tests.lab.harness import TINY
-from tests.models import fixed_rollouts, make_trainer, plain_logps, plain_model, save_tiny
+from tests.models import make_trainer, plain_logps, plain_model, save_tiny
 from tests.runs import curve
 
 ROWS = [{"prompt": [{"role": "user", "content": f"Say {n}."}], "level": n} for n in range(12)]
@@ -42,6 +45,7 @@ CELLS = '''
 import asyncio, dataclasses, enum, functools, json, re, sys
 from os import environ
 from pathlib import Path
+from random import choice, random
 import helpers
 from grpo_frontier.api.request import request
 
@@ -80,9 +84,18 @@ def add(a: int, b: int) -> int:
     """
     return a + b
 
+class Word:
+    def __init__(self, text):
+        self.text = text
+
+WORDS, ANSWER_KEY, EOS_TOKEN = {Word(x) for x in "abc"}, "ground_truth", "<|endoftext|>"
+
+def draws(completions):
+    return [len(WORDS) + choice([random()]) if ANSWER_KEY != EOS_TOKEN else 0]
+
 judge = Judge(Kind.SEVEN)
 functions = [uses_globals, waits, scaled(2), scaled(3), judge, functools.partial(judge, more=1)]
-given = {"rewards": [*functions, helpers.nine, "r1_format"], "tools": add}
+given = {"rewards": [*functions, helpers.nine, draws, "r1_format"], "tools": add}
 print(json.dumps(request({}, given, Path(sys.argv[1]))[1]))
 '''
 
@@ -120,11 +133,71 @@ def test_functions_of_every_kind_work_elsewhere_and_are_known_by_their_content(
 
     monkeypatch.setenv("SOME_TOKEN", "abc")
     task = load_task(spec, byte_tokenizer())
+    random.seed(5)
     parts = task.score(task.prompts(0, 1), [Completion([1], [0.0], "b", False)]).parts
     expected = {"uses_globals": 2.5, "waits": 4, "reward_3": 2, "reward_4": 3, "Judge": 7}
-    expected |= {"Judge_6": 8, "nine": 9, "r1_format": 0}
+    expected |= {"Judge_6": 8, "nine": 9, "draws": 3 + random.Random(5).random(), "r1_format": 0}
     assert parts == {name: [value] for name, value in expected.items()}
     assert task.facts["task.tool_names"] == "add"
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    """Writes and imports a module, which a new process would find too."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def helper(code):
+        (tmp_path / "own_helper.py").write_text(code)
+        sys.modules.pop("own_helper", None)
+        importlib.invalidate_caches()
+        return importlib.import_module("own_helper")
+
+    yield helper
+    del sys.modules["own_helper"]
+
+
+def using(value):
+    return lambda completions: [value for _ in completions]
+
+
+def test_an_edit_to_a_helper_is_noticed_however_it_is_imported(helper, stored):
+    def inside(completions):
+        from own_helper import score
+
+        return score()
+
+    def known_by(number):
+        module = helper(f"def score(): return {number}")
+        specs = [spec_of(stored(rewards=f)) for f in (using(module), module.score, inside)]
+        return [(identity(spec), fingerprints(spec)) for spec in specs]
+
+    first = known_by(1)
+    assert known_by(1) == first
+    assert all(edited != was for edited, was in zip(known_by(2), first, strict=True))
+
+
+def test_a_key_that_a_stored_module_only_holds_is_refused(helper, stored):
+    with pytest.raises(BadInput, match="uses value: the value of OPENAI_API_KEY would be"):
+        stored(rewards=using(helper("OPENAI_API_KEY = 'sk-made-up-0123'")))
+
+
+def test_tensors_and_the_members_of_a_set_count_by_their_content(stored):
+    class Alike:
+        def __init__(self, number):
+            self.number = number
+
+        def __repr__(self):
+            return "alike"
+
+    def layer(number):
+        return torch.nn.Embedding.from_pretrained(torch.full((2, 2), number, dtype=torch.bfloat16))
+
+    for make in (layer, lambda number: {Alike(number), Alike(0)}):
+        values = make(1), make(1), make(2)
+        one, same, other = (identity(spec_of(stored(rewards=using(x)))) for x in values)
+        assert one == same != other
 
 
 def test_rows_are_the_same_from_a_list_a_dataset_and_a_dataframe(stored):
@@ -146,22 +219,34 @@ def test_names_and_paths_are_settings_and_nothing_is_stored(stored):
     assert words[1:] == ["task.rewards=[length_penalty]", "task.path=c/d.csv", "model.name=a/b"]
 
 
-def locked():
-    client = threading.Lock()
-    return lambda completions: [client for _ in completions]
+@pytest.mark.parametrize(
+    ("model", "name"), [("gpt2", "gpt2"), ("qwen3_0_6b", "Qwen/Qwen3-0.6B"), ("tinny", None)]
+)
+def test_a_model_without_a_slash_is_an_option_a_slip_or_a_hub_id(
+    model, name, bare_lab, inside, capsys
+):
+    inside(bare_lab)
+    answer("run", *request({"train.steps": 1}, {"model": model}, bare_lab.path))
+    document = json.loads(capsys.readouterr().out)
+    assert document["spec"]["model"]["name"] == name if name else "tiny?" in document["message"]
 
 
-def with_a_key():
-    key = "0123-secret-4567"
-    return lambda completions: key
+LOCK, TOKEN = threading.Lock(), "hf_" + "a" * 34
 
 
 @pytest.mark.parametrize(
     ("settings", "given", "cause"),
     [
-        ({}, {"rewards": ["number", locked()]}, "rewards[1] (reward_2) cannot be stored, as it"),
-        ({}, {"tools": [locked()]}, "uses client: cannot pickle '_thread.lock' object"),
-        ({}, {"rewards": with_a_key()}, "uses key: the value of JUDGE_KEY would be written"),
+        ({}, {"rewards": ["number", using(LOCK)]}, "rewards[1] (reward_2) cannot be stored, as it"),
+        ({}, {"tools": lambda: [LOCK for _ in "a"]}, "uses LOCK: cannot pickle '_thread.lock'"),
+        ({}, {"rewards": using(b"0123-secret-4567")}, "the value of JUDGE_KEY would be written"),
+        ({}, {"rewards": using("postgres://me:pw@db/a")}, "uses value: a token or a password"),
+        ({}, {"rewards": using({TOKEN})}, "uses value: a token or a password"),
+        ({}, {"rewards": functools.partial(print, api_key="sk-0123456")}, "the value of API_KEY"),
+        ({"train.lr": 1, "train": {"lr": 2}}, {}, "give train.lr twice"),
+        ("model=tiny", {}, "a list of overrides"),
+        ([3], {}, "must be text"),
+        ({"lora": {}}, {}, "lora is an empty dict"),
         ({}, {"rewards": [torch.nn.Identity()]}, "rewards[0] (Identity) is of type Identity"),
         ({}, {"dataset": {"train": ROWS}}, 'dataset=splits["train"]'),
         ({}, {"dataset": iter(ROWS)}, "list_iterator, which has no length"),
@@ -196,26 +281,24 @@ def test_a_run_starts_from_a_loaded_model_as_it_is_in_memory(tmp_path, stored):
         model.model.norm.weight.mul_(2)
     assert identity(spec_of(stored(model=model))) != as_saved
     adapted = get_peft_model(model, LoraConfig(r=3, init_lora_weights=False))
-    with pytest.raises(BadInput, match=re.escape("Set lora.rank=3")):
-        stored(model=adapted)
+    for with_adapter in (adapted, model):
+        with pytest.raises(BadInput, match="merge_and_unload"):
+            stored(["lora=r16"], model=with_adapter)
+    model = adapted.merge_and_unload()
+    with pytest.raises(BadInput, match="has frozen weights"):
+        stored(model=model)
 
-    tokenizer, rollouts = byte_tokenizer(), fixed_rollouts()
+    tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}?"
-    before = plain_logps(adapted, rollouts)
-    name = spec_of(stored(["lora.rank=2"], model=(adapted, tokenizer))).model.name
+    name = spec_of(stored(["lora.rank=2"], model=(model, tokenizer))).model.name
     shutil.rmtree(tmp_path / "base")
     trainer = make_trainer(tmp_path / "run", {"model.name": name, "lora.rank": 2})
     sampled, _ = trainer.collector.collect(trainer.task.prompts(0, 2), 2, "")
-    for one, (logp, _) in zip(sampled.completions, plain_logps(adapted, sampled), strict=True):
+    for one, (logp, _) in zip(sampled.completions, plain_logps(model, sampled), strict=True):
         assert one.logps == pytest.approx(logp.tolist(), abs=1e-4)
-    torch.testing.assert_close(plain_logps(adapted, rollouts), before, atol=0, rtol=0)
     assert trainer.source.tokenizer.chat_template == tokenizer.chat_template
-
     with pytest.raises(BadInput, match="has no tokenizer at"):
-        stored(["lora=r16"], model=adapted)
-    adapted.merge_adapter()
-    with pytest.raises(BadInput, match="one unmerged adapter"):
-        stored(["lora=r16"], model=(adapted, tokenizer))
+        stored(["lora=r16"], model=model)
 
 
 class Witness:
@@ -240,7 +323,7 @@ def reward_of(witness, fails_at=None):
 def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stored, tmp_path):
     lab, witness = forked_lab, Witness(tmp_path / "loaded")
     model = plain_model(save_tiny(tmp_path / "base"))
-    settings = [*TINY[1:], "lora.rank=2", "rollout.max_new_tokens=4", "task.main_reward=spread"]
+    settings = [*TINY[1:], "lora.rank=2", "rollout.max_new_tokens=4", "train.keep_checkpoint=true"]
 
     def words(*more, dataset=ROWS, **how):
         functions = ["r1_format", reward_of(witness, **how)]
@@ -252,6 +335,11 @@ def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stor
     assert "would change task.path" in lab.run(*words(resume, dataset=ROWS[1:])).err
     mended = lab.run(*words(resume))
     assert (mended.code, "A function of task.rewards has changed" in mended.out) == (0, True)
+    run = RunFolder(failed["folder"])
+    with contextlib.chdir(lab.path):
+        labelled = identity(spec_of(RunLabel.read(run).overrides))
+    assert any("task.rewards has changed" in x and "step 2" in x for x in run.outcome().notices)
+    assert identity(run.spec_to_load()) == labelled
     whole = RunFolder(json.loads(lab.run("--json", *words("train.steps=3")).out)["folder"])
     assert "objects" not in RunLabel.read(whole).name
 
@@ -260,7 +348,8 @@ def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stor
     moved = RunFolder(shutil.move(failed["folder"], lab.path / "moved here"))
     for command in (["report", whole.path, moved.path], ["sync"], ["samples", moved.path]):
         assert lab.call(*command).code == 0
-    assert "spread" in RunResult.read(moved.path).spec["task"]["main_reward"]
+    assert lab.call("export", moved.path, "--merge").code == 0
+    assert RunResult.read(moved.path).spec["task"]["main_reward"] == "spread"
     assert not witness.path.exists()
 
     done = lab.run(f"resume={moved.path}", "train.steps=3")
@@ -271,16 +360,14 @@ def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stor
     assert scored["eval/reward"] == whole.result().summary["reward/eval_after"]
 
 
-def test_a_sweep_with_the_same_objects_is_the_same_sweep(bare_lab, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(bare_lab.path)
-    bare_lab._cut_costs(monkeypatch)
-    for name, value in bare_lab.variables.items():
-        monkeypatch.setenv(name, value)
+def test_a_sweep_with_the_same_objects_is_the_same_sweep(bare_lab, inside, capsys):
+    inside(bare_lab)
 
     def swept(rows):
         with tempfile.TemporaryDirectory() as scratch:
             settings = {"model": "tiny", "train.steps": 1, "seed": range(2)}
-            given = {"dataset": rows, "rewards": reward_of(None)}
+            settings["task.main_reward"] = "spread"
+            given = {"dataset": rows, "rewards": [reward_of(None), "r1_format"]}
             assert answer("sweep", *request(settings, given, Path(scratch))) == 0
         return json.loads(capsys.readouterr().out)
 

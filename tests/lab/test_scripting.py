@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 import grpo_frontier
@@ -43,32 +44,11 @@ for result in results:
 """
 
 
-@pytest.fixture
-def inside(monkeypatch):
-    def enter(lab, **variables):
-        monkeypatch.chdir(lab.path)
-        for name, value in (lab.variables | variables).items():
-            monkeypatch.setenv(name, value)
-
-    return enter
-
-
-def test_run_raises_bad_input_for_a_sweep_and_for_what_is_no_list_of_words(bare_lab, inside):
-    inside(bare_lab)
-    for overrides, cause in [
-        (["-m", "seed=0,1"], "makes one run, and -m asks for a sweep"),
-        ("model=tiny", "a list of overrides"),
-        ([3], "must be text"),
-    ]:
-        with pytest.raises(BadInput, match=cause):
-            grpo_frontier.run(overrides)
-    assert not bare_lab.outputs.exists()
-
-
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["train.step=2"], "Unknown key train.step"),
+        (["-m", "seed=0,1"], "makes one run, and -m asks for a sweep"),
         (["-cn", "fit"], "asks for a sweep"),
         (["-cn"], "expected one argument"),
         (["--help"], "only print"),
@@ -99,24 +79,25 @@ def test_run_returns_a_real_runs_result_and_a_failure_but_raises_a_refusal(real_
     inside(lab, **faults("exit"))
     assert grpo_frontier.run([]).status == "crashed"
     inside(lab, **faults("refuse"))
-    with pytest.raises(BadInput, match="The checkpoint is damaged"):
+    with pytest.raises(BadInput, match=r"is damaged\. The run is in .*outputs/runs/"):
         grpo_frontier.run([])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_run_saves_when_its_caller_is_interrupted_or_killed(real_lab, number):
+def test_a_run_saves_when_its_caller_is_interrupted_or_killed(real_lab, number, tmp_path):
     script = (
         "import signal, grpo_frontier; signal.signal(signal.SIGINT, signal.default_int_handler);"
         f"grpo_frontier.run({[*TINY, 'train.steps=100000']})"
     )
-    caller = real_lab.spawn(script, program=(sys.executable, "-c"))
+    caller = real_lab.spawn(script, program=(sys.executable, "-c"), TMPDIR=str(tmp_path))
     wait_for(real_lab.steps_recorded, "a step")
     os.killpg(caller.pid, number)
     assert ("KeyboardInterrupt" in finished(caller).err) == (number == signal.SIGINT)
     (folder,) = real_lab.folders()
     if number == signal.SIGKILL:
         wait_for(lambda: not folder.is_being_run(), "the worker to end")
+    wait_for(lambda: not list(tmp_path.glob("grpo-frontier-*")), "its files to be removed")
     assert (folder.outcome().status, folder.last_checkpoint()) == (
         "interrupted",
         folder.outcome().steps,
@@ -136,6 +117,8 @@ def test_importing_the_package_loads_no_heavy_library():
     [
         ({"lora": "r16", "train.lr": "1e-5", "seed": 3}, False, "lora=r16 train.lr=1e-5 seed=3"),
         ({"preset": ["gpu", "lean"], "-cn": "mine"}, False, "preset=[gpu,lean] -cn mine"),
+        ({"preset": ["gpu", "lean"]}, True, "preset=[gpu,lean]"),
+        ({"preset": ["none", ["gpu", "lean"]]}, True, "preset=none,[gpu,lean]"),
         ({"seed": [0, 1], "task.rewards": ["math"]}, True, "seed=0,1 task.rewards=[math]"),
         ({"rollout.stop": [["\n"], []], "--exact": True}, True, r"rollout.stop=['\n'],[] --exact"),
         ({"task.system_prompt": ["a,b", None]}, True, "task.system_prompt='a,b',null"),
@@ -152,13 +135,14 @@ def test_on_step_gets_every_step_and_stops_the_run_with_a_checkpoint(real_lab, i
     inside(real_lab)
     seen = {}
 
-    def until_third(step, metrics, folder):
-        seen[step] = metrics["reward/mean"], folder
+    def until_third(step, metrics):
+        seen[step] = metrics["reward/mean"], metrics["eval/reward"]
         return "stop" if step == 3 else True
 
     result = grpo_frontier.run([*TINY, "train.steps=100000"], on_step=until_third)
     assert (result.status, result.message) == ("interrupted", "Stopped by on_step.")
-    assert seen == {n: (result.curves["reward/mean"][n], result.folder) for n in (1, 2, 3)}
+    before = result.summary["reward/eval_before"]
+    assert seen == {n: (result.curves["reward/mean"][n], before) for n in (1, 2, 3)}
     assert real_lab.folders()[0].last_checkpoint() == result.steps
 
     last = result.steps + 1  # so that the stop comes as the run ends
@@ -166,6 +150,16 @@ def test_on_step_gets_every_step_and_stops_the_run_with_a_checkpoint(real_lab, i
         grpo_frontier.run({"resume": result.folder, "train.steps": last}, on_step=lambda *_: 1 / 0)
     assert str(result.folder) in raised.value.__notes__[0]
     assert real_lab.folders()[0].last_checkpoint() == last
+
+
+@pytest.mark.slow
+def test_a_signal_from_outside_is_not_put_down_to_on_step(lab, inside):
+    inside(lab, SCRIPTED_HANG_AT="1")
+
+    def warn(step, metrics):
+        os.kill(psutil.Process(lab.starts()[0]["pid"]).ppid(), signal.SIGUSR1)
+
+    assert grpo_frontier.run([], on_step=warn).message == "Stopped by SIGUSR1."
 
 
 def test_a_result_has_its_curves_and_shows_them_with_its_text_escaped(tmp_path):

@@ -134,6 +134,8 @@ def test_epochs_train_as_their_steps_do_and_a_resume_can_add_some(work, tmp_path
     for name in ("lr", "reward/mean", "grad_norm"):
         assert runs.curve(by_epochs, name) == runs.curve(by_steps, name)
     assert work("epochs", rows | {"train.epochs": 1.6, "resume": "epochs"}).result().steps == 4
+    longer = work("epochs", rows | {"train.steps": 5, "resume": "epochs"})
+    assert longer.result().effective["train.steps"] == 5
     with pytest.raises(BadInput, match="task=synthetic has none"):
         quick_spec({"train.epochs": 1})
 

@@ -19,10 +19,10 @@ from typing import Any
 from grpo_frontier.api.request import Overrides, request
 from grpo_frontier.errors import BadInput
 
-OnStep = Callable[..., object]
+OnStep = Callable[[int, dict[str, float]], object]
 
 STEP_MARK = "\x1e"  # before a step's JSON, on stderr; the command spells it out in any other text
-STOP_SIGNAL = signal.SIGUSR1
+REQUEST, STOP = "request.json", "stop"  # files in the temporary folder of a call
 _MODULE = "grpo_frontier.cli.for_python"
 
 
@@ -40,10 +40,10 @@ def carry_out(
             "settings": settings,
         }
         asked |= {"wants_steps": bool(on_step or steps.display), "draws_bar": bool(steps.display)}
-        (question := scratch / "request.json").write_text(json.dumps(asked))
+        (scratch / REQUEST).write_text(json.dumps(asked))
         with (scratch / "answer.json").open("w+b") as output:
             with subprocess.Popen(
-                [sys.executable, "-P", "-m", _MODULE, str(os.getpid()), question],
+                [sys.executable, "-P", "-m", _MODULE, str(os.getpid()), scratch],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.PIPE,
@@ -52,7 +52,7 @@ def carry_out(
                 errors="replace",
                 start_new_session=True,  # or a terminal's Ctrl-C would reach it twice, and kill it
             ) as process:
-                last_line = _follow(process, steps)
+                last_line = _follow(process, steps, scratch)
             output.seek(0)
             answer = output.read()
     if not answer:
@@ -62,7 +62,8 @@ def carry_out(
         steps.error.add_note(f"This stopped the {command} in {document.get('folder')}.")
         raise steps.error
     if document.get("bad_input"):
-        raise BadInput(document["message"])
+        where = f" The run is in {document['folder']}." if document.get("folder") else ""
+        raise BadInput(f"{document['message']}{where}")
     return document
 
 
@@ -70,7 +71,9 @@ class _Steps:
     """Shows each step in a notebook, and passes it to `on_step` until that stops the run."""
 
     def __init__(self, on_step: OnStep | None) -> None:
-        self._on_step, self._takes_folder = on_step, on_step is not None and _takes_folder(on_step)
+        if on_step is not None and not _takes_a_step(on_step):
+            raise BadInput("on_step= must be a function of (step, metrics), and not an async one.")
+        self._on_step = on_step
         self.error: Exception | None = None
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         self.display = sys.modules["IPython.display"].display if hasattr(shell, "kernel") else None
@@ -81,9 +84,8 @@ class _Steps:
             self._draw(self.display, step)
         if not self._on_step:
             return False
-        more = {"folder": Path(step["folder"])} if self._takes_folder else {}
         try:
-            answer = self._on_step(step["step"], step["metrics"], **more)
+            answer = self._on_step(step["step"], step["metrics"])
             if not (isinstance(answer, str) and answer == "stop"):
                 return False
         except Exception as error:
@@ -100,22 +102,15 @@ class _Steps:
             self._bars[step["folder"]] = display(shown, raw=True, display_id=True)
 
 
-def _takes_folder(on_step: OnStep) -> bool:
-    """Refuses what could not be called, before there is a run to lose."""
+def _takes_a_step(on_step: OnStep) -> bool:
     try:
-        signature = inspect.signature(on_step)
-        more = {"folder": None} if "folder" in signature.parameters else {}
-        signature.bind(1, {}, **more)
-        if not inspect.iscoroutinefunction(on_step):
-            return bool(more)
-    except ValueError:  # a built-in such as print has no signature
-        return False
-    except TypeError:
-        pass
-    raise BadInput("on_step= must be a function of (step, metrics), and not an async one.")
+        inspect.signature(on_step).bind(1, {})
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in such as print has no signature
+    return not inspect.iscoroutinefunction(on_step)
 
 
-def _follow(process: "subprocess.Popen[str]", steps: _Steps) -> str:
+def _follow(process: "subprocess.Popen[str]", steps: _Steps, scratch: Path) -> str:
     """Pass on what it prints, until it ends. Returns the last line."""
     assert process.stderr is not None
     last = ""
@@ -125,10 +120,10 @@ def _follow(process: "subprocess.Popen[str]", steps: _Steps) -> str:
             last = text or last
             print(text, end="", file=sys.stderr, flush=True)
             if step and steps.stops_at(json.loads(step)):
-                process.send_signal(STOP_SIGNAL)
+                (scratch / STOP).touch()
     except KeyboardInterrupt:
         process.send_signal(signal.SIGINT)
-        _follow(process, _Steps(None))
+        _follow(process, _Steps(None), scratch)
         raise
     except BaseException:
         process.terminate()

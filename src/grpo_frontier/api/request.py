@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from grpo_frontier.api.models import save_model
 from grpo_frontier.api.rows import save_rows
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import flatten, objects
-from grpo_frontier.spec.fields import suggest
+from grpo_frontier.spec import objects
+from grpo_frontier.spec.fields import MAPPING_KEYS, suggest
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -31,8 +31,7 @@ def request(
 ) -> tuple[list[str], dict[str, Any]]:
     """Words as on a command line, and settings by dotted key. Raises `BadInput`."""
     words, settings = _plain(overrides)
-    typed = {word.partition("=")[0].lstrip("+"): word.partition("=")[2] for word in words}
-    keys = {*typed, *settings}
+    keys = {*(word.partition("=")[0].lstrip("+") for word in words), *settings}
     for name, value in given.items():
         if name not in _REPLACES:
             hint = suggest(name, [*_REPLACES, "on_step"])
@@ -43,13 +42,7 @@ def request(
     if given.get("rewards") is not None or given.get("tools") is not None:
         from grpo_frontier.api.functions import stored_functions  # only this needs cloudpickle
 
-        entries = stored_functions(given.get("rewards"), given.get("tools"), scratch)
-        main = settings.get("task.main_reward", typed.get("task.main_reward"))
-        for entry in entries.get("task.rewards", ()):
-            if objects.is_stored(entry) and entry.endswith(f":{main}"):
-                words = [word for word in words if not word.startswith("task.main_reward=")]
-                settings["task.main_reward"] = entry
-        settings |= entries
+        settings |= stored_functions(given.get("rewards"), given.get("tools"), scratch)
     if given.get("dataset") is not None and not keys & {"task", "task.name"}:
         settings["task"] = "file"
     for name, key in (("dataset", "task.path"), ("eval_dataset", "task.eval_path")):
@@ -57,7 +50,7 @@ def request(
             is_hub_id = isinstance(rows, str) and rows.count("/") == 1 and not _is_path(rows)
             settings["task.dataset" if is_hub_id and name == "dataset" else key] = os.fspath(rows)
         elif rows is not None:
-            settings[key] = _stored(objects.ROWS[name], partial(save_rows, name, rows), scratch)
+            settings[key] = _stored(f"{name}.jsonl", partial(save_rows, name, rows), scratch)
     if isinstance(model := given.get("model"), str | os.PathLike):
         is_option = isinstance(model, str) and "/" not in model and not os.path.isdir(model)
         settings["model" if is_option else "model.name"] = os.fspath(model)
@@ -68,7 +61,12 @@ def request(
 
 def _plain(overrides: Overrides) -> tuple[list[str], dict[str, Any]]:
     if isinstance(overrides, Mapping):
-        return [], {key: _as_json(key, value) for key, value in flatten(overrides).items()}
+        settings: dict[str, Any] = {}
+        for key, value in _entries(overrides):
+            if key in settings:
+                raise BadInput(f"The settings give {key} twice. Keep one.")
+            settings[key] = _as_json(key, value)
+        return [], settings
     example = 'as in run(["model=tiny", "train.steps=2"]) or run({"train.steps": 2})'
     if isinstance(overrides, str) or not isinstance(overrides, Iterable):
         raise BadInput(f"Give a list of overrides or a dict, {example}, and not {overrides!r:.80}.")
@@ -77,6 +75,17 @@ def _plain(overrides: Overrides) -> tuple[list[str], dict[str, Any]]:
         if not isinstance(word, str) or "\0" in word:
             raise BadInput(f"Each override must be text without a NUL, {example}: {word!r} is not.")
     return words, {}
+
+
+def _entries(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if not isinstance(value, Mapping) or key in MAPPING_KEYS:
+            yield key, value
+        elif value:
+            yield from _entries(value, f"{key}.")
+        else:
+            raise BadInput(f"The setting {key} is an empty dict. Give it a value, or leave it out.")
 
 
 def _as_json(key: str, value: Any) -> Any:

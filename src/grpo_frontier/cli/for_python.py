@@ -1,8 +1,11 @@
 """The process behind `grpo_frontier.run`, `sweep` and `predict`: --json, with refusals too."""
 
 import argparse
+import difflib
 import json
 import os
+import re
+import shutil
 import signal
 import sys
 import threading
@@ -12,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
-from grpo_frontier.api.command import STEP_MARK, STOP_SIGNAL
+from grpo_frontier.api.command import REQUEST, STEP_MARK, STOP
 from grpo_frontier.cli import guarded, running
 from grpo_frontier.cli.options import carry_out, read_config_options
 from grpo_frontier.errors import BadInput
@@ -24,7 +27,7 @@ from grpo_frontier.lab.runs import launch
 from grpo_frontier.records import stops
 from grpo_frontier.records.files import keep_objects
 
-_POLL_S = 0.2
+_POLL_S = 0.05
 _NUMBERS = (int, float, int | None, float | None)
 
 
@@ -35,9 +38,12 @@ def answer(command: str, words: list[str], settings: Mapping[str, Any]) -> int:
 def _outcome(command: str, words: list[str], settings: Mapping[str, Any]) -> Outcome:
     try:
         words = [*words, *as_words(settings, sweeps=command != "run")]
+        parser = running.predict_parser() if command == "predict" else running.run_parser()
+        given, composer = _read(parser, words)
+        if isinstance(model := settings.get("model"), str) and _is_hub_id(model, composer):
+            given.overrides = [re.sub("^model=", "model.name=", text) for text in given.overrides]
         if command == "predict":
-            return running.predicted(*_read(running.predict_parser(), words))
-        given, composer = _read(running.run_parser(), words)
+            return running.predicted(given, composer)
         if command == "sweep":
             overrides = _with_lasting_objects(composer, given.overrides)
             return launch.run(composer, overrides, multirun=True, as_json=True)
@@ -64,8 +70,8 @@ def _words(key: str, value: Any, sweeps: bool) -> list[str]:
         is_new = key.startswith(("hydra.sweeper.compare.", "hydra.sweeper.params."))
         return [f"{'++' * is_new}{written(key, value)}"]
     is_axis = sweeps and isinstance(value, list) and bool(value)
-    if is_axis and get_origin(KEYS.get(key)) is list:
-        is_axis = all(isinstance(item, list) for item in value)
+    if is_axis and (key == "preset" or get_origin(KEYS.get(key)) is list):
+        is_axis = any(isinstance(item, list) for item in value)
     # Text in place of a number is in Hydra's grammar, as "interval(1e-6, 1e-4)" is.
     texts = (
         x if isinstance(x, str) and KEYS.get(key) in _NUMBERS else written(key, x)[len(key) + 1 :]
@@ -88,6 +94,12 @@ def _read(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.N
     return given, composer
 
 
+def _is_hub_id(model: str, composer: Composer) -> bool:
+    """As gpt2 is. A name that is close to an option is a slip, and gets the usual hint."""
+    options = composer.loader.get_group_options("model")
+    return "/" in model or not difflib.get_close_matches(model, options)
+
+
 def _with_lasting_objects(composer: Composer, overrides: list[str]) -> list[str]:
     """A sweep's commands name its objects, so those move out of the caller's temporary folder."""
     values = composer.values([text for text in overrides if not parse(text).is_sweep_override()])
@@ -101,20 +113,30 @@ def _send_step(step: dict[str, Any]) -> None:
         print(f"{STEP_MARK}{json.dumps(step)}\n", end="", file=sys.stderr, flush=True)
 
 
-def _stop_when_gone(caller: int) -> None:
+def _watch(caller: int, stop: Path) -> None:
+    """Stops this process's runs when `on_step` asks for that, and when the caller is gone."""
     while os.getppid() == caller:
+        if stop.exists():
+            stop.unlink()
+            stops.NAMES[signal.SIGUSR1] = "on_step"  # only now, since Slurm sends it too
+            os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(_POLL_S)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _main(arguments: list[str]) -> int:
-    threading.Thread(target=_stop_when_gone, args=(int(arguments[0]),), daemon=True).start()
-    asked = json.loads(Path(arguments[1]).read_text())
+    caller, scratch = int(arguments[0]), Path(arguments[1])
+    asked = json.loads((scratch / REQUEST).read_text())
     if asked["wants_steps"]:
         RunProgress.listener, RunProgress.prints_steps = _send_step, not asked["draws_bar"]
-        stops.NAMES[STOP_SIGNAL] = "on_step"
-        signal.signal(STOP_SIGNAL, lambda *_: None)  # it may come when the run has just ended
-    return answer(asked["command"], asked["words"], asked["settings"])
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # it may come when the run has just ended
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        threading.Thread(target=_watch, args=(caller, scratch / STOP), daemon=True).start()
+        return answer(asked["command"], asked["words"], asked["settings"])
+    finally:
+        if os.getppid() != caller:  # it was killed, and cannot clear up
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

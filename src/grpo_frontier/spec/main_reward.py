@@ -2,6 +2,7 @@
 
 import re
 
+from grpo_frontier.spec.objects import by_name
 from grpo_frontier.spec.task import ANSWER_REWARDS, TaskSpec
 
 _ABOUT_FORM = re.compile(r"(?<![a-z])(?:format|length)|overlong|penalty", re.IGNORECASE)
@@ -10,7 +11,7 @@ _ABOUT_CORRECTNESS = re.compile(r"(?<![a-z])(?:correct|accura)", re.IGNORECASE)
 
 def main_reward(task: TaskSpec) -> str | None:
     """The correctness reward, or the heaviest. None where there is nothing to choose from."""
-    return judges(task)[0] if len(task.rewards) + bool(task.environment) > 1 else None
+    return by_name(judges(task)[0]) if len(task.rewards) + bool(task.environment) > 1 else None
 
 
 def judges(task: TaskSpec) -> list[str]:

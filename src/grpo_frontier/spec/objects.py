@@ -13,13 +13,9 @@ from typing import Any
 FOLDER, DIGEST_LENGTH = "objects", 16
 MODEL, FUNCTIONS = "model", "functions.py"
 BASE = "base"  # the folder in which a saved adapter may bring its own base
-ROWS = {"dataset": "dataset.jsonl", "eval_dataset": "eval_dataset.jsonl"}
-KEYS = (
-    *("model.name", "task.path", "task.eval_path"),
-    *("task.rewards", "task.tools", "task.main_reward"),
-)
+KEYS = ("model.name", "task.path", "task.eval_path", "task.rewards", "task.tools")
 
-_FILES = "|".join(map(re.escape, (MODEL, FUNCTIONS, *ROWS.values())))
+_FILES = rf"{MODEL}|{re.escape(FUNCTIONS)}|(?:eval_)?dataset\.jsonl"
 _NAME = re.compile(
     rf"(?s)(?:.*/)?(?P<name>{FOLDER}/[0-9a-f]{{{DIGEST_LENGTH}}}/(?:{_FILES})(?::\w+)?)"
 )
@@ -35,6 +31,13 @@ def moved(value: Any, folder: str | Path = "") -> Any:
         return [moved(item, folder) for item in value]
     found = _NAME.fullmatch(value) if isinstance(value, str) else None
     return os.path.join(folder, found["name"]) if found else value
+
+
+def by_name(value: Any) -> Any:
+    """With each stored function as its bare name, which it keeps when it is moved or mended."""
+    if isinstance(value, list):
+        return list(map(by_name, value))
+    return value.rpartition(f"/{FUNCTIONS}:")[2] if is_stored(value) else value
 
 
 def folders_of(flat: Mapping[str, Any]) -> set[Path]:

@@ -6,7 +6,7 @@ process that needs the value expands it. Whatever is shown or recorded passes th
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from grpo_frontier.errors import BadInput
@@ -16,6 +16,7 @@ REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY)$|^PGPASSWORD$")
 _SECRET_WORD = re.compile(r"(?i)(token|pass(word|wd)?|pwd?|secret|key|auth)$")
+_WORDS = re.compile(r"(?s)[a-z_]*|.*[\s<\[].*")  # as in ANSWER_KEY = "solution", or an EOS_TOKEN
 _PATTERNS = (
     re.compile(r"(://[^/\s:@]*:)(?!\$\{)[^/\s]+(?=@)"),  # scheme://user:password@host
     re.compile(r"(?i)([?&][\w-]*(?:token|password|secret|signature|key)=)(?!\$\{)[^&\s\"']+"),
@@ -44,6 +45,19 @@ def with_references(value: Any) -> Any:
     for name, secret in _secrets():
         value = _in_texts(value, lambda text: text.replace(secret, reference(name)))  # noqa: B023
     return value
+
+
+def first_secret(texts: Mapping[str, str]) -> str | None:
+    """Describes a secret among these texts, each of which maps to the names that it goes by."""
+    joined = "\n".join(texts)
+    found = [name for name, secret in _secrets() if secret in joined]
+    for text, names in texts.items():
+        if names and len(text) >= 8 and not _WORDS.fullmatch(text):
+            spelt = (x.upper() if x in ("api_key", "password") else x for x in names.split())
+            found += filter(_SECRET_VARIABLE.search, spelt)
+    if found:
+        return f"the value of {found[0]}"
+    return "a token or a password" if redact(joined) != joined else None
 
 
 def expanded(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from grpo_frontier.errors import BadInput
 from grpo_frontier.spec.fields import setting, suggest
 from grpo_frontier.spec.groups import Group, Inert
+from grpo_frontier.spec.objects import by_name
 
 GYM = "reasoning_gym"  # a task, and the reward that scores it
 ANSWER_REWARDS = ("number", "math", "exact", "choice", GYM)  # these compare with the row's answer
@@ -207,7 +208,7 @@ class TaskSpec(Group):
                 raise BadInput(
                     f"task.rewards names {name} twice. Name it once, and set task.reward_weights."
                 )
-        known = [*self.rewards, *([self.environment] if self.environment else [])]
+        known = by_name([*self.rewards, *filter(None, [self.environment])])
         if self.main_reward is not None and self.main_reward not in known:
             raise BadInput(
                 f"task.main_reward={self.main_reward} is not one of task.rewards. "

@@ -248,7 +248,7 @@ def _effective(spec: RunSpec, policy: Policy, world: World, logger: RunLogger) -
     effective = describe_policy(spec, policy, world) | {
         "model.trained_parameters": sum(p.numel() for p in policy.parameters() if p.requires_grad),
         "entropy.name": spec.entropy.estimator,
-        **({"train.steps": spec.train.steps} if spec.train.epochs else {}),
+        "train.steps": spec.train.steps,
         "offload.activations": spec.offload.activations,
     }
     effective |= quantized.describe(policy)

@@ -112,6 +112,10 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
+def test_a_command_spells_out_half_a_surrogate_pair_and_a_byte_that_is_no_text():
+    assert terminal.command("run", "a\ud83d\udcff").endswith(r" $'a\355\240\275\377'")
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(SETTINGS)
 @example({"rollout.stop": ["\\", "a"], "task.system_prompt": "\\${seed}"})

@@ -11,6 +11,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.report import sources
 from grpo_frontier.lab.results.labels import name_from
+from grpo_frontier.lab.results.work import work_of
 from grpo_frontier.lab.runs.resume import Resumption, changes_of
 from grpo_frontier.records import RunFolder, RunResult
 from tests.lab.harness import contents, faults, printed_commands, wait_for
@@ -65,6 +66,16 @@ def test_the_steps_of_a_resume_take_the_place_of_the_runs_epochs():
     composer, first = Composer.open(), ["train.epochs=2"]
     changes = changes_of(composer.spec(first), first, composer, ["train.steps=20"])
     assert changes == {"train.epochs": None}
+
+
+def test_steps_beside_epochs_are_refused_and_no_command_has_both(bare_lab):
+    mine = bare_lab.path / "mine.yaml"
+    mine.write_text("defaults: [config, _self_]\ntrain: {steps: 7, epochs: 2}")
+    for words in (["train.epochs=1"], ["-m", "train.epochs=1,2"], ["-cn", mine]):
+        assert "both say how long" in bare_lab.run(*words, "train.steps=3").err
+    assert "both say how long" in bare_lab.run("-cn", mine).err
+    assert Composer.open(str(mine)).on_base(["train.epochs=1"]) == ["train.epochs=1"]
+    assert work_of({"train.epochs": 1}) != work_of({"train.epochs": 2})
 
 
 def test_a_reference_in_a_resume_reads_the_runs_own_settings():

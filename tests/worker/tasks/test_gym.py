@@ -1,5 +1,6 @@
 import re
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -14,6 +15,11 @@ SUMS = "chain_sum(size=300, max_terms=2, max_digits=1)"  # so few that many repe
 
 def spec_of(subset, *more):
     return Composer.open().spec(["task=reasoning_gym", f"task.subset={subset}", *more])
+
+
+def marker(file):
+    """An answer that leaves this file behind if it is run."""
+    return f"open({str(file)!r},'w').close()"
 
 
 def earned(task, prompt, *texts, truncated=False):
@@ -37,13 +43,26 @@ def test_held_out_prompts_are_never_trained_on_and_the_seed_changes_no_row(bytes
     assert earned(one, prompt, *texts[:3], truncated=True) == [1, 1, 0]
 
 
-@pytest.mark.parametrize("name", gym._SAFE_ANSWERS)
-def test_a_scorer_that_runs_its_answer_is_given_no_code(name, bytes_tokenizer, tmp_path):
+@pytest.mark.parametrize("name", gym.RUN_ARITHMETIC)
+def test_a_scorer_that_runs_arithmetic_is_given_nothing_else(name, bytes_tokenizer, tmp_path):
     task = load_task(spec_of(f"{name}(size=2)", "task.eval_size=0"), bytes_tokenizer)
     (prompt,) = task.prompts(0, 1)
-    texts = prompt.columns["answer"], "__import__('os').mkdir('ran')", "9* *9**9**9", "[0]*10"
-    assert earned(task, prompt, *(f"<answer>{text}</answer>" for text in texts))[:3] == [1, 0, 0]
+    texts = prompt.columns["answer"], marker(tmp_path / "ran"), "9* *9**9**9", "[0]*10"
+    assert earned(task, prompt, *(f"<answer>{text}</answer>" for text in texts)) == [1, 0, 0, 0]
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_of_all_the_librarys_data_sets_only_those_listed_run_an_answer(tmp_path):
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    for name in DATASETS.keys() - {"composite"}:
+        dataset, code = create_dataset(name, size=3, seed=0), marker(tmp_path / name)
+        for row in dataset:
+            for answer in (code, f"[{code}]", f"({code}, 0)", f"x = {code}", f"{code}\n{code}"):
+                with suppress(Exception):
+                    dataset.score_answer(answer, row)
+    assert {file.name for file in tmp_path.iterdir()} == {*gym.RUN_ANSWERS, *gym.RUN_ARITHMETIC}
 
 
 def test_preview_pays_an_answer_that_is_a_list(bytes_tokenizer):
@@ -59,6 +78,8 @@ def test_preview_pays_an_answer_that_is_a_list(bytes_tokenizer):
         (["chain_sum(max_digit=2)"], "Did you mean max_digits?"),
         (["chain_sum(max_digits=0)"], "max_digits must be >= min_digits"),
         (["chain_sum(allow_negation=true)"], "options as in Python"),
+        (["simple_integration(size=2)"], "would run the model's answer as Python"),
+        (["composite"], "names no data set"),
         (["null"], "must be a data set's name"),
         (["chain_sum", "task.path=rows.csv"], "would ignore task.path"),
         (["chain_sum", "task.name=digits"], "scores only the rows of task=reasoning_gym"),
@@ -69,7 +90,10 @@ def test_a_mistake_is_refused_with_its_cause(words, cause, bytes_tokenizer):
         load_task(spec_of(*words), bytes_tokenizer)
 
 
-def test_the_missing_package_is_named(bytes_tokenizer, monkeypatch):
+def test_another_release_and_a_missing_package_are_refused(bytes_tokenizer, monkeypatch):
+    monkeypatch.setattr(gym, "RELEASE", "0.0.1")
+    with pytest.raises(BadInput, match=re.escape("needs reasoning-gym 0.0.1, and 0.1.25 is")):
+        load_task(spec_of("leg_counting"), bytes_tokenizer)
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
     with pytest.raises(BadInput, match=re.escape("grpo-frontier[reasoning-gym]")):
         load_task(spec_of("leg_counting"), bytes_tokenizer)

@@ -132,6 +132,9 @@ class Composer:
     def _spelled_out(self, overrides: Sequence[str], wanted: dict[str, Any]) -> list[str]:
         """These overrides, and one for each wanted value that they do not give."""
         words = list(overrides)
+        if wanted.get("train.epochs"):  # a command with both would be refused
+            words = [text for text in words if parse(text).key_or_group != "train.steps"]
+            wanted = {key: value for key, value in wanted.items() if key != "train.steps"}
         # An `auto` follows the plain keys, and a `by_device` follows both.
         for kind in (KEYS.keys() - {*AUTOMATIC, *DEVICE_KEYS}, AUTOMATIC, DEVICE_KEYS):
             given = self.values(words)

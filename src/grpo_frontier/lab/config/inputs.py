@@ -11,7 +11,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.hub import adapter_base
 from grpo_frontier.lab.config.imports import imported_files
 from grpo_frontier.spec import RunSpec
-from grpo_frontier.spec.objects import BASE, is_stored
+from grpo_frontier.spec.objects import is_stored
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _WEIGHTS_SAMPLE = 2**20  # bytes read from each end of a file of weights
@@ -24,7 +24,7 @@ def fingerprints(spec: RunSpec) -> dict[str, str]:
     """
     spec = spec.with_environment()
     digests = _digests(spec, [*_named_files(spec), *_indirect_files(spec)])
-    return {name: x for name, x in digests.items() if not is_stored(name.removesuffix(f"/{BASE}"))}
+    return {name: x for name, x in digests.items() if not is_stored(name)}
 
 
 def own_fingerprints(spec: RunSpec) -> dict[str, str]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hydra_keys
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.overrides import KEYS, last_of_each, parse, setting_of, slot
+from grpo_frontier.lab.config.overrides import KEYS, is_plain, last_of_each, parse, setting_of, slot
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.spec import RECORD_KEYS, RunSpec
 from grpo_frontier.spec.groups import Inert
@@ -28,6 +29,7 @@ _FOR_EVALUATION = (
 
 def note_given_in_vain(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> None:
     """Hydra's keys that nothing obeys, and overrides that a later one replaces."""
+    _refuse_steps_with_epochs(composer, overrides)
     terminal.note(*hydra_keys.unused(composer, overrides, is_sweep), *overridden(overrides))
 
 
@@ -54,6 +56,21 @@ def overridden(overrides: Sequence[str]) -> list[str]:
         for text in overrides
         if text != last[slot(text)]
     ]
+
+
+def _refuse_steps_with_epochs(composer: Composer, overrides: Sequence[str]) -> None:
+    """Epochs that are typed may still replace the steps of a config file."""
+    groups = [text for text in overrides if not (is_plain(text) or parse(text).is_sweep_override())]
+    typed = {parse(text).key_or_group: parse(text).value() for text in overrides}
+    filed, key = composer.values(groups, resolve=False), "train.steps"
+    if typed.get("train.epochs", filed["train.epochs"]) is None:
+        return
+    usual = Composer(composer.loader).values([], resolve=False)
+    if key in typed or ("train.epochs" not in typed and filed[key] != usual[key]):
+        raise BadInput(
+            "train.steps and train.epochs both say how long to train. Leave out train.steps, or "
+            "set train.epochs=null."
+        )
 
 
 def _reasons(spec: RunSpec) -> Inert:

@@ -76,6 +76,7 @@ class RunProgress:
         self._bar = board.bars.add_task(terminal.clean(title), total=steps, state="starting")
         self._next_line_at = 0.0 if alone else time.monotonic() + _TRIAL_LINE_EVERY_S
         self._metrics: dict[str, str] = {}
+        self._held_out: dict[str, float] = {}  # the latest scores, for the listener
         self._phase = "starting"
         self._peak = 0.0
 
@@ -84,6 +85,9 @@ class RunProgress:
         events, self._offset = self._folder.read_events(self._offset)
         for event in events:
             self._clock.follow(event)
+            if event.kind == "eval":
+                scores = {name: x for name, x in event.metrics.items() if name.startswith("eval/")}
+                self._held_out = scores | {"eval/step": event.step or 0}
             if "memory/peak_mib" in event.metrics:
                 self._peak = max(self._peak, event.metrics["memory/peak_mib"])
                 self._metrics["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
@@ -120,7 +124,8 @@ class RunProgress:
         whose = "" if self._alone else f"{self._title}: "
         line = terminal.clean(f"{whose}step {event.step}/{self._steps}  {self._state()}".rstrip())
         if RunProgress.listener:
-            step = {"step": event.step, "steps": self._steps, "metrics": event.metrics}
+            metrics = self._held_out | event.metrics
+            step = {"step": event.step, "steps": self._steps, "metrics": metrics}
             RunProgress.listener(step | {"line": line, "folder": str(self._folder.path.absolute())})
         is_last = self._alone and event.step == self._steps
         is_due = self.prints_steps and (is_last or time.monotonic() >= self._next_line_at)

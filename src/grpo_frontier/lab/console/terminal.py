@@ -135,4 +135,6 @@ def _quoted(word: str) -> str:
 
 
 def _as_bytes(character: str) -> str:
-    return "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
+    is_byte = "\udc80" <= character <= "\udcff"  # how Python reads an argument that is no UTF-8
+    data = character.encode(errors="surrogateescape" if is_byte else "surrogatepass")
+    return "".join(f"\\{byte:03o}" for byte in data)

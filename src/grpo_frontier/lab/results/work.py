@@ -7,6 +7,7 @@ from grpo_frontier.spec import flatten
 
 # Left out at their defaults, so that a run still agrees with one from before these keys existed.
 NEWER_KEYS = {
+    "train.epochs": None,
     "train.mini_batches": 1,
     "algo.dynamic_sampling": False,
     "rollout.max_turns": None,

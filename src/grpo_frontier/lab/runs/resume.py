@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +11,13 @@ from grpo_frontier import __version__
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, resolved
 from grpo_frontier.lab.config.inputs import changed_files, fingerprints, model_names
-from grpo_frontier.lab.config.overrides import is_plain, literal, parse, uninterpolated
+from grpo_frontier.lab.config.overrides import is_plain, literal, parse, uninterpolated, written
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.records import RunFolder, checkpoint_state
 from grpo_frontier.records.files import lock
 from grpo_frontier.spec import RunSpec, flatten, levers
-from grpo_frontier.spec.objects import FUNCTIONS, is_stored, moved
+from grpo_frontier.spec.objects import by_name, moved
 
 _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
@@ -76,7 +76,7 @@ class Resumption:
                 raise BadInput("A resumed run keeps its head, since the sparse one is lossy.")
             fingerprints(spec)
             _check_inputs(folder, spec, label)
-            replaced = (folder.spec_file, folder.result_file)
+            replaced = (folder.spec_file, folder.result_file, folder.path / "run.json")
             appended = (folder.events_file, folder.log_file)
             contents = {file: file.read_bytes() if file.exists() else None for file in replaced}
             sizes = {file: file.stat().st_size if file.exists() else None for file in appended}
@@ -89,6 +89,22 @@ class Resumption:
         if stored.resolve() in homes:
             return stored
         return next((home for home in homes[1:3] if (home / "mlflow.db").exists()), stored)
+
+    def record(self) -> None:
+        """Write its settings, and a notice of each edit, such as that of a reward that failed."""
+        folder, label = self.folder, RunLabel.read(self.folder)
+        was = flatten(folder.spec_to_load().to_dict())
+        folder.write_spec(self.spec)
+        now = flatten(folder.spec_to_load().to_dict())
+        mended = [key for key in ("task.rewards", "task.tools") if now[key] != was[key]]
+        if mended:
+            kept = [text for text in label.overrides if parse(text).key_or_group not in mended]
+            replace(label, overrides=[*kept, *(written(k, now[k]) for k in mended)]).write(folder)
+        for name in (*(f"A function of {key}" for key in mended), *changed_files(label.inputs)):
+            step = (folder.last_checkpoint() or 0) + 1
+            message = f"{name} has changed since this run began. It goes on at step {step}."
+            terminal.note(message)
+            folder.emit("notice", message=message)
 
     def undo(self) -> None:
         """Put the folder back as it was, after the worker refused to continue the run."""
@@ -141,12 +157,7 @@ def changes_of(
     asked = resolved(uninterpolated(was) | {key: given[key] for key in keys})
     changes = {k: asked[k] for k in was if k in keys and moved(asked[k]) != moved(was[k])}
     # A function from Python may be mended, as one in a file may.
-    mended = [key for key in changes if _by_name(changes[key]) == _by_name(was[key])]
-    if "task.rewards" in mended and was["task.main_reward"] in was["task.rewards"]:
-        place = was["task.rewards"].index(was["task.main_reward"])
-        if "task.main_reward" not in changes:
-            changes["task.main_reward"] = changes["task.rewards"][place]
-            mended.append("task.main_reward")
+    mended = [key for key in changes if by_name(changes[key]) == by_name(was[key])]
 
     # The head is a lever, but head.k changes the update of the sparse one.
     fixed = (key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE))
@@ -157,12 +168,4 @@ def changes_of(
             "It can take other steps, budgets, checkpoints and exact memory settings, and another "
             "train.lr or eval.every."
         )
-    terminal.note(*(f"A function of {key} has changed since this run began." for key in mended[:1]))
     return changes
-
-
-def _by_name(value: Any) -> Any:
-    """With each stored function as its bare name."""
-    if isinstance(value, list):
-        return list(map(_by_name, value))
-    return value.rpartition(f"/{FUNCTIONS}")[2] if is_stored(value) else value

@@ -10,7 +10,6 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.inputs import changed_files
 from grpo_frontier.lab.config.overrides import literal, with_objects_in
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.outcome import Outcome
@@ -56,10 +55,7 @@ def run_resumed(resumption: Resumption) -> Outcome:
     with resumption.claim:
         grace_seconds(resumption.spec)
         require(resumption.spec.report_to)
-        # Not refused: mending the reward that stopped a run is a reason to resume it.
-        for name in changed_files(RunLabel.read(resumption.folder).inputs):
-            terminal.note(f"{name} has changed since this run began.")
-        resumption.folder.write_spec(resumption.spec)
+        resumption.record()
         return start(resumption.folder, resumption.spec, resumption)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib.metadata
 import importlib.util
 import random
 import re
@@ -13,19 +14,22 @@ from grpo_frontier.rewards.answers import final_answer
 from grpo_frontier.rewards.time_limit import within
 from grpo_frontier.spec import TaskSpec
 from grpo_frontier.spec.fields import suggest
+from grpo_frontier.spec.task import GYM
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, Example, Examples
 from grpo_frontier.worker.tasks.generated import wording
 
 _USUAL_OPTIONS = {"size": 2000, "seed": 0}  # the run's seed changes only the order of the rows
 _SCORING_S = 5
-# These data sets score an answer by running it as Python. They get only text that can call
-# nothing and cannot fill the memory: a list of cells, or arithmetic without powers.
-_CELLS = re.compile(r"""[-0-9A-EQ_\s,'"\[\]]*""", re.ASCII)
+# These data sets run an answer as Python, with eval or SymPy's parser. Another release may have
+# more of them, so only the one that was checked is accepted.
+RELEASE = "0.1.25"
+RUN_ANSWERS = (
+    *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"),
+    *("simple_integration", "intermediate_integration", "polynomial_multiplication"),
+)
+# These two do as well, but need only arithmetic. Without powers, that cannot fill the memory.
+RUN_ARITHMETIC = ("countdown", "puzzle24")
 _ARITHMETIC = re.compile(r"(?:[-+/0-9.()\s]|\*(?!\s*\*))*", re.ASCII)
-_SAFE_ANSWERS = {
-    **dict.fromkeys(("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"), _CELLS),
-    **dict.fromkeys(("countdown", "puzzle24"), _ARITHMETIC),
-}
 
 
 def gym_examples(spec: TaskSpec) -> Examples:
@@ -52,10 +56,11 @@ def gym_rewards(
     dataset = _open(spec.subset or "")
     from reasoning_gym.utils import extract_answer
 
+    is_run = _parsed(spec.subset or "")[0] in RUN_ARITHMETIC
+
     def score(text: str, row: Mapping[str, Any]) -> float:
         answer = extract_answer(text.rpartition("</think>")[2]) or final_answer(text)
-        safe = _SAFE_ANSWERS.get(row["metadata"].get("source_dataset"))
-        if not answer or (safe and not safe.fullmatch(answer)):
+        if not answer or (is_run and not _ARITHMETIC.fullmatch(answer)):
             return 0.0
         try:
             return float(within(_SCORING_S, lambda: dataset.score_answer(answer, row)) or 0)
@@ -67,16 +72,23 @@ def gym_rewards(
 
 @functools.cache
 def _open(subset: str) -> Any:
-    if not importlib.util.find_spec("reasoning_gym"):
+    found = importlib.util.find_spec(GYM) and importlib.metadata.version(GYM)
+    if found != RELEASE:
         raise BadInput(
-            "task=reasoning_gym needs the package reasoning-gym, which is not installed. "
+            f"task={GYM} needs reasoning-gym {RELEASE}, and {found or 'none'} is installed. "
             "Install it: pip install 'grpo-frontier[reasoning-gym]'"
         )
     from reasoning_gym.factory import DATASETS, create_dataset
 
     name, options = _parsed(subset)
-    if name not in DATASETS:
-        hint = suggest(name, sorted(DATASETS))
+    if name in RUN_ANSWERS:
+        raise BadInput(
+            f"task.subset={subset} is refused, because its scorer would run the model's answer as "
+            "Python. Choose another data set."
+        )
+    offered = DATASETS.keys() - {*RUN_ANSWERS, "composite"}  # that one only mixes the others
+    if name not in offered:
+        hint = suggest(name, sorted(offered))
         raise BadInput(f"task.subset={subset} names no data set of reasoning-gym. {hint}")
     known = list(DATASETS[name][1].__dataclass_fields__)
     if unknown := [option for option in options if option not in known]:

@@ -17,6 +17,7 @@ from grpo_frontier.rewards.cells import structured
 from grpo_frontier.rewards.functions import opens_thought
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.main_reward import judges, main_reward
+from grpo_frontier.spec.objects import by_name
 from grpo_frontier.spec.task import ANSWER_REWARDS, BUILT_IN_REWARDS, GYM
 from grpo_frontier.worker.tasks.data.cells import lookup
 from grpo_frontier.worker.tasks.data.examples import REFERENCE, Content, reference_of
@@ -77,16 +78,13 @@ class Scorer:
         names = {entry: [name] for entry, name in zip(task.rewards, self._names, strict=True)}
         if self._environments and task.environment:
             names[task.environment] = self._environments.reward_names
-        if (
-            task.main_reward
-            and not names[task.main_reward]
-            and task.main_reward != main_reward(task)
-        ):
+        main = [entry for entry in names if by_name(entry) == task.main_reward]
+        if main and not names[main[0]] and task.main_reward != main_reward(task):
             raise BadInput(
                 f"task.main_reward={task.main_reward} has no method get_reward. Add one, or name "
                 "one of task.rewards."
             )
-        entries = dict.fromkeys([*filter(None, [task.main_reward]), *judges(task)])
+        entries = dict.fromkeys([*main, *judges(task)])
         return tuple(name for entry in entries for name in names[entry])
 
     def expect(self, columns: Collection[str]) -> None:
