@@ -49,7 +49,7 @@ assert (stopped.status, stopped.message, stopped.steps) == ("interrupted", "Stop
     ],
 )
 def test_the_notebook_runs_in_a_kernel(install, tmp_path, monkeypatch):
-    """From the checkout only the training is real. The scripted worker sweeps and predicts."""
+    """From the checkout, the scripted worker sweeps and predicts, and no model is loaded again."""
     site = ROOT / "src"
     if install == "wheel":
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
@@ -63,14 +63,20 @@ def test_the_notebook_runs_in_a_kernel(install, tmp_path, monkeypatch):
     if install == "checkout":
         sweeps = next(cell for cell in notebook.cells if "frontier.sweep(" in cell.source)
         sweeps.source = sweeps.source.replace('"reward/eval_before", ', "")  # it scores only once
-        sweeps.source = f"{scripted}os.environ['SCRIPTED_GPU'] = 'RTX 4090'\n{sweeps.source}"
+        sweeps.source = scripted + sweeps.source
+        asks = notebook.cells[-1]  # and it cannot choose this size
+        asks.source = asks.source.replace(
+            "larger = {", 'larger = {"train.micro_batch_tokens": 64, '
+        )
+        notebook.cells = [cell for cell in notebook.cells if "pipeline(" not in cell.source]
+    card = "RTX 4090" if install == "wheel" else None
     checks = f"""
 import sys
 assert grpo_frontier.__file__.startswith({str(site)!r}) and "hydra" not in sys.modules
 assert (result.status, lengths) == ("ok", result.curves["completion/length_mean"])
 assert list(table.index) == ["model.quantize=none", "model.quantize=nf4"]
 assert [trial["status"] for trial in sweep["trials"]] == ["ok", "ok"]
-assert (prediction["fits"], prediction["gpu"]) == (True, "RTX 4090")
+assert (prediction["fits"], prediction["gpu"]) == (True, {card!r})
 """
     notebook.cells.append(nbformat.v4.new_code_cell(checks + scripted + STOPS))
     NotebookClient(notebook, timeout=600).execute()

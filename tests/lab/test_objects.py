@@ -1,6 +1,5 @@
 """Rows, functions and models from Python: how they are stored, and what is refused."""
 
-import contextlib
 import datetime
 import functools
 import importlib
@@ -34,7 +33,7 @@ from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.worker.model.shapes import byte_tokenizer
 from grpo_frontier.worker.tasks import load_task
 from grpo_frontier.worker.types import Completion
-from tests.lab.harness import TINY
+from tests.lab.harness import TINY, faults
 from tests.models import make_trainer, plain_logps, plain_model, save_tiny
 from tests.runs import curve
 
@@ -319,7 +318,27 @@ def reward_of(witness, fails_at=None):
     return spread
 
 
-@pytest.mark.extended
+def test_a_mended_reward_is_recorded_and_reading_the_run_loads_neither(
+    bare_lab, inside, stored, tmp_path
+):
+    inside(bare_lab)
+    witness = Witness(tmp_path / "loaded")
+    broken, mended = (stored(rewards=[reward_of(witness, n), "r1_format"]) for n in (1, None))
+    bare_lab.run(*broken, **faults("raise"))
+    (run,) = bare_lab.folders()
+    before = RunLabel.read(run)
+    assert bare_lab.run(f"resume={run.path}", *mended, **faults("refuse")).code == 2
+    assert (RunLabel.read(run), run.outcome().notices) == (before, [])
+
+    assert bare_lab.run(f"resume={run.path}", *mended).code == 0
+    assert run.outcome().notices == [
+        "A function of task.rewards has changed since this run began. It goes on at step 2."
+    ]
+    assert identity(spec_of(RunLabel.read(run).overrides)) == identity(spec_of(mended))
+    assert (bare_lab.call("report", run.path).code, witness.path.exists()) == (0, False)
+
+
+@pytest.mark.slow
 def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stored, tmp_path):
     lab, witness = forked_lab, Witness(tmp_path / "loaded")
     model = plain_model(save_tiny(tmp_path / "base"))
@@ -335,11 +354,6 @@ def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stor
     assert "would change task.path" in lab.run(*words(resume, dataset=ROWS[1:])).err
     mended = lab.run(*words(resume))
     assert (mended.code, "A function of task.rewards has changed" in mended.out) == (0, True)
-    run = RunFolder(failed["folder"])
-    with contextlib.chdir(lab.path):
-        labelled = identity(spec_of(RunLabel.read(run).overrides))
-    assert any("task.rewards has changed" in x and "step 2" in x for x in run.outcome().notices)
-    assert identity(run.spec_to_load()) == labelled
     whole = RunFolder(json.loads(lab.run("--json", *words("train.steps=3")).out)["folder"])
     assert "objects" not in RunLabel.read(whole).name
 
@@ -348,7 +362,9 @@ def test_a_run_keeps_its_objects_and_only_running_it_loads_them(forked_lab, stor
     moved = RunFolder(shutil.move(failed["folder"], lab.path / "moved here"))
     for command in (["report", whole.path, moved.path], ["sync"], ["samples", moved.path]):
         assert lab.call(*command).code == 0
+    lab.forked = False  # which only a worker can be
     assert lab.call("export", moved.path, "--merge").code == 0
+    lab.forked = True
     assert RunResult.read(moved.path).spec["task"]["main_reward"] == "spread"
     assert not witness.path.exists()
 

@@ -122,7 +122,7 @@ def test_each_way_of_failing_gets_its_true_status_and_the_last_trial_still_runs(
     assert "oom in load" in done.out
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(real_lab):
     child = real_lab.spawn(*TINY, "train.steps=100000", "train.checkpoint_every=1")
     wait_for(lambda: real_lab.steps_recorded() >= 3, "three steps")
