@@ -64,9 +64,9 @@ def test_the_notebook_runs_in_a_kernel(install, tmp_path, monkeypatch):
         sweeps = next(cell for cell in notebook.cells if "frontier.sweep(" in cell.source)
         sweeps.source = sweeps.source.replace('"reward/eval_before", ', "")  # it scores only once
         sweeps.source = scripted + sweeps.source
-        asks = notebook.cells[-1]  # and it cannot choose this size
-        asks.source = asks.source.replace(
-            "larger = {", 'larger = {"train.micro_batch_tokens": 64, '
+        sizes = '{"train.micro_batch_tokens": 64, "task.max_prompt_tokens": 64}'  # it finds neither
+        notebook.cells[-1].source = notebook.cells[-1].source.replace(
+            "(larger", f"(larger | {sizes}"
         )
         notebook.cells = [cell for cell in notebook.cells if "pipeline(" not in cell.source]
     card = "RTX 4090" if install == "wheel" else None

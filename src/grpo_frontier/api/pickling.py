@@ -31,9 +31,10 @@ class Pickler(cloudpickle.Pickler):
             return getattr, (os, "environ")
         if inspect.ismethod(value) or inspect.isbuiltin(value):
             # `random.choice` is a method of the global generator, which the run seeds for itself.
+            name = value.__name__
             for module in map(sys.modules.get, ("random", "numpy.random")):
-                if getattr(module, value.__name__, None) is value:
-                    return getattr, (module, value.__name__)
+                if getattr(module, name, None) is value:
+                    return getattr, (module, name)
         if isinstance(value, _CACHED) and _is_own(value):  # pickle would store only its name
             is_bounded = value.cache_parameters()["maxsize"] is not None
             return functools.lru_cache if is_bounded else functools.cache, (value.__wrapped__,)
