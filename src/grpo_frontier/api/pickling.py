@@ -30,7 +30,7 @@ class Pickler(cloudpickle.Pickler):
         if value is os.environ:  # the run's own, and no copy of this one's secrets
             return getattr, (os, "environ")
         if inspect.ismethod(value) or inspect.isbuiltin(value):
-            # `random.choice` is a method of the global generator, which the run seeds for itself.
+            # `random.choice` is a method of the global generator, whose state must not be stored.
             name = value.__name__
             for module in map(sys.modules.get, ("random", "numpy.random")):
                 if getattr(module, name, None) is value:
