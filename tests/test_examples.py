@@ -35,7 +35,7 @@ os.environ["SCRIPTED_STARTS"] = "starts.jsonl"
 stopped = grpo_frontier.run(
     {"train.steps": 3, "eval.every": 1},
     model="tiny",
-    on_step=lambda step, metrics: "stop" if metrics.get("eval/step") == 1 else True,
+    on_step=lambda step, metrics: "stop" if metrics.get("held_out_step") == 1 else True,
 )
 assert (stopped.status, stopped.message, stopped.steps) == ("interrupted", "Stopped by on_step.", 2)
 """

@@ -87,7 +87,7 @@ class RunProgress:
             self._clock.follow(event)
             if event.kind == "eval":
                 scores = {name: x for name, x in event.metrics.items() if name.startswith("eval/")}
-                self._held_out = scores | {"eval/step": event.step or 0}
+                self._held_out = scores | {"held_out_step": event.step or 0}
             if "memory/peak_mib" in event.metrics:
                 self._peak = max(self._peak, event.metrics["memory/peak_mib"])
                 self._metrics["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
