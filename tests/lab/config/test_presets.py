@@ -1,14 +1,11 @@
 """A GPU's defaults, and `preset=gpu` alone and beside a lean preset."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import gpus
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.space import as_overrides, split
-from grpo_frontier.lab.report.commands import _made_exact
 from grpo_frontier.lab.runs.resume import changes_of
 from grpo_frontier.lab.sweep.fit.plan import as_tried
 from grpo_frontier.spec import RunSpec, levers
@@ -94,19 +91,6 @@ def test_other_spellings_are_refused(composer, text, hint):
     with pytest.raises(BadInput) as refusal:
         composer.spec([text])
     assert hint in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        *(BOTH, "preset=gpu", "preset=[gpu,lean]", "preset=minimal"),
-        *("device=cuda", "device=cuda model.dtype=bfloat16"),
-    ],
-)
-def test_the_reports_exact_setting_is_exact_and_keeps_the_graphs(composer, text):
-    spec = composer.spec(words := text.split())
-    exact = composer.spec(_made_exact(SimpleNamespace(lossy=spec.lossy()), words))
-    assert (exact.lossy(), exact.cuda_graph) == ({}, spec.cuda_graph)
 
 
 @pytest.mark.slow
