@@ -111,6 +111,9 @@ def test_a_phase_takes_new_pages_as_it_grows_and_maps_each_large_tensor_again():
     for operation, count in trace.work.by_phase[""].items():
         mib[operation.kernel] += count * operation.sizes[0] / 2**20
     assert mib == {"new": 64, "": 128}
+    trace.work.phase = "optimizer"  # whose state a later step finds in place
+    trace.allocate(2**24, on_gpu=False)
+    assert not trace.work.by_phase["optimizer"]
 
 
 def test_decoding_on_a_card_is_bound_by_reading_the_weights_and_an_update_by_arithmetic():

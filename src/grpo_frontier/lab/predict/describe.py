@@ -20,7 +20,7 @@ def basis(prediction: Prediction) -> str:
     """Where the times come from, and how far they can be trusted."""
     worst = "Times are for completions of full length, without rewards and tools"
     if not prediction.gpu:
-        return f"{worst}. They count only this CPU's kernels, so real steps take longer."
+        return f"{worst}. They come from this CPU's measured kernels, and are rough."
     rates = f"the published rates of the {prediction.timed_as}"
     return f"{worst}. They are estimates from {rates}.\n{_NOT_CHECKED}"
 

@@ -83,7 +83,8 @@ class Work:
     def add_allocation(self, nbytes: int, held: int) -> None:
         """On the host, which then holds so much. Each phase begins with no spare pages."""
         most = self._most_held.setdefault(self.phase, held - nbytes)
-        if held > most and self.phase != _APART:
+        # The optimizer grows by its state, which only the first step makes.
+        if held > most and self.phase not in (_APART, "optimizer"):
             size = _HUGE_PAGE * 16 if nbytes >= _HUGE_PAGE else _HUGE_PAGE // 2
             self.by_phase[self.phase][Operation(FRESH, "new", sizes=(size,))] += (
                 held - most
