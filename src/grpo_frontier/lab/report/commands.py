@@ -11,10 +11,7 @@ _FOR_MEASURING = ("train.steps=", "train.save_model=", "task.eval_size=", "probe
 
 def for_this_shell(setting: Setting) -> str:
     """The one command that keeps the output folder, and names the program as this shell does."""
-    try:
-        return terminal.command("run", *_words(setting))
-    except UnicodeEncodeError:  # a setting holds a character that no shell can pass
-        return again(setting)
+    return terminal.command("run", *_words(setting))
 
 
 def again(setting: Setting) -> str:

@@ -14,7 +14,7 @@ from omegaconf import Container, OmegaConf
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import BASE_CONFIG, Composer
 from grpo_frontier.lab.config.inputs import changed_files, identity
-from grpo_frontier.lab.config.overrides import last_of_each, parse
+from grpo_frontier.lab.config.overrides import keys_of, last_of_each
 from grpo_frontier.lab.config.space import Dimension, Point, as_overrides, grid_size
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import name_from
@@ -139,7 +139,7 @@ class Plan:
     def run_spec(self, overrides: Sequence[str]) -> RunSpec:
         """Unlike a single run, a sweep's keeps no last checkpoint unless the user asks for it."""
         spec = self.composer.spec(overrides)
-        is_asked = self.file_sets(_KEEP) or any(parse(t).key_or_group == _KEEP for t in overrides)
+        is_asked = self.file_sets(_KEEP) or _KEEP in keys_of(overrides)
         return spec if is_asked else spec.with_values({_KEEP: False})
 
     def file_sets(self, key: str) -> bool:

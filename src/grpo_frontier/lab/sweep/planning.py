@@ -8,7 +8,7 @@ from dataclasses import replace
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints, identity, own_fingerprints
-from grpo_frontier.lab.config.overrides import parse
+from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, as_overrides, check_grid, split
 from grpo_frontier.lab.report import knobs
 from grpo_frontier.lab.results.constraints import Constraint
@@ -27,7 +27,7 @@ def make_plan(composer: Composer, settings: SweepSettings, arguments: Sequence[s
     usual = composer.values(fixed)
     if usual["resume"]:
         raise BadInput("resume is for one run. To continue a sweep, run its command again.")
-    has_seed = any(parse(text).key_or_group == "seed" for text in overrides)
+    has_seed = "seed" in keys_of(overrides)
     seeds = [] if has_seed else settings.seeds
     swept = next((item for item in dimensions if item.key == "seed"), None)
     is_averaged = settings.objectives or settings.resolution or settings.control
@@ -46,7 +46,7 @@ def make_plan(composer: Composer, settings: SweepSettings, arguments: Sequence[s
     if settings.compare:
         dimensions.insert(0, named.dimension(settings.compare, composer, dimensions))
     own = itertools.chain.from_iterable(settings.compare.values())
-    varied = {*(d.key for d in dimensions), *(parse(text).key_or_group for text in own)}
+    varied = {*(d.key for d in dimensions), *keys_of(own)}
     is_sampled = usual["task.eval_size"] != 0 and usual["eval.temperature"] != 0
     for key in ("temperature", "top_p") if is_sampled and not usual["eval.only"] else ():
         # How an evaluation samples alone moves its reward, so all settings get the same.
