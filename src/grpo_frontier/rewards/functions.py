@@ -32,6 +32,18 @@ def exact(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> l
     return _judge(completions, texts, given, _same_text)
 
 
+def characters(completions: Sequence[Text], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """The share of the answer's characters that the completion has in the same places.
+
+    Places count from the completion's start, and what it writes beyond the answer is not judged.
+    """
+    rewards: list[float | None] = []
+    for text, right in zip(map(_text, completions), map(accepted, answer), strict=True):
+        shares = (sum(map(str.__eq__, text, one)) / len(one) for one in right if one)
+        rewards.append(max(shares, default=None))
+    return rewards
+
+
 def math(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> list[float | None]:
     """1 where the completion's answer is mathematically equivalent to the reference."""
     from grpo_frontier.rewards.equivalence import equivalent

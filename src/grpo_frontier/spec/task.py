@@ -10,11 +10,12 @@ from grpo_frontier.spec.groups import Group, Inert
 from grpo_frontier.spec.objects import by_name
 
 GYM = "reasoning_gym"  # a task, and the reward that scores it
-ANSWER_REWARDS = ("number", "math", "exact", "choice", GYM)  # these compare with the row's answer
+# These compare with the row's answer.
+ANSWER_REWARDS = ("number", "math", "exact", "characters", "choice", GYM)
 BUILT_IN_REWARDS = (*ANSWER_REWARDS, "r1_format", "length_penalty")
 BUILT_IN_TOOLS = ("calculator",)
 
-_GENERATED = ("arithmetic", "digits", "calculator", "environment", GYM)
+_GENERATED = ("arithmetic", "digits", "numbers", "calculator", "environment", GYM)
 _SOURCE_KEYS = {"path", "eval_path", "dataset", "eval_split"}
 _READING_KEYS = _SOURCE_KEYS | {
     "subset",
@@ -28,11 +29,18 @@ _READING_KEYS = _SOURCE_KEYS | {
     "join_columns",
 }
 # For each generated task: the prompts that are never trained on, however few are evaluated,
-RESERVED = {"arithmetic": 64, "digits": 624, "calculator": 1024, "environment": 8192}
+RESERVED = {
+    "arithmetic": 64,
+    "digits": 624,
+    "numbers": 960,
+    "calculator": 1024,
+    "environment": 8192,
+}
 # and the most that can be held out.
 _MOST_HELD_OUT = {
     "arithmetic": (200, "sums"),
     "digits": (624, "numbers"),
+    "numbers": (960, "numbers"),
     "calculator": (1024, "sums"),
     "environment": (8192, "episodes"),
 }

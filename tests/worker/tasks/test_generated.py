@@ -67,6 +67,36 @@ def test_digits_are_asked_evenly_and_held_out_ones_are_never_trained_on(load):
         load(name="digits", eval_size=625)
 
 
+def test_numbers_are_answered_rightly_and_held_out_questions_are_never_trained_on(load):
+    rules = {
+        r"The number after (\d+) is ": lambda a: a + 1,
+        r"The number before (\d+) is ": lambda a: a - 1,
+        r"Between (\d+) and (\d+) is ": lambda a, b: (a + b) / 2,
+        r"The larger of (\d+) and (\d+) is ": max,
+        r"The smaller of (\d+) and (\d+) is ": min,
+        r"The first three digits of (\d{5}) are ": lambda a: a // 100,
+        r"The last three digits of (\d{5}) are ": lambda a: a % 1000,
+        r"(\d+) \+ (\d+) = ": lambda a, b: a + b,
+        r"(\d+) - (\d+) = ": lambda a, b: a - b,
+        r"(\d+), (\d+), ": lambda a, b: 2 * b - a,
+    }
+    task, fewer = (load(name="numbers", rewards=["characters"], eval_size=n) for n in (960, 6))
+    trained = task.prompts(0, 691 * 12)
+    for prompt in (*task.held_out, *trained):
+        found = ((re.fullmatch(pattern, prompt.content), rule) for pattern, rule in rules.items())
+        (right,) = (rule(*map(int, match.groups())) for match, rule in found if match)
+        assert 100 <= int(prompt.columns["answer"]) == right <= 999
+    assert len({prompt.content for prompt in (*task.held_out, *trained)}) == 771 * 12
+    assert (fewer.held_out, fewer.prompts(0, 24)) == (task.held_out[:6], trained[:24])
+
+
+def test_characters_earn_a_share_of_the_reward_only_in_their_places(load):
+    task = load([{"question": "q", "answer": 482}], rewards=["characters"], eval_size=0)
+    texts = "482", "4821", "483", "4", "248", " 482", ""
+    scores = task.score(task.prompts(0, 1) * len(texts), [said(text) for text in texts])
+    assert scores.total == pytest.approx([1, 1, 2 / 3, 1 / 3, 0, 0, 0])
+
+
 def test_prompts_depend_only_on_the_cursor_and_each_epoch_holds_every_row_once(load):
     rows = [{"question": f"q{i}", "answer": i} for i in range(10)]
     task = load(rows)

@@ -24,7 +24,8 @@ _LAST_NUMBER = re.compile(r"(?s).*(?<![\d.,^{eE+-])(\d)")  # its first digit; no
 
 def writers(spec: TaskSpec, tokenizer: Any) -> list["Writer"]:
     """The ways to write an answer that these rewards may expect, the likeliest first."""
-    usual = _STATED if "choice" in spec.rewards else _BARE if "exact" in spec.rewards else _BOXED
+    is_bare = {"exact", "characters"} & set(spec.rewards)
+    usual = _STATED if "choice" in spec.rewards else _BARE if is_bare else _BOXED
     forms = [usual, _BARE, _BOXED, "#### %s", _STATED, _TAGGED]
     json_forms = [_BARE, "```json\n%s\n```", _TAGGED, _BOXED]
     if {"r1_format", GYM} & set(spec.rewards):

@@ -17,6 +17,7 @@ from grpo_frontier.worker.tasks.digits import digits_examples
 from grpo_frontier.worker.tasks.generated import empty_examples
 from grpo_frontier.worker.tasks.gym import gym_examples
 from grpo_frontier.worker.tasks.long_sums import long_sum_examples
+from grpo_frontier.worker.tasks.numbers import numbers_examples
 from grpo_frontier.worker.tasks.scoring import Scorer
 from grpo_frontier.worker.tasks.synthetic import SyntheticTask
 from grpo_frontier.worker.tasks.tools.episodes import ToolUse
@@ -26,6 +27,7 @@ from grpo_frontier.worker.tasks.types import Task
 _GENERATED = {
     "arithmetic": arithmetic_examples,
     "digits": digits_examples,
+    "numbers": numbers_examples,
     "calculator": long_sum_examples,
     "environment": empty_examples,
     "reasoning_gym": gym_examples,
