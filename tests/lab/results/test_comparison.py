@@ -115,6 +115,18 @@ def test_the_curve_finds_a_setting_that_ends_level_and_learned_later():
     assert difference(other_steps, base, Design(2)).curve is None
 
 
+def test_a_setting_that_only_learns_later_is_not_settled_until_its_ending_is():
+    base = scores(0.8, 0.7, 0.9, curve=(0.6, 0.5, 0.7))
+    late = difference(scores(0.7, 0.75, 0.9, curve=(0.4, 0.31, 0.5)), base, Design(2))
+    assert (late.side(BASELINE), late.is_settled(0.05)) == (-1, False)
+    assert difference(scores(0.5, 0.41, 0.58), base, Design(2)).is_settled(0.001)
+
+
+def test_rewards_on_a_small_scale_are_told_apart():
+    low, high = (scores(*[mean] * 6, prompts=64, reward_se=1e-4) for mean in (0.001, 0.009))
+    assert difference(low, high, Design()).side(BASELINE) == -1
+
+
 def test_seeds_that_tie_one_prompt_apart_show_no_difference():
     found = difference(scores(*[0.75] * 3, prompts=4), scores(*[0.5] * 3, prompts=4), Design())
     assert (found.last.deviation, found.side(BASELINE)) == (0.25, 0)

@@ -50,7 +50,7 @@ def base(seeds):
         (gaps(0, 0.03, -0.03), 4),
         (gaps(-0.5, -0.51, -0.49), 3),
         (gaps(0.5, 0.51, 0.49), 4),
-        (gaps(0, 0.03, -0.03, curve=(-0.2, -0.201, -0.199)), 3),
+        (gaps(0, 0.03, -0.03, curve=(-0.2, -0.201, -0.199)), 4),
         (gaps(0.01, 0.04, -0.02, curve=(-0.2, -0.201, -0.199)), 4),
     ],
     ids=["known", "undecided", "worse", "better", "slower", "slower and ends higher"],

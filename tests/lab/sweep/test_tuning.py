@@ -167,14 +167,15 @@ def test_a_tuning_run_only_trains_and_never_on_a_reported_seed_or_held_out_promp
     assert (spec.train.save_model, spec.train.checkpoint_every) == (False, 0)
 
 
-def test_the_accuracy_sweep_compares_nine_lossy_settings_with_an_exact_baseline():
+def test_the_accuracy_sweep_compares_lossy_settings_with_an_exact_baseline_and_two_controls():
     composer = Composer.open("accuracy")
     settings = SweepSettings.from_dict(plain_data(composer.config([]).hydra.sweeper))
     plan = make_plan(composer, settings, [])
     specs = [plan.spec(point) for point in plan.grid.values()]
-    assert [bool(spec.lossy()) for spec in specs] == [False] + [True] * 9
-    assert len({str(spec.lossy()) for spec in specs}) == 10
-    assert {(spec.task.name, spec.rollout.max_new_tokens) for spec in specs} == {("digits", 1)}
+    assert [bool(spec.lossy()) for spec in specs] == [False] * 2 + [True] * 4 + [False] * 2
+    assert len({str(spec.lossy()) for spec in specs}) == 5
+    assert (settings.control, settings.untuned) == (True, ["low-rate"])
+    assert {(spec.task.name, spec.rollout.max_new_tokens) for spec in specs} == {("numbers", 3)}
     assert not notices(plan)
 
 

@@ -62,7 +62,10 @@ class Scores:
         has_curve = metric == REWARD and all(CURVE in summary for summary in summaries)
         curve = by_seed(CURVE) if has_curve else {}
         schedule = steps or spec.train.steps, spec.eval.every
-        return cls(by_seed(metric), curve, schedule, 1 / prompts, variance**0.5, spec.eval.only)
+        # A standard error is at least one prompt's share, also where full marks are far below 1.
+        error = max(summary.get("eval/reward_se") or 1 for summary in summaries)
+        one_prompt = min(1 / prompts, error if metric == REWARD else 1)
+        return cls(by_seed(metric), curve, schedule, one_prompt, variance**0.5, spec.eval.only)
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,8 @@ class Difference:
         return bool(other.shortfall(self)) - bool(self.shortfall(other))
 
     def is_settled(self, resolution: float) -> bool:
-        return self.last.margin <= resolution or self.side(BASELINE) < 0
+        """By its ending alone, since a setting that learns later may well end level."""
+        return self.last.margin <= resolution or Difference(self.last).side(BASELINE) < 0
 
     @property
     def intervals(self) -> dict[str, Interval | None]:

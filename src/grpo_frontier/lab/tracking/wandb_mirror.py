@@ -44,8 +44,9 @@ class WandbMirror(Mirror):
         super().__init__()
         self._root, self.takes_text = root, is_text_asked_for()
         theirs = {n for n in os.environ if n.startswith("WANDB_")} - _USERS - _FOR_THE_UPLOAD
-        if unused := [name for name in sorted(theirs) if os.environ[name] != _FORCED.get(name)]:
-            terminal.note(f"W&B is written offline, in {root}, and without {', '.join(unused)}.")
+        unused = [name for name in sorted(theirs) if os.environ[name] != _FORCED.get(name)]
+        without = f", and without {', '.join(unused)}" if unused else ""
+        terminal.note(f"W&B gets each run when it ends. It is written offline, in {root}{without}.")
 
     def update(self, path: Path, live: bool) -> bool:
         if live:
