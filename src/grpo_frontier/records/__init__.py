@@ -1,6 +1,6 @@
 """What a run leaves behind, and how it is written. The worker and the lab share it."""
 
-from grpo_frontier.records.events import Event, EventKind, Status
+from grpo_frontier.records.events import Event, EventKind, Status, planned_steps
 from grpo_frontier.records.folder import RunFolder, RunResult, checkpoint_state, exported_step
 from grpo_frontier.records.json_files import FORMAT, append_lines, write_json
 
@@ -14,5 +14,6 @@ __all__ = [
     "append_lines",
     "checkpoint_state",
     "exported_step",
+    "planned_steps",
     "write_json",
 ]

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
@@ -90,6 +91,11 @@ def setup(events: list[Event]) -> dict[str, dict[str, Any]]:
             for name, values in event.info.items():
                 found[name] |= values
     return found
+
+
+def planned_steps(effective: Mapping[str, Any]) -> int | None:
+    """From a run's effective settings. Under `train.epochs` only the worker knows the number."""
+    return effective.get("train.steps")
 
 
 def _summary(events: list[Event]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from rich.table import Column
 
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.time_left import RunClock, in_words
-from grpo_frontier.records import Event, RunFolder
+from grpo_frontier.records import Event, RunFolder, planned_steps
 
 _LINE_EVERY_S = 10
 _TRIAL_LINE_EVERY_S = 60
@@ -70,7 +70,7 @@ class RunProgress:
     def __init__(
         self, board: Board, folder: RunFolder, title: str, steps: int, alone: bool = False
     ) -> None:
-        self._board, self._folder, self._steps, self._alone = board, folder, steps, alone
+        self._board, self._folder, self.steps, self._alone = board, folder, steps, alone
         self._title, self._clock = title, RunClock(steps)
         _, self._offset = folder.read_events()
         self._bar = board.bars.add_task(terminal.clean(title), total=steps, state="starting")
@@ -93,8 +93,8 @@ class RunProgress:
                 self._metrics["peak"] = terminal.format_metric("memory/peak_mib", self._peak)
             if event.kind == "notice":
                 self._board.note_once(event.info["message"])
-            elif steps := event.info.get("effective", {}).get("train.steps"):  # of train.epochs
-                self._steps, self._clock = steps, RunClock(steps)
+            elif steps := planned_steps(event.info.get("effective", {})):
+                self.steps, self._clock = steps, RunClock(steps)
                 self._board.bars.update(self._bar, total=steps)
             elif event.kind == "phase":
                 self._phase = event.info["phase"]
@@ -103,7 +103,7 @@ class RunProgress:
             elif event.kind == "eval" and self._alone and "eval/reward" in event.metrics:
                 error = event.metrics.get("eval/reward_se")
                 terminal.say(
-                    f"step {event.step}/{self._steps}  held-out reward "
+                    f"step {event.step}/{self.steps}  held-out reward "
                     f"{event.metrics['eval/reward']:.3f}"
                     + ("" if error is None else f" (standard error {error:.3f})")
                 )
@@ -122,12 +122,12 @@ class RunProgress:
             self._metrics["reward"] = f"{event.metrics['reward/mean']:.2f}"
         self._board.bars.update(self._bar, completed=event.step)
         whose = "" if self._alone else f"{self._title}: "
-        line = terminal.clean(f"{whose}step {event.step}/{self._steps}  {self._state()}".rstrip())
+        line = terminal.clean(f"{whose}step {event.step}/{self.steps}  {self._state()}".rstrip())
         if RunProgress.listener:
             metrics = self._held_out | event.metrics
-            step = {"step": event.step, "steps": self._steps, "metrics": metrics}
+            step = {"step": event.step, "steps": self.steps, "metrics": metrics}
             RunProgress.listener(step | {"line": line, "folder": str(self._folder.path.absolute())})
-        is_last = self._alone and event.step == self._steps
+        is_last = self._alone and event.step == self.steps
         is_due = self.prints_steps and (is_last or time.monotonic() >= self._next_line_at)
         if is_due and not terminal.can_redraw():
             pause = _LINE_EVERY_S if self._alone else _TRIAL_LINE_EVERY_S

@@ -10,7 +10,7 @@ from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.kernels import slower_kernels
 from grpo_frontier.lab.results.sweep import Trial
 from grpo_frontier.lab.results.work import work_of
-from grpo_frontier.records import RunResult
+from grpo_frontier.records import RunResult, planned_steps
 from grpo_frontier.records.metrics import PHASES
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def judged(
         status=last.status,
         summary=summary,
         by_seed={name: by_seed[name] for name in (*objectives, REWARD, CURVE) if name in by_seed},
-        steps=results[0].effective.get("train.steps"),
+        steps=planned_steps(results[0].effective),
         broken=broken,
         phase=last.phase,
         message=last.message,

@@ -17,7 +17,7 @@ from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import RunLabel, name_from
 from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.lab.runs.single import create, start
-from grpo_frontier.records import RunFolder
+from grpo_frontier.records import RunFolder, planned_steps
 from grpo_frontier.spec import RECORD_KEYS, flatten
 from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 
@@ -125,7 +125,7 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
         if key not in left_out and not key.startswith(_NOT_BROUGHT)
     }
     if stored.train.epochs:
-        settings["train.steps"] = result.effective.get("train.steps", stored.train.steps)
+        settings["train.steps"] = planned_steps(result.effective) or stored.train.steps
     terminal.say(f"Taking the task, seed and sampling settings of {run.path}.")
     is_last = Path(model).name == run.model_dir.name
     if stored.eval.only:

@@ -21,7 +21,7 @@ from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.tracking.live import Tracker, ui_command
 from grpo_frontier.lab.tracking.trackers import require
-from grpo_frontier.records import RunFolder, RunResult
+from grpo_frontier.records import RunFolder, RunResult, planned_steps
 from grpo_frontier.records.stops import grace_seconds
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.objects import moved
@@ -130,7 +130,7 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
         say("Finished." if spec.eval.only else f"Finished {result.steps} steps.", "bold green")
     else:
         how = ending(result.status, result.phase, result.message)
-        planned = result.effective.get("train.steps") if spec.train.epochs else spec.train.steps
+        planned = planned_steps(result.effective) if spec.train.epochs else spec.train.steps
         when = f"After {result.steps}{f' of {planned}' if planned else ''} steps, the run"
         say(f"{'The evaluation' if spec.eval.only else when} {how}", "bold red")
     for title, text in (_scores(folder, spec, result) | _facts(folder, result)).items():

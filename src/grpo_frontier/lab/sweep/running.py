@@ -25,7 +25,7 @@ from grpo_frontier.lab.sweep.launchers import Dispatcher
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.lab.sweep.study import Study
 from grpo_frontier.lab.tracking.live import Tracker
-from grpo_frontier.records import Event, RunFolder, RunResult
+from grpo_frontier.records import Event, RunFolder, RunResult, planned_steps
 from grpo_frontier.records.metrics import describe
 from grpo_frontier.records.stops import SignalLog
 from grpo_frontier.spec.sizing import keeps_checkpoint
@@ -146,7 +146,7 @@ class RunningTrial:
         if sweep.signals.count:
             raise _CutOff("interrupted", sweep.signals.reason)
         # A process's first step is not timed, so two steps that are made apart give no time.
-        steps = _steps(earlier.read_events()[0] if earlier else [], spec.train.steps)
+        steps = planned_steps(earlier.effective() if earlier else {}) or spec.train.steps
         is_untimed = earlier and (earlier.last_checkpoint(), steps) == (1, 2)
         if earlier and is_untimed and any(describe(name).unit == "s" for name in plan.metrics):
             shutil.rmtree(earlier.checkpoints_dir)
@@ -177,12 +177,12 @@ class RunningTrial:
         progress = RunProgress(sweep.board, folder, name, spec.train.steps)
         worker = sweep.dispatcher.start(folder, spec, saves=sweep.plan.keeps_weights)
         sweep.tracker.follow(folder.path)
-        result, steps = None, spec.train.steps
+        result = None
         while result is None:
             yield
             result, events = sweep.dispatcher.poll(worker), progress.advance()
-            step, steps = self._report(events) if may_prune else 0, _steps(events, steps)
-            is_due = result is None and step >= max(2, steps // 3)
+            step = self._report(events) if may_prune else 0
+            is_due = result is None and step >= max(2, progress.steps // 3)
             if is_due and self._best_mean < sweep.study.median_at(step):
                 self._is_pruned = True
                 worker.stop(_PRUNED)
@@ -216,12 +216,6 @@ class RunningTrial:
                 self._best_mean = max(self._best_mean, mean)
                 self._sweep.study.report(self._trial, last, mean)
         return last
-
-
-def _steps(events: Sequence[Event], otherwise: int) -> int:
-    """Under `train.epochs` only the worker knows how many steps a run has."""
-    told = (event.info.get("effective", {}).get("train.steps") for event in events)
-    return next(filter(None, told), otherwise)
 
 
 def _with_all_its_hardware(folder: RunFolder, result: RunResult) -> RunResult:
