@@ -1,7 +1,7 @@
 """What a run leaves behind, and how it is written. The worker and the lab share it."""
 
 from grpo_frontier.records.events import Event, EventKind, Status, planned_steps
-from grpo_frontier.records.folder import RunFolder, RunResult, checkpoint_state, exported_step
+from grpo_frontier.records.folder import RunFolder, RunResult, checkpoint_state
 from grpo_frontier.records.json_files import FORMAT, append_lines, write_json
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "Status",
     "append_lines",
     "checkpoint_state",
-    "exported_step",
     "planned_steps",
     "write_json",
 ]

@@ -110,7 +110,7 @@ class RunFolder:
         """The run that saved this model folder, if it still lies in one."""
         path = Path(os.path.realpath(os.path.expanduser(name)))
         run = cls(path.parent)
-        is_saved = path in (run.model_dir, run.best_model_dir) or exported_step(path) is not None
+        is_saved = path in (run.model_dir, run.best_model_dir) or _exported_step(path) is not None
         return run if is_saved and run.spec_file.is_file() else None
 
     def exported_model_dir(self, step: int) -> Path:
@@ -123,6 +123,11 @@ class RunFolder:
 
     def checkpoint_dir(self, step: int) -> Path:
         return self.checkpoints_dir / f"step-{step}"
+
+    def step_of(self, model: Path) -> int:
+        """The steps that one of the run's saved models was trained for."""
+        best = self.best_score() if model.name == self.best_model_dir.name else None
+        return best[0] if best else _exported_step(model) or self.outcome().steps
 
     def model_step(self) -> int | None:
         """The step of the model in `model/`, where the run has recorded it."""
@@ -274,7 +279,7 @@ class RunFolder:
         return result
 
 
-def exported_step(model: Path) -> int | None:
+def _exported_step(model: Path) -> int | None:
     """The step of a model that `export` saved under its usual name."""
     match = re.fullmatch(r"model-step-([0-9]+)", model.name)
     return int(match[1]) if match else None

@@ -9,7 +9,7 @@ from grpo_frontier.lab.config.inputs import changed_files, model_names
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.runs.process import run_module
-from grpo_frontier.records import RunFolder, checkpoint_state, exported_step
+from grpo_frontier.records import RunFolder, checkpoint_state
 
 _MODULE = "grpo_frontier.worker.export"
 
@@ -26,7 +26,9 @@ def export(
     if to and os.path.lexists(to := to.expanduser()):
         raise BadInput(f"--to {to} exists already. Name a new folder.")
     dtype = dtype or (_merged_dtype(run) if merge else None)
-    usual = run.exported_model_dir(_step_of(run, stored))
+    is_model = RunFolder.of_model(str(stored))
+    step = run.step_of(stored) if is_model else checkpoint_state(stored)["step"]
+    usual = run.exported_model_dir(step)
     to = to or (usual.with_name(f"{usual.name}-{dtype}") if dtype else usual)
     spec, label, paths = run.read_spec(), RunLabel.read(run), [run.path, stored, to]
     if (home := label.home(run)) != Path.cwd():
@@ -48,13 +50,6 @@ def _merged_dtype(run: RunFolder) -> str:
     if effective.get("model.quantize", run.read_spec().model.quantize) == "none":
         return "float32"
     return "float16" if effective.get("model.dtype") == "float16" else "bfloat16"
-
-
-def _step_of(run: RunFolder, stored: Path) -> int:
-    if not RunFolder.of_model(str(stored)):
-        return int(checkpoint_state(stored)["step"])
-    best = run.best_score() if stored.name == run.best_model_dir.name else None
-    return best[0] if best else exported_step(stored) or run.outcome().steps
 
 
 def _run_and_weights(path: Path, checkpoint: Path | None) -> tuple[RunFolder, Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.records import RunFolder, exported_step
+from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import HeadSpec, LoraSpec, ProbeSpec, RunSpec, TaskSpec, sizing
 from grpo_frontier.spec.defaults import resolve
 from grpo_frontier.spec.objects import moved
@@ -36,8 +36,9 @@ def evaluate_alone(spec: RunSpec, world: World, logger: RunLogger, meters: Meter
     run = RunFolder.of_model(spec.model.name)
     with meters.phase("load"):
         collector = _assemble(spec, run, world, logger)
+    steps_trained = run.step_of(named.path.resolve()) if run else 0  # a reward may read it
     with meters.phase("rollout"):
-        metrics = evaluate(collector, logger, 0, _steps_trained(spec, run))
+        metrics = evaluate(collector, logger, 0, steps_trained)
     if REWARD not in metrics:
         logger.notice("No completion got a reward, so there is no score. Check task.rewards.")
     logger.emit("setup", effective=collector.sampler.effective)
@@ -111,13 +112,3 @@ def _holds_out_of_its_rows(task: TaskSpec) -> bool:
     # GSM8K from the hub has its own test split.
     has_rows = task.name in (*RESERVED, GYM) or task.path or task.dataset
     return bool(has_rows) and not (task.eval_path or task.eval_split)
-
-
-def _steps_trained(spec: RunSpec, run: RunFolder | None) -> int:
-    """For a reward that reads `trainer_state`."""
-    if run is None:
-        return 0
-    model = Path(spec.model.name).expanduser().resolve()
-    if model == run.best_model_dir and (best := run.best_score()):
-        return best[0]
-    return exported_step(model) or run.outcome().steps
