@@ -310,6 +310,14 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
 # fmt: on
 
 METRICS = {metric.name: metric for section in SECTIONS.values() for metric in section}
+# The errors that a setting can cause, with their titles. The report shows them in this order.
+ERRORS = {
+    "gradient/error": "gradient error",
+    "entropy/error_mean": "entropy error",
+    "quantize/kl": "quantisation error",
+    "update/error": "update error",
+    "rollout_is/k3_mean": "sampling error",
+}
 _FAMILIES = {name.partition("<")[0]: metric for name, metric in METRICS.items() if "<" in name}
 _UNKNOWN = Metric("", "Not one of this version's metrics")
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from grpo_frontier.lab.console.terminal import clean, format_metric, say
 from grpo_frontier.lab.report import commands, knobs
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import ERRORS, MEMORY, QUANTISATION, TIME, Measure, Verdict
+from grpo_frontier.lab.report.measures import MEMORY, QUANTISATION, TIME, Measure, Verdict
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital, count, listed, signed, some
 from grpo_frontier.lab.results.comparison import AT_THE_END, BASELINE, REWARD, Difference
+from grpo_frontier.records.metrics import ERRORS
 
 NOT_MEASURED, OFFERED = "not measured", "Fits, but is lossy"
 START = "reward/eval_before"

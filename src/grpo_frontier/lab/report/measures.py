@@ -17,14 +17,7 @@ from grpo_frontier.records import metrics
 
 MEMORY, HOST, TIME = "memory/peak_mib", "memory/host_peak_mib", "time/step_s"
 GRADIENT_ERROR, ENTROPY_ERROR = "gradient/error", "entropy/error_mean"
-QUANTISATION, MISMATCH = "quantize/kl", "rollout_is/k3_mean"
-ERRORS = {
-    GRADIENT_ERROR: "gradient error",
-    ENTROPY_ERROR: "entropy error",
-    QUANTISATION: "quantisation error",
-    "update/error": "update error",
-    MISMATCH: "sampling error",
-}
+QUANTISATION = "quantize/kl"
 
 
 class Verdict(Enum):
@@ -98,7 +91,7 @@ def measures_of(
     least like to lose comes first."""
     aims = {comparison.canonical(name): aim for name, aim in objectives.items()}
     titles = {REWARD: "held-out reward"} | {name: clean(name) for name in aims if name != REWARD}
-    for name, title in (*ERRORS.items(), (TIME, "step time"), (HOST, "peak host memory")):
+    for name, title in (*metrics.ERRORS.items(), (TIME, "step time"), (HOST, "peak host memory")):
         titles.pop(name, None)
         titles[name] = title
     titles.pop(MEMORY, None)
@@ -108,7 +101,7 @@ def measures_of(
     for name, title in titles.items():
         if section.having(name) and (name in aims or not idle.get(name)):
             row = metrics.describe(name)
-            quantity = metrics.ERROR if name in ERRORS else row.quantity
+            quantity = metrics.ERROR if name in metrics.ERRORS else row.quantity
             rises = aims[name] != "minimize" if name in aims else row.better == "higher"
             measure = Measure(name, title, noise.of(quantity), quantity.floor, 1 if rises else -1)
             by_seeds = measure.noise is None

@@ -11,11 +11,12 @@ from functools import partial
 from grpo_frontier.lab.console.terminal import clean, format_metric
 from grpo_frontier.lab.report import answer, commands, knobs
 from grpo_frontier.lab.report.analysis import Analysis
-from grpo_frontier.lab.report.measures import ERRORS, MEMORY, TIME, Measure
+from grpo_frontier.lab.report.measures import MEMORY, TIME, Measure
 from grpo_frontier.lab.report.settings import Setting
 from grpo_frontier.lab.report.wording import capital, count, listed
 from grpo_frontier.lab.results.comparison import CURVE, REWARD
 from grpo_frontier.lab.results.trials import tightest_phase
+from grpo_frontier.records.metrics import ERRORS
 
 Row = dict[str, knobs.Value]
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")

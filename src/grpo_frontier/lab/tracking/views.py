@@ -13,7 +13,7 @@ from urllib.parse import quote
 from grpo_frontier.lab.results.sweep import SweepRecord
 from grpo_frontier.lab.tracking.names import REWARD_CURVES, curve_name, metric_name
 from grpo_frontier.lab.tracking.store import Store
-from grpo_frontier.records.metrics import ERROR, describe
+from grpo_frontier.records.metrics import ERROR, ERRORS, describe
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -26,7 +26,7 @@ _SECTION = "sweep"
 # Held-out reward under the name that the runs of every version have.
 _MEMORY, _REWARD, _TIME = "memory/peak_mib", "reward/eval_after", "time/step_s"
 _SHORT = (_MEMORY, _REWARD, _TIME, "reward/area")  # their first digits say enough
-_ERRORS = ("entropy/error_mean", "gradient/error", "quantize/kl", "update/error")
+_ERRORS = sorted(name for name in ERRORS if describe(name).quantity is ERROR)  # the probes' own
 _OTHERS = ("reward/area", "memory/state_bytes_per_parameter", *_ERRORS, "update/kept")
 # A line chart without a smoothness is smoothed by 70 of 100, although its control reads 0.
 _AS_RECORDED = {"lineSmoothness": 0, "useGlobalLineSmoothing": True, "useGlobalXaxisKey": True}
