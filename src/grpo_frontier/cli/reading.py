@@ -5,6 +5,7 @@ from pathlib import Path
 
 from grpo_frontier.cli.options import add_json, add_output_dir, carry_out, command_parser
 from grpo_frontier.lab.results import gate
+from grpo_frontier.spec.run import TRACKERS
 
 
 def report(words: list[str]) -> int:
@@ -109,7 +110,7 @@ def sync(words: list[str]) -> int:
         "--report-to",
         action="append",
         default=[],
-        choices=("tensorboard", "wandb"),
+        choices=TRACKERS,
         help="also copy the runs that were made without this tracker",
     )
     given = parser.parse_intermixed_args(words)

@@ -14,6 +14,8 @@ from grpo_frontier.spec.redact import expanded
 from grpo_frontier.spec.sampler import SamplerSpec
 from grpo_frontier.spec.task import TaskSpec
 
+# What `report_to` may name, with its title. MLflow gets every run.
+TRACKERS = {"tensorboard": "TensorBoard", "wandb": "W&B"}
 # These say where a run is recorded. They are in no name or identity, and no sweep varies them.
 RECORD_KEYS = ("output_dir", "resume", "report_to")
 # Where a run's data lies does not change what it measures either.
@@ -45,7 +47,7 @@ class RunSpec:
     eval: groups.EvalSpec = field(default_factory=groups.EvalSpec)
     deterministic: bool = False
     sampler: SamplerSpec = field(default_factory=SamplerSpec)
-    report_to: list[str] = setting([], choices=("tensorboard", "wandb"))
+    report_to: list[str] = setting([], choices=TRACKERS)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

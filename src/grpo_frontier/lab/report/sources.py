@@ -15,7 +15,7 @@ from grpo_frontier.lab.results.comparison import REWARD, with_curve
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import shareable_result
-from grpo_frontier.lab.results.sweep import CONTROL, SWEEP_FILE, SweepRecord, Trial
+from grpo_frontier.lab.results.sweep import CONTROL, SWEEP_FILE, SweepRecord, Trial, is_sweep
 from grpo_frontier.records import RunFolder, RunResult, Status
 from grpo_frontier.records.metrics import Summary, describe
 from grpo_frontier.spec import BudgetSpec, RunSpec
@@ -115,7 +115,7 @@ def read(paths: Sequence[Path]) -> Sources:
 
     sources = Sources()
     for resolved, folder in found.items():
-        if (folder / SWEEP_FILE).exists():
+        if is_sweep(folder):
             _add_sweep(sources, folder)
         elif resolved.parent not in found:
             with _noting_damage(sources, folder):

@@ -1,5 +1,6 @@
 """`sweep.json`: what a sweep asked and what it found. docs/sweeps.md describes each field."""
 
+import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -70,6 +71,10 @@ class Trial:
     @property
     def pruned(self) -> bool:
         return self.status == "pruned"
+
+
+def is_sweep(folder: Path) -> bool:
+    return os.path.exists(folder / SWEEP_FILE)  # unlike Path.exists, it takes a name of any length
 
 
 def is_job_timeout(outcome: Trial | RunResult) -> bool:

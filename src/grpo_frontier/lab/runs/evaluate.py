@@ -15,7 +15,7 @@ from grpo_frontier.lab.config.overrides import is_plain, parse, written
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import RunLabel, name_from
-from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.results.sweep import is_sweep
 from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder, planned_steps
 from grpo_frontier.spec import RECORD_KEYS, flatten
@@ -92,7 +92,7 @@ def _completed(composer: Composer, given: list[str]) -> list[str]:
 def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
     """The run that `name` is or lies in, and the model of it that is meant."""
     path = Path(os.path.expanduser(name))
-    if os.path.exists(path / SWEEP_FILE):
+    if is_sweep(path):
         raise BadInput(f"{name} is a sweep. Name one of the run folders in it.")
     if path.name == "adapter" and RunFolder.of_model(str(path.parent)):
         path = path.parent

@@ -13,7 +13,7 @@ from rich.text import Text
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.samples import Sample, at_steps, side_by_side, steps_by_split
-from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.results.sweep import is_sweep
 from grpo_frontier.records import RunFolder
 
 _NARROWEST = 30  # columns for one step; with less room, steps go one below the other
@@ -56,7 +56,7 @@ def show_samples(path: Path, choice: Choice) -> int:
 
 def _open(path: Path) -> RunFolder:
     folder = RunFolder(path.parent if path.is_file() else path)
-    if (folder.path / SWEEP_FILE).exists():
+    if is_sweep(folder.path):
         raise BadInput(f"{path} is a sweep. Name one of the run folders in it.")
     if not folder.spec_file.is_file():
         raise BadInput(f"{path} is not a run folder. Name one, as in outputs/runs/<run>.")

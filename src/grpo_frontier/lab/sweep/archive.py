@@ -12,7 +12,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hub
 from grpo_frontier.lab.config.inputs import fingerprints, identity, outdated
 from grpo_frontier.lab.results.labels import RunLabel, slug
-from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial, is_measured
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, Trial, is_measured, is_sweep
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, distinguishing
 
@@ -34,7 +34,7 @@ class Archive:
         elif stored:
             self.changes = _changes(stored[0], planned)
         self.path = output_dir / "sweeps" / self.record.name
-        if not same and (self.path / SWEEP_FILE).exists():
+        if not same and is_sweep(self.path):
             SweepRecord.read(self.path)  # raises if it is damaged, or from a newer version
 
     def save(self, trials: list[Trial], status: str = "running") -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.results.sweep import is_sweep
 from grpo_frontier.records import RunFolder
 
 
@@ -26,5 +26,5 @@ def _folders(root: Path) -> Iterator[Path]:
         ours = entry.name in ("mlartifacts", "mlruns") or entry.name.startswith(".")
         if entry.is_dir(follow_symlinks=False) and not ours:
             yield from _folders(Path(entry.path))
-    if (root / SWEEP_FILE).is_file():
+    if is_sweep(root):
         yield root

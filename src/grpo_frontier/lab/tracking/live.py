@@ -10,7 +10,7 @@ from typing import Self
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
-from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.results.sweep import is_sweep
 from grpo_frontier.lab.tracking import trackers
 from grpo_frontier.lab.tracking.mirror import Busy, Mirror
 from grpo_frontier.spec import RunSpec
@@ -92,7 +92,7 @@ class TrackerThread(threading.Thread):
         is_mlflow = self.name == trackers.MLFLOW
         if missing := list(self._pending):
             # The runs of a sweep that is repeated may have been made without this tracker.
-            roots = {path.parent if _is_sweep(path.parent) else path for path in missing}
+            roots = {path.parent if is_sweep(path.parent) else path for path in missing}
             words = [] if is_mlflow else [*map(str, sorted(roots)), "--report-to", self.name]
             terminal.note(
                 f"{self._title} is missing part of this. The run folders hold all of it; "
@@ -132,7 +132,7 @@ class TrackerThread(threading.Thread):
         with self._guard:
             pending = list(self._pending.items())
         # A sweep goes last, because it tags its runs.
-        for path, live in sorted(pending, key=lambda item: _is_sweep(item[0])):
+        for path, live in sorted(pending, key=lambda item: is_sweep(item[0])):
             with self._guard:  # to the back, so that a folder that always fails blocks no other
                 self._pending[path] = self._pending.pop(path)
             try:
@@ -147,10 +147,6 @@ class TrackerThread(threading.Thread):
             if not live:
                 with self._guard:
                     del self._pending[path]
-
-
-def _is_sweep(path: Path) -> bool:
-    return (path / SWEEP_FILE).exists()
 
 
 def _command_for(output_dir: Path, *words: str) -> str:

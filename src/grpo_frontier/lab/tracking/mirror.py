@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import shareable_result
-from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.results.sweep import is_sweep
 from grpo_frontier.records import Event, RunFolder, RunResult
 from grpo_frontier.records.events import by_step
 from grpo_frontier.spec import flatten
@@ -55,7 +55,7 @@ class Mirror(ABC):
 
         Raises `BadInput` for a fault of this folder alone, which another try would not mend.
         """
-        if (path / SWEEP_FILE).exists():
+        if is_sweep(path):
             return self.update_sweep(path, live)
         folder = RunFolder(path)
         # It is taken out meanwhile, so that after a failure the run is opened again.

@@ -13,7 +13,7 @@ from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import PAGE_MARK, SHARE_TEXT, shareable_sweep
-from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord
+from grpo_frontier.lab.results.sweep import SWEEP_FILE, SweepRecord, is_sweep
 from grpo_frontier.lab.tracking import views
 from grpo_frontier.lab.tracking.mirror import Copy, Mirror
 from grpo_frontier.lab.tracking.names import (
@@ -89,7 +89,7 @@ class MlflowMirror(Mirror):
             tags |= {"sweep": label.sweep, "trial": str(label.trial)}
             if label.tuning:
                 tags["tuning"] = "true"
-            if (folder.path.parent / SWEEP_FILE).exists():
+            if is_sweep(folder.path.parent):
                 tags[_PARENT] = self._parent(SweepRecord.read(folder.path.parent)).info.run_id
         events, _ = folder.read_events()
         started = events[0].time if events else folder.spec_file.stat().st_mtime

@@ -11,10 +11,11 @@ from grpo_frontier.lab.results.shareable import SHARE_TEXT
 from grpo_frontier.lab.tracking.files import holds_text
 from grpo_frontier.lab.tracking.mirror import Mirror
 from grpo_frontier.lab.tracking.store import open_store, tracking_uri
+from grpo_frontier.spec.run import TRACKERS
 
 MLFLOW = "mlflow"
 # Each name is also that of the package, of our extra, and of the folder in the output folder.
-TITLES = {MLFLOW: "MLflow", "tensorboard": "TensorBoard", "wandb": "W&B"}
+TITLES = {MLFLOW: "MLflow", **TRACKERS}
 _NEXT_STEP = {
     "tensorboard": "See it in TensorBoard:  tensorboard --logdir",
     "wandb": "Upload it to W&B:  wandb sync",
