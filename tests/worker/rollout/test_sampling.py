@@ -7,7 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_frontier.records import RunFolder
-from grpo_frontier.spec import CudaGraphSpec, RolloutIsSpec, RolloutSpec
+from grpo_frontier.spec import CudaGraphSpec, RolloutIsSpec
 from grpo_frontier.worker.measure.meters import Meters
 from grpo_frontier.worker.rollout.samplers.native import graphs
 from grpo_frontier.worker.rollout.samplers.native.buckets import Bucket, plan_buckets, spaced
@@ -116,7 +116,7 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_defines(top_k,
     logits[0, [0, 19]] = -torch.inf
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 20)(None, logits))
     noise = torch.linspace(0, 2**24 - 1, 20_000).long()  # an even sweep, both ends included
-    chosen = choose(logits, noise[None], RolloutSpec(top_k=top_k, top_p=top_p))[0]
+    chosen = choose(logits, noise[None], top_k, top_p)[0]
     shares = torch.bincount(chosen[:, 0].long(), minlength=20) / len(noise)
     torch.testing.assert_close(shares, warped.softmax(1)[0], atol=2e-4, rtol=0)
     assert not shares[warped[0].isinf()].any()
@@ -322,8 +322,8 @@ def test_top_p_keeps_the_same_tokens_however_few_it_sorts(spread):
     logits = torch.randn(3, 9000, generator=torch.Generator().manual_seed(0)) * spread
     noise = torch.randint(2**24, (3, 50), generator=torch.Generator().manual_seed(1))
     warped = TopPLogitsWarper(0.9)(None, logits)
-    chosen = choose(logits, noise, RolloutSpec(top_p=0.9))
-    assert torch.equal(chosen[..., 0], choose(warped, noise, RolloutSpec())[..., 0])
+    chosen = choose(logits, noise, 0, 0.9)
+    assert torch.equal(chosen[..., 0], choose(warped, noise, 0, 1.0)[..., 0])
 
 
 def test_the_sync_check_catches_a_sync():

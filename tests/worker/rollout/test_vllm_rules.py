@@ -80,7 +80,7 @@ def test_the_kept_mass_is_the_native_samplers_and_costs_no_setting_of_vllms(top_
     logits = spreads * torch.randn(4, 5000, generator=torch.Generator().manual_seed(0))
     with NoHostSync():
         got = truncation.kept_mass(logits, rollout)
-    expected = choose(logits, torch.zeros(4, 1), rollout)[:, 0, 2].float()
+    expected = choose(logits, torch.zeros(4, 1), rollout.top_k, rollout.top_p)[:, 0, 2].float()
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-5 if top_k else 1 / 1024)
     assert given(changes) == given()
 

@@ -102,7 +102,7 @@ class AbridgedSampler(NativeSampler):
         for stretch in planned:
             places = np.linspace(stretch.start, stretch.stop - 1, _SAMPLED_STEPS).round()
             for span in np.minimum(places, stretch.partition.row_length):
-                shape = _decoding(stretch.partition, stretch.rows, int(span), prompt)
+                shape = self._decoding(stretch.partition, stretch.rows, int(span), prompt)
                 if bucket := next((x for x in self._buckets if x.holds(shape.bucket)), None):
                     graphs.add(padded := shape.padded_to(bucket))
                     shape = shape if "flash" in self._kernels else padded  # it skips the padding
@@ -122,11 +122,16 @@ class AbridgedSampler(NativeSampler):
             if abs(times) < 1e-6:
                 continue
             with work.set_apart() as operations:
-                step.run_exact(_decoding(widest, count, span, prompt), PrefixTree.of([]))
+                step.run_exact(self._decoding(widest, count, span, prompt), PrefixTree.of([]))
             for operation, number in operations.items():
                 with work.times(times, replayed=is_graphed):
                     work.add(operation, number)
                 work.add(operation, number * captures * times / steps)
+
+    def _decoding(self, partition: CachePartition, rows: int, span: int, prompt: int) -> Shape:
+        size, top_p = partition.group_size, self._spec.rollout.top_p
+        grid = min(-(-rows // size), partition.prompts), min(rows, size)
+        return Shape(Bucket(rows, 0, rows), partition, span, prompt, grid, top_p)
 
     @torch.inference_mode()
     def _pause_and_resume(self, requests: Sequence[Request]) -> None:
@@ -196,11 +201,6 @@ def stretches(count: int, tokens: int, partitions: list[CachePartition]) -> Iter
 
 def _group_size(requests: Sequence[Request]) -> int:
     return sum(request.group == requests[0].group for request in requests)
-
-
-def _decoding(partition: CachePartition, rows: int, span: int, prompt: int) -> Shape:
-    grid = min(-(-rows // partition.group_size), partition.prompts), min(rows, partition.group_size)
-    return Shape(Bucket(rows, 0, rows), partition, span, prompt, grid)
 
 
 class _Enough(Exception):

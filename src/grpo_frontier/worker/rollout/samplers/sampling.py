@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grpo_frontier.spec import RolloutSpec
 from grpo_frontier.worker.rollout.samplers.requests import NOISE_BITS
 
 _TRIED_FOR_TOP_P = (256, 4096)
@@ -12,7 +11,11 @@ _BLOCK = 128  # tokens; it divides most vocabularies
 
 
 def choose(
-    logits: Tensor, noise: Tensor, spec: RolloutSpec, inverse_temperature: Tensor | float = 1.0
+    logits: Tensor,
+    noise: Tensor,
+    top_k: int,
+    top_p: float,
+    inverse_temperature: Tensor | float = 1.0,
 ) -> Tensor:
     """Sample a token from `logits` [rows, V] for each entry of `noise` [rows, draws].
 
@@ -25,8 +28,8 @@ def choose(
     weights = (logits - largest).mul_(inverse_temperature).exp_()
     total = weights.sum(1, keepdim=True)
     kept = torch.ones_like(total)
-    if spec.top_k or spec.top_p < 1:
-        weights = _truncated(weights, logits, total, spec)
+    if top_k or top_p < 1:
+        weights = _truncated(weights, logits, total, top_k, top_p)
         kept = weights.sum(1, keepdim=True) / total
 
     tokens = _draw(weights, noise.double() * 2.0**-NOISE_BITS)
@@ -54,19 +57,19 @@ def _at_share(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     return at, 1 - (cumulative.gather(-1, at) - level) / weights.gather(-1, at)
 
 
-def _truncated(weights: Tensor, logits: Tensor, total: Tensor, spec: RolloutSpec) -> Tensor:
+def _truncated(weights: Tensor, logits: Tensor, total: Tensor, top_k: int, top_p: float) -> Tensor:
     vocab = weights.shape[1]
-    k = min(spec.top_k or vocab, vocab)
-    if k == vocab and spec.top_p == 1:
+    k = min(top_k or vocab, vocab)
+    if k == vocab and top_p == 1:
         return weights
     if k == vocab:
-        order = _enough_of_the_top(weights, logits, spec.top_p * total)
+        order = _enough_of_the_top(weights, logits, top_p * total)
     else:
         order = logits.argmax(1, keepdim=True) if k == 1 else logits.topk(k).indices
     top = weights.gather(1, order)
-    if spec.top_p < 1:
+    if top_p < 1:
         before = top.cumsum(1) - top
-        top = top * (before < spec.top_p * (total if k == vocab else top.sum(1, keepdim=True)))
+        top = top * (before < top_p * (total if k == vocab else top.sum(1, keepdim=True)))
     return torch.zeros_like(weights).scatter_(1, order, top)
 
 

@@ -59,14 +59,12 @@ class TransformersSampler:
     @torch.no_grad()
     def _generate(self, states: list[RequestState]) -> None:
         model, device = self._policy.model, self._policy.device
-        spec = states[0].request.settings(self._spec)
-        inverse_temperature = torch.tensor(
-            [[state.inverse_temperature(self._spec)] for state in states], device=device
-        )
+        spec, top_p = self._spec, states[0].request.top_p_under(self._spec)
+        factors = torch.tensor([[x.inverse_temperature(spec)] for x in states], device=device)
 
         def force_our_choice(ids: Tensor, logits: Tensor) -> Tensor:
             noise = torch.tensor([[state.noise()] for state in states], device=device)
-            chosen = choose(logits / spec.temperature, noise, spec, inverse_temperature)[:, 0]
+            chosen = choose(logits / spec.temperature, noise, spec.top_k, top_p, factors)[:, 0]
             self._rows += len(states)
             for state, row in zip(states, chosen.tolist(), strict=True):
                 if state.done:

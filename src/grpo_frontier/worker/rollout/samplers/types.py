@@ -1,7 +1,7 @@
 """What the collector needs from a sampler. Only plain values cross this seam."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from grpo_frontier.spec import RolloutSpec
@@ -21,8 +21,8 @@ class Request:
     repeatable: bool = False
     top_p: float | None = None  # in place of the run's, and alike in one call of `generate`
 
-    def settings(self, rollout: RolloutSpec) -> RolloutSpec:
-        return replace(rollout, top_p=self.top_p) if self.top_p else rollout
+    def top_p_under(self, rollout: RolloutSpec) -> float:
+        return self.top_p or rollout.top_p
 
 
 class Sampler(Protocol):

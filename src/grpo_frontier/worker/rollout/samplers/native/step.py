@@ -38,7 +38,7 @@ class Shape:
     row_span: int
     prompt_span: int
     grid: tuple[int, int]  # the prompts that are read, and the most rows that one has
-    top_p: float | None = None  # the requests' own, which a graph holds as a constant
+    top_p: float  # a graph holds it as a constant
 
     def padded_to(self, bucket: Bucket) -> "Shape":
         partition = self.partition
@@ -146,7 +146,7 @@ class Step:
 
         bucket = Bucket(count + len(tree.tokens), len(prefills), count)
         grid = max(sizes, default=-1) + 1, max(sizes.values(), default=0)
-        top_p = rows[0].first.request.top_p
+        top_p = rows[0].first.request.top_p_under(self._spec)
         return Shape(bucket, partition, max(lengths, default=0), max(prompt_lengths), grid, top_p)
 
     def run_padded(self, shape: Shape) -> None:
@@ -181,8 +181,8 @@ class Step:
         """As a step would for its first row."""
         noise = send(torch.tensor([[state.noise() for state in row.states]]), features.device)
         logits, factor = self._policy.logits(features), row.first.inverse_temperature(self._spec)
-        spec = row.first.request.settings(self._spec)
-        self.outputs[:1, : len(row.states)] = choose(logits, noise, spec, factor)
+        top_k, top_p = self._spec.top_k, row.first.request.top_p_under(self._spec)
+        self.outputs[:1, : len(row.states)] = choose(logits, noise, top_k, top_p, factor)
 
     def _layout(self, shape: Shape, prompts: Layout | None = None, start: int = 0) -> StepLayout:
         slot_mapping, decoding = self.inputs[_Line.PLACE, : shape.bucket.tokens], None
@@ -206,13 +206,13 @@ class Step:
         return StepLayout(self.cache, self.states, slot_mapping, decoding, prompts, start)
 
     def _run(self, layout: StepLayout, shape: Shape) -> Tensor:
-        bucket, spec = shape.bucket, replace(self._spec, top_p=shape.top_p or self._spec.top_p)
+        bucket, top_k = shape.bucket, self._spec.top_k
         rows, lines = bucket.decodes + bucket.prefills, self.inputs[:, : bucket.tokens]
         features = self._policy.run_row(lines[_Line.ID], lines[_Line.POSITION], layout)
         if bucket.prefills:
             features = features.index_select(0, self.inputs[_Line.LAST, :rows])
         logits, noise = self._policy.logits(features), self.inputs[_Line.NOISE :, :rows].T
         self.outputs[:rows] = choose(
-            logits, noise.contiguous(), spec, self.inverse_temperature[:rows]
+            logits, noise.contiguous(), top_k, shape.top_p, self.inverse_temperature[:rows]
         )
         return logits

@@ -111,7 +111,7 @@ def sampling_arguments(request: Request, rollout: RolloutSpec, ends: set[int]) -
     """For `vllm.SamplingParams`. The logits that it gets are at the right temperature already."""
     return {
         "temperature": 0.0 if request.temperature == 0 else 1.0,
-        "top_p": request.top_p or rollout.top_p,
+        "top_p": request.top_p_under(rollout),
         "top_k": rollout.top_k,
         "seed": random.Random(request.seed).getrandbits(62),
         "max_tokens": request.max_new_tokens,
