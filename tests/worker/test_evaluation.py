@@ -75,7 +75,7 @@ def test_a_requests_temperature_acts_as_the_runs_would_and_0_is_greedy(sampler, 
 
     def sampled(more, *temperatures):
         collect = make_trainer(tmp_path, changes | more).collector.collect
-        parts = (collect(PROMPTS[:3], 2, "", 0, temperature)[0] for temperature in temperatures)
+        parts = (collect(PROMPTS[:3], 2, "", temperature=x)[0] for x in temperatures)
         return [[completion.ids for completion in part.completions] for part in parts]
 
     cool, greedy, usual = sampled({"rollout.temperature": 2.0}, 0.5, 0, None)

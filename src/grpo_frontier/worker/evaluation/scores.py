@@ -35,10 +35,8 @@ def evaluate(
     for prompts, members in _parts(spec, len(held_out)):
         size, first = len(members), (prompts.start, members.start)
         asked = held_out[prompts.start : prompts.stop]
-        temperature, top_p = spec.eval.temperature, spec.eval.top_p
-        rollouts, sampling = collector.collect(
-            asked, size, "held out", steps_trained, temperature, first, repeatable=True, top_p=top_p
-        )
+        how = {"temperature": spec.eval.temperature, "top_p": spec.eval.top_p, "repeatable": True}
+        rollouts, sampling = collector.collect(asked, size, "held out", steps_trained, first, **how)
         if _CAPTURE in sampling:
             costs[_CAPTURE] = costs.get(_CAPTURE, 0.0) + sampling[_CAPTURE]
         passes = (rollouts.main_rewards >= 1).flatten().tolist()

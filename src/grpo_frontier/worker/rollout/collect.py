@@ -1,7 +1,7 @@
 """From prompts to scored rollouts, with the work shared among the processes."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,18 +66,16 @@ class Collector:
         group_size: int,
         stream: str,
         steps_done: int = 0,
-        temperature: float | None = None,
         first: tuple[int, int] = (0, 0),
-        repeatable: bool = False,
-        top_p: float | None = None,
+        **how: Any,
     ) -> tuple[Rollouts, dict[str, float]]:
         """Every process gets all the rollouts. The same `stream` gives the same random draws.
 
         For a stream that is collected in parts, `first` numbers this one's first group and member.
+        `how` sets the optional fields of each `Request`.
         """
         with self._sampling() as clock:
-            how = temperature, repeatable, top_p
-            share = self._sample(clock, prompts, group_size, stream, first, *how)
+            share = self._sample(clock, prompts, group_size, stream, first, **how)
         rollouts = self._score(share, steps_done)
         return rollouts, self._metrics(rollouts, clock)
 
@@ -95,26 +93,23 @@ class Collector:
         group_size: int,
         stream: str,
         first: tuple[int, int],
-        temperature: float | None = None,
-        repeatable: bool = False,
-        top_p: float | None = None,
+        **how: Any,
     ) -> _Share:
         seeds = [f"{self.spec.seed}/{stream}/{first[0] + group}" for group in range(len(prompts))]
         limit = self.spec.rollout.max_new_tokens
         requests = [
-            Request(
-                prompts[group].ids,
-                f"{seeds[group]}/{member}",
-                limit,
-                group,
-                temperature,
-                repeatable,
-                top_p,
-            )
+            Request(prompts[group].ids, f"{seeds[group]}/{member}", limit, group, **how)
             for group in self.world.share(range(len(prompts)))
             for member in range(first[1], first[1] + group_size)
         ]
-        asked, generate = [prompts[r.group] for r in requests], self._timed_generate(clock)
+        asked = [prompts[request.group] for request in requests]
+
+        def generate(requests: Sequence[Request]) -> list[Completion]:
+            start = time.perf_counter()
+            completions = self.sampler.generate(requests)
+            clock.sampling += time.perf_counter() - start
+            return completions
+
         if not self.spec.is_multi_turn:
             return _Share(prompts, group_size, asked, generate(requests))
         start, sampled = time.perf_counter(), clock.sampling
@@ -122,15 +117,6 @@ class Collector:
         completions = take_turns(generate, requests, episodes)
         clock.tools += time.perf_counter() - start - (clock.sampling - sampled)
         return _Share(prompts, group_size, episodes.prompts, completions, episodes.environments)
-
-    def _timed_generate(self, clock: _Clock) -> Callable[[Sequence[Request]], list[Completion]]:
-        def generate(requests: Sequence[Request]) -> list[Completion]:
-            start = time.perf_counter()
-            completions = self.sampler.generate(requests)
-            clock.sampling += time.perf_counter() - start
-            return completions
-
-        return generate
 
     def _score(self, share: _Share, steps_done: int) -> Rollouts:
         scores = Scores([], {})
