@@ -1,4 +1,4 @@
-"""Notices for settings that a user gave and that change nothing."""
+"""Settings that a user gave and that would change nothing: a notice, or else a refusal."""
 
 from collections.abc import Iterable, Sequence
 
@@ -27,9 +27,13 @@ _FOR_EVALUATION = (
 )
 
 
-def note_given_in_vain(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> None:
-    """Hydra's keys that nothing obeys, and overrides that a later one replaces."""
-    _refuse_steps_with_epochs(composer, overrides)
+def check_overrides(composer: Composer, overrides: Sequence[str], is_sweep: bool) -> None:
+    """Note what a command would ignore, and raise `BadInput` where the user must rely on it."""
+    if _has_steps_and_epochs(composer, overrides):
+        raise BadInput(
+            "train.steps and train.epochs both say how long to train. Leave out train.steps, or "
+            "set train.epochs=null."
+        )
     terminal.note(*hydra_keys.unused(composer, overrides, is_sweep), *overridden(overrides))
 
 
@@ -58,19 +62,17 @@ def overridden(overrides: Sequence[str]) -> list[str]:
     ]
 
 
-def _refuse_steps_with_epochs(composer: Composer, overrides: Sequence[str]) -> None:
+def _has_steps_and_epochs(composer: Composer, overrides: Sequence[str]) -> bool:
     """Epochs that are typed may still replace the steps of a config file."""
-    groups = [text for text in overrides if not (is_plain(text) or parse(text).is_sweep_override())]
     typed = {parse(text).key_or_group: parse(text).value() for text in overrides}
-    filed, key = composer.values(groups, resolve=False), "train.steps"
-    if typed.get("train.epochs", filed["train.epochs"]) is None:
-        return
+    if "train.epochs" in typed:
+        return typed["train.epochs"] is not None and "train.steps" in typed
+    groups = [text for text in overrides if not (is_plain(text) or parse(text).is_sweep_override())]
+    filed = composer.values(groups, resolve=False)
+    if filed["train.epochs"] is None:
+        return False
     usual = Composer(composer.loader).values([], resolve=False)
-    if key in typed or ("train.epochs" not in typed and filed[key] != usual[key]):
-        raise BadInput(
-            "train.steps and train.epochs both say how long to train. Leave out train.steps, or "
-            "set train.epochs=null."
-        )
+    return "train.steps" in typed or filed["train.steps"] != usual["train.steps"]
 
 
 def _reasons(spec: RunSpec) -> Inert:

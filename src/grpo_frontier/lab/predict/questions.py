@@ -28,7 +28,7 @@ def answer(
         find_card(card)
     for text in words:
         composer.check(text)
-    unused.note_given_in_vain(composer, words, is_sweep=False)
+    unused.check_overrides(composer, words, is_sweep=False)
     if composer.is_sweep(words):
         terminal.note(f"{composer.name} is a sweep. Only the settings that it fixes are predicted.")
     fixed, dimensions = split(words, composer.loader)

@@ -55,7 +55,7 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
         raise BadInput(f"resume= continues training. To score that run's model: {command}")
     if "eval.only=false" in map(str.lower, settings):
         raise BadInput(f"eval never trains. Remove eval.only, or use {terminal.command('run')}.")
-    unused.note_given_in_vain(composer, settings, is_sweep=False)
+    unused.check_overrides(composer, settings, is_sweep=False)
     if any(text.startswith("preset=") for text in settings):
         terminal.note("Of a preset, only its model and sampling settings, if any, apply here.")
     return composer.on_base(settings)

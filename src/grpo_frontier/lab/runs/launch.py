@@ -32,7 +32,7 @@ def run(
 ) -> Outcome:
     """One run or a sweep."""
     is_sweep = multirun or composer.is_sweep(overrides)
-    unused.note_given_in_vain(composer, overrides, is_sweep)
+    unused.check_overrides(composer, overrides, is_sweep)
     if is_sweep:
         return _sweep(composer, overrides, as_json)
     if resume := composer.values(overrides)["resume"]:
@@ -56,7 +56,7 @@ def show(composer: Composer, overrides: Sequence[str], part: str, as_json: bool 
 
 
 def preview(composer: Composer, overrides: Sequence[str]) -> int:
-    unused.note_given_in_vain(composer, overrides, composer.is_sweep(overrides))
+    unused.check_overrides(composer, overrides, composer.is_sweep(overrides))
     spec = composer.spec(overrides)
     fingerprints(spec)  # refuses a file that is missing
     terminal.note(*unused.without_effect(composer.on_base(overrides), [spec]))
