@@ -43,10 +43,9 @@ class _TracedHead(Head):
 
 
 class _TracedPolicy(Policy):
-    def __init__(self, trace: Trace, kernels: GpuKernels | None, *given: Any) -> None:
-        self._trace, self._kernels = trace, kernels
+    def __init__(self, trace: Trace, kernels: GpuKernels | None, few: FewLayers, *given: Any):
+        self._trace, self._kernels, self._few = trace, kernels, few
         super().__init__(*given)
-        self.few_layers = FewLayers(self.model, trace.work, may_skip=False)
 
     def head(self) -> Head:
         return _TracedHead(**vars(super().head()), trace=self._trace)
@@ -63,10 +62,10 @@ class _TracedPolicy(Policy):
 
     def chunks_of(self, tree: PrefixTree, size: int) -> Sequence[Chunk]:
         chunks = super().chunks_of(tree, size)
-        return abridged.few_chunks(chunks, self._trace.work, self.few_layers.times)
+        return abridged.few_chunks(chunks, self._trace.work, self._few.times)
 
     def _run(self, ids: Tensor, **more: Any) -> Tensor:
-        layout, few = more.get("layout"), self.few_layers
+        layout, few = more.get("layout"), self._few
         is_split = self.packed and layout is None  # its chunks count for the other layers too
         makes_cache = hasattr(layout, "cache") and not layout.cache.layers  # type: ignore[union-attr]
         if not is_split and (torch.is_grad_enabled() or makes_cache):
@@ -113,16 +112,17 @@ def traced_policy(
         loading.make_ready(model, origin, spec, device, notice)
         if found.packed:
             model.set_attn_implementation(IMPLEMENTATION)
-        policy = _TracedPolicy(trace, kernels, model, spec, found.transform, found.packed, origin)
+        # ZeRO-3 expects each layer's modules to run. A layer that can be split returns one tensor.
+        may_skip = found.packed and found.can_split and spec.offload.zero_stage != 3
+        traced = trace, kernels, FewLayers(model, trace.work, may_skip)
+        policy = _TracedPolicy(*traced, model, spec, found.transform, found.packed, origin)
         policy.fused_layers = TracedFusedLayers(**vars(found.fused_layers))
         policy.fused_layers.install(model)
         policy.can_split = found.can_split and sizing.may_split(spec.train, longest)
         if found.packed and not policy.on_cuda:
             with trace.labelled(ACTIVATIONS):
                 _hold_what_checks_do(policy)
-    # ZeRO-3 expects each layer's modules to run. A layer that can be split returns one tensor.
-    may_skip = found.packed and found.can_split and spec.offload.zero_stage != 3
-    policy.placement, policy.few_layers = placement, FewLayers(model, trace.work, may_skip)
+    policy.placement = placement
     return policy
 
 
