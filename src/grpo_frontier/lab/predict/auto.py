@@ -1,6 +1,6 @@
 """`preset=auto`: the fastest exact settings that are predicted to fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import psutil
@@ -11,7 +11,7 @@ from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, as_overrides
 from grpo_frontier.lab.predict import wording
 from grpo_frontier.lab.predict.client import Predictor
-from grpo_frontier.lab.predict.remedies import Remedies, Remedy
+from grpo_frontier.lab.predict.remedies import Remedies, Remedy, SpecOf
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.prediction import PEAK, RUNTIME, SLACK
 
@@ -29,9 +29,7 @@ class NothingFits(BadInput):
     """No exact setting is predicted to. The message lists the lossy ones that are."""
 
 
-def choose(
-    predictor: Predictor, spec_of: Callable[[Point], RunSpec], given: Sequence[str]
-) -> Remedy:
+def choose(predictor: Predictor, spec_of: SpecOf, given: Sequence[str]) -> Remedy:
     """The keys that the user has `given` stay as they are. May raise `CannotPredict`."""
     remedies = _remedies(predictor, spec_of, given)
     if found := remedies.exact():
@@ -48,7 +46,7 @@ def choose(
 
 
 def next_lever(
-    predictor: Predictor, spec_of: Callable[[Point], RunSpec], given: Sequence[str], phase: str
+    predictor: Predictor, spec_of: SpecOf, given: Sequence[str], phase: str
 ) -> Remedy | None:
     """For a run that ran out of memory in that phase, whatever had been predicted."""
     remedies = _remedies(predictor, spec_of, given)
@@ -67,9 +65,7 @@ def in_words(chosen: Remedy) -> str:
     return f"preset=auto chose {changes}, which is predicted at {wording.cost(chosen.prediction)}."
 
 
-def _remedies(
-    predictor: Predictor, spec_of: Callable[[Point], RunSpec], given: Sequence[str]
-) -> Remedies:
+def _remedies(predictor: Predictor, spec_of: SpecOf, given: Sequence[str]) -> Remedies:
     spec, pinned = spec_of({}), keys_of(given)
     budgets = spec.budget.with_headroom(_HEADROOM)
     if not (budgets or spec.device == "cuda" or (spec.device == "auto" and has_gpu())):
@@ -82,9 +78,7 @@ def _remedies(
     return Remedies(predictor, predicted, given, pinned, may_speed_up=True)
 
 
-def _with_sizes(
-    remedy: Remedy, spec_of: Callable[[Point], RunSpec], pinned: frozenset[str]
-) -> Remedy:
+def _with_sizes(remedy: Remedy, spec_of: SpecOf, pinned: frozenset[str]) -> Remedy:
     """With the automatic sizes that were predicted, since the run might choose larger ones."""
     spec, effective = spec_of(remedy.point), remedy.prediction.effective
     is_automatic = {

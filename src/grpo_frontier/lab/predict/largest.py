@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,7 +10,7 @@ from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, Value
 from grpo_frontier.lab.predict.client import Predictor
-from grpo_frontier.lab.predict.remedies import SLACK_SHARE, Remedies, Remedy, rounded
+from grpo_frontier.lab.predict.remedies import SLACK_SHARE, Remedies, Remedy, SpecOf, rounded
 from grpo_frontier.spec import RunSpec, sizing
 from grpo_frontier.spec.prediction import ACTIVATIONS, CACHE, HOST_PEAK, SLACK, Prediction
 
@@ -22,7 +22,6 @@ _MOST_COMPLETIONS = 1024  # of a step; with every lever free, their number takes
 _MOST_TOKENS = 2**17  # for a model that names no context
 _END = "the end of the search"
 
-SpecOf = Callable[[Point], RunSpec]
 # A lossy choice: its overrides and all that it gives up, and about how far it would reach.
 Reach = tuple[Point, dict[str, object], Value]
 
@@ -113,9 +112,7 @@ class Search:
                 nearest = sorted(x for x in known if x >= low)[:2]
                 reach = _reach(*((x, known[x]) for x in nearest))
                 reach = reach if guess in known else math.sqrt(low * high)
-                # At either bound, one more prediction may end the search. If not, they move apart.
-                stride = _MORE ** (2 ** min(max(0, clamped - 1), 8))
-                stride = min(stride, math.sqrt(high / max(low, 1))) if clamped > 1 else stride
+                stride = _stride(clamped, low, high)
                 guess = min(rounded(max(0.99 * reach, low * stride)), -rounded(-high / stride))
                 clamped = 0 if guess == rounded(0.99 * reach) else clamped + 1
                 guess = min(max(guess, low + 1), high - 1)
@@ -136,6 +133,17 @@ class Search:
                     further = rounded(min(_reach((over, found.prediction)), 2 * most))
                     reach = max(over, min(most, further))
             yield recipe, changes, reach
+
+
+def _stride(clamped: int, low: int, high: int) -> float:
+    """The factor by which a guess keeps away from both bounds, after so many in a row had to.
+
+    At first it is `_MORE`, so that one more prediction can end the search. If the estimates go on
+    missing, it is squared each time, until the guess lies halfway between the bounds.
+    """
+    if clamped < 2:
+        return _MORE
+    return min(_MORE**2 ** min(clamped - 1, 8), math.sqrt(high / max(low, 1)))
 
 
 def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None = None) -> float:

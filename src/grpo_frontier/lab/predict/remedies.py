@@ -27,6 +27,8 @@ from grpo_frontier.spec.prediction import (
     Prediction,
 )
 
+SpecOf = Callable[[Point], RunSpec]  # the user's run with those changes; may raise `BadInput`
+
 # Of its limit, what the next setting to be predicted may seem to take, after each that missed.
 _MARGINS = (1, 1, 1, 0.97, 0.9, 0.8)
 _TO_THE_HOST = ("offload", "offload.activations")
@@ -48,7 +50,7 @@ class Remedy:
 @dataclass
 class Remedies:
     predict: Callable[[RunSpec], Prediction]
-    spec_of: Callable[[Point], RunSpec]  # the user's run with those changes; may raise `BadInput`
+    spec_of: SpecOf
     given: Sequence[str]  # the user's overrides
     pinned: frozenset[str] = frozenset()  # keys and groups that must stay
     like: Prediction | None = None  # of the same task and device, which saves predicting `asked`
