@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from grpo_frontier.spec.groups import (
+    BudgetSpec,
     CudaGraphSpec,
     HeadSpec,
     ModelSpec,
@@ -113,6 +114,12 @@ def least_cache_tokens(rollout: RolloutSpec, longest_prompt: int, multi_turn: bo
 def cache_bytes(rollout: RolloutSpec, model_bytes: int) -> int:
     """Of one cached number, in a model whose own have `model_bytes`."""
     return {"same": model_bytes, "bfloat16": 2, "float8": 1}[rollout.cache_dtype]
+
+
+def shared_with_vllm(budget: BudgetSpec, device_bytes: float, on_gpu: bool) -> float:
+    """The bytes of which `sampler.memory_share` is a share: the budget, or else the device's."""
+    gib = budget.device_gib or (None if on_gpu else budget.host_gib)
+    return min(device_bytes, gib * 2**30) if gib else device_bytes
 
 
 def keeps_cache(rollout: RolloutSpec, cuda_graph: CudaGraphSpec) -> bool:

@@ -14,6 +14,7 @@ from grpo_frontier.spec.prediction import (
     WEIGHTS,
     Prediction,
 )
+from grpo_frontier.spec.sizing import shared_with_vllm
 
 _NATIVE = {"sampler.name": "native", "sampler.memory_share": None}
 
@@ -25,9 +26,9 @@ def least_peaks(predict: Callable[[RunSpec], Prediction], spec: RunSpec) -> Pred
     dtype_bytes = 4 if native.effective["model.dtype"] == "float32" else 2
     own = native.effective["model.parameters"] * dtype_bytes / 2**20
     own += native.parts_by_phase["rollout"][CACHE]
-    if share := spec.sampler.memory_share:  # of the budget, or else of the whole card
-        is_card = native.gpu and limit != 1024 * (spec.budget.device_gib or 0)
-        own = share * (limit + 1024 * CONTEXT_GIB * bool(is_card))
+    if share := spec.sampler.memory_share:
+        device_mib = limit + 1024 * CONTEXT_GIB * bool(native.gpu)  # a card's limit leaves that out
+        own = share * shared_with_vllm(spec.budget, device_mib * 2**20, bool(native.gpu)) / 2**20
     sleeps = native.gpu and not spec.rollout.keep_cache
     parts = {
         phase: {name: native.parts_by_phase[phase][name] for name in (WEIGHTS, STATE, RUNTIME)}

@@ -57,10 +57,11 @@ def adapters_disturbed(model: nn.Module) -> Iterator[None]:
 
 def low_rank(model: nn.Module, names: Sequence[str]) -> Forwards:
     found = adapters(model) if names else {}
-    return {name: partial(_adapted, model.get_submodule(name), found[name]) for name in names}
+    return {name: partial(_with_adapter, model.get_submodule(name), found[name]) for name in names}
 
 
-def _adapted(layer: Any, adapter: Adapter, states: Tensor) -> Tensor:
+def _with_adapter(layer: Any, adapter: Adapter, states: Tensor) -> Tensor:
+    """Unlike `linear._adapted`, it calls the base layer, which may be quantised or sharded."""
     rows = states.reshape(-1, states.shape[-1])
     inner, output = rows @ adapter.down.T, layer.base_layer(rows)
     return output.addmm_(inner, adapter.up.T, alpha=adapter.scaling).view(*states.shape[:-1], -1)

@@ -57,8 +57,7 @@ def cache_bytes(spec: RunSpec, sizes: Sizes) -> int:
         # Only a prompt's whole blocks are shared, and a sequence's last one is part empty.
         return per_token * (tokens + 2 * BLOCK_TOKENS * (slots + 1))
 
-    budget = spec.budget.device_gib or (None if sizes.on_cuda else spec.budget.host_gib)
-    whole = min(sizes.device_bytes, budget * 2**30) if budget else sizes.device_bytes
+    whole = sizing.shared_with_vllm(spec.budget, sizes.device_bytes, sizes.on_cuda)
     least = sizes.weight_bytes + per_token * (longest + 2 * BLOCK_TOKENS)
     if share * whole < least:
         raise BadInput(
