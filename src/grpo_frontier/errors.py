@@ -14,6 +14,13 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")[:300]
 
 
+def brief(error: BaseException) -> str:
+    """All of an error on one line, where the first alone may say little, as a database's does."""
+    if isinstance(error, BadInput):
+        return str(error)
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch and its libraries say so only in the text of a `RuntimeError`."""
     signs = ("out of memory", "t allocate memory", "bad_alloc", "alloc_failed")  # can't, cannot

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.records.display import as_html
 from grpo_frontier.records.events import (
     Event,
@@ -239,7 +239,7 @@ class RunFolder:
 
     def cannot_write(self, error: BaseException) -> str:
         """The message for a write that failed."""
-        text = str(error).strip().partition("\n")[0]
+        text = first_line(error)
         if is_disk_full(error):
             return f"The disk is full ({text}). Free some space."
         return f"Cannot write to {self.path} ({text})."

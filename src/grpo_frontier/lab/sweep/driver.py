@@ -10,7 +10,7 @@ from pathlib import Path
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, brief
 from grpo_frontier.lab.config.composer import Composer, plain_data
 from grpo_frontier.lab.console import interrupt, terminal
 from grpo_frontier.lab.console.outcome import Outcome
@@ -37,7 +37,7 @@ from grpo_frontier.lab.sweep.search import Search
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.sweep.storage import Database
 from grpo_frontier.lab.sweep.study import Study
-from grpo_frontier.lab.tracking.live import Tracker, brief
+from grpo_frontier.lab.tracking.live import Tracker
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.lab.tracking.trackers import require
 from grpo_frontier.records import RunFolder

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from grpo_frontier.errors import brief
 from grpo_frontier.lab.results.sweep import JOB_TIMEOUT
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.sweep.archive import holds_result
 from grpo_frontier.lab.sweep.owner import SILENCE_S, has_died, this_machine
-from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status, write_json
 from grpo_frontier.records.stops import WARNINGS, SignalLog
 

@@ -10,13 +10,12 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, brief
 from grpo_frontier.lab.config.gpus import gpus
 from grpo_frontier.lab.config.overrides import literal
 from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.process import POLL_S, Worker
 from grpo_frontier.lab.sweep.jobs import Job, Launch, Task
-from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.records.stops import GRACE_VARIABLE, SignalLog
 from grpo_frontier.spec import RunSpec

@@ -9,9 +9,8 @@ from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, brief
 from grpo_frontier.lab.console import terminal
-from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.records.stops import SignalLog
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, brief
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.results.sweep import is_sweep
@@ -21,13 +21,6 @@ _PATIENCE_S = 60  # at the end, for one folder; also the longest wait after a fa
 
 def ui_command(output_dir: Path) -> str:
     return _command_for(output_dir, "ui")
-
-
-def brief(error: BaseException) -> str:
-    """MLflow's errors run to many lines of SQL or of retries."""
-    if isinstance(error, BadInput):
-        return str(error)
-    return " ".join(str(error).split())[:200] or type(error).__name__
 
 
 class Tracker:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, brief
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.results.shareable import SHARE_TEXT, is_text_asked_for
 from grpo_frontier.lab.tracking import trackers
 from grpo_frontier.lab.tracking.folders import find_folders
-from grpo_frontier.lab.tracking.live import brief, ui_command
+from grpo_frontier.lab.tracking.live import ui_command
 from grpo_frontier.lab.tracking.mirror import Busy
 from grpo_frontier.records import RunFolder
 

@@ -11,11 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, brief
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.interrupt import Interrupt
 from grpo_frontier.lab.tracking import app, views
-from grpo_frontier.lab.tracking.live import brief
 from grpo_frontier.lab.tracking.store import Store, is_server, open_store, tracking_uri
 from grpo_frontier.lab.tracking.sync import sync
 from grpo_frontier.lab.tracking.views import SweepPages

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.spec import RunSpec
 
 
@@ -80,10 +80,9 @@ def _build_cpu_adam(notice: Callable[[str], None]) -> None:
         try:
             CPUAdamBuilder().load()
         except Exception as error:  # compilers, ninja and CUDA checks each raise their own
-            cause = str(error).strip().splitlines()[0][:200]
             raise BadInput(
-                f"DeepSpeedCPUAdam did not compile ({cause}). Install a C++ compiler, or use "
-                "torch's AdamW: offload.cpu_adam=false offload.force_ds_cpu_optimizer=false."
+                f"DeepSpeedCPUAdam did not compile ({first_line(error)}). Install a C++ compiler, "
+                "or use torch's AdamW: offload.cpu_adam=false offload.force_ds_cpu_optimizer=false."
             ) from error
         built.write_text(builder)
 

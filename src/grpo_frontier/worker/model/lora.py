@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.spec import LoraSpec
 from grpo_frontier.worker.model import multimodal, nf4_experts
 from grpo_frontier.worker.model.adapter_names import is_within, module_names, without_wrappers
@@ -77,7 +77,7 @@ def add_lora(model: Any, spec: LoraSpec, notice: Callable[[str], None]) -> None:
     try:
         _inject(config, model, TRAINED)
     except ValueError as error:
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         raise BadInput(f"LoRA cannot adapt these modules ({cause}). Set lora.targets.") from error
     use_adapters(model, START, TRAINED)
     if experts:

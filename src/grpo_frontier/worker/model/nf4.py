@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.errors import BadInput, first_line, is_out_of_memory
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.worker.model import capabilities, nf4_experts
@@ -67,7 +67,7 @@ def check_quantized(model: Any, name: str, notice: Callable[[str], None]) -> Non
         if is_out_of_memory(error):
             raise
         raise BadInput(
-            f"The code of {name} does not run on 4-bit layers ({str(error).splitlines()[0]}). "
+            f"The code of {name} does not run on 4-bit layers ({first_line(error)}). "
             "Set model.quantize=none."
         ) from error
     fused = sum(p.numel() for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1)

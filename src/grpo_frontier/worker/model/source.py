@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.hub import resolve_revision
 
-from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.errors import BadInput, first_line, is_out_of_memory
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import ModelSpec, TaskSpec
 from grpo_frontier.spec.objects import BASE
@@ -143,11 +143,11 @@ def explaining_failure(spec: ModelSpec) -> Iterator[None]:
                 f"{spec.name} comes with its own Python code. "
                 "If you trust it, set model.trust_remote_code=true."
             ) from error
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
         fix = "Give the hub id or folder of a causal language model; a private one needs HF_TOKEN."
         if isinstance(error, ImportError):
             fix = "Install that package, or give a checkpoint that does not need it."
         at = f" at model.revision={spec.revision}" if spec.revision else ""
+        cause = first_line(error)
         raise BadInput(f"Cannot load model.name={spec.name}{at}: {cause}. {fix}") from error
 
 

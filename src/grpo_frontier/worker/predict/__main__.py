@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from grpo_frontier.errors import BadInput
+from grpo_frontier.errors import BadInput, first_line
 from grpo_frontier.records.stops import die_with_parent
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.cards import find_card
@@ -39,7 +39,7 @@ def answers(requests: Iterable[str], gpu: str | None) -> Iterator[dict[str, Any]
             yield {"cannot": str(error)}
         except Exception as error:  # a model's own code may do anything with a tensor's values
             traceback.print_exc()
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
             yield {"cannot": f"this run, whose trace failed ({type(error).__name__}: {cause})"}
 
 

@@ -21,6 +21,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from grpo_frontier.errors import first_line
 from grpo_frontier.spec.prediction import GRADIENTS, HEAD, RUNTIME, CannotPredict
 from grpo_frontier.worker.predict import operators
 from grpo_frontier.worker.predict.trace import MAIN_STREAM, Block, Kind, Trace
@@ -309,7 +310,7 @@ def _forms(func: Any, args: Any, kwargs: Any) -> list[Any]:
         try:
             results = operators.on_meta(func, args, kwargs)
         except (NotImplementedError, RuntimeError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
             raise CannotPredict(
                 f"the operator {func.name()}, whose result's size needs real values ({cause})"
             ) from error

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import torch
 
-from grpo_frontier.errors import is_out_of_memory
+from grpo_frontier.errors import first_line, is_out_of_memory
 from grpo_frontier.worker.rollout.samplers.native.step import Shape, Step
 
 # Records what a function does to the device, and returns a function that does the same again.
@@ -96,7 +96,7 @@ class Graphs:
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise CannotGraph(f"this model's forward pass cannot be captured ({cause})") from error
         finally:
             rewind()
