@@ -12,10 +12,11 @@ TINY = {"name": "tiny", "init": "random"}
 
 @pytest.fixture
 def preview(write, capsys):
-    def preview(rows=None, *flags, **task):
+    def preview(rows=None, *flags, tokens=16, **task):
         if rows is not None:
             task = {"name": "file", "path": write(rows), "eval_size": 0} | task
-        code = main([write(json.dumps({"model": TINY, "task": task}), "settings.json"), *flags])
+        settings = {"model": TINY, "task": task, "rollout": {"max_new_tokens": tokens}}
+        code = main([write(json.dumps(settings), "settings.json"), *flags])
         return code, *capsys.readouterr()
 
     return preview
@@ -31,6 +32,15 @@ def test_it_reports_rows_percentiles_and_the_first_prompts(preview):
     assert f"min 1, p50 {p50}, p90 {p90}, p99 {p99}, max {max(lengths)} (limit 256)" in out
     assert f"=== data.jsonl, line 2: 38 tokens\n{'x' * 38}▌\n" in out
     assert "Note: Left out 1 of 151" in out
+
+
+@pytest.mark.parametrize(("require_finished", "too_long"), [(True, 2), (None, 2), (False, 1)])
+def test_an_answer_needs_no_room_for_an_end_token_if_it_may_be_cut_off(
+    preview, require_finished, too_long
+):
+    rows = [{"prompt": f"q{answer}", "answer": answer} for answer in (12, 123, 1234)]
+    _, out, _ = preview(rows, tokens=3, require_finished=require_finished)
+    assert f"Note: {too_long} of these answers are longer than" in out
 
 
 def test_it_names_the_rows_whose_own_answer_earns_less(preview, write):
