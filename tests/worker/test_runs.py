@@ -173,7 +173,7 @@ def test_disk_offload_lowers_the_resident_peak_and_leaves_no_file(tmp_path):
         ),
         (
             "0.5",
-            {"task.require_finished": False, "rollout.max_new_tokens": 1},
+            {"task.require_finished": False, "rollout.max_new_tokens": 3},
             "The reward is always 0.5",
         ),
     ],

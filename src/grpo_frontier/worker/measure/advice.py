@@ -92,10 +92,8 @@ def _advice(spec: RunSpec, recent: Sequence[dict[str, float]]) -> str | None:
 
     all_flat = always("reward/flat_group_share", 1)
     stuck = all_flat or spec.algo.mask_truncated
-    is_meant = spec.rollout.max_new_tokens == 1 and not spec.algo.mask_truncated
-    if always("completion/truncated_share", 1) and (
-        (stuck and not is_meant) or spec.task.require_finished is not False
-    ):
+    is_meant = spec.task.require_finished is False and not spec.algo.mask_truncated
+    if always("completion/truncated_share", 1) and not is_meant:
         return (
             f"Every completion is cut off{', so nothing is being learned' if stuck else ''}. "
             f"Raise rollout.max_new_tokens (now {spec.rollout.max_new_tokens}), "
