@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config import hints, presets
+from grpo_frontier.lab.config import hints
 from grpo_frontier.lab.config.gpus import has_gpu
 from grpo_frontier.lab.config.interpolation import interpolated
 from grpo_frontier.lab.config.loader import BASE_CONFIG, config_root, find_config
@@ -28,6 +28,7 @@ from grpo_frontier.lab.config.overrides import (
     in_grammar,
     is_plain,
     parse,
+    preset_names,
     setting_of,
     value_of,
     written,
@@ -237,7 +238,7 @@ def _is_section(key: str) -> bool:
 
 
 def _is_shipped(text: str) -> bool:
-    options = [f"preset/{name}" for name in presets.names_in(text)] or [text.replace("=", "/", 1)]
+    options = [f"preset/{name}" for name in preset_names(text)] or [text.replace("=", "/", 1)]
     return all((config_root() / "conf" / f"{option}.yaml").is_file() for option in options)
 
 

@@ -97,6 +97,15 @@ def keys_of(overrides: Iterable[str]) -> frozenset[str]:
     return frozenset(parse(text).key_or_group for text in overrides)
 
 
+def preset_names(text: str) -> list[str]:
+    """The presets that an override names. A sweep over presets names none yet."""
+    override = parse(text)
+    if override.key_or_group != "preset" or override.is_sweep_override() or override.is_delete():
+        return []
+    value = override.value()
+    return [str(name) for name in (value if isinstance(value, list) else [value])]
+
+
 def last_of_each(overrides: Iterable[str]) -> list[str]:
     """Without those that a later one replaces."""
     return list({slot(text): text for text in overrides}.values())

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.presets import names_in
+from grpo_frontier.lab.config.overrides import preset_names
 from grpo_frontier.lab.config.space import Point
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, layer_inputs_mib, table
@@ -73,7 +73,7 @@ class Remedies:
     @cached_property
     def table(self) -> dict[str, Lever]:
         assert self.like
-        presets = [name for text in self.given for name in names_in(text)][-2:]
+        presets = [name for text in self.given for name in preset_names(text)][-2:]
         longest, on_gpu = self.like.effective["task.longest_prompt"], self.like.gpu is not None
         return table(self.spec_of({}), longest, on_gpu, presets)
 

@@ -215,16 +215,11 @@ class Section:
     def having(self, *metrics: str) -> list[Setting]:
         return [s for s in self.settings if all(name in s.metrics for name in metrics)]
 
-    def budgets_mib(self, metric: str = "memory/peak_mib") -> list[float]:
+    def budgets_mib(self) -> list[float]:
         """The limits on a peak. On a CPU, the host is the device, and the lower budget holds."""
-        limits = set()
-        for budget in {run.budget for run in self.runs}:
-            given = [budget.device_gib, budget.host_gib]
-            if self.on_gpu:
-                given = [budget.host_gib if metric == "memory/host_peak_mib" else budget.device_gib]
-            if any(given):
-                limits.add(1024 * min(filter(None, given)))
-        return sorted(limits)
+        budgets = {run.budget for run in self.runs}
+        given = ([x.device_gib] if self.on_gpu else [x.device_gib, x.host_gib] for x in budgets)
+        return sorted({1024 * min(filter(None, gibs)) for gibs in given if any(gibs)})
 
 
 def sections(runs: Sequence[Run]) -> list[Section]:

@@ -41,9 +41,6 @@ class Head:
     options: HeadOptions
     limit: int = field(default=0, kw_only=True)  # the most tokens whose logits are kept; 0 is all
 
-    def without_entropy(self) -> "Head":
-        return replace(self, options={**self.options, "entropy": "none"})
-
     def stats(self, features: Tensor, targets: Tensor) -> TokenStats:
         if self._is_over_limit(targets):
             parts = zip(features.split(self.limit), targets.split(self.limit), strict=True)
@@ -159,7 +156,9 @@ class Policy(nn.Module):
 
     def score(self, batch: MicroBatch, with_entropy: bool) -> TokenStats:
         head = replace(self.head(), limit=batch.size)
-        return (head if with_entropy else head.without_entropy()).stats(*self.features(batch))
+        if not with_entropy:
+            head = replace(head, options={**head.options, "entropy": "none"})
+        return head.stats(*self.features(batch))
 
     def head(self) -> Head:
         if not self.has_linear_head:

@@ -154,8 +154,8 @@ class VllmSampler:
         if self._scale != 1:
             logits = logits.float()
             logits = (logits - logits.amax(1, keepdim=True)).mul_(self._scale)
-        if truncation.truncates(self._spec.rollout):
-            self._kept.append(truncation.kept_mass(logits, self._spec.rollout))
+        if (rollout := self._spec.rollout).top_k or rollout.top_p < 1:
+            self._kept.append(truncation.kept_mass(logits, rollout))
         return logits
 
     def _checksum_problem(self, sent: dict[str, Tensor]) -> str | None:

@@ -7,10 +7,6 @@ from grpo_frontier.spec import RolloutSpec
 _TOP_TOKENS = 1024  # where these fall short of top-p, the kept mass is within 1 / 1,024 of it
 
 
-def truncates(rollout: RolloutSpec) -> bool:
-    return bool(rollout.top_k) or rollout.top_p < 1
-
-
 def kept_mass(logits: Tensor, rollout: RolloutSpec) -> Tensor:
     """For each row, with no sort of the vocabulary and no wait for the device."""
     count = min(rollout.top_k or _TOP_TOKENS, logits.shape[1])
