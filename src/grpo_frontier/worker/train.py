@@ -17,8 +17,7 @@ from grpo_frontier.worker.evaluation.schedule import Evaluations
 from grpo_frontier.worker.measure.advice import Advisor
 from grpo_frontier.worker.measure.gpu_advice import advice_for
 from grpo_frontier.worker.measure.meters import Meters, record_peaks
-from grpo_frontier.worker.measure.probe import probe
-from grpo_frontier.worker.measure.quantization import probe_quantization
+from grpo_frontier.worker.measure.probe import probe, probe_quantization
 from grpo_frontier.worker.measure.step_metrics import policy_metrics, reward_metrics, update_metrics
 from grpo_frontier.worker.model.saving import save_model
 from grpo_frontier.worker.runtime.guard import Guard

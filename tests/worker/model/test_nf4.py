@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.records import RunFolder
-from grpo_frontier.worker.measure.quantization import probe_quantization
+from grpo_frontier.worker.measure.probe import probe_quantization
 from grpo_frontier.worker.model import quantized
 from grpo_frontier.worker.model.nf4 import unquantized
 from grpo_frontier.worker.model.source import open_source

@@ -1,4 +1,4 @@
-"""How far the run's entropy and gradient are from exact, against float64 on the same tokens."""
+"""How far the run's entropy, gradient and 4-bit base are from exact, on a sample of its tokens."""
 
 import math
 import random
@@ -11,6 +11,8 @@ from torch import Tensor
 from grpo_frontier.ops import quantiles
 from grpo_frontier.ops.objective import Objective, high_entropy_mask
 from grpo_frontier.spec import RunSpec, TrainSpec
+from grpo_frontier.worker.model.lora import adapter_off
+from grpo_frontier.worker.model.nf4 import unquantized
 from grpo_frontier.worker.model.policy import Head, Policy
 from grpo_frontier.worker.types import Rollouts
 from grpo_frontier.worker.update.batching import micro_batches
@@ -18,6 +20,7 @@ from grpo_frontier.worker.update.batching import micro_batches
 # Logits are computed in float64 for this many tokens and vocabulary entries at a time.
 _ROWS = 64
 _COLUMNS = 2048
+_WHOLE_ROWS = 16  # tokens whose whole distributions are in float64 at a time
 
 
 @dataclass
@@ -56,7 +59,7 @@ def probe(
     policy: Policy, spec: RunSpec, rollouts: Rollouts, objective: Objective, step: int
 ) -> Findings:
     with torch.no_grad():
-        features, targets, tokens = sample_tokens(policy, spec, rollouts, step)
+        features, targets, tokens = _sample_tokens(policy, spec, rollouts, step)
         head = policy.head()
     weight, bias = (t if t is None else t.detach() for t in (head.weight, head.bias))
     head = replace(head, weight=weight, bias=bias)
@@ -95,7 +98,22 @@ def probe(
     return findings
 
 
-def sample_tokens(
+@torch.no_grad()
+def probe_quantization(policy: Policy, spec: RunSpec, rollouts: Rollouts, step: int) -> Findings:
+    """Each token's KL(quantised ‖ original), with the run's adapter off."""
+    findings = Findings()
+    with adapter_off(policy):
+        features = _sample_tokens(policy, spec, rollouts, step)[0]
+        with unquantized(policy.origin.originals):
+            originals = _sample_tokens(policy, spec, rollouts, step)[0]
+        for pair in zip(features.split(_WHOLE_ROWS), originals.split(_WHOLE_ROWS), strict=True):
+            logq, logp = (policy.logits(rows).double().log_softmax(1) for rows in pair)
+            terms = logq.exp() * (logq - logp)
+            findings.quantize_kls += terms.where(~logq.isneginf(), 0.0).sum(1).tolist()
+    return findings
+
+
+def _sample_tokens(
     policy: Policy, spec: RunSpec, rollouts: Rollouts, step: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Features, targets and places of tokens, drawn by a random stream of the probe's own."""
