@@ -1,6 +1,5 @@
 """What `run` and `preview` do with their overrides."""
 
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -20,10 +19,9 @@ from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.lab.runs.auto_memory import start_as_chosen, until_it_fits
-from grpo_frontier.lab.runs.process import run_module
+from grpo_frontier.lab.runs.process import run_preview
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.runs.single import create, run_resumed, start
-from grpo_frontier.records import RunFolder
 from grpo_frontier.spec.redact import redact
 
 
@@ -60,10 +58,7 @@ def preview(composer: Composer, overrides: Sequence[str]) -> int:
     spec = composer.spec(overrides)
     fingerprints(spec)  # refuses a file that is missing
     terminal.note(*unused.without_effect(composer.on_base(overrides), [spec]))
-    with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
-        folder = RunFolder(Path(scratch))
-        folder.write_spec(spec)
-        return run_module("grpo_frontier.worker.preview", folder.spec_file)
+    return run_preview(spec)
 
 
 def _sweep(composer: Composer, overrides: Sequence[str], as_json: bool) -> Outcome:

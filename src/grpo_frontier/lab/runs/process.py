@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from grpo_frontier.lab.runs import devices
 from grpo_frontier.lab.runs.devices import WORKER_MODULE
 from grpo_frontier.records import FORMAT, RunFolder, RunResult, Status
 from grpo_frontier.records.stops import die_with_parent, grace_seconds, killed_by
+from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.redact import redact
 from grpo_frontier.spec.task import GYM
 
@@ -53,6 +55,14 @@ def run_module(module: str, *arguments: object, output: IO[bytes] | None = None)
     if signals.count:
         raise KeyboardInterrupt
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def run_preview(spec: RunSpec, *options: str, output: IO[bytes] | None = None) -> int:
+    """Have the worker's side read the task, without a run folder or the model's weights."""
+    with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
+        folder = RunFolder(scratch)
+        folder.write_spec(spec)
+        return run_module(f"{WORKER_MODULE}.preview", folder.spec_file, *options, output=output)
 
 
 class Worker:

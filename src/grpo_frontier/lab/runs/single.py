@@ -133,7 +133,8 @@ def _summarise(folder: RunFolder, spec: RunSpec, result: RunResult) -> None:
         planned = planned_steps(result.effective) if spec.train.epochs else spec.train.steps
         when = f"After {result.steps}{f' of {planned}' if planned else ''} steps, the run"
         say(f"{'The evaluation' if spec.eval.only else when} {how}", "bold red")
-    for title, text in (_scores(folder, spec, result) | _facts(folder, result)).items():
+    shown = {name: format_metric(name, value) for name, value in result.summary.items()}
+    for title, text in (_scores(folder, spec, shown) | _facts(folder, result, shown)).items():
         say(f"  {title:<17}{text}")
 
     say()
@@ -163,8 +164,7 @@ def _say_what_is_saved(folder: RunFolder, result: RunResult) -> None:
         say(f"Continue it:  {terminal.command('run', resume)}")
 
 
-def _scores(folder: RunFolder, spec: RunSpec, result: RunResult) -> dict[str, str]:
-    shown = {name: format_metric(name, value) for name, value in result.summary.items()}
+def _scores(folder: RunFolder, spec: RunSpec, shown: dict[str, str]) -> dict[str, str]:
     facts = {}
     if "reward/eval_before" in shown:
         after = f", {shown['reward/eval_after']} after" if "reward/eval_after" in shown else ""
@@ -183,8 +183,7 @@ def _scores(folder: RunFolder, spec: RunSpec, result: RunResult) -> dict[str, st
     return facts
 
 
-def _facts(folder: RunFolder, result: RunResult) -> dict[str, str]:
-    shown = {name: format_metric(name, value) for name, value in result.summary.items()}
+def _facts(folder: RunFolder, result: RunResult, shown: dict[str, str]) -> dict[str, str]:
     facts = {}
     if "memory/peak_mib" in shown:
         on_gpu = str(result.effective.get("device")).startswith("cuda")

@@ -12,7 +12,7 @@ from grpo_frontier.lab.config.overrides import keys_of, parse, written
 from grpo_frontier.lab.config.space import Point, choice
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.sweep import NOT_EXACT, Trial
-from grpo_frontier.lab.runs.process import run_module
+from grpo_frontier.lab.runs.process import run_preview
 from grpo_frontier.lab.sweep.plan import Plan
 from grpo_frontier.records import RunFolder, RunResult
 from grpo_frontier.spec import RunSpec, flatten
@@ -20,7 +20,6 @@ from grpo_frontier.spec.defaults import AUTO, AUTOMATIC
 from grpo_frontier.spec.levers import Lever, exact_levers, table
 
 BUDGETS = {"device_gib": "memory/peak_mib", "host_gib": "memory/host_peak_mib"}
-_PREVIEW = "grpo_frontier.worker.preview"
 # DeepSpeed allocates the optimizer's state in the first step, so the peak may come in the second.
 # The first is also left out of the step time.
 _TRIAL_STEPS = 3
@@ -134,12 +133,10 @@ def longest_prompt(spec: RunSpec) -> int:
     """In tokens. Only the worker's side can tokenize, and it also checks the data on the way."""
     if spec.task.name == "synthetic" and spec.task.max_prompt_tokens:
         return spec.task.max_prompt_tokens
-    with tempfile.TemporaryDirectory(prefix="grpo-frontier-") as scratch:
-        folder = RunFolder(Path(scratch))
-        folder.write_spec(spec)
-        with folder.log_file.open("wb") as log:
-            code = run_module(_PREVIEW, folder.spec_file, "--longest-prompt", output=log)
-        said = folder.log_file.read_text(errors="replace").strip().splitlines()
+    with tempfile.TemporaryFile() as log:
+        code = run_preview(spec, "--longest-prompt", output=log)
+        log.seek(0)
+        said = log.read().decode(errors="replace").strip().splitlines()
     if code:
         raise BadInput(said[-1] if said else f"Reading the task failed ({code}).")
     return int([line for line in said if line.isdecimal()][-1])
