@@ -16,7 +16,13 @@ from grpo_frontier.spec.objects import BASE
 from grpo_frontier.worker.model import lora, multimodal, nf4_experts
 from grpo_frontier.worker.model.policy import Policy
 from grpo_frontier.worker.model.saved_adapter import save_adapter, save_as_trained, save_joined
-from grpo_frontier.worker.model.source import ModelSource, is_found_by_name, optional_file
+from grpo_frontier.worker.model.source import (
+    ModelSource,
+    end_ids,
+    is_found_by_name,
+    listed_end_ids,
+    optional_file,
+)
 from grpo_frontier.worker.model.weight_store import SHARD_BYTES
 
 _USUAL_SHARD_BYTES = 50 * 10**9  # as in transformers
@@ -75,8 +81,8 @@ def _save_for_original_base(policy: Policy, source: ModelSource, folder: Path) -
 
 def _save_unmerged(policy: Policy, source: ModelSource, folder: Path, final: Path) -> None:
     """The adapter, and its base too unless `from_pretrained` would load that very base."""
-    origin = policy.origin
-    same_ends = _end_ids(origin.whole, source) == _ids(origin.whole.generation_config)
+    origin, whole = policy.origin, policy.origin.whole
+    same_ends = end_ids(source.tokenizer, whole) == listed_end_ids(whole.generation_config)
     if not (origin.is_as_stored and same_ends and is_found_by_name(source)):
         _save_whole(policy, source, folder / BASE, merges=False)
         source = replace(source, base=str(final.absolute() / BASE), revision=None)
@@ -107,7 +113,7 @@ def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool)
         shard_bytes = SHARD_BYTES if policy.origin.store.file_bytes else _USUAL_SHARD_BYTES
         nf4_experts.save_pretrained(whole, folder, shard_bytes)
     source.tokenizer.save_pretrained(folder)
-    if (ends := _end_ids(whole, source)) != _ids(whole.generation_config):
+    if (ends := end_ids(source.tokenizer, whole)) != listed_end_ids(whole.generation_config):
         generation = copy.deepcopy(whole.generation_config)
         generation.eos_token_id = sorted(ends)
         # Once changed, it would be refused by `save_pretrained` for any oddity that it came with.
@@ -116,16 +122,6 @@ def _save_whole(policy: Policy, source: ModelSource, folder: Path, merges: bool)
     for file in (*_PROCESSOR_FILES, *template) if multimodal.is_multimodal(whole.config) else ():
         if path := optional_file(source.base, source.revision, file):
             shutil.copyfile(path, folder / file)
-
-
-def _end_ids(model: Any, source: ModelSource) -> set[int]:
-    """The ids at which completions stopped. `generate` reads only the generation config's."""
-    return _ids(source.tokenizer, model.config.get_text_config(), model.generation_config)
-
-
-def _ids(*owners: Any) -> set[int]:
-    listed = (getattr(owner, "eos_token_id", None) for owner in owners)
-    return {i for x in listed if x is not None for i in (x if isinstance(x, list) else [x])}
 
 
 def _copies(policy: Policy, to_host: bool) -> tuple[Any, Any]:

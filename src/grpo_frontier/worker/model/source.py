@@ -110,6 +110,16 @@ def chat_template(task: TaskSpec) -> str | None:
         raise BadInput(f"Cannot read task.chat_template={given}: {error.strerror}.") from None
 
 
+def end_ids(tokenizer: Any, model: Any) -> set[int]:
+    """The ids at which completions stop. `generate` reads only the generation config's."""
+    return listed_end_ids(tokenizer, model.config.get_text_config(), model.generation_config)
+
+
+def listed_end_ids(*owners: Any) -> set[int]:
+    listed = (getattr(owner, "eos_token_id", None) for owner in owners)
+    return {i for x in listed if x is not None for i in (x if isinstance(x, list) else [x])}
+
+
 def optional_file(name: str, revision: str | None, file: str) -> str | None:
     """The path of a file of a model folder or a hub repository, if it has one."""
     return cached_file(

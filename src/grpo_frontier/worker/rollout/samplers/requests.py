@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_frontier.errors import Diverged
 from grpo_frontier.spec import RolloutSpec
+from grpo_frontier.worker.model.source import end_ids
 from grpo_frontier.worker.rollout.samplers.types import Request
 from grpo_frontier.worker.types import Completion
 
@@ -25,11 +26,7 @@ class Stopping:
 
     def __init__(self, spec: RolloutSpec, tokenizer: Any, model: Any, fixed_length: bool) -> None:
         self.tokenizer, self._fixed_length = tokenizer, fixed_length
-        owners = (tokenizer, model.generation_config, model.config.get_text_config())
-        listed = [getattr(owner, "eos_token_id", None) for owner in owners]
-        self.end_ids = {
-            i for x in listed if x is not None for i in (x if isinstance(x, list) else [x])
-        }
+        self.end_ids = end_ids(tokenizer, model)
         self._silent_ids = _silent_ids(tokenizer, self.end_ids)
         self._strings = spec.stop
         # A token has at least one byte. Two more keep a decoder's tidying of the start away.
