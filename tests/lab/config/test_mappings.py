@@ -5,7 +5,7 @@ import pytest
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
-from grpo_frontier.lab.report import knobs
+from grpo_frontier.lab.report import hparams
 from grpo_frontier.lab.runs.resume import Resumption
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.settings import SweepSettings
@@ -64,7 +64,7 @@ def test_a_sweep_runs_each_value_and_the_report_tells_them_apart(composer, param
     plan = make_plan(composer, settings, [f"{KEY}={{a:1}}", f"{KEY}={{b:2}}", *arguments])
     specs = [composer.spec(plan.command(point)) for point in plan.grid.values()]
     assert [s.task.chat_template_kwargs for s in specs] == [{"a": 1, "b": 2} | x for x in (OFF, ON)]
-    assert knobs.varying([knobs.values_of(spec) for spec in specs], set()) == [KEY]
+    assert hparams.varying([hparams.values_of(spec) for spec in specs], set()) == [KEY]
 
 
 def test_a_resume_keeps_it_and_refuses_another(composer, tmp_path):

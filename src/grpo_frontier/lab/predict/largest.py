@@ -162,8 +162,8 @@ def _reach(known: tuple[int, Prediction], other: tuple[int, Prediction] | None =
         if other:
             slope = (tensors(parts) - tensors(other[1].parts_by_phase[phase])) / (value - other[0])
         # A GPU's allocator keeps far less slack once it is at its limit.
-        room = limit - tensors(parts) - min(parts.get(SLACK, 0), SLACK_SHARE * limit)
-        found.append(value + room / slope if slope > 0 else (room >= 0) * 2.0**62)
+        free = limit - tensors(parts) - min(parts.get(SLACK, 0), SLACK_SHARE * limit)
+        found.append(value + free / slope if slope > 0 else (free >= 0) * 2.0**62)
     if prediction.gpu and HOST_PEAK in prediction.over:  # of whose parts nothing is known
         found.append(math.sqrt(value))
     elif prediction.gpu and other and HOST_PEAK in other[1].over:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 
-from grpo_frontier.lab.report import knobs
+from grpo_frontier.lab.report import hparams
 from grpo_frontier.lab.report.measures import (
     ENTROPY_ERROR,
     GRADIENT_ERROR,
@@ -103,7 +103,7 @@ class Analysis:
 
         def place(setting: Setting) -> tuple[int, list[float], int]:
             scores = [-measure.merit(setting) for measure in self.aims if measure.noise is None]
-            return len(setting.lossy), scores, knobs.departures(setting.values)
+            return len(setting.lossy), scores, hparams.departures(setting.values)
 
         return [sorted(group, key=place) for group in groups.values()]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from grpo_frontier.lab.console.terminal import clean, format_metric, say
-from grpo_frontier.lab.report import commands, knobs
+from grpo_frontier.lab.report import commands, hparams
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import MEMORY, QUANTISATION, TIME, Measure, Verdict
 from grpo_frontier.lab.report.settings import Setting
@@ -73,7 +73,7 @@ def errors(analysis: Analysis, setting: Setting) -> list[str]:
 
 def tuned(setting: Setting) -> list[str]:
     return [
-        f"tuned {knobs.name({key: value})}" + " (at the edge)" * (key in setting.at_edge)
+        f"tuned {hparams.name({key: value})}" + " (at the edge)" * (key in setting.at_edge)
         for key, value in setting.tuned.items()
     ]
 

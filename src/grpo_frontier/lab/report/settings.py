@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from grpo_frontier.lab.console.terminal import clean
-from grpo_frontier.lab.report import knobs
-from grpo_frontier.lab.report.knobs import Knobs, Value
+from grpo_frontier.lab.report import hparams
+from grpo_frontier.lab.report.hparams import HParams, Value
 from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.sweep import MEASURED, NOT_EXACT, Trial
 from grpo_frontier.lab.results.trials import by_hardware, judged
@@ -25,8 +25,8 @@ _LONGEST_BRIEF = 40
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    values: Knobs  # of every key that has an effect
-    knobs: Knobs  # of those that vary
+    values: HParams  # of every key that has an effect
+    varied: HParams  # of those that vary
     name: str
     label: str
     runs: list[Run]  # those that count: all that finished, and then the one that failed, if any
@@ -73,7 +73,7 @@ class Setting:
         captured nothing has their padding and none of their gain, so any lead of its is noise."""
         if self.trial.shared_device:
             return SHARED
-        varies = any(key.partition(".")[0] == "cuda_graph" for key in self.knobs)
+        varies = any(key.partition(".")[0] == "cuda_graph" for key in self.varied)
         planned, captured = (self.metrics.get(f"cuda_graph/{n}") for n in ("planned", "captured"))
         return UNCAPTURED if varies and planned and not captured else None
 
@@ -87,7 +87,7 @@ class Setting:
 
     @property
     def can_learn(self) -> bool:
-        return knobs.can_learn(self.spec)
+        return hparams.can_learn(self.spec)
 
     @cached_property
     def finished_runs(self) -> list[Run]:
@@ -95,10 +95,10 @@ class Setting:
 
     @cached_property
     def scoring(self) -> tuple[Value, ...]:
-        return knobs.scoring(self.values)
+        return hparams.scoring(self.values)
 
     @property
-    def tuned(self) -> Knobs:
+    def tuned(self) -> HParams:
         return _tuned(self.runs[0])
 
     @property
@@ -126,7 +126,8 @@ class Setting:
     @property
     def as_baseline(self) -> tuple[int, ...]:
         is_first = any(run.is_listed_first for run in self.runs)
-        return not self.is_named_baseline, self.is_control, *knobs.as_baseline(self.spec, is_first)
+        rank = hparams.as_baseline(self.spec, is_first)
+        return not self.is_named_baseline, self.is_control, *rank
 
     def exceeds(self, metric: str, value: float) -> bool:
         return self.metrics.get(metric, value) > value
@@ -183,7 +184,7 @@ class Section:
     def workload(self) -> str:
         """The model and the task, where all settings share them."""
         specs = [setting.spec for setting in self.settings]
-        models = {(knobs.model(spec.model.name), spec.model.init) for spec in specs}
+        models = {(hparams.model(spec.model.name), spec.model.init) for spec in specs}
         tasks = {spec.task.name for spec in specs}
         model, init = min(models)
         model += " (random weights)" if init == "random" else ""
@@ -210,7 +211,7 @@ class Section:
     def work_of(self, setting: Setting) -> str:
         """What sets its work apart; nothing where all do the same."""
         work = {key: setting.trial.work.get(key, NEWER_KEYS.get(key)) for key in self.work_keys}
-        return knobs.name(work) if work else ""
+        return hparams.name(work) if work else ""
 
     def having(self, *metrics: str) -> list[Setting]:
         return [s for s in self.settings if all(name in s.metrics for name in metrics)]
@@ -238,7 +239,7 @@ def sections(runs: Sequence[Run]) -> list[Section]:
 def _section(
     hardware: dict[str, Any],
     runs: list[Run],
-    groups: list[tuple[Knobs, list[Run]]],
+    groups: list[tuple[HParams, list[Run]]],
     numbers: Iterator[int],
 ) -> Section:
     typed = {word.partition("=")[0].lstrip("+") for run in runs for word in run.overrides}
@@ -246,7 +247,7 @@ def _section(
     chosen = [
         {k: v for k, v in values.items() if k not in _tuned(own[0])} for values, own in groups
     ]
-    keys = knobs.varying(chosen, typed | {_DATA})
+    keys = hparams.varying(chosen, typed | {_DATA})
     given = [_given_name(members[0]) for _, members in groups]
     has_names = all(given) and len(set(given)) == len(given)
     is_one_fit = all(run.is_fit and run.path.parent == runs[0].path.parent for run in runs)
@@ -263,12 +264,12 @@ def _section(
         naming = shown or {key: values[key] for key in ("head", "entropy", "offload")}
         if is_one_fit and stored:  # as the fit named it: a preset alone varies many keys
             naming = stored.point
-        names = (name, name) if has_names else (knobs.name(naming), knobs.label(naming))
+        names = (name, name) if has_names else (hparams.name(naming), hparams.label(naming))
         settings.append(Setting(values, shown, *names, counted, trial))
     return Section(hardware, keys, settings, runs, is_one_fit)
 
 
-def _tuned(run: Run) -> Knobs:
+def _tuned(run: Run) -> HParams:
     return run.trial.tuned if run.trial else {}
 
 
@@ -277,10 +278,10 @@ def _given_name(run: Run) -> str:
     return clean(re.sub(r" seed=\d+", "", str(run.trial.name))) if run.trial and is_named else ""
 
 
-def _alike_but_for_the_seed(runs: list[Run]) -> list[tuple[Knobs, list[Run]]]:
+def _alike_but_for_the_seed(runs: list[Run]) -> list[tuple[HParams, list[Run]]]:
     by_values = defaultdict(list)
     for run in runs:
-        by_values[tuple(knobs.values_of(run.spec).items()), run.is_control].append(run)
+        by_values[tuple(hparams.values_of(run.spec).items()), run.is_control].append(run)
     groups = []
     for (values, _), members in by_values.items():
         data = [str(run.result.effective.get(_DATA, "")) for run in members]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from grpo_frontier.lab.console.terminal import clean, format_metric
-from grpo_frontier.lab.report import answer, commands, knobs
+from grpo_frontier.lab.report import answer, commands, hparams
 from grpo_frontier.lab.report.analysis import Analysis
 from grpo_frontier.lab.report.measures import MEMORY, TIME, Measure
 from grpo_frontier.lab.report.settings import Setting
@@ -18,7 +18,7 @@ from grpo_frontier.lab.results.comparison import CURVE, REWARD
 from grpo_frontier.lab.results.trials import tightest_phase
 from grpo_frontier.records.metrics import ERRORS
 
-Row = dict[str, knobs.Value]
+Row = dict[str, hparams.Value]
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
@@ -68,7 +68,7 @@ def _gap(analysis: Analysis, measure: Measure | None, setting: Setting) -> Cell:
 def _errors(analysis: Analysis, setting: Setting) -> Cell:
     lines = ["; ".join(answer.errors(analysis, setting))]
     if setting.lossy and setting.finished:
-        lines = [lines[0] or "only reward can show it", f"lossy by {knobs.name(setting.lossy)}"]
+        lines = [lines[0] or "only reward can show it", f"lossy by {hparams.name(setting.lossy)}"]
     return Cell(lines if lines[0] else [])
 
 
@@ -158,9 +158,9 @@ def _csv(rows: Iterable[Row]) -> bytes:
     return text.getvalue().encode("utf-8-sig")  # without the mark, Excel guesses a code page
 
 
-def _inert(value: knobs.Value) -> knobs.Value:
+def _inert(value: hparams.Value) -> hparams.Value:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(value, str | bool):
         return value
-    text = knobs.text(value)
+    text = hparams.text(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -10,7 +10,7 @@ from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.inputs import fingerprints, identity, own_fingerprints
 from grpo_frontier.lab.config.overrides import keys_of
 from grpo_frontier.lab.config.space import Point, as_overrides, check_grid, split
-from grpo_frontier.lab.report import knobs
+from grpo_frontier.lab.report import hparams
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.sweep import named, resolution, tuning
 from grpo_frontier.lab.sweep.fit.plan import FitPlan
@@ -94,7 +94,7 @@ def _with_baseline(plan: Plan) -> Plan:
 
     def place(key: str) -> tuple[int, ...]:
         point = plan.grid[key]
-        return knobs.as_baseline(plan.spec(point), point.get(named.SETTING) == first)
+        return hparams.as_baseline(plan.spec(point), point.get(named.SETTING) == first)
 
     baseline = min(plan.grid, key=place)
     grid = {

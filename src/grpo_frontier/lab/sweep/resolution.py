@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.report import knobs
+from grpo_frontier.lab.report import hparams
 from grpo_frontier.lab.results.comparison import REWARD, Difference, Scores, design_of, difference
 from grpo_frontier.lab.results.intervals import Design, Interval
 from grpo_frontier.lab.results.sweep import Trial
@@ -99,10 +99,10 @@ def check(plan: Plan) -> None:
         "task.eval_size=0 holds no prompt out": any(spec.task.eval_size == 0 for spec in specs),
         "eval.only=true does not train": any(spec.eval.only for spec in specs),
         "the settings differ in their held-out prompts or in how those are scored": (
-            len({knobs.scoring(knobs.values_of(spec)) for spec in specs}) > 1
+            len({hparams.scoring(hparams.values_of(spec)) for spec in specs}) > 1
         ),
         "no setting can learn with train.lr=0 or task=synthetic": not any(
-            map(knobs.can_learn, specs)
+            map(hparams.can_learn, specs)
         ),
         f"the settings differ in {', '.join(unequal)}, and so do unequal work": bool(unequal),
         f"it starts with more than hydra.sweeper.max_seeds={plan.settings.max_seeds}": (

@@ -91,15 +91,15 @@ def _cut(batch: MicroBatch, tokens: int) -> MicroBatch:
 def _filled(batch: MicroBatch, budget: int) -> MicroBatch:
     """With one more completion of its last prompt, which takes up the room that was left."""
     row, places = batch.inputs[-1], batch.places[-1]
-    if (room := min(budget - batch.size, len(places))) < 2:
+    if (spare := min(budget - batch.size, len(places))) < 2:
         return batch
-    own = [row[-1] + 1] * room
+    own = [row[-1] + 1] * spare
     return MicroBatch(
         [*batch.inputs, row[: places[0] + 1] + own[1:]],
-        [*batch.places, places[:room]],
+        [*batch.places, places[:spare]],
         batch.targets + own,
-        torch.cat([batch.tokens, batch.tokens[:room]]),
-        batch.size + room,
+        torch.cat([batch.tokens, batch.tokens[:spare]]),
+        batch.size + spare,
     )
 
 

@@ -17,15 +17,15 @@ class OutOfMemory(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class _Piece:
+class _Extent:
     """Of a segment. Its neighbours are in the same segment."""
 
     pool: tuple[str, bool]
     address: int
     size: int
     is_free: bool = True
-    before: "_Piece | None" = None
-    after: "_Piece | None" = None
+    before: "_Extent | None" = None
+    after: "_Extent | None" = None
 
 
 class CudaAllocator:
@@ -33,50 +33,50 @@ class CudaAllocator:
         self.used = self.held = 0  # bytes: allocated, and reserved
         self.in_graphs = 0  # reserved for their pool
         self._capacity, self._addresses = capacity, itertools.count(step=2**48)
-        self._pieces: dict[Block, _Piece] = {}
-        self._free: dict[tuple[str, bool], list[_Piece]] = defaultdict(list)  # smallest first
+        self._extents: dict[Block, _Extent] = {}
+        self._free: dict[tuple[str, bool], list[_Extent]] = defaultdict(list)  # smallest first
 
     def allocate(self, block: Block) -> None:
         size = _rounded(max(block.nbytes, 1), _GRAIN)
         pool = block.stream, size <= _SMALL
         free = self._free[pool]
         index = bisect.bisect_left(free, (size, 0), key=_order)
-        piece = free.pop(index) if index < len(free) else self._segment(pool, size)
-        rest = piece.size - size
+        extent = free.pop(index) if index < len(free) else self._segment(pool, size)
+        rest = extent.size - size
         if rest >= _GRAIN if size <= _SMALL else rest > _SMALL:
-            tail = _Piece(pool, piece.address + size, rest, True, piece, piece.after)
-            if piece.after:
-                piece.after.before = tail
-            piece.size, piece.after = size, tail
+            tail = _Extent(pool, extent.address + size, rest, True, extent, extent.after)
+            if extent.after:
+                extent.after.before = tail
+            extent.size, extent.after = size, tail
             bisect.insort(free, tail, key=_order)
-        piece.is_free, self._pieces[block] = False, piece
-        self.used += piece.size
+        extent.is_free, self._extents[block] = False, extent
+        self.used += extent.size
 
     def free(self, block: Block) -> None:
-        piece = self._pieces.pop(block)
-        self.used -= piece.size
-        free = self._free[piece.pool]
-        for left, right in ((piece, piece.after), (piece.before, piece)):
-            other = right if left is piece else left
+        extent = self._extents.pop(block)
+        self.used -= extent.size
+        free = self._free[extent.pool]
+        for left, right in ((extent, extent.after), (extent.before, extent)):
+            other = right if left is extent else left
             if left and right and other and other.is_free:
                 del free[bisect.bisect_left(free, _order(other), key=_order)]
                 left.size, left.after = left.size + right.size, right.after
                 if right.after:
                     right.after.before = left
-                piece = left
-        piece.is_free = True
-        bisect.insort(free, piece, key=_order)
+                extent = left
+        extent.is_free = True
+        bisect.insort(free, extent, key=_order)
 
     def release(self, only: str | None = None) -> None:
         """Only whole segments go back, and those of graphs only when their pool is named."""
         for (stream, _), free in self._free.items():
             if stream == only if only else stream != GRAPH_POOL:
-                whole = sum(piece.size for piece in free if not (piece.before or piece.after))
-                free[:] = [piece for piece in free if piece.before or piece.after]
+                whole = sum(extent.size for extent in free if not (extent.before or extent.after))
+                free[:] = [extent for extent in free if extent.before or extent.after]
                 self.held -= whole
                 self.in_graphs -= whole if stream == GRAPH_POOL else 0
 
-    def _segment(self, pool: tuple[str, bool], size: int) -> _Piece:
+    def _segment(self, pool: tuple[str, bool], size: int) -> _Extent:
         if size <= _SMALL:
             size = 2 * _MIB
         else:
@@ -87,11 +87,11 @@ class CudaAllocator:
             raise OutOfMemory
         self.held += size
         self.in_graphs += size if pool[0] == GRAPH_POOL else 0
-        return _Piece(pool, next(self._addresses), size)
+        return _Extent(pool, next(self._addresses), size)
 
 
-def _order(piece: _Piece) -> tuple[int, int]:
-    return piece.size, piece.address
+def _order(extent: _Extent) -> tuple[int, int]:
+    return extent.size, extent.address
 
 
 def _rounded(size: int, multiple: int) -> int:

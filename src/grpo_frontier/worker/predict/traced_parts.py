@@ -48,8 +48,8 @@ class Setting:
     longest_prompt: int
     capabilities: Capabilities
     card: Card | None
-    room: float  # bytes for tensors on the device, from which automatic sizes follow
-    host_room: float = 0  # beside a GPU, the host's
+    free_bytes: float  # for tensors on the device, from which automatic sizes follow
+    free_on_host: float = 0  # beside a GPU, the host's
 
 
 class TracedParts:
@@ -71,7 +71,7 @@ class TracedParts:
             source=lambda *_: setting.source,
             policy=trace.labelling(WEIGHTS, policy),
             reference=trace.labelling(WEIGHTS, make_reference),
-            store=lambda *_: TracedStore(self._fakes, int(min(setting.host_room, 2**60)) // 2),
+            store=lambda *_: TracedStore(self._fakes, int(min(setting.free_on_host, 2**60)) // 2),
             backing=_backing,
             engine=trace.labelling(STATE, self._engine),
             sampler=self._sampler,
@@ -82,8 +82,9 @@ class TracedParts:
         )
 
     def free_bytes(self, device: torch.device = GPU, *_: Any) -> int:
-        room = self._setting.host_room if self.kernels and device != GPU else self._setting.room
-        return int(min(room - self.trace.held[device == GPU], 2**60))
+        setting = self._setting
+        free = setting.free_on_host if self.kernels and device != GPU else setting.free_bytes
+        return int(min(free - self.trace.held[device == GPU], 2**60))
 
     def _is_traced(self) -> bool:
         return self.in_last_step

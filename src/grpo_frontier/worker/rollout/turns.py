@@ -20,7 +20,7 @@ class _Rollout:
     ids: list[int] = field(default_factory=list)
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
         return self.first.max_new_tokens - len(self.ids)
 
     def add(self, piece: Completion) -> None:
@@ -50,13 +50,13 @@ def take_turns(
     number = 1
     while asked:
         batch = [
-            replace(request, max_new_tokens=episodes.allowance(number, rollouts[index].room))
+            replace(request, max_new_tokens=episodes.allowance(number, rollouts[index].tokens_left))
             for index, request in asked.items()
         ]
         turns = []
         for index, request, completion in zip(asked, batch, generate(batch), strict=True):
             rollouts[index].add(completion)
-            turns.append(Turn(index, request.prompt, completion, rollouts[index].room))
+            turns.append(Turn(index, request.prompt, completion, rollouts[index].tokens_left))
         replies, number, asked = episodes.reply(number, turns), number + 1, {}
         for turn, ids in zip(turns, replies, strict=True):
             if ids is not None:

@@ -19,11 +19,11 @@ class _FullTurns:
     lengths: Sequence[int]
     environments: Sequence[Any] = ()
 
-    def allowance(self, number: int, room: int) -> int:
+    def allowance(self, number: int, tokens_left: int) -> int:
         return self.lengths[number - 1]
 
     def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
-        return [[] if turn.room else None for turn in turns]
+        return [[] if turn.tokens_left else None for turn in turns]
 
     def finish(self, episode: int, joined: Completion) -> Completion:
         return joined

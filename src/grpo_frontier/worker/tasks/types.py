@@ -14,7 +14,7 @@ class Turn:
     episode: int
     context: list[int]  # the tokens before it
     completion: Completion
-    room: int  # the tokens left after it, for a reply and all later turns
+    tokens_left: int  # the tokens left after it, for a reply and all later turns
 
 
 class Episodes(Protocol):
@@ -28,11 +28,11 @@ class Episodes(Protocol):
     def environments(self) -> Sequence[Any]:
         """One for each rollout, or none."""
 
-    def allowance(self, number: int, room: int) -> int:
+    def allowance(self, number: int, tokens_left: int) -> int:
         """How many of the tokens that are left the turn with this number, from 1, may take."""
 
     def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
-        """The tokens that follow each turn, fewer than its room. None ends the episode."""
+        """The tokens that follow each turn, fewer than it has left. None ends the episode."""
 
     def finish(self, episode: int, joined: Completion) -> Completion:
         """An episode's joined turns, with what is known of them here."""

@@ -103,8 +103,8 @@ class ToolEpisodes:
         self.prompts = [episode.prompt for episode in episodes]
         self.environments = [episode.instance for episode in episodes if episode.instance]
 
-    def allowance(self, number: int, room: int) -> int:
-        return room
+    def allowance(self, number: int, tokens_left: int) -> int:
+        return tokens_left
 
     def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
         calls = [self._read(turn, is_last=number == self._spec.max_turns) for turn in turns]
@@ -164,12 +164,12 @@ class ToolEpisodes:
         conversation, shortened = episode.conversation, self._use.shortened
         whole = [(name, self._text(job, ran, conversation)) for name, job in calls]
         conversation.calls += len(calls)
-        tokens = min(turn.room, self._spec.max_tool_tokens or turn.room)
+        tokens = min(turn.tokens_left, self._spec.max_tool_tokens or turn.tokens_left)
         while tokens:
             kept = [(name, shortened(text, tokens)) for name, text in whole]
             outputs = [{"role": "tool", "name": name, "content": text} for name, text in kept]
             ids = self._use.chat.reply(outputs, last, episode.prompt.template_arguments)
-            if len(ids) < turn.room:
+            if len(ids) < turn.tokens_left:
                 conversation.cut += sum(output not in kept for output in whole)
                 conversation.messages += outputs
                 conversation.turns += copy.deepcopy(outputs)  # a reward may change the messages

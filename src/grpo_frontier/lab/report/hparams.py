@@ -13,7 +13,7 @@ from grpo_frontier.lab.results.labels import name_from
 from grpo_frontier.spec import RunSpec, flatten
 
 Value = str | int | float | bool | None
-Knobs = dict[str, Value]  # without the keys that have no effect on the setting
+HParams = dict[str, Value]  # without the keys that have no effect on the setting
 
 # These are chosen as group=name.
 _GROUPS = ("task", "algo", "head", "entropy", "offload", "cuda_graph", "optimizer", "sampler")
@@ -32,7 +32,7 @@ _NICKNAMES = {
 }
 
 
-def values_of(spec: RunSpec) -> Knobs:
+def values_of(spec: RunSpec) -> HParams:
     """Every key that has an effect, but the seed, with `head.name` as `head`."""
     flat, active = flatten(spec.to_dict()), spec.active()
     flat["entropy.name"] = spec.entropy.estimator
@@ -44,11 +44,11 @@ def values_of(spec: RunSpec) -> Knobs:
 
 
 @functools.cache
-def defaults() -> Knobs:
+def defaults() -> HParams:
     return {_as_typed(key): _plain(value) for key, value in Composer.open().values([]).items()}
 
 
-def departures(values: Knobs) -> int:
+def departures(values: HParams) -> int:
     """How many keys are not at their default."""
     return sum(value != defaults().get(key) for key, value in values.items())
 
@@ -62,11 +62,11 @@ def can_learn(spec: RunSpec) -> bool:
     return bool(spec.train.lr) and spec.task.name != "synthetic"
 
 
-def scoring(values: Knobs) -> tuple[Value, ...]:
+def scoring(values: HParams) -> tuple[Value, ...]:
     return tuple(values.get(key) for key in _SCORING)
 
 
-def varying(settings: Sequence[Knobs], typed: set[str]) -> list[str]:
+def varying(settings: Sequence[HParams], typed: set[str]) -> list[str]:
     """Keys with several values. Those that merely follow a group's name, as the five that
     `offload=params` sets, are left out unless some override names them."""
     keys = dict.fromkeys(key for values in settings for key in values)
@@ -92,30 +92,30 @@ def text(value: Value) -> str:
     return f"{value:.4g}" if isinstance(value, float) else json.dumps(value)
 
 
-def name(knobs: Mapping[str, Value]) -> str:
-    return name_from([f"{key}={text(value)}" for key, value in knobs.items()])
+def name(values: Mapping[str, Value]) -> str:
+    return name_from([f"{key}={text(value)}" for key, value in values.items()])
 
 
-def label(knobs: Mapping[str, Value]) -> str:
+def label(values: Mapping[str, Value]) -> str:
     """Short enough for a plot: `head=fused entropy=topk entropy.k=64` as `fused, topk k=64`."""
     parts: list[str] = []
-    for key, value in knobs.items():
+    for key, value in values.items():
         group, _, last = key.rpartition(".")
         shown = _shortened(model(text(value)) if key == "model.name" else text(value))
-        spelt_out = key == "offload" or len(knobs) == 1
+        spelt_out = key == "offload" or len(values) == 1
         if key == "lora.rank":
             parts.append(f"LoRA r={shown}" if value else "no LoRA")
         elif key == "model.name" or (key in _GROUPS and not spelt_out and value != "none"):
             parts.append("exact entropy" if (key, value) == ("entropy", "exact") else shown)
         elif key in _GROUPS:
             parts.append(f"no {key}" if value == "none" else f"{key}={shown}")
-        elif group in knobs and not isinstance(value, bool):
+        elif group in values and not isinstance(value, bool):
             parts[-1] += f" {last}={shown}"
         else:
             short = _NICKNAMES.get(key, last if "_" in last else key)
             if value is not False:
                 parts.append(short if value is True else f"{short}={shown}")
-    return ", ".join(parts) or name(knobs)
+    return ", ".join(parts) or name(values)
 
 
 def model(name: str) -> str:
