@@ -34,7 +34,7 @@ class SyntheticTask:
 
     fixed_length = True
 
-    def __init__(self, spec: RunSpec, tokenizer: Any, notices: Sequence[str]) -> None:
+    def __init__(self, spec: RunSpec, tokenizer: Any, notices: list[str]) -> None:
         self.notices = notices
         special = set(tokenizer.all_special_ids)
         self._ids = [i for i in range(tokenizer.vocab_size) if i not in special]

@@ -39,25 +39,11 @@ class Episodes(Protocol):
 
 
 class Task(Protocol):
-    @property
-    def held_out(self) -> Sequence[Prompt]:
-        """Evaluation prompts, none of which is trained on."""
-
-    @property
-    def longest_prompt(self) -> int:
-        """No prompt has more tokens than this."""
-
-    @property
-    def fixed_length(self) -> bool:
-        """Whether completions ignore end tokens and run to the maximum length."""
-
-    @property
-    def facts(self) -> Mapping[str, Any]:
-        """For the run's effective settings: row counts, and `task.data_hash`."""
-
-    @property
-    def notices(self) -> Sequence[str]:
-        """What the user should know, such as rows left out."""
+    held_out: list[Prompt]  # for evaluation; none of them is trained on
+    longest_prompt: int  # no prompt has more tokens than this
+    fixed_length: bool  # whether completions ignore end tokens and run to the maximum length
+    facts: Mapping[str, Any]  # for the run's effective settings: row counts, and `task.data_hash`
+    notices: list[str]  # what the user should know, such as rows left out
 
     def prompts(self, cursor: int, count: int) -> list[Prompt]:
         """The next `count` training prompts after the first `cursor`, in the seed's order."""
