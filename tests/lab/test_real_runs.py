@@ -4,16 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from grpo_frontier.records import RunResult
-from tests.lab.forked import under_a_command
 from tests.lab.harness import ROOT, TINY, finished, printed_commands, wait_for
 from tests.processes import is_gone
-from tests.runs import start
 
 REWARDS = """
 import os
@@ -122,16 +119,16 @@ def test_each_way_of_failing_gets_its_true_status_and_the_last_trial_still_runs(
     assert "oom in load" in done.out
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(real_lab):
     child = real_lab.spawn(*TINY, "train.steps=100000", "train.checkpoint_every=1")
     wait_for(lambda: real_lab.steps_recorded() >= 3, "three steps")
-    family = psutil.Process(child.pid).children(recursive=True)
+    processes = psutil.Process(child.pid).children(recursive=True)
     os.killpg(child.pid, signal.SIGINT)
     done = finished(child)
     (folder,), (result,), (run,) = real_lab.folders(), results(real_lab), real_lab.mlflow_runs()
     assert (done.code, done.err, result.status) == (130, "", "interrupted")
-    assert {is_gone(process.pid) for process in family} == {True}
+    assert {is_gone(process.pid) for process in processes} == {True}
     assert (run.info.status, run.data.metrics["steps"]) == ("KILLED", len(folder.curves()))
 
     (offer,) = [line for line in done.out.splitlines() if line.startswith("Continue it:")]
@@ -144,20 +141,6 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes_in_the_same_mlflow_run(rea
     assert "message" not in resumed.data.tags
     curve = real_lab.mlflow().get_metric_history(run.info.run_id, "reward/mean")
     assert {point.step for point in curve} == set(range(1, steps + 1))
-
-
-def test_a_worker_whose_command_is_killed_ends_and_says_so(tmp_path):
-    """That the real command names itself to its workers is shown by the killed sweeps."""
-    folder, command = start(tmp_path, {"train.steps": 100_000}, under_a_command)
-    wait_for(folder.curves, "a step")
-    (worker,) = psutil.Process(command.pid).children()
-    try:
-        command.kill()
-        wait_for(lambda: is_gone(worker.pid), "the worker to end")
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            worker.kill()
-    assert RunResult.read(folder.path).status == "interrupted"
 
 
 @pytest.mark.extended

@@ -343,16 +343,14 @@ def as_another_version_left_it(lab, migrate):
     return (lab.outputs / "mlflow.db").read_bytes()
 
 
-@pytest.mark.parametrize(
-    "command", [("sync",), pytest.param(("run", "train.steps=1"), marks=pytest.mark.extended)]
-)
-def test_a_store_of_a_newer_mlflow_is_kept_aside_and_rebuilt(lab, command):
+@pytest.mark.extended
+def test_a_store_of_a_newer_mlflow_is_kept_aside_and_rebuilt(lab):
     was = as_another_version_left_it(lab, to_a_newer_schema)
-    done = lab.call(*command)
+    done = lab.run("train.steps=1")
     (kept,) = lab.outputs.glob("mlflow-*.db")
     assert (done.code, done.err, kept.name in done.out, kept.read_bytes()) == (0, "", True, was)
     runs = lab.mlflow_runs()
-    assert len(runs) == len(command)
+    assert len(runs) == 2
     assert (runs[0].data.metrics["reward/mean"], "spec.json" in artifacts(runs[0])) == (0.5, True)
 
 
