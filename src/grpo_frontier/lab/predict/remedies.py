@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.lab.config.presets import names_in
+from grpo_frontier.lab.config.overrides import preset_names
 from grpo_frontier.lab.config.space import Point
 from grpo_frontier.spec import RunSpec
 from grpo_frontier.spec.levers import RECIPES, Lever, exact_levers, layer_inputs_mib, table
@@ -26,6 +26,8 @@ from grpo_frontier.spec.prediction import (
     CannotPredict,
     Prediction,
 )
+
+SpecOf = Callable[[Point], RunSpec]  # the user's run with those changes; may raise `BadInput`
 
 # Of its limit, what the next setting to be predicted may seem to take, after each that missed.
 _MARGINS = (1, 1, 1, 0.97, 0.9, 0.8)
@@ -48,7 +50,7 @@ class Remedy:
 @dataclass
 class Remedies:
     predict: Callable[[RunSpec], Prediction]
-    spec_of: Callable[[Point], RunSpec]  # the user's run with those changes; may raise `BadInput`
+    spec_of: SpecOf
     given: Sequence[str]  # the user's overrides
     pinned: frozenset[str] = frozenset()  # keys and groups that must stay
     like: Prediction | None = None  # of the same task and device, which saves predicting `asked`
@@ -71,7 +73,7 @@ class Remedies:
     @cached_property
     def table(self) -> dict[str, Lever]:
         assert self.like
-        presets = [name for text in self.given for name in names_in(text)][-2:]
+        presets = [name for text in self.given for name in preset_names(text)][-2:]
         longest, on_gpu = self.like.effective["task.longest_prompt"], self.like.gpu is not None
         return table(self.spec_of({}), longest, on_gpu, presets)
 

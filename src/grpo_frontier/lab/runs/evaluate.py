@@ -15,9 +15,9 @@ from grpo_frontier.lab.config.overrides import is_plain, parse, written
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.lab.console.outcome import Outcome
 from grpo_frontier.lab.results.labels import RunLabel, name_from
-from grpo_frontier.lab.results.sweep import SWEEP_FILE
+from grpo_frontier.lab.results.sweep import is_sweep
 from grpo_frontier.lab.runs.single import create, start
-from grpo_frontier.records import RunFolder
+from grpo_frontier.records import RunFolder, planned_steps
 from grpo_frontier.spec import RECORD_KEYS, flatten
 from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
 
@@ -55,7 +55,7 @@ def _overrides(composer: Composer, words: Sequence[str]) -> list[str]:
         raise BadInput(f"resume= continues training. To score that run's model: {command}")
     if "eval.only=false" in map(str.lower, settings):
         raise BadInput(f"eval never trains. Remove eval.only, or use {terminal.command('run')}.")
-    unused.note_given_in_vain(composer, settings, is_sweep=False)
+    unused.check_overrides(composer, settings, is_sweep=False)
     if any(text.startswith("preset=") for text in settings):
         terminal.note("Of a preset, only its model and sampling settings, if any, apply here.")
     return composer.on_base(settings)
@@ -92,7 +92,7 @@ def _completed(composer: Composer, given: list[str]) -> list[str]:
 def _run_and_model(name: str) -> tuple[RunFolder, str] | None:
     """The run that `name` is or lies in, and the model of it that is meant."""
     path = Path(os.path.expanduser(name))
-    if os.path.exists(path / SWEEP_FILE):
+    if is_sweep(path):
         raise BadInput(f"{name} is a sweep. Name one of the run folders in it.")
     if path.name == "adapter" and RunFolder.of_model(str(path.parent)):
         path = path.parent
@@ -125,7 +125,7 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
         if key not in left_out and not key.startswith(_NOT_BROUGHT)
     }
     if stored.train.epochs:
-        settings["train.steps"] = result.effective.get("train.steps", stored.train.steps)
+        settings["train.steps"] = planned_steps(result.effective) or stored.train.steps
     terminal.say(f"Taking the task, seed and sampling settings of {run.path}.")
     is_last = Path(model).name == run.model_dir.name
     if stored.eval.only:

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.hub import resolve_revision
 
-from grpo_frontier.errors import BadInput, is_out_of_memory
+from grpo_frontier.errors import BadInput, first_line, is_out_of_memory
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import ModelSpec, TaskSpec
 from grpo_frontier.spec.objects import BASE
@@ -110,6 +110,16 @@ def chat_template(task: TaskSpec) -> str | None:
         raise BadInput(f"Cannot read task.chat_template={given}: {error.strerror}.") from None
 
 
+def end_ids(tokenizer: Any, model: Any) -> set[int]:
+    """The ids at which completions stop. `generate` reads only the generation config's."""
+    return listed_end_ids(tokenizer, model.config.get_text_config(), model.generation_config)
+
+
+def listed_end_ids(*owners: Any) -> set[int]:
+    listed = (getattr(owner, "eos_token_id", None) for owner in owners)
+    return {i for x in listed if x is not None for i in (x if isinstance(x, list) else [x])}
+
+
 def optional_file(name: str, revision: str | None, file: str) -> str | None:
     """The path of a file of a model folder or a hub repository, if it has one."""
     return cached_file(
@@ -143,11 +153,11 @@ def explaining_failure(spec: ModelSpec) -> Iterator[None]:
                 f"{spec.name} comes with its own Python code. "
                 "If you trust it, set model.trust_remote_code=true."
             ) from error
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
         fix = "Give the hub id or folder of a causal language model; a private one needs HF_TOKEN."
         if isinstance(error, ImportError):
             fix = "Install that package, or give a checkpoint that does not need it."
         at = f" at model.revision={spec.revision}" if spec.revision else ""
+        cause = first_line(error)
         raise BadInput(f"Cannot load model.name={spec.name}{at}: {cause}. {fix}") from error
 
 

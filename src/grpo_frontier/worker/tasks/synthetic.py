@@ -19,11 +19,11 @@ class _FullTurns:
     lengths: Sequence[int]
     environments: Sequence[Any] = ()
 
-    def allowance(self, number: int, room: int) -> int:
+    def allowance(self, number: int, tokens_left: int) -> int:
         return self.lengths[number - 1]
 
     def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
-        return [[] if turn.room else None for turn in turns]
+        return [[] if turn.tokens_left else None for turn in turns]
 
     def finish(self, episode: int, joined: Completion) -> Completion:
         return joined
@@ -34,7 +34,7 @@ class SyntheticTask:
 
     fixed_length = True
 
-    def __init__(self, spec: RunSpec, tokenizer: Any, notices: Sequence[str]) -> None:
+    def __init__(self, spec: RunSpec, tokenizer: Any, notices: list[str]) -> None:
         self.notices = notices
         special = set(tokenizer.all_special_ids)
         self._ids = [i for i in range(tokenizer.vocab_size) if i not in special]

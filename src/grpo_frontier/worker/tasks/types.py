@@ -14,7 +14,7 @@ class Turn:
     episode: int
     context: list[int]  # the tokens before it
     completion: Completion
-    room: int  # the tokens left after it, for a reply and all later turns
+    tokens_left: int  # the tokens left after it, for a reply and all later turns
 
 
 class Episodes(Protocol):
@@ -28,36 +28,22 @@ class Episodes(Protocol):
     def environments(self) -> Sequence[Any]:
         """One for each rollout, or none."""
 
-    def allowance(self, number: int, room: int) -> int:
+    def allowance(self, number: int, tokens_left: int) -> int:
         """How many of the tokens that are left the turn with this number, from 1, may take."""
 
     def reply(self, number: int, turns: Sequence[Turn]) -> list[list[int] | None]:
-        """The tokens that follow each turn, fewer than its room. None ends the episode."""
+        """The tokens that follow each turn, fewer than it has left. None ends the episode."""
 
     def finish(self, episode: int, joined: Completion) -> Completion:
         """An episode's joined turns, with what is known of them here."""
 
 
 class Task(Protocol):
-    @property
-    def held_out(self) -> Sequence[Prompt]:
-        """Evaluation prompts, none of which is trained on."""
-
-    @property
-    def longest_prompt(self) -> int:
-        """No prompt has more tokens than this."""
-
-    @property
-    def fixed_length(self) -> bool:
-        """Whether completions ignore end tokens and run to the maximum length."""
-
-    @property
-    def facts(self) -> Mapping[str, Any]:
-        """For the run's effective settings: row counts, and `task.data_hash`."""
-
-    @property
-    def notices(self) -> Sequence[str]:
-        """What the user should know, such as rows left out."""
+    held_out: list[Prompt]  # for evaluation; none of them is trained on
+    longest_prompt: int  # no prompt has more tokens than this
+    fixed_length: bool  # whether completions ignore end tokens and run to the maximum length
+    facts: Mapping[str, Any]  # for the run's effective settings: row counts, and `task.data_hash`
+    notices: list[str]  # what the user should know, such as rows left out
 
     def prompts(self, cursor: int, count: int) -> list[Prompt]:
         """The next `count` training prompts after the first `cursor`, in the seed's order."""
