@@ -33,12 +33,26 @@ GROUPS = {
     "lora": ["", "lora=r16", "lora=r16 model.quantize=nf4"],
     "head": ["", "head=full", "head=chunked", "head=sparse"],
     "entropy": ["", "entropy=topk", "entropy=topk_tail", "entropy=none"],
-    "offload": ["", "offload=disk", "offload=host", "offload=optimizer_torch", "offload=params"],
+    "offload": [
+        *("", "offload=disk", "offload=host", "offload=optimizer_torch", "offload=params"),
+        "offload=layers lora=r16",
+    ],
+    "activations": [
+        "",
+        "train.activation_checkpointing=true",
+        "train.micro_batch_tokens=24 offload.activations=true",  # shorter than a sequence
+    ],
+    "cache size": ["", "rollout.cache_tokens=40", "rollout.max_sequences=3", "rollout.window=4"],
     "graphs": ["", "cuda_graph=linear", "cuda_graph=exponential"],
     "cache": ["", "rollout.cache_dtype=bfloat16", "rollout.cache_dtype=float8"],
     "tools": ["", "tools"],
     "mini-batches": ["", "train.mini_batches=2"],
     "processes": ["", "train.processes=2"],
+}
+NOT_ALONE = {
+    "model.quantize=nf4": {"model.quantize": "nf4"},
+    "offload=layers": {"offload.stream_layers": True, "offload.resident_layers": 0},
+    "tools": {"task.tools": ["calculator"]},
 }
 PAIRS = [
     frozenset({(one, first), (other, second)})
@@ -50,9 +64,10 @@ PAIRS = [
 @cache
 def values_of(option):
     """Each word is composed alone, so that only `refusal` finds out whether they go together."""
-    values = {"model.quantize": "nf4"} if "nf4" in option else {}
-    for word in set(option.split()) - {"tools", "model.quantize=nf4"}:
-        values |= distinguishing(flatten(Composer.open().spec([word]).to_dict()))
+    values = {}
+    for word in option.split():
+        alone = NOT_ALONE.get(word)
+        values |= alone or distinguishing(flatten(Composer.open().spec([word]).to_dict()))
     return values
 
 
@@ -103,7 +118,7 @@ def caller(tmp_path_factory):
     return save_caller(tmp_path_factory.mktemp("caller"))
 
 
-ROWS = 27
+ROWS = 35
 
 
 def test_there_is_a_test_for_each_row():
@@ -115,6 +130,8 @@ def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller
     row = covering_rows()[number]
     print(*(option for _, option in row))
     changes = (caller if ("tools", "tools") in row else {}) | settings(row)
+    if "task.tools" in changes and "rollout.cache_tokens" in changes:
+        changes["rollout.cache_tokens"] = 1000  # for the longer prompts
     changes |= {"train.checkpoint_every": 1, "train.prompts": 2}
     run = runs.run_two_ranks if changes.get("train.processes") == 2 else runs.run
     whole, broken = run(tmp_path / "whole", changes), tmp_path / "broken"
