@@ -127,9 +127,13 @@ def test_the_command_allows_no_larger_micro_batch_than_the_trial_filled(lab):
     assert [word for word in command if "micro_batch" in word] == ["train.micro_batch_tokens=231"]
 
 
-def test_a_key_that_the_user_set_is_not_a_lever(lab):
-    assert lab.run(*FIT, "budget.host_gib=2.6", "offload=none").code == 0
-    assert not any("offload" in point for point in points(lab))
+def test_a_key_that_the_user_set_in_the_command_or_a_file_is_not_a_lever(lab):
+    (lab.path / "mine.yaml").write_text("defaults: [config, _self_]\nhead: {chunk_tokens: 512}")
+    fit = "-cn", "mine.yaml", "-m", "hydra.sweeper.sampler=fit", *FIT[2:]
+    aim = "hydra.sweeper.minimize=[time/step_s]"
+    assert lab.run(*fit, aim, "budget.host_gib=2.6", "offload=none").code == 0
+    assert {"offload", "head.chunk_tokens"} & set(lab.sweep().space) == set()
+    assert "train.activation_checkpointing" in lab.sweep().space
 
 
 def test_a_crash_is_not_taken_for_lack_of_memory(lab):

@@ -54,7 +54,7 @@ class FitPlan(Plan):
     @property
     def pinned(self) -> frozenset[str]:
         """What a fit leaves alone: the keys and groups that the user has set, and the head."""
-        return keys_of(self.fixed) | {"head"}
+        return keys_of(self.composer.on_base(self.fixed)) | {"head"}
 
     def levers(self, on_gpu: bool) -> list[Lever]:
         spec = self.composer.spec(self.fixed)
