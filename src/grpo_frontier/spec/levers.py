@@ -91,6 +91,7 @@ def table(
     adapted = {WEIGHTS: 0.5 if spec.algo.beta else 1, GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0.2}
     minimal = halved | {GRADIENTS: 0, STATE: 0, ACTIVATIONS: 0, HEAD: 0}
     places, keeps_cache = _places(spec, on_gpu), sizing.keeps_cache(spec.rollout, spec.cuda_graph)
+    splits_freely = not spec.optimizer.in_backward  # under which each micro-batch is a step
     exact = [
         Lever("offload", places, _left_by_place, pinned_by=_PLACEMENT_KEYS),
         Lever("offload.resident_layers", _resident_layers(spec, places), _left_by_layers),
@@ -126,11 +127,19 @@ def table(
             {CACHE: 0, GRAPHS: 0},
             (*_PASSES, "optimizer", "save"),
         ),
-        Lever("train.micro_batch_tokens", smaller, _left_by_micro_batch, _PASSES, faster=larger),
+        Lever(
+            "train.micro_batch_tokens",
+            smaller,
+            _left_by_micro_batch,
+            _PASSES,
+            faster=larger,
+            is_exact=splits_freely,
+        ),
         Lever("head.chunk_tokens", _if(may_chunk, chunk), {HEAD: 0}, _PASSES),
         Lever("head", _if(head.keeps_logits, "fused"), {HEAD: 0, ACTIVATIONS: 0}, _PASSES),
         # No value of these is tried, so only the user moves them.
-        *map(Lever, ("train.processes", "train.share_prefixes", "sampler.memory_share")),
+        Lever("train.share_prefixes", is_exact=splits_freely),  # it changes what a size holds
+        *map(Lever, ("train.processes", "sampler.memory_share")),
     ]
     lossy = [
         Lever("model.dtype", _if(on_gpu and spec.model.dtype == "float32", "auto"), halved),
@@ -148,6 +157,14 @@ def exact_levers(levers: Mapping[str, Lever], pinned: Collection[str] = ()) -> l
     """Those that can still move, and that the keys which a user has `pinned` leave free."""
     usable = (x for x in levers.values() if x.is_exact and (x.leaner or x.faster))
     return [x for x in usable if not any(k == x.key or k.startswith(x.pinned_by) for k in pinned)]
+
+
+def exact_keys(spec: RunSpec) -> tuple[str, ...]:
+    """The beginnings of the keys that say where and in what pieces this run computes its update.
+
+    The sparse head, and its `head.k`, are exceptions that the caller must make.
+    """
+    return tuple(key for key, lever in table(spec, 1, on_gpu=False).items() if lever.is_exact)
 
 
 def layer_inputs_mib(spec: RunSpec, before: Prediction) -> float:

@@ -48,6 +48,15 @@ def test_a_change_of_settings_is_refused_by_name(stopped, override, named):
     assert contents(folder.path) == before
 
 
+@pytest.mark.parametrize("change", ["train.micro_batch_tokens=64", "train.share_prefixes=false"])
+def test_a_resume_keeps_its_micro_batches_only_where_each_is_a_step(change):
+    composer, first = Composer.open(), ["optimizer.in_backward=true"]
+    key = change.partition("=")[0]
+    assert list(changes_of(composer.spec([]), [], composer, [change])) == [key]
+    with pytest.raises(BadInput, match=f"would change {key}"):
+        changes_of(composer.spec(first), first, composer, [change])
+
+
 def test_a_resume_can_go_back_to_the_option_that_the_run_began_with():
     composer = Composer.open()
     changes = changes_of(

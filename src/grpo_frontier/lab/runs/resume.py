@@ -23,8 +23,7 @@ _MAY_CHANGE = (
     # how long it runs, how fast it learns, and what it saves and measures on the way
     *("train.steps", "train.epochs", "train.lr", "train.checkpoint_", "train.keep_checkpoint"),
     *("train.save_model", "budget.", "probe.", "eval.every", "eval.keep_best", "report_to"),
-    # where and in what pieces it computes the same update; the table has the same rows for any run
-    *(key for key, lever in levers.table(RunSpec(), 1, on_gpu=False).items() if lever.is_exact),
+    # how it computes the same update, beside the run's exact levers
     *("device", "deterministic", "rollout.tool_concurrency", "rollout.tool_timeout"),
     "train.auto_memory",
     # how its rows are read, as long as they come out the same
@@ -140,9 +139,10 @@ def changes_of(
     stored: RunSpec, first: Sequence[str], composer: Composer, overrides: Sequence[str]
 ) -> dict[str, Any]:
     """What the overrides ask for that differs from the stored run, which began with `first`."""
+    may_change = (*_MAY_CHANGE, *levers.exact_keys(stored))
     # An option that the run began with asks for nothing new, though its file may have changed
     # since. The exception is one that an earlier resume may have replaced.
-    repeated = [text for text in first if not (is_plain(text) or text.startswith(_MAY_CHANGE))]
+    repeated = [text for text in first if not (is_plain(text) or text.startswith(may_change))]
     overrides = [text for text in overrides if text not in repeated]
     was, given = flatten(stored.to_dict()), composer.values(overrides, resolve=False)
     keys = set(composer.set_by(overrides)) - {"resume"}
@@ -160,7 +160,7 @@ def changes_of(
     mended = [key for key in changes if by_name(changes[key]) == by_name(was[key])]
 
     # The head is a lever, but head.k changes the update of the sparse one.
-    fixed = (key for key in changes if key == "head.k" or not key.startswith(_MAY_CHANGE))
+    fixed = (key for key in changes if key == "head.k" or not key.startswith(may_change))
     if refused := [key for key in fixed if key not in mended]:
         listed = ", ".join(f"{key} (it was {literal(moved(was[key]))})" for key in refused)
         raise BadInput(
