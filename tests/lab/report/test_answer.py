@@ -244,6 +244,27 @@ def test_a_wide_interval_does_not_let_a_lean_setting_displace_one_that_scored_fa
     assert picks(analysis) == [[2, 1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("changes", "standing", "to_run"),
+    [
+        ({"train.lr": 3e-5}, [0, 1], [0, 1]),
+        ({"algo.beta": 0.1}, [0, 1], [0, 1]),
+        ({"model.dtype": "bfloat16"}, [0, 1], [0]),
+        ({"train.micro_batch_tokens": 64} | DISK | FULL, [0], [0]),
+        ({"probe.tokens": 8} | TOPK, [0], [0]),
+    ],
+)
+def test_a_higher_score_is_kept_unless_the_two_train_alike(tmp_path, changes, standing, to_run):
+    analysis = analyse(sweep(tmp_path, [setting({}, 2000, [0.1]), setting(changes, 2100, [0.8])]))
+    assert (frontier(analysis), picks(analysis)) == (standing, [to_run])
+
+
+def test_a_noisy_baseline_does_not_let_the_worse_of_two_rates_beat_the_better(tmp_path):
+    made = [setting({}, 2900, (0.5, 0.8, 0.3, 0.7, 0.4, 0.9)), setting(LORA, 1400, [0.7] * 6)]
+    made.append(setting(LORA | {"train.lr": 1e-6}, 1300, [0.5] * 6))
+    assert picks(analyse(sweep(tmp_path, made, LEAN_AND_GOOD))) == [[2, 1, 0]]
+
+
 def test_on_one_seed_no_difference_is_claimed_and_a_search_still_gets_its_best(tmp_path):
     made = [setting({"train.lr": lr}, 2000, [r]) for lr, r in ((1e-5, 0.2), (1e-4, 0.9), (1, 0.88))]
     analysis = analyse(sweep(tmp_path, made, {REWARD: "maximize"}))

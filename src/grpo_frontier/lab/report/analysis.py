@@ -116,7 +116,7 @@ class Analysis:
         def replaces(one: Setting, other: Setting) -> bool:
             if any(self._lead(m, one, other) < 0 for m in reversed(self.aims)):
                 return False
-            if self._risks(one, other):
+            if self._risks(one, other) or self._scored_lower(one, other):
                 return False
             return places[one] < places[other] or bool(self.gains(one, other))
 
@@ -144,12 +144,19 @@ class Analysis:
         if self.reward and self.reward.verdict(one, other) is Verdict.BETTER:
             return False
         mine, theirs = one.lossy.items(), other.lossy.items()
-        return mine > theirs or any(
-            (m.verdict(one) is Verdict.WORSE and m.verdict(other) is not Verdict.WORSE)
-            or (not mine <= theirs and m.merit(one) < m.merit(other))
+        # A lossier setting's higher score keeps it on the frontier, but does not make it the safer.
+        if mine > theirs or (not mine < theirs and self._scored_lower(one, other)):
+            return True
+        return any(
+            m.verdict(one) is Verdict.WORSE and m.verdict(other) is not Verdict.WORSE
             for m in self.aims
             if m.noise is None
         )
+
+    def _scored_lower(self, one: Setting, other: Setting) -> bool:
+        """As measured, and perhaps for a reason, since the two do not train alike."""
+        is_lower = any(m.merit(one) < m.merit(other) for m in self.aims if m.noise is None)
+        return is_lower and one.training != other.training
 
     def _is_preferred(self, one: Setting, other: Setting) -> bool:
         """Where both fit. The safer, or else the first of the aims in which they differ decides."""

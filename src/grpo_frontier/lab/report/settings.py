@@ -16,11 +16,12 @@ from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.sweep import MEASURED, NOT_EXACT, Trial
 from grpo_frontier.lab.results.trials import by_hardware, judged
 from grpo_frontier.lab.results.work import NEWER_KEYS, WORK_KEYS
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, levers
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
 _LONGEST_BRIEF = 40
+_ONLY_MEASURING = ("probe.", "budget.", "eval.", "train.checkpoint_", "train.save_model")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,14 @@ class Setting:
     @cached_property
     def lossy(self) -> dict[str, Any]:
         return self.spec.lossy()
+
+    @cached_property
+    def training(self) -> dict[str, Any]:
+        """The values that can change what it learns. Where these agree, only luck differs."""
+        entropy = () if self.spec.algo.trains_on_entropy else ("entropy",)
+        idle = (*levers.exact_keys(self.spec), *_ONLY_MEASURING, *entropy)
+        values = (self.values | self.tuned).items()
+        return {k: v for k, v in values if k == "head.k" or not k.startswith(idle)} | self.lossy
 
     @property
     def exactness(self) -> str:
