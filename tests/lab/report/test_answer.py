@@ -173,17 +173,20 @@ class TestAStudy:
         done = Lab(study, scripted=False).call("report", study)
         for shown in (page_text(study), done.out):
             assert "Run this in 1,100 to 1,400 MiB" in shown
+            assert "and #5 minimal (−0.145 ± 0.099)." in shown
             assert (
-                "#5 minimal (−0.145 ± 0.099) and #4 QLoRA (−0.035 ± 0.025 over the curve)." in shown
+                "Learns later than the baseline: #4 QLoRA (−0.025 ± 0.036 at the end, and" in shown
             )
+            assert "−0.025 ± 0.036, learns later (curve −0.035 ± 0.025)." in shown
             assert "A loss of up to 0.24 is possible, with #3 LoRA." in shown
             assert "The control, the baseline on other seeds, finds nothing" in shown
             assert "The best train.lr of #5 minimal lies at the edge" in shown
         rows = {row["name"]: row for row in csv_rows(study)}
         worse = [name for name, row in rows.items() if row["reward_verdict"] == "worse"]
         on = [name for name, row in rows.items() if row["frontier"] == "true"]
+        assert rows["QLoRA"]["reward_verdict"] == "learns later"
         assert (worse, on) == (
-            ["QLoRA", "minimal", "low-rate"],
+            ["minimal", "low-rate"],
             ["AdamW-disk", "LoRA", "QLoRA", "minimal"],
         )
         assert [float(row["train.lr"]) for row in rows.values()] == [s[-1] for s in STUDY.values()]
@@ -298,6 +301,15 @@ def test_the_price_of_a_setting_that_collapses_is_its_mean_and_the_seeds_are_nam
     )
     assert "Not yet known to ± 0.05: #1" in said(analysis)
     assert table.settings_csv([analysis]).decode().endswith('"not known to differ",2\r\n')
+
+
+def test_a_loss_that_only_a_typical_seed_shows_is_still_priced_by_the_mean(tmp_path):
+    lean = [0.1 if seed == 3 else 0.68 for seed in range(8)]
+    many = {"summary": {"eval/prompts": 256}}
+    made = [setting({}, 2900, [0.7] * 8, **many), setting(LORA, 1400, lean, **many)]
+    analysis = analyse(sweep(tmp_path, made))
+    assert "(−0.09 ± 0.18 at the end, and lower on a typical seed)." in said(analysis)
+    assert "−0.09 ± 0.18, worse on a typical seed" in answer.cards(analysis)[1].facts[0]
 
 
 @pytest.mark.parametrize("has_folders", [True, False])

@@ -1,7 +1,7 @@
 """The answer in words, for the page and for the terminal."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_frontier.lab.console.terminal import clean, format_metric, say
 from grpo_frontier.lab.report import commands, knobs
@@ -13,6 +13,7 @@ from grpo_frontier.lab.results.comparison import AT_THE_END, BASELINE, REWARD, D
 
 NOT_MEASURED, OFFERED = "not measured", "Fits, but is lossy"
 START = "reward/eval_before"
+_LATER, _SOONER = "learns later", "learns sooner"
 _MOST_IN_THE_TERMINAL = 8
 
 
@@ -52,10 +53,19 @@ def against_baseline(analysis: Analysis, measure: Measure | None, setting: Setti
         return [NOT_MEASURED] if is_unmeasured else []
     if (found := measure.differences[setting]) is BASELINE:
         return ["baseline"]
-    said = [signed(found.last), measure.verdict(setting).value + _evidence(found)]
+    typical = " on a typical seed" * ("typical" in _evidence(found))
+    said = [signed(found.last), finding(measure, setting) + typical]
     if found.curve and measure.verdict(setting) is not Verdict.TOO_FEW:
         said.append(f"curve {signed(found.curve)}")
     return [*said, f"with {_outliers(found)}"] if found.outliers else said
+
+
+def finding(measure: Measure, setting: Setting) -> str:
+    """Its verdict against the baseline. A difference that only the curve shows is one of pace."""
+    found = measure.differences[setting]
+    if found.side(BASELINE) and not replace(found, curve=None).side(BASELINE):
+        return _LATER if found.side(BASELINE) < 0 else _SOONER
+    return measure.verdict(setting).value
 
 
 def errors(analysis: Analysis, setting: Setting) -> list[str]:
@@ -191,9 +201,10 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
     before = base.metrics.get(START) if measure is analysis.reward else None
     start = "" if before is None else f", from {format_metric(START, before)} before training"
     yield f"The baseline is {base.briefly}. Its {measure.title} is {measure.show(base)}{start}."
-    for verdict in (Verdict.WORSE, Verdict.BETTER):
-        if sized := [f"{s.briefly} ({_size(found[s])})" for s in by_verdict[verdict]]:
-            yield f"{capital(verdict.value)} than the baseline: {some(sized)}."
+    for words in (Verdict.WORSE.value, _LATER, Verdict.BETTER.value, _SOONER):
+        alike = (setting for setting in others if finding(measure, setting) == words)
+        if sized := [f"{s.briefly} ({_size(found[s])})" for s in alike]:
+            yield f"{capital(words)} than the baseline: {some(sized)}."
     if lone := by_verdict[Verdict.TOO_FEW]:
         more = "resolution=0.05" if measure is analysis.reward else "seeds"
         yield f"Too few seeds to tell {_names(lone)} from it. In a grid, add hydra.sweeper.{more}."
@@ -214,14 +225,18 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
 
 
 def _evidence(found: Difference) -> str:
-    """The words for what shows a difference, where the last point alone does not."""
-    name = found.shortfall(BASELINE) or BASELINE.shortfall(found) or AT_THE_END
-    return "" if name == AT_THE_END else f" {name}"
+    """The name of the interval that shows a difference. Those of the last point come first."""
+    names = (
+        one.shortfall(BASELINE) or BASELINE.shortfall(one)
+        for one in (replace(found, curve=None), found)
+    )
+    return next(filter(None, names), AT_THE_END)
 
 
 def _size(found: Difference) -> str:
-    evidence = _evidence(found)
-    return signed(found.intervals.get(evidence.strip()) or found.last) + evidence
+    """Always the mean at the last evaluation, which is what a user gets."""
+    side, evidence = "lower" if found.side(BASELINE) < 0 else "higher", _evidence(found)
+    return signed(found.last) + f" {AT_THE_END}, and {side} {evidence}" * (evidence != AT_THE_END)
 
 
 def _outliers(found: Difference) -> str:

@@ -140,7 +140,7 @@ def _reward_columns(reward: Measure | None, setting: Setting) -> Row:
     row |= dict.fromkeys(["curve_difference", "curve_margin", "reward_verdict", "reward_outliers"])
     if reward and (found := reward.differences.get(setting)):
         row["reward_baseline"] = (base := reward.baselines[setting]).number
-        row["reward_verdict"] = None if setting is base else reward.verdict(setting).value
+        row["reward_verdict"] = None if setting is base else answer.finding(reward, setting)
         row["reward_outliers"] = len(found.outliers)
         for name, interval in ("reward", found.last), ("curve", found.curve):
             if interval:
