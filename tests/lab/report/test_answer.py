@@ -148,6 +148,11 @@ def test_only_keys_that_vary_and_have_an_effect_name_a_setting(tmp_path):
     assert "here" not in commands.again(section.settings[0])
 
 
+def test_a_lone_setting_is_named_by_what_makes_it_lossy(tmp_path):
+    record(tmp_path, LORA | ADAM_8BIT)
+    assert analyse(tmp_path).section.settings[0].label.startswith("LoRA r=16, adamw_8bit, fused")
+
+
 def test_runs_on_edited_data_are_not_averaged(tmp_path):
     for digest in ("before", "before", "after"):
         record(tmp_path, effective={"task.data_hash": digest})

@@ -274,7 +274,10 @@ def _section(
         if trial.feasible and stored and NOT_EXACT in stored.broken:
             trial = replace(trial, broken=[NOT_EXACT])
         shown = {key: values[key] for key in keys if key in values}
-        naming = shown or {key: values[key] for key in ("head", "entropy", "offload")}
+        lossy = (key.removesuffix(".name") for key in counted[0].spec.lossy())
+        naming = shown or {
+            k: values[k] for k in (*lossy, "head", "entropy", "offload") if k in values
+        }
         if is_one_fit and stored:  # as the fit named it: a preset alone varies many keys
             naming = stored.point
         names = (name, name) if has_names else (knobs.name(naming), knobs.label(naming))
