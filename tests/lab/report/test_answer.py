@@ -371,11 +371,16 @@ def test_one_seed_ranks_only_an_objective_and_the_answer_says_so(tmp_path, aims,
     assert (picks(analysis), "ranks as measured" in said(analysis)) == ([to_run], bool(aims))
 
 
-def test_a_record_from_before_trials_had_seeds_gives_its_intervals_alone(tmp_path):
+def test_a_record_from_before_trials_had_seeds_gives_its_means_alone(tmp_path):
     made = [setting({}, 2900, (0.8, 0.7, 0.75)), setting(LORA, 1400, (0.5, 0.41, 0.45))]
     sweep(tmp_path / "a", [({"seeds": []}, runs) for _, runs in made], seeds=[0, 1, 2])
     shutil.move(tmp_path / "a" / "sweep.json", tmp_path)
-    assert "(−0.297 ± 0.039)" in said(analyse(tmp_path))
+    analysis = analyse(tmp_path)
+    lora = analysis.section.settings[1]
+    assert answer.against_baseline(analysis, analysis.reward, lora) == [
+        "−0.3",
+        "too few seeds to tell",
+    ]
 
 
 def test_rewards_on_other_prompts_or_scales_are_not_compared(tmp_path):

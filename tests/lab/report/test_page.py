@@ -132,8 +132,7 @@ def test_unlike_hardware_gets_its_own_answer_and_replaces_the_old_plots(tmp_path
     record(tmp_path, mib=2000, seconds=5)
     record(tmp_path, TOPK, mib=3000, seconds=9)
     out = report(tmp_path)
-    for name in ("mine", "mattered", "phases"):
-        (out / f"report-{name}.png").touch()
+    (out / "report-mine.png").touch()
     record(tmp_path, mib=900, seconds=1, hardware=GPU)
     record(tmp_path, TOPK, mib=500, seconds=0.5, hardware=GPU)
     report(tmp_path)

@@ -11,7 +11,7 @@ from typing import cast
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.overrides import literal
-from grpo_frontier.lab.results.comparison import REWARD, with_curve
+from grpo_frontier.lab.results.comparison import with_curve
 from grpo_frontier.lab.results.constraints import Constraint
 from grpo_frontier.lab.results.labels import RunLabel
 from grpo_frontier.lab.results.shareable import shareable_result
@@ -163,7 +163,7 @@ def add_trials(sources: Sources, record: SweepRecord, folder: Path) -> None:
                     runs.append(_run(path))
         else:
             with _noting_damage(sources, paths[0]):
-                runs = _as_recorded(trial, paths, record.seeds)
+                runs = _as_recorded(trial, paths)
                 sources.elsewhere.append(trial)
         for run in runs:
             if record.sampler == "fit":
@@ -175,11 +175,9 @@ def add_trials(sources: Sources, record: SweepRecord, folder: Path) -> None:
     sources.sweeps.append(record)
 
 
-def _as_recorded(trial: Trial, paths: list[Path], usual_seeds: list[int]) -> list[Run]:
+def _as_recorded(trial: Trial, paths: list[Path]) -> list[Run]:
     """From `sweep.json` alone, for a trial whose folders are on another machine, or gone."""
     spec, runs = Composer.open().spec(trial.overrides), []
-    if not trial.seeds and REWARD in trial.by_seed:  # older records kept only the sweep's
-        trial = replace(trial, seeds=usual_seeds[: len(paths)])
     ends = [("ok", seed, summary) for seed, summary in trial.summaries]
     if trial.status != "ok" or not ends:
         ends.append((trial.status, [spec.seed, *trial.seeds][-1], trial.summary))

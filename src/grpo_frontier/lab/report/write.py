@@ -16,9 +16,8 @@ from grpo_frontier.lab.results.sweep import SWEEP_FILE
 from grpo_frontier.records.files import replace_file
 
 PAGE_FILE = "report.html"
-# A report removes the plots that it no longer draws, those of earlier versions too.
-_EARLIER = "mattered|phases|graphs|length|entropy-k|gradient-k|reward-paired"
-_OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)}|{_EARLIER})(-\d+)?\.png")
+# A report removes the plots that it no longer draws.
+_OUR_PLOT = re.compile(rf"report-({'|'.join(plots.NAMES)})(-\d+)?\.png")
 _MOST_NAMED = 5  # unreadable folders, in the terminal
 
 
