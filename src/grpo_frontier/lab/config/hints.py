@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from grpo_frontier.spec.fields import suggest
 
-# What TRL, verl, open-instruct, PEFT and vLLM call each setting. A name stands for any dotted key
-# that ends in it, since verl nests its keys deeply and moves them between versions.
+# What TRL, Unsloth, verl, open-instruct, PEFT and vLLM call each setting. A name stands for any
+# dotted key that ends in it, since verl nests its keys deeply and moves them between versions.
 _ELSEWHERE = {
     "model.name": "model_name_or_path model_name model_id model.path",
     "model.revision": "model_revision",
@@ -15,6 +15,7 @@ _ELSEWHERE = {
     "optimizer": "optim",
     "optimizer.in_backward": "optimizer_in_bwd",
     "lora.rank": "lora_r lora_rank lora.r use_peft use_lora peft_config",
+    "lora=none, the default": "full_finetuning",
     "lora.alpha": "lora_alpha",
     "lora.targets": "lora_target_modules target_modules",
     "task.path": "train_files train_file data_files data_path",
@@ -27,6 +28,7 @@ _ELSEWHERE = {
     "task.chat_template_kwargs": "apply_chat_template_kwargs",
     "task.chat_template_kwargs.enable_thinking": "enable_thinking",
     "task.max_prompt_tokens": "max_prompt_length max_prompt_token_length",
+    "task.max_prompt_tokens plus rollout.max_new_tokens": "max_seq_length",
     "task.rewards": "reward reward_funcs reward_fn custom_reward_function apply_verifiable_reward "
     "custom_reward_function.path custom_reward_function.name apply_r1_style_format_reward",
     "task.tools": "tool_config_path",
@@ -61,7 +63,7 @@ _ELSEWHERE = {
     "rollout.keep_cache, which is the opposite": "vllm_enable_sleep_mode enable_sleep_mode "
     "free_cache_engine",
     "cuda_graph": "enforce_eager vllm_enforce_eager cudagraph_capture_sizes",
-    "sampler=vllm": "use_vllm vllm_mode rollout.name",
+    "sampler=vllm": "use_vllm fast_inference vllm_mode rollout.name",
     "sampler.memory_share": "gpu_memory_utilization vllm_gpu_memory_utilization",
     "rollout.stop": "stop_strings stop_sequences",
     "rollout.stop, rollout.top_p or rollout.top_k": "generation_kwargs",
