@@ -36,6 +36,7 @@ def test_eval_repeats_a_runs_last_reward_and_prints_only_json(scored):
     assert document["summary"]["eval/reward"] == recorded["reward/eval_after"]
     assert recorded["reward/eval_after"] != recorded["reward/eval_before"]
     assert "memory/optimizer_peak_mib" not in document["summary"]
+    assert done.err.splitlines()[0].endswith("reward functions and any tools: mine.py:sums.")
     notes = [line.split()[1] for line in done.err.splitlines() if "has no effect" in line]
     assert notes == ["train.lr=1", "optimizer=sgd"]
 

@@ -20,6 +20,7 @@ from grpo_frontier.lab.runs.single import create, start
 from grpo_frontier.records import RunFolder
 from grpo_frontier.spec import RECORD_KEYS, flatten
 from grpo_frontier.spec.defaults import AUTOMATIC, DEVICE_KEYS
+from grpo_frontier.spec.objects import by_name
 
 # These describe the run's own process, and the model that it started from rather than saved.
 _NOT_BROUGHT = (
@@ -126,7 +127,11 @@ def _settings_of(run: RunFolder, model: str) -> dict[str, object]:
     }
     if stored.train.epochs:
         settings["train.steps"] = result.effective.get("train.steps", stored.train.steps)
-    terminal.say(f"Taking the task, seed and sampling settings of {run.path}.")
+    code = filter(None, [*stored.task.rewards, *stored.task.tools, stored.task.environment])
+    terminal.say(
+        f"Taking the task, seed and sampling settings of {run.path}. Unless you name others, "
+        f"this runs its reward functions and any tools: {', '.join(map(by_name, code))}."
+    )
     is_last = Path(model).name == run.model_dir.name
     if stored.eval.only:
         settings |= {"model.init": stored.model.init, "model.revision": stored.model.revision}
