@@ -122,6 +122,18 @@ def test_importing_the_package_loads_no_heavy_library():
         ({"seed": [0, 1], "task.rewards": ["math"]}, True, "seed=0,1 task.rewards=[math]"),
         ({"rollout.stop": [["\n"], []], "--exact": True}, True, r"rollout.stop=['\n'],[] --exact"),
         ({"task.system_prompt": ["a,b", None]}, True, "task.system_prompt='a,b',null"),
+        ({"report_to": "wandb", "task.tools": None}, True, "report_to=[wandb] task.tools=[]"),
+        (
+            {"report_to": "none", "lora.targets": "all-linear"},
+            False,
+            "report_to=[] lora.targets=[]",
+        ),
+        (
+            {"rollout.stop": "</a>", "report_to": ["none"]},
+            False,
+            "rollout.stop=['</a>'] report_to=[]",
+        ),
+        ({"rollout.stop": ["none", ["a", "b"]]}, True, "rollout.stop=[none],[a,b]"),
         ({"hydra.sweeper.seeds": [0, 1]}, True, "hydra.sweeper.seeds=[0,1]"),
         ({"hydra.sweeper.compare.A.lora": "r16"}, True, "++hydra.sweeper.compare.A.lora=r16"),
     ],

@@ -29,6 +29,8 @@ from grpo_frontier.records.files import keep_objects
 
 _POLL_S = 0.05
 _NUMBERS = (int, float, int | None, float | None)
+# What TRL and PEFT write where the list here is empty.
+_FOR_EMPTY = {"report_to": "none", "lora.targets": "all-linear"}
 
 
 def answer(command: str, words: list[str], settings: Mapping[str, Any]) -> int:
@@ -72,10 +74,14 @@ def _words(key: str, value: Any, sweeps: bool) -> list[str]:
     is_axis = sweeps and isinstance(value, list) and bool(value)
     if is_axis and (key == "preset" or get_origin(KEYS.get(key)) is list):
         is_axis = any(isinstance(item, list) for item in value)
+    values = value if is_axis else [value]
+    if get_origin(KEYS.get(key)) is list:  # one item stands for a list of one
+        lists = (x if isinstance(x, list) else [x] for x in values)
+        values = [[] if x in ([None], [_FOR_EMPTY.get(key)]) else x for x in lists]
     # Text in place of a number is in Hydra's grammar, as "interval(1e-6, 1e-4)" is.
     texts = (
         x if isinstance(x, str) and KEYS.get(key) in _NUMBERS else written(key, x)[len(key) + 1 :]
-        for x in (value if is_axis else [value])
+        for x in values
     )
     return [f"{key}={','.join(texts)}"]
 
