@@ -143,25 +143,37 @@ def test_a_dict_of_settings_is_the_words_that_one_would_type(settings, sweeps, w
 
 
 @pytest.mark.slow
-def test_on_step_gets_every_step_and_stops_the_run_with_a_checkpoint(real_lab, inside):
+def test_on_step_gets_every_step_and_can_end_the_run_early_but_whole(real_lab, inside):
     inside(real_lab)
     seen = {}
 
-    def until_third(step, metrics):
-        seen[step] = metrics["reward/mean"], metrics["eval/reward"]
+    def until_third(step, metrics, folder):
+        seen[step] = metrics["reward/mean"], metrics["eval/reward"], folder
         return "stop" if step == 3 else True
 
-    result = grpo_frontier.run([*TINY, "train.steps=100000"], on_step=until_third)
-    assert (result.status, result.message) == ("interrupted", "Stopped by on_step.")
+    long = ["train.epochs=1000", "train.schedule=cosine", "train.warmup_steps=5000"]
+    words = [word for word in TINY if not word.startswith("train.steps")]
+    result = grpo_frontier.run([*words, *long], on_step=until_third)
+    (run,) = real_lab.folders()
+    assert (result.status, result.spec["train"]["steps"]) == ("ok", result.steps)
+    assert result.summary["reward/eval_after"] == result.curves["eval/reward"][result.steps]
     before = result.summary["reward/eval_before"]
-    assert seen == {n: (result.curves["reward/mean"][n], before) for n in (1, 2, 3)}
-    assert real_lab.folders()[0].last_checkpoint() == result.steps
+    assert seen == {n: (result.curves["reward/mean"][n], before, run.path) for n in (1, 2, 3)}
+    assert run.last_checkpoint() == run.model_step() == result.steps
 
     last = result.steps + 1  # so that the stop comes as the run ends
     with pytest.raises(ZeroDivisionError) as raised:
         grpo_frontier.run({"resume": result.folder, "train.steps": last}, on_step=lambda *_: 1 / 0)
     assert str(result.folder) in raised.value.__notes__[0]
-    assert real_lab.folders()[0].last_checkpoint() == last
+    assert run.last_checkpoint() == last
+
+
+@pytest.mark.slow
+def test_a_stop_that_saved_nothing_is_not_trained_again(lab, inside):
+    inside(lab, SCRIPTED_HANG_AT="1")
+    result = grpo_frontier.run({"train.checkpoint_on_stop": False}, on_step=lambda *_: "stop")
+    assert (result.status, result.message) == ("interrupted", "Stopped by on_step.")
+    assert len(lab.starts()) == 1
 
 
 @pytest.mark.slow

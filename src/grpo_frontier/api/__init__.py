@@ -15,7 +15,7 @@ class Arguments(TypedDict, total=False):
     eval_dataset: Any
     rewards: Any  # functions, and entries of task.rewards
     tools: Any
-    on_step: OnStep | None  # gets (step, metrics), and may return "stop"
+    on_step: OnStep | None  # gets (step, metrics) or (step, metrics, folder), and may return "stop"
 
 
 def run(overrides: Overrides = (), **arguments: Unpack[Arguments]) -> RunResult:

@@ -18,8 +18,9 @@ from typing import Any
 
 from grpo_frontier.api.request import Overrides, request
 from grpo_frontier.errors import BadInput
+from grpo_frontier.records import RunFolder
 
-OnStep = Callable[[int, dict[str, float]], object]
+OnStep = Callable[[int, dict[str, float]], object] | Callable[[int, dict[str, float], Path], object]
 
 STEP_MARK = "\x1e"  # before a step's JSON, on stderr; the command spells it out in any other text
 REQUEST, STOP = "request.json", "stop"  # files in the temporary folder of a call
@@ -64,16 +65,27 @@ def carry_out(
     if document.get("bad_input"):
         where = f" The run is in {document['folder']}." if document.get("folder") else ""
         raise BadInput(f"{document['message']}{where}")
+    if command == "run" and steps.asked_to_stop and document["status"] == "interrupted":
+        return _finished_early(document)
     return document
+
+
+def _finished_early(stopped: dict[str, Any]) -> dict[str, Any]:
+    """A resume that has no step left to take saves the model, and scores it."""
+    folder, steps = stopped["folder"], stopped["steps"]
+    if RunFolder(folder).last_checkpoint() != steps:  # as with train.checkpoint_on_stop=false
+        return stopped
+    print(f"Finishing the run at step {steps}, as on_step asked.", file=sys.stderr)
+    return carry_out("run", {"resume": folder, "train.steps": steps})
 
 
 class _Steps:
     """Shows each step in a notebook, and passes it to `on_step` until that stops the run."""
 
     def __init__(self, on_step: OnStep | None) -> None:
-        if on_step is not None and not _takes_a_step(on_step):
-            raise BadInput("on_step= must be a function of (step, metrics), and not an async one.")
-        self._on_step = on_step
+        self._on_step: Callable[..., object] | None = on_step
+        self._argument_count = 0 if on_step is None else _argument_count(on_step)
+        self.asked_to_stop = False
         self.error: Exception | None = None
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         self.display = sys.modules["IPython.display"].display if hasattr(shell, "kernel") else None
@@ -85,8 +97,10 @@ class _Steps:
         if not self._on_step:
             return False
         try:
-            answer = self._on_step(step["step"], step["metrics"])
-            if not (isinstance(answer, str) and answer == "stop"):
+            arguments = step["step"], step["metrics"], Path(step["folder"])
+            answer = self._on_step(*arguments[: self._argument_count])
+            self.asked_to_stop = isinstance(answer, str) and answer == "stop"
+            if not self.asked_to_stop:
                 return False
         except Exception as error:
             self.error = error
@@ -102,12 +116,19 @@ class _Steps:
             self._bars[step["folder"]] = display(shown, raw=True, display_id=True)
 
 
-def _takes_a_step(on_step: OnStep) -> bool:
-    try:
-        inspect.signature(on_step).bind(1, {})
-    except (TypeError, ValueError) as error:
-        return isinstance(error, ValueError)  # a built-in such as print has no signature
-    return not inspect.iscoroutinefunction(on_step)
+def _argument_count(on_step: OnStep) -> int:
+    for count in () if inspect.iscoroutinefunction(on_step) else (2, 3):
+        try:
+            inspect.signature(on_step).bind(*range(count))
+        except TypeError:
+            continue
+        except ValueError:  # a built-in such as print has no signature
+            pass
+        return count
+    raise BadInput(
+        "on_step= must be a function of (step, metrics) or of (step, metrics, folder), and not an "
+        "async one."
+    )
 
 
 def _follow(process: "subprocess.Popen[str]", steps: _Steps, scratch: Path) -> str:
