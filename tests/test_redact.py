@@ -1,4 +1,37 @@
-from grpo_frontier.spec.redact import expanded, redact
+import pytest
+
+from grpo_frontier.spec.redact import expanded, first_secret, redact
+
+SECRETS = {
+    "openai_api_key": "sk-proj-Abc123",
+    "OPENAI_APIKEY": "made-up-value",
+    "MYTOKEN": "made_up_value",
+    "clientSecret": "hunter22",
+    "DB_PASSWORD": "<two words>",
+    "judge_key": "qWeRtYuIoPaSdFgHjK",
+    "SMTP_PASS": "0123-made-up-4567",
+}
+HARMLESS = {
+    "ANSWER_KEY": "answerKey",
+    "SORT_KEY": "correctAnswerKey",
+    "COLUMN_KEY": "reference/final-answer_2",
+    "answer_key": "3.14159265",
+    "TOKENIZERS_PARALLELISM": "0123-made-up-4567",
+    "max_tokens": "100000000",
+    "eos_token": "end_of_turn",
+    "THINK_TOKEN": "<|begin_of_thought|>",
+    "stop_token": "Final Answer:",
+    "secret": "the magic word",
+    "OLDPWD": "/home/me/run-20260101",
+    "PROXY_BYPASS": "localhost,127.0.0.1",
+}
+
+
+@pytest.mark.parametrize(("name", "value"), [*SECRETS.items(), *HARMLESS.items()])
+def test_one_rule_finds_a_secret_in_a_function_and_in_the_environment(name, value, monkeypatch):
+    assert first_secret({value: name}) == (f"the value of {name}" if name in SECRETS else None)
+    monkeypatch.setenv(name, value)
+    assert redact(value) == ("***" if name in SECRETS else value)
 
 
 def test_credentials_are_masked_and_ordinary_text_is_not(monkeypatch):

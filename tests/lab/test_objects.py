@@ -241,7 +241,12 @@ LOCK, TOKEN = threading.Lock(), "hf_" + "a" * 34
         ({}, {"rewards": using(b"0123-secret-4567")}, "the value of JUDGE_KEY would be written"),
         ({}, {"rewards": using("postgres://me:pw@db/a")}, "uses value: a token or a password"),
         ({}, {"rewards": using({TOKEN})}, "uses value: a token or a password"),
-        ({}, {"rewards": functools.partial(print, api_key="sk-0123456")}, "the value of API_KEY"),
+        ({}, {"rewards": functools.partial(print, api_key="sk-0123456")}, "the value of api_key"),
+        (
+            {},
+            {"rewards": lambda: "sk-proj-0123456789abcdef0123456789abcdef"},
+            "a token or a password",
+        ),
         ({"train.lr": 1, "train": {"lr": 2}}, {}, "give train.lr twice"),
         ("model=tiny", {}, "a list of overrides"),
         ([3], {}, "must be text"),

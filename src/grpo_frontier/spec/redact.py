@@ -14,14 +14,20 @@ from grpo_frontier.errors import BadInput
 MASK = "***"
 REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY)$|^PGPASSWORD$")
-_SECRET_WORD = re.compile(r"(?i)(token|pass(word|wd)?|pwd?|secret|key|auth)$")
-_WORDS = re.compile(r"(?s)[a-z_]*|.*[\s<\[].*")  # as in ANSWER_KEY = "solution", or an EOS_TOKEN
+# A name is judged by its end, in any case. The vaguer it is, the more its value must look secret.
+_CLEAR_NAME = re.compile(r"(?i)(passw(or)?d|(api|access|secret|private)_?key)$")
+_LIKELY_NAME = re.compile(r"(?i)(secret|(?<![be]os_|pad_|unk_|sep_)token)$")
+_VAGUE_NAME = re.compile(r"(?i)(token|pass(word|wd)?|pwd?|secret|key|auth)$")
+_TEXT = re.compile(r"(?s)\s*[<\[].*|\W*[A-Za-z]{1,15}([ ,']+[A-Za-z]{1,15})*\W*")  # "<eos>", "So:"
+_WORD = r"([A-Z]{1,15}|[A-Z]?[a-z]{1,15}([A-Z][a-z]{2,15})*)"
+_FIELD = rf"{_WORD}([_./-]{_WORD})*([_-]v?)?\d?\d?"  # such as "answerKey" or "ground_truth_2"
+_RANDOM = re.compile(rf"(?a)(?!{_FIELD}\Z)\w[\w.:+/=-]{{15,}}")
 _PATTERNS = (
     re.compile(r"(://[^/\s:@]*:)(?!\$\{)[^/\s]+(?=@)"),  # scheme://user:password@host
     re.compile(r"(?i)([?&][\w-]*(?:token|password|secret|signature|key)=)(?!\$\{)[^&\s\"']+"),
     re.compile(r"(Bearer )[\w.~+/=-]{16,}"),
     re.compile(r"()\bhf_[A-Za-z0-9]{30,}"),
+    re.compile(r"()(?<![\w-])sk-[\w-]{32,}"),
 )
 _expanded: set[str] = set()  # the variables that this process's settings refer to
 
@@ -51,10 +57,7 @@ def first_secret(texts: Mapping[str, str]) -> str | None:
     """Describes a secret among these texts, each of which maps to the names that it goes by."""
     joined = "\n".join(texts)
     found = [name for name, secret in _secrets() if secret in joined]
-    for text, names in texts.items():
-        if names and len(text) >= 8 and not _WORDS.fullmatch(text):
-            spelt = (x.upper() if x in ("api_key", "password") else x for x in names.split())
-            found += filter(_SECRET_VARIABLE.search, spelt)
+    found += (x for text, names in texts.items() for x in names.split() if _is_secret(x, text))
     if found:
         return f"the value of {found[0]}"
     return "a token or a password" if redact(joined) != joined else None
@@ -76,6 +79,19 @@ def reference(name: str) -> str:
     return f"${{oc.env:{name}}}"
 
 
+def _is_secret(name: str, text: str) -> bool:
+    """For a variable of the environment, and for one of a stored function."""
+    if _CLEAR_NAME.search(name):
+        return _is_distinct(text)
+    if _LIKELY_NAME.search(name):
+        return _is_distinct(text) and not _TEXT.fullmatch(text)
+    return bool(_VAGUE_NAME.search(name) and _RANDOM.fullmatch(text))
+
+
+def _is_distinct(text: str) -> bool:
+    return len(text) >= (16 if text.isalpha() else 8)
+
+
 def _secrets() -> list[tuple[str, str]]:
     """Longest first. A short value or a word, such as "postgres", also occurs in ordinary text.
 
@@ -84,12 +100,11 @@ def _secrets() -> list[tuple[str, str]]:
     """
     found = []
     for name, text in os.environ.items():
-        is_distinct = len(text) >= (16 if text.isalpha() else 8)
         if name in _expanded:
             is_mixed = len(text) > 3 and not (text.isalpha() or text.isdigit())
-            is_secret = is_distinct or (is_mixed and _SECRET_WORD.search(name))
+            is_secret = _is_distinct(text) or (is_mixed and _VAGUE_NAME.search(name))
         else:
-            is_secret = is_distinct and _SECRET_VARIABLE.search(name)
+            is_secret = _is_secret(name, text)
         found += [(name, text)] if is_secret else []
     return sorted(found, key=lambda item: -len(item[1]))
 
