@@ -286,11 +286,12 @@ def test_a_run_starts_from_a_loaded_model_as_it_is_in_memory(tmp_path, stored):
     assert identity(spec_of(stored(model=model))) != as_saved
     adapted = get_peft_model(model, LoraConfig(r=3, init_lora_weights=False))
     for with_adapter in (adapted, model):
-        with pytest.raises(BadInput, match="merge_and_unload"):
+        with pytest.raises(BadInput, match=r"merge_and_unload.* also set lora=r16 .* lora=none"):
             stored(["lora=r16"], model=with_adapter)
     model = adapted.merge_and_unload()
     with pytest.raises(BadInput, match="has frozen weights"):
         stored(model=model)
+    assert spec_of(stored({"lora": "none"}, model=model)).lora.rank == 0
 
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}?"

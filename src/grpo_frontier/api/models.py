@@ -26,8 +26,10 @@ def save_model(given: Any, keys: Set[str], folder: Path) -> None:
 def _check(model: Any, keys: Set[str]) -> None:
     if getattr(model, "peft_config", None):
         raise BadInput(
-            "model= has an adapter. Give the model without it, and set lora for a new one. To "
-            "start from this one, give model.merge_and_unload(), or save it and give its folder."
+            "model= has an adapter. To start from it, call the PeftModel's save_pretrained(folder) "
+            "and give that folder, or give its merge_and_unload(). To drop an untrained one, give "
+            "its unload(). In each case, also set lora=r16 to train a new adapter, or lora=none to "
+            "train all weights."
         )
     # A class of the user's own would be loaded as its parent, without what it changes.
     is_known = type(model).__module__.startswith(("transformers.", "transformers_modules."))
