@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import os
+import pickle
 import random
 import re
 import shutil
@@ -17,6 +18,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pandas as pd
+import pydantic
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -197,6 +199,34 @@ def test_tensors_and_the_members_of_a_set_count_by_their_content(stored):
         values = make(1), make(1), make(2)
         one, same, other = (identity(spec_of(stored(rewards=using(x)))) for x in values)
         assert one == same != other
+
+
+def test_a_pydantic_class_counts_by_its_definition(stored):
+    def define(least):
+        class Step(pydantic.BaseModel):
+            size: int = pydantic.Field(ge=least)
+            then: "Step | None" = None
+
+        class Answer(pydantic.BaseModel):
+            steps: list[Step]
+
+            @pydantic.field_validator("steps")
+            @classmethod
+            def first_two(cls, steps):
+                return steps[:2]
+
+        return Answer
+
+    classes = define(1), define(1), define(2)
+    one, same, other = (identity(spec_of(stored(rewards=using(x)))) for x in classes)
+    assert one == same != other
+
+
+def test_a_cache_keeps_its_parameters(stored):
+    cached = functools.lru_cache(maxsize=1, typed=True)(using(1))
+    file, name = spec_of(stored(rewards=cached)).task.rewards[0].split(":")
+    loaded = pickle.loads(Path(file).with_suffix(".pickle").read_bytes())[name]
+    assert (loaded("a"), loaded.cache_parameters()) == ([1], {"maxsize": 1, "typed": True})
 
 
 def test_rows_are_the_same_from_a_list_a_dataset_and_a_dataframe(stored):

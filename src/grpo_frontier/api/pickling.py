@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import operator
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -21,8 +22,19 @@ from grpo_frontier.spec.redact import first_secret
 
 _INSTALLED = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}/|.*/(site|dist)-packages/")
 _CACHED = type(functools.cache(len))
+_PYDANTIC_REFS = (" ref", " schema_ref", " cls_ref")  # these hold a class's name and its address
 _LONGEST_KEY = 4096  # bytes; longer ones are arrays and the like
 _REGISTRY = threading.Lock()  # cloudpickle keeps one list of modules for the whole process
+
+
+class _LruCache(NamedTuple):
+    """Loads as the decorator that `functools.lru_cache` returns, which cannot itself be named."""
+
+    maxsize: int | None
+    typed: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.lru_cache, (self.maxsize, self.typed)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -36,8 +48,7 @@ class Pickler(cloudpickle.Pickler):
                 if getattr(module, name, None) is value:
                     return getattr, (module, name)
         if isinstance(value, _CACHED) and _is_own(value):  # pickle would store only its name
-            is_bounded = value.cache_parameters()["maxsize"] is not None
-            return functools.lru_cache if is_bounded else functools.cache, (value.__wrapped__,)
+            return operator.call, (_LruCache(**value.cache_parameters()), value.__wrapped__)
         return super().reducer_override(value)
 
 
@@ -60,7 +71,8 @@ class _Reader(Pickler):
         elif type(value) is bytes and len(value) <= _LONGEST_KEY:
             self._texts.setdefault(value.decode("latin-1"), "")
         elif type(value) is str:  # pickle writes equal strings differently if they are one object
-            self._texts.setdefault(value, "")
+            if self._texts.setdefault(value, "").endswith(_PYDANTIC_REFS):
+                value = re.sub(r":\d{7,}", "", value)
             return value.encode(errors="surrogatepass")
         elif type(value) in (set, frozenset):
             return sorted(_Reader(self._texts, self._imports).digest(item) for item in value)
@@ -109,8 +121,6 @@ def _imported_by(function: FunctionType) -> Iterator[str]:
                 package = function.__globals__.get("__package__")
                 module = importlib.util.resolve_name("." * level.argval + step.argval, package)
                 yield from (module, *(f"{module}.{name}" for name in names.argval or ()))
-        if {"import_module", "__import__"}.intersection(code.co_names):
-            yield from (x for x in code.co_consts if type(x) is str and re.fullmatch(r"[\w.]+", x))
 
 
 def _is_own(function: Any) -> bool:
