@@ -12,6 +12,7 @@ from grpo_frontier.worker.engines import checkpoint
 from grpo_frontier.worker.evaluation.alone import evaluate_alone
 from grpo_frontier.worker.export import export
 from grpo_frontier.worker.measure.meters import Meters
+from grpo_frontier.worker.predict.subject import read_subject
 from grpo_frontier.worker.runtime.run_logger import RunLogger
 from grpo_frontier.worker.runtime.world import World
 from tests.models import make_trainer, plain_model, quick_spec, save_tiny
@@ -36,6 +37,21 @@ def test_no_kernel_comes_from_the_hub(attention, changes, tmp_path, monkeypatch)
     changes = changes | {"model.name": name, "train.share_prefixes": False}
     model = make_trainer(tmp_path, changes).policy.model
     assert (model.use_kernels, model.config._attn_implementation) == (False, "sdpa")
+
+
+@pytest.mark.parametrize(
+    ("letters", "limit", "longest"),
+    [(10, None, 512), (1500, None, 3000), (1500, 700, 700), (30_000, None, 40_960 - 8)],
+)
+def test_without_its_tokenizer_a_prediction_covers_the_longest_row(
+    letters, limit, longest, tmp_path
+):
+    (file := tmp_path / "rows.csv").write_text(f"prompt,answer\na,1\n{'é' * letters},2\n")
+    task = {"task.name": "file", "task.path": str(file), "task.max_prompt_tokens": limit}
+    model = {"model.name": "Qwen/Qwen3-0.6B", "model.init": "pretrained"}
+    subject = read_subject(quick_spec(task | model | {"rollout.max_new_tokens": 8}))
+    assert subject.longest_prompt == longest
+    assert f"taken to be {longest} tokens long" in subject.notices[0]
 
 
 def publish(cache, repository, digit):

@@ -1,7 +1,9 @@
 """What a prediction needs of the model and the task: a config, and the longest prompt."""
 
 import copy
+import itertools
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +11,12 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer
 
 from grpo_frontier.errors import BadInput
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, TaskSpec
 from grpo_frontier.spec.prediction import CannotPredict
 from grpo_frontier.worker.model import quantized, shapes
 from grpo_frontier.worker.model.source import ModelSource, explaining_failure, open_source
 from grpo_frontier.worker.tasks import load_task
+from grpo_frontier.worker.tasks.data.sources import source_examples
 
 _USUAL_PROMPT_TOKENS = 512
 
@@ -34,10 +37,14 @@ class Subject:
 def read_subject(spec: RunSpec) -> Subject:
     source, lacking = _open(spec)
     task, longest = None, spec.task.max_prompt_tokens or _USUAL_PROMPT_TOKENS
-    if spec.task.name != "synthetic" and not lacking:
+    if spec.task.name != "synthetic":
         try:
-            task = load_task(spec, source.tokenizer)
-            longest = task.longest_prompt
+            if not lacking:
+                task = load_task(spec, source.tokenizer)
+                longest = task.longest_prompt
+            elif _has_any_length(spec.task) and (most := _most_tokens(spec, source)) > longest:
+                longest = most
+                lacking += ", and without it each byte counts as a token, about four times too many"
         except BadInput as error:
             if spec.task.path or not (spec.task.dataset or spec.task.name == "gsm8k"):
                 raise
@@ -62,6 +69,21 @@ def read_subject(spec: RunSpec) -> Subject:
     return Subject(plain, longest, is_4_bit, notices, (source.tokenizer, task))
 
 
+def _has_any_length(task: TaskSpec) -> bool:
+    """Whether its prompts are the user's own, and no setting limits them."""
+    return task.reads_rows and bool(task.path or task.dataset) and not task.max_prompt_tokens
+
+
+def _most_tokens(spec: RunSpec, source: ModelSource) -> int:
+    """A token has at least one byte. A message's keys stand in for its template's tokens."""
+    examples = source_examples(spec.task)
+    rows = itertools.chain(examples.train, examples.held_out or ())
+    texts = (f"{spec.task.system_prompt or ''}{row.content}" for row in rows)
+    most = max((len(text.encode(errors="replace")) for text in texts), default=0)
+    context = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+    return min(most, context - spec.rollout.max_new_tokens) if context else most
+
+
 def _open(spec: RunSpec) -> tuple[ModelSource, str | None]:
     """The source, and why it has no tokenizer of its own if it has none."""
     model = spec.model
@@ -69,6 +91,9 @@ def _open(spec: RunSpec) -> tuple[ModelSource, str | None]:
         try_to_load_from_cache(model.name, "tokenizer.json"), str
     )
     if shapes.has_shape(model) and not shapes.is_built_in(model):
+        if not is_cached and _has_any_length(spec.task):
+            with suppress(BadInput):  # it downloads the tokenizer, and no weights
+                return open_source(model), None
         config = shapes.built_in_config(model.name)
         tokenizer = _cached_tokenizer(model.name, config) if is_cached else None
         source = ModelSource(model.name, None, None, config, tokenizer, config.vocab_size)
