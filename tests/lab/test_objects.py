@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import os
+import pickle
 import random
 import re
 import shutil
@@ -17,6 +18,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pandas as pd
+import pydantic
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -199,6 +201,34 @@ def test_tensors_and_the_members_of_a_set_count_by_their_content(stored):
         assert one == same != other
 
 
+def test_a_pydantic_class_counts_by_its_definition(stored):
+    def define(least):
+        class Step(pydantic.BaseModel):
+            size: int = pydantic.Field(ge=least)
+            then: "Step | None" = None
+
+        class Answer(pydantic.BaseModel):
+            steps: list[Step]
+
+            @pydantic.field_validator("steps")
+            @classmethod
+            def first_two(cls, steps):
+                return steps[:2]
+
+        return Answer
+
+    classes = define(1), define(1), define(2)
+    one, same, other = (identity(spec_of(stored(rewards=using(x)))) for x in classes)
+    assert one == same != other
+
+
+def test_a_cache_keeps_its_parameters(stored):
+    cached = functools.lru_cache(maxsize=1, typed=True)(using(1))
+    file, name = spec_of(stored(rewards=cached)).task.rewards[0].split(":")
+    loaded = pickle.loads(Path(file).with_suffix(".pickle").read_bytes())[name]
+    assert (loaded("a"), loaded.cache_parameters()) == ([1], {"maxsize": 1, "typed": True})
+
+
 def test_rows_are_the_same_from_a_list_a_dataset_and_a_dataframe(stored):
     rows = [row | {"weight": None if row["level"] else 0.5, "tags": ["é"]} for row in ROWS]
     dataset = datasets.Dataset.from_list([*rows, rows[0]]).select(range(12))
@@ -241,7 +271,12 @@ LOCK, TOKEN = threading.Lock(), "hf_" + "a" * 34
         ({}, {"rewards": using(b"0123-secret-4567")}, "the value of JUDGE_KEY would be written"),
         ({}, {"rewards": using("postgres://me:pw@db/a")}, "uses value: a token or a password"),
         ({}, {"rewards": using({TOKEN})}, "uses value: a token or a password"),
-        ({}, {"rewards": functools.partial(print, api_key="sk-0123456")}, "the value of API_KEY"),
+        ({}, {"rewards": functools.partial(print, api_key="sk-0123456")}, "the value of api_key"),
+        (
+            {},
+            {"rewards": lambda: "sk-proj-0123456789abcdef0123456789abcdef"},
+            "a token or a password",
+        ),
         ({"train.lr": 1, "train": {"lr": 2}}, {}, "give train.lr twice"),
         ("model=tiny", {}, "a list of overrides"),
         ([3], {}, "must be text"),
@@ -281,11 +316,12 @@ def test_a_run_starts_from_a_loaded_model_as_it_is_in_memory(tmp_path, stored):
     assert identity(spec_of(stored(model=model))) != as_saved
     adapted = get_peft_model(model, LoraConfig(r=3, init_lora_weights=False))
     for with_adapter in (adapted, model):
-        with pytest.raises(BadInput, match="merge_and_unload"):
+        with pytest.raises(BadInput, match=r"merge_and_unload.* also set lora=r16 .* lora=none"):
             stored(["lora=r16"], model=with_adapter)
     model = adapted.merge_and_unload()
     with pytest.raises(BadInput, match="has frozen weights"):
         stored(model=model)
+    assert spec_of(stored({"lora": "none"}, model=model)).lora.rank == 0
 
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}?"

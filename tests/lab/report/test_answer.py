@@ -148,6 +148,11 @@ def test_only_keys_that_vary_and_have_an_effect_name_a_setting(tmp_path):
     assert "here" not in commands.again(section.settings[0])
 
 
+def test_a_lone_setting_is_named_by_what_makes_it_lossy(tmp_path):
+    record(tmp_path, LORA | ADAM_8BIT)
+    assert analyse(tmp_path).section.settings[0].label.startswith("LoRA r=16, adamw_8bit, fused")
+
+
 def test_runs_on_edited_data_are_not_averaged(tmp_path):
     for digest in ("before", "before", "after"):
         record(tmp_path, effective={"task.data_hash": digest})
@@ -173,17 +178,20 @@ class TestAStudy:
         done = Lab(study, scripted=False).call("report", study)
         for shown in (page_text(study), done.out):
             assert "Run this in 1,100 to 1,400 MiB" in shown
+            assert "and #5 minimal (−0.145 ± 0.099)." in shown
             assert (
-                "#5 minimal (−0.145 ± 0.099) and #4 QLoRA (−0.035 ± 0.025 over the curve)." in shown
+                "Learns later than the baseline: #4 QLoRA (−0.025 ± 0.036 at the end, and" in shown
             )
+            assert "−0.025 ± 0.036, learns later (curve −0.035 ± 0.025)." in shown
             assert "A loss of up to 0.24 is possible, with #3 LoRA." in shown
             assert "The control, the baseline on other seeds, finds nothing" in shown
             assert "The best train.lr of #5 minimal lies at the edge" in shown
         rows = {row["name"]: row for row in csv_rows(study)}
         worse = [name for name, row in rows.items() if row["reward_verdict"] == "worse"]
         on = [name for name, row in rows.items() if row["frontier"] == "true"]
+        assert rows["QLoRA"]["reward_verdict"] == "learns later"
         assert (worse, on) == (
-            ["QLoRA", "minimal", "low-rate"],
+            ["minimal", "low-rate"],
             ["AdamW-disk", "LoRA", "QLoRA", "minimal"],
         )
         assert [float(row["train.lr"]) for row in rows.values()] == [s[-1] for s in STUDY.values()]
@@ -244,6 +252,27 @@ def test_a_wide_interval_does_not_let_a_lean_setting_displace_one_that_scored_fa
     assert picks(analysis) == [[2, 1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("changes", "standing", "to_run"),
+    [
+        ({"train.lr": 3e-5}, [0, 1], [0, 1]),
+        ({"algo.beta": 0.1}, [0, 1], [0, 1]),
+        ({"model.dtype": "bfloat16"}, [0, 1], [0]),
+        ({"train.micro_batch_tokens": 64} | DISK | FULL, [0], [0]),
+        ({"probe.tokens": 8} | TOPK, [0], [0]),
+    ],
+)
+def test_a_higher_score_is_kept_unless_the_two_train_alike(tmp_path, changes, standing, to_run):
+    analysis = analyse(sweep(tmp_path, [setting({}, 2000, [0.1]), setting(changes, 2100, [0.8])]))
+    assert (frontier(analysis), picks(analysis)) == (standing, [to_run])
+
+
+def test_a_noisy_baseline_does_not_let_the_worse_of_two_rates_beat_the_better(tmp_path):
+    made = [setting({}, 2900, (0.5, 0.8, 0.3, 0.7, 0.4, 0.9)), setting(LORA, 1400, [0.7] * 6)]
+    made.append(setting(LORA | {"train.lr": 1e-6}, 1300, [0.5] * 6))
+    assert picks(analyse(sweep(tmp_path, made, LEAN_AND_GOOD))) == [[2, 1, 0]]
+
+
 def test_on_one_seed_no_difference_is_claimed_and_a_search_still_gets_its_best(tmp_path):
     made = [setting({"train.lr": lr}, 2000, [r]) for lr, r in ((1e-5, 0.2), (1e-4, 0.9), (1, 0.88))]
     analysis = analyse(sweep(tmp_path, made, {REWARD: "maximize"}))
@@ -277,6 +306,15 @@ def test_the_price_of_a_setting_that_collapses_is_its_mean_and_the_seeds_are_nam
     )
     assert "Not yet known to ± 0.05: #1" in said(analysis)
     assert table.settings_csv([analysis]).decode().endswith('"not known to differ",2\r\n')
+
+
+def test_a_loss_that_only_a_typical_seed_shows_is_still_priced_by_the_mean(tmp_path):
+    lean = [0.1 if seed == 3 else 0.68 for seed in range(8)]
+    many = {"summary": {"eval/prompts": 256}}
+    made = [setting({}, 2900, [0.7] * 8, **many), setting(LORA, 1400, lean, **many)]
+    analysis = analyse(sweep(tmp_path, made))
+    assert "(−0.09 ± 0.18 at the end, and lower on a typical seed)." in said(analysis)
+    assert "−0.09 ± 0.18, worse on a typical seed" in answer.cards(analysis)[1].facts[0]
 
 
 @pytest.mark.parametrize("has_folders", [True, False])
@@ -333,11 +371,16 @@ def test_one_seed_ranks_only_an_objective_and_the_answer_says_so(tmp_path, aims,
     assert (picks(analysis), "ranks as measured" in said(analysis)) == ([to_run], bool(aims))
 
 
-def test_a_record_from_before_trials_had_seeds_gives_its_intervals_alone(tmp_path):
+def test_a_record_from_before_trials_had_seeds_gives_its_means_alone(tmp_path):
     made = [setting({}, 2900, (0.8, 0.7, 0.75)), setting(LORA, 1400, (0.5, 0.41, 0.45))]
     sweep(tmp_path / "a", [({"seeds": []}, runs) for _, runs in made], seeds=[0, 1, 2])
     shutil.move(tmp_path / "a" / "sweep.json", tmp_path)
-    assert "(−0.297 ± 0.039)" in said(analyse(tmp_path))
+    analysis = analyse(tmp_path)
+    lora = analysis.section.settings[1]
+    assert answer.against_baseline(analysis, analysis.reward, lora) == [
+        "−0.3",
+        "too few seeds to tell",
+    ]
 
 
 def test_rewards_on_other_prompts_or_scales_are_not_compared(tmp_path):

@@ -73,10 +73,10 @@ def test_a_grid_drops_runs_that_differ_only_in_an_inert_key():
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (config_root() / "sweeps").iterdir()))
 def test_every_shipped_sweep_takes_another_model_and_task(name):
-    plan = plan_of(name, "model=tiny", "task=synthetic")
+    plan = plan_of(name, "model=tiny", "task=digits")
     point = next(iter(plan.grid.values()), None) or plan.random_point(random.Random(0))
     spec = plan.spec(point)
-    assert (spec.model.name, spec.task.name) == ("tiny", "synthetic")
+    assert (spec.model.name, spec.task.name) == ("tiny", "digits")
     assert spec.task.max_prompt_tokens == 256  # the task's own: no sweep leaves its prompts out
     assert plan.dimensions
     assert plan.settings.objectives

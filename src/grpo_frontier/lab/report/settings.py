@@ -16,11 +16,12 @@ from grpo_frontier.lab.report.sources import Run
 from grpo_frontier.lab.results.sweep import MEASURED, NOT_EXACT, Trial
 from grpo_frontier.lab.results.trials import by_hardware, judged
 from grpo_frontier.lab.results.work import NEWER_KEYS, WORK_KEYS
-from grpo_frontier.spec import RunSpec
+from grpo_frontier.spec import RunSpec, levers
 
 SHARED, UNCAPTURED = "on a shared device", "without a captured graph"
 _DATA = "task.data_hash"
 _LONGEST_BRIEF = 40
+_ONLY_MEASURING = ("probe.", "budget.", "eval.", "train.checkpoint_", "train.save_model")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,14 @@ class Setting:
     @cached_property
     def lossy(self) -> dict[str, Any]:
         return self.spec.lossy()
+
+    @cached_property
+    def training(self) -> dict[str, Any]:
+        """The values that can change what it learns. Where these agree, only luck differs."""
+        entropy = () if self.spec.algo.trains_on_entropy else ("entropy",)
+        idle = (*levers.exact_keys(self.spec), *_ONLY_MEASURING, *entropy)
+        values = (self.values | self.tuned).items()
+        return {k: v for k, v in values if k == "head.k" or not k.startswith(idle)} | self.lossy
 
     @property
     def exactness(self) -> str:
@@ -261,7 +270,10 @@ def _section(
         if trial.feasible and stored and NOT_EXACT in stored.broken:
             trial = replace(trial, broken=[NOT_EXACT])
         shown = {key: values[key] for key in keys if key in values}
-        naming = shown or {key: values[key] for key in ("head", "entropy", "offload")}
+        lossy = (key.removesuffix(".name") for key in counted[0].spec.lossy())
+        naming = shown or {
+            k: values[k] for k in (*lossy, "head", "entropy", "offload") if k in values
+        }
         if is_one_fit and stored:  # as the fit named it: a preset alone varies many keys
             naming = stored.point
         names = (name, name) if has_names else (hparams.name(naming), hparams.label(naming))
