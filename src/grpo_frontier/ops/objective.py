@@ -15,7 +15,7 @@ from torch import Tensor
 from grpo_frontier.ops.percentiles import quantiles
 from grpo_frontier.ops.transfer import send
 
-MAX_LOG_RATIO = 20.0
+MAX_LOG_RATIO = 20.0  # so that one wild token cannot make the gradient infinite
 
 # Completions with a common prefix have equal entropies, up to rounding that depends on the
 # micro-batch. The margin keeps such ties on one side of the threshold.

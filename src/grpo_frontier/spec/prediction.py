@@ -27,7 +27,7 @@ def subject_of(spec: RunSpec) -> object:
 class Prediction:
     """Of one process, in MiB and seconds."""
 
-    summary: dict[str, float]  # by a run's metric names
+    summary: dict[str, float]  # by a run's metric names; a GPU's time is its ends' geometric mean
     phase: str  # of the peak
     parts_by_phase: dict[str, dict[str, float]]  # those of a phase add up to its peak
     host_by_phase: dict[str, float]

@@ -191,6 +191,12 @@ def _said(remedy: Remedy, asked: Prediction, overrides: Sequence[str]) -> Remedy
 
 
 def document(prediction: Prediction, remedies: Sequence[Remedy]) -> dict[str, Any]:
+    """What `--json` prints: the fields of `Prediction`, and those that are added here.
+
+    `--max` adds `max` (see `largest_document`). With a comma list, `table` holds one document for
+    each `setting` and `card`. Where there is no total, `summary` is empty and `not_modelled` says
+    why. Under vLLM, `at_least` then has each phase's least parts.
+    """
     on_gpu = {"checked_on_a_gpu": False, "not_modelled": ["CUDA's libraries in host memory"]}
     return {
         "predicted": True,
