@@ -42,7 +42,7 @@ class Linear(nn.Linear):
 
 
 class WidenedLinear(nn.Linear):
-    """16 bits on a CPU that has no instructions for their type."""
+    """16 bits on a CPU without instructions for them. Layers of other classes stay slow there."""
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)

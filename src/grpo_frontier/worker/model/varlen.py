@@ -19,6 +19,7 @@ def agrees(run: Callable[[], list[Tensor]], expected: list[Tensor]) -> bool:
     """Whether a kernel runs here, and gives a reference's results but for 16-bit rounding.
 
     Which kernels exist depends on the card, the type, the head's size and torch's version.
+    torch 2.11's variable-length call lacks arguments that are needed here.
     """
     try:
         results = run()

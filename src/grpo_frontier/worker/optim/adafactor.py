@@ -3,6 +3,7 @@
 A matrix keeps the mean squared gradient of each row and of each column, and takes their product
 for the second moment. A tensor of more dimensions, such as a stack of experts, is a stack of such
 matrices. Each pass reads the gradient a few rows at a time, so no whole copy of it is made.
+torch's version makes one, waits for the GPU at each tensor, and takes a relative rate.
 """
 
 import torch

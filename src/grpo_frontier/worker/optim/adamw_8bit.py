@@ -2,6 +2,9 @@
 
 A code stands for its square: value = scale · (code / largest code)². That gives small values finer
 steps than large ones. The second moment is stored as its root, which halves its range in decades.
+
+bitsandbytes' version rounds codes to the nearest, and on a CPU expands each whole tensor to
+float32. torchao's needs `torch.compile`, and so a C++ compiler on a CPU.
 """
 
 import functools

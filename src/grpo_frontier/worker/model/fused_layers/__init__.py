@@ -2,7 +2,8 @@
 
 The model's forward pass stays in charge, and only its smallest parts are replaced. Each is found
 by what it computes, and never by an architecture's name. `install` puts in those that training
-takes too, and `prepare` those that only sampling does.
+takes too, and `prepare` those that only sampling does. `torch.compile` is not used, because on a
+CPU it adds compile time and makes such small operators no faster.
 """
 
 from collections.abc import Callable, Iterator

@@ -145,6 +145,7 @@ class VllmSampler:
                 self._engine.stop(number)
         if unfinished := sum(not state.done for state in states):
             raise RuntimeError(f"vLLM ended {unfinished} completions before their time.")
+        # On a GPU this includes a row past each completion's end, as vLLM schedules a step ahead.
         mean = torch.cat(self._kept).mean().item() if self._kept else 1.0
         for state in states:  # only the batch's mean is known, and only that is reported
             state.kept_mass *= mean
