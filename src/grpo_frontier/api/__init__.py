@@ -1,4 +1,4 @@
-"""`run`, `sweep` and `predict` from Python. docs/scripting.md describes their arguments."""
+"""`run`, `sweep` and `predict` from Python. docs/python.md describes their arguments."""
 
 import sys
 from pathlib import Path

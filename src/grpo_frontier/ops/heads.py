@@ -19,7 +19,11 @@ HEADS = ("fused", "full", "chunked", "sparse")
 
 
 class HeadOptions(TypedDict, total=False):
-    """The keywords of `token_stats` and `head_loss`."""
+    """The keywords of `token_stats` and `head_loss`.
+
+    Inputs may be float32, bfloat16 or float16, and autocast is obeyed. Statistics and the sums of
+    gradients are float32 in every case.
+    """
 
     head: str  # fused (default), full, chunked or sparse
     entropy: str  # exact (default), topk, topk_tail or none

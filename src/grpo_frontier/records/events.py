@@ -21,9 +21,9 @@ EventKind = Literal[
 
 @dataclass(frozen=True)
 class Event:
-    """One line of `events.jsonl`.
+    """One line of `events.jsonl`. A last line without its newline is still being written.
 
-    start       a worker began; a resumed run has several. info: format, pid
+    start       a worker began; a resumed run has several. info: format, and the pid to signal
     resume      step: the checkpoint that it goes on from; the later steps so far no longer count
     setup       info: any of effective, hardware, versions, each a flat mapping
     phase       info: phase, which lasts until the next one
@@ -42,7 +42,7 @@ class Event:
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
-    time: float = field(default_factory=time.time)
+    time: float = field(default_factory=time.time)  # Unix seconds
 
 
 def by_step(events: list[Event], kind: EventKind) -> dict[int, Event]:

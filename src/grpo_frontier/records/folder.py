@@ -223,6 +223,7 @@ class RunFolder:
         return file
 
     def is_being_run(self) -> bool:
+        """Always False on a file system without locks, where a live run reads as interrupted."""
         try:
             with self.events_file.open("rb") as file:
                 return not lock(file.fileno(), shared=True)

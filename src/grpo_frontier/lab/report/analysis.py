@@ -140,7 +140,11 @@ class Analysis:
         return verdict.side
 
     def _risks(self, one: Setting, other: Setting) -> bool:
-        """Whether to keep the other beside it, although no verdict between the two says so."""
+        """Whether to keep the other beside it, although no verdict between the two says so.
+
+        Unless `one` is better in reward, that is so if it is lossy in all the other's ways and one
+        more, if it alone is worse than the baseline, or if it is otherwise lossy and scored less.
+        """
         if self.reward and self.reward.verdict(one, other) is Verdict.BETTER:
             return False
         mine, theirs = one.lossy.items(), other.lossy.items()

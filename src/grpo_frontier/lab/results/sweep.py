@@ -1,4 +1,4 @@
-"""`sweep.json`: what a sweep asked and what it found. docs/sweeps.md describes each field."""
+"""`sweep.json`: what a sweep asked and what it found. It is rewritten after each trial."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -20,10 +20,10 @@ JOB_TIMEOUT = "The job reached its time limit. Raise hydra.launcher.timeout_min,
 class Trial:
     """One setting, run once for each seed."""
 
-    number: int
+    number: int  # Optuna's
     key: str | None = None  # equal for identical settings on the same data
     status: str = "running"  # a run's status, or running, pruned, predicted, invalid or duplicate
-    name: str = ""
+    name: str = ""  # the values that vary
     point: dict[str, Any] = field(default_factory=dict)  # the swept keys that have an effect
     overrides: list[str] = field(default_factory=list)  # on conf/config.yaml, to run it alone
     runs: dict[str, str] = field(default_factory=dict)  # folder in the sweep's: its run.json id
@@ -32,7 +32,7 @@ class Trial:
         default_factory=dict
     )  # of objectives and held-out reward
     broken: list[str] = field(default_factory=list)  # constraints not met, metrics not measured
-    phase: str | None = None
+    phase: str | None = None  # with `message`, of the first seed that failed, which ends the trial
     message: str | None = None
     hardware: dict[str, Any] = field(default_factory=dict)
     shared_device: bool = False
@@ -89,16 +89,16 @@ class SweepRecord:
     sampler: str
     overrides: list[str]  # those that every run has
     settings: dict[str, Any]  # every key, before the space is applied
-    space: dict[str, str]
-    objectives: dict[str, str]
+    space: dict[str, str]  # each swept key's values as written; `setting` has the named settings
+    objectives: dict[str, str]  # by metric: minimize or maximize
     constraints: list[str]
     budget: dict[str, float | None]
     seeds: list[int]
     data: dict[str, str]  # a digest of each input file
-    started: float
+    started: float  # Unix seconds, as `updated` is
     updated: float
-    status: str = "running"  # or ok, failed, interrupted
-    trials: list[Trial] = field(default_factory=list)
+    status: str = "running"  # also if killed; or ok, failed (no setting feasible), interrupted
+    trials: list[Trial] = field(default_factory=list)  # the latest of each setting
     options: dict[str, str] = field(default_factory=dict)  # a digest of each swept group option
     format: int = FORMAT
     tune: list[str] = field(default_factory=list)  # keys whose best value stands for each setting
@@ -110,7 +110,7 @@ class SweepRecord:
     planned: int = 0  # the settings of its whole grid, of which `trials` may be a part
     resolution: float | None = None
     max_seeds: int | None = None  # with a resolution, for one setting
-    baseline: str | None = None  # with a resolution, the key of the trial that it compared with
+    baseline: str | None = None  # with `resolution` or `only`, the key of the baseline's trial
     untuned: list[str] = field(default_factory=list)  # named settings that keep their own values
 
     @property
