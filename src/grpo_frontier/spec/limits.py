@@ -1,6 +1,6 @@
-"""How large a setting may be. Each limit lies far above real use, and docs/limits.md lists them.
+"""How large a setting may be. docs/configuration.md lists the limits.
 
-They catch a slip of some zeros, which would otherwise fill the memory.
+Each lies far above real use, and catches a slip of some zeros that would otherwise fill the memory.
 """
 
 from collections.abc import Mapping

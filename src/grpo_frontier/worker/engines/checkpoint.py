@@ -1,8 +1,11 @@
 """Checkpoints, in one layout whatever the engine, the optimizer and the number of processes.
 
 `checkpoints/step-N/` holds `state.json`, safetensors shards, the update probe's sample, and the
-SHA-256 of each of them in `SHA256SUMS`. Random draws follow from the seed and the step, and the
-reference from the starting model, so neither is stored.
+SHA-256 of each of them in `SHA256SUMS`, which `sha256sum -c` reads. `state.json` has the fields of
+`Progress`, and the `format`, `tensors` and `shards` of `Checkpoint`. The shards name a weight (its
+master, if it has one) `weight/<parameter>`, and its optimizer state as in `exp_avg/<parameter>`.
+Random draws follow from the seed and the step, and the reference from the starting model, so
+neither is stored.
 """
 
 import hashlib

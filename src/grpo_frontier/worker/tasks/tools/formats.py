@@ -25,6 +25,7 @@ def _tagged(opening: str, argument: str) -> Any:
 
 
 FORMATS = {
+    # Qwen2.5, Qwen3 and chatml_tools write hermes. Qwen3.5, 3.6 and Nemotron 3 write qwen3_coder.
     "hermes": _format("{content}", open="<tool_call>", close="</tool_call>"),
     "qwen3_coder": _tagged(r"<function=(?P<name>[^<>\s]+)>", _PARAMETER),
     "glm": _tagged(r"(?P<name>[\w.-]+)", _ARG),
