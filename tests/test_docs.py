@@ -102,7 +102,9 @@ def test_a_command_that_needs_a_gpu_or_the_hub_says_so(page):
 
 def test_the_example_for_another_trainer_gives_the_plain_gradient(tmp_path):
     example = {}
-    exec(next(b for b in blocks(ROOT / "docs/heads.md", "python") if "def grpo_loss" in b), example)
+    exec(
+        next(b for b in blocks(ROOT / "docs/python.md", "python") if "def grpo_loss" in b), example
+    )
     model, generator = plain_model(save_tiny(tmp_path)), torch.Generator().manual_seed(0)
     ids = torch.randint(300, (3, 9), generator=generator)
     places = torch.arange(9)

@@ -90,7 +90,7 @@ assert (prediction["fits"], prediction["gpu"]) == (True, {card!r})
 @pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["trl", "grpo_frontier"])
 def test_the_gsm8k_script_trains_with_either_ending(trainer, tmp_path):
-    pieces = blocks(ROOT / "docs/scripting.md", "python")
+    pieces = blocks(ROOT / "docs/other-trainers.md", "python")
     script = "".join(x for x in pieces if "def to_row" in x or ("250" in x and trainer in x))
     script = script.replace("250", "1").replace("256", "4")
     script = script.replace("GRPOConfig(", "GRPOConfig(use_cpu=True, bf16=False,")

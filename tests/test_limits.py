@@ -1,4 +1,4 @@
-"""docs/limits.md gives the limits that hold, and going past one costs neither time nor memory."""
+"""The manual gives the limits that hold, and going past one costs neither time nor memory."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ from tests.lab.harness import ROOT
 STATED = {
     what.replace("`", ""): int(limit.replace(",", ""))
     for what, limit in re.findall(
-        r"^\| (.*?) \| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text(), re.M
+        r"^\| (.*?) \| ([\d,]+) \|", (ROOT / "docs/configuration.md").read_text(), re.M
     )
 }
 

@@ -281,7 +281,7 @@ def test_of_a_cut_off_completion_only_a_closed_mark_counts():
 
 @pytest.mark.parametrize("reward", NUMERIC)
 def test_the_manuals_examples_earn_what_it_says(reward):
-    page = (Path(__file__).parents[2] / "docs/rewards.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/data-and-rewards.md").read_text()
     rows = re.findall(r"^\| (`.*) \| ([01]) \|$", page, re.MULTILINE)
     right, wrong = (
         [text for cell, earns in rows if earns == paid for text in re.findall("`(.*?)`", cell)]

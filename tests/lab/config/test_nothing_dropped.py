@@ -146,7 +146,7 @@ def test_another_trainers_name_gets_the_key_to_use_here(composer, typed, hint):
 
 
 def test_each_flag_in_the_manuals_table_leads_to_a_key_of_its_row(composer):
-    page = (ROOT / "docs/models-and-objectives.md").read_text().partition("| Here | TRL")[2]
+    page = (ROOT / "docs/other-trainers.md").read_text().partition("| Here | TRL")[2]
     rows = re.findall(r"^\| (`.*?) \|(.*)", page, re.M)
     assert len(rows) >= 20
     for here, elsewhere in rows:
