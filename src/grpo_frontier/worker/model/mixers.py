@@ -2,6 +2,7 @@
 
 Each is found by its short convolution. It keeps its own code and kernels, and only the state that
 it starts from is ours. On a packed row it hands its input to the layout, as attention does.
+Jamba, and hybrids whose attention has no positions, such as Nemotron-H, take the fallback instead.
 """
 
 from dataclasses import dataclass, field
