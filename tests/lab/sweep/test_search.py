@@ -73,10 +73,11 @@ def test_a_grid_drops_runs_that_differ_only_in_an_inert_key():
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (config_root() / "sweeps").iterdir()))
 def test_every_shipped_sweep_takes_another_model_and_task(name):
-    plan = plan_of(name, "model=tiny", "task=digits")
+    task = "digits" if name == "accuracy" else "synthetic"  # a resolution needs one that learns
+    plan = plan_of(name, "model=tiny", f"task={task}")
     point = next(iter(plan.grid.values()), None) or plan.random_point(random.Random(0))
     spec = plan.spec(point)
-    assert (spec.model.name, spec.task.name) == ("tiny", "digits")
+    assert (spec.model.name, spec.task.name) == ("tiny", task)
     assert spec.task.max_prompt_tokens == 256  # the task's own: no sweep leaves its prompts out
     assert plan.dimensions
     assert plan.settings.objectives
