@@ -28,7 +28,7 @@ hydra:
       AdamW-8bit: [optimizer=adamw_8bit, train.lr=6e-5]
       LoRA: [lora=r16, train.lr=1e-3]
       QLoRA: [lora=r16, model.quantize=nf4, train.lr=1e-3]
-      minimal: [preset=minimal, train.lr=0.045]
+      minimal: [preset=minimal, model.dtype=auto, train.lr=0.045]
       low-rate: [train.lr=1e-5]  # known to be worse, so the study must catch it
     untuned: [low-rate]
     control: true  # the baseline on other seeds, where the study must find nothing

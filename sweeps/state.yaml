@@ -31,5 +31,5 @@ hydra:
       SGD-bf16: [optimizer=sgd, model.dtype=bfloat16, model.master_weights=false]
       LoRA: [lora=r16, train.lr=2e-4]
       QLoRA: [lora=r16, model.quantize=nf4, train.lr=2e-4]
-      minimal: [preset=minimal]
+      minimal: [preset=minimal, model.dtype=auto]  # or the float32 above would hold
     minimize: [memory/peak_mib, time/step_s]
