@@ -70,6 +70,15 @@ def test_the_walk_brackets_a_peak_with_flat_scores_on_both_sides(peak, wrecked):
     assert min(tried) < peak < max(tried)
 
 
+@pytest.mark.parametrize(
+    ("scores", "rung"),
+    [((0.3, 0.409, 0.411, 0.1), 0), ((0.3, 0.38, 0.411, 0.1), 1), ((0.4, 0.3, 0.41, 0.1), -1)],
+)
+def test_a_value_must_beat_one_nearer_to_the_default_by_more_than_its_noise(scores, rung):
+    tried = {n: ladder.Outcome("ok", score, 0.02) for n, score in enumerate(scores, -1)}
+    assert ladder.chosen(tried | {3: ladder.Outcome("diverged")}) == rung
+
+
 def test_a_default_that_is_best_costs_three_runs():
     assert list(walk(lambda rung: Outcome("ok", 0.7 - 0.2 * abs(rung), 0.01))) == [0, 1, -1]
 
@@ -137,6 +146,22 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
         "In b, head.k=8 has no effect without head=sparse.",
         "c is left out, since it is the same as an earlier setting.",
     ]
+
+
+def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
+    compare = {"a": "lora=none", "b": "preset=minimal", "c": "preset=minimal model.dtype=auto"}
+    assert notices(planned("lora.rank=8", "model.dtype=float32", compare=compare)) == [
+        "In a, the sweep's lora.rank=8 holds over the lora.rank=0 of lora=none.",
+        "In b, the sweep's model.dtype=float32 holds over the model.dtype=auto of preset=minimal.",
+        "In c, model.dtype=float32 has no effect, because model.dtype=auto comes after it.",
+    ]
+
+
+@pytest.mark.parametrize("name", ["accuracy", "state", "length"])
+def test_a_shipped_sweep_runs_each_named_setting_as_it_stands(name):
+    composer = Composer.open(name)
+    settings = SweepSettings.from_dict(plain_data(composer.config([]).hydra.sweeper))
+    assert not notices(make_plan(composer, settings, []))
 
 
 def test_tuning_or_editing_a_named_setting_makes_another_sweep():

@@ -46,6 +46,18 @@ def best(tried: Tried) -> int:
     return max(tried, key=merit)
 
 
+def chosen(tried: Tried) -> int:
+    """Of those within one standard error of the best score, the nearest to the default.
+
+    Training reward is nearly flat up to the rate at which runs collapse, so the highest score alone
+    often falls to a rate at that edge.
+    """
+    top = tried[best(tried)]
+    least = (top.score or 0) - top.noise
+    alike = [rung for rung, x in tried.items() if x.score is not None and x.score >= least]
+    return min(alike, key=lambda rung: (abs(rung), rung), default=best(tried))
+
+
 def next_rung(tried: Tried) -> int | None:
     """None once a lower value scores no better than the best, and a higher one clearly worse.
 

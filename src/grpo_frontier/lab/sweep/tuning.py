@@ -38,12 +38,12 @@ def tune(
     tried: dict[int, Outcome] = {}
     at_edge = []
     for key, start in list(values.items()):
-        tried = {0: tried[ladder.best(tried)]} if tried else {}  # the last key's best run
+        tried = {0: tried[ladder.chosen(tried)]} if tried else {}  # the last key's best run
         runs = 0
         while runs < plan.settings.tune_runs and (rung := ladder.next_rung(tried)) is not None:
             tried[rung] = yield from run(values | {key: ladder.value_at(start, rung)})
             runs += tried[rung].status != "invalid"
-        values[key] = ladder.value_at(start, ladder.best(tried))
+        values[key] = ladder.value_at(start, ladder.chosen(tried))
         if ladder.best(tried) in (min(tried), max(tried)):
             at_edge.append(key)
     return values, at_edge
