@@ -121,6 +121,8 @@ def _imported_by(function: FunctionType) -> Iterator[str]:
                 package = function.__globals__.get("__package__")
                 module = importlib.util.resolve_name("." * level.argval + step.argval, package)
                 yield from (module, *(f"{module}.{name}" for name in names.argval or ()))
+        if {"import_module", "__import__"}.intersection(code.co_names):
+            yield from (x for x in code.co_consts if type(x) is str and re.fullmatch(r"[\w.]+", x))
 
 
 def _is_own(function: Any) -> bool:

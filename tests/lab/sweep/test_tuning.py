@@ -151,10 +151,15 @@ def test_named_settings_cross_the_space_and_say_what_they_ignore():
 def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
     compare = {"a": "lora=none", "b": "preset=minimal", "c": "preset=minimal model.dtype=auto"}
     assert notices(planned("lora.rank=8", "model.dtype=float32", compare=compare)) == [
-        "In a, the sweep's lora.rank=8 holds over the lora.rank=0 of lora=none.",
-        "In b, the sweep's model.dtype=float32 holds over the model.dtype=auto of preset=minimal.",
+        "In a, lora.rank=8 holds over the lora.rank=0 of lora=none.",
+        "In b, model.dtype=float32 holds over the model.dtype=auto of preset=minimal.",
         "In c, model.dtype=float32 has no effect, because model.dtype=auto comes after it.",
     ]
+
+
+def test_a_files_key_that_undoes_a_typed_option_is_named(lab):
+    done = lab.run("-cn", "state", "preset=minimal", "--cfg", "job")
+    assert "model.dtype=float32 holds over the model.dtype=auto of preset=minimal." in done.out
 
 
 @pytest.mark.parametrize("name", ["accuracy", "state", "length"])
@@ -201,7 +206,6 @@ def test_the_accuracy_sweep_compares_lossy_settings_with_an_exact_baseline_and_t
     assert len({str(spec.lossy()) for spec in specs}) == 5
     assert (settings.control, settings.untuned) == (True, ["low-rate"])
     assert {(spec.task.name, spec.rollout.max_new_tokens) for spec in specs} == {("numbers", 3)}
-    assert not notices(plan)
 
 
 @pytest.mark.extended

@@ -1,11 +1,20 @@
 """Settings that a user gave and that would change nothing: a notice, or else a refusal."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config import hydra_keys
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.overrides import KEYS, is_plain, last_of_each, parse, setting_of, slot
+from grpo_frontier.lab.config.overrides import (
+    KEYS,
+    is_plain,
+    last_of_each,
+    parse,
+    setting_of,
+    slot,
+    written,
+)
 from grpo_frontier.lab.console import terminal
 from grpo_frontier.spec import RECORD_KEYS, RunSpec
 from grpo_frontier.spec.groups import Inert
@@ -35,6 +44,9 @@ def check_overrides(composer: Composer, overrides: Sequence[str], is_sweep: bool
             "set train.epochs=null."
         )
     terminal.note(*hydra_keys.unused(composer, overrides, is_sweep), *overridden(overrides))
+    typed = {text: parse(text) for text in overrides}
+    fixed = [x for x, y in typed.items() if not (y.is_sweep_override() or y.is_hydra_override())]
+    terminal.note(*outweighed(composer, fixed))
 
 
 def without_effect(overrides: Iterable[str], specs: Sequence[RunSpec]) -> list[str]:
@@ -60,6 +72,22 @@ def overridden(overrides: Sequence[str]) -> list[str]:
         for text in overrides
         if text != last[slot(text)]
     ]
+
+
+def outweighed(composer: Composer, own: Sequence[str], earlier: Sequence[str] = ()) -> list[str]:
+    """A notice for each key of the config file, or of `earlier`, that undoes part of an option."""
+    base, notices = Composer(composer.loader), []
+    for option in (text for text in own if not is_plain(text)):
+        group = parse(option).key_or_group
+        with suppress(BadInput):  # the group may be one that only the file has
+            used = composer.values([*earlier, *own], resolve=False)
+            wanted = base.values(own, resolve=False)
+            # A default option changes no key, and stands for the one that says which is chosen.
+            for key in base.set_by([option]) or {f"{group}.name", f"{group}.rank"} & set(wanted):
+                if used[key] != wanted[key]:
+                    theirs, mine = written(key, used[key]), written(key, wanted[key])
+                    notices.append(f"{theirs} holds over the {mine} of {option}.")
+    return notices
 
 
 def _has_steps_and_epochs(composer: Composer, overrides: Sequence[str]) -> bool:

@@ -77,7 +77,7 @@ def in_named_settings(plan: Plan) -> Iterator[str]:
             continue
         specs = [plan.spec(point) for point in plan.grid.values() if point[named.SETTING] == name]
         notices = unused.overridden([*plan.fixed, *own])
-        notices += named.outweighed(own, plan.fixed, plan.composer)
+        notices += unused.outweighed(plan.composer, own, plan.fixed)
         yield from (f"In {name}, {text}" for text in notices + unused.without_effect(own, specs))
         if plan.grid and not specs:
             yield f"{name} is left out, since it is the same as an earlier setting."

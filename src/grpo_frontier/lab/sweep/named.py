@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
-from grpo_frontier.lab.config.overrides import is_plain, literal, parse, written
+from grpo_frontier.lab.config.overrides import literal, parse, written
 from grpo_frontier.lab.config.space import Dimension, Point, choice
 from grpo_frontier.lab.results.sweep import CONTROL
 from grpo_frontier.spec import RECORD_KEYS, flatten
@@ -45,19 +45,6 @@ def dimension(
         except BadInput as error:
             raise BadInput(f"In hydra.sweeper.compare.{name}: {error}") from None
     return choice(SETTING, list(named), ",".join(map(literal, named)))
-
-
-def outweighed(own: Sequence[str], fixed: Sequence[str], composer: Composer) -> list[str]:
-    """A notice for each key of the whole sweep, or of its file, that undoes a setting's option."""
-    base, used = Composer(composer.loader), composer.values([*fixed, *own], resolve=False)
-    wanted, notices = base.values(own, resolve=False), []
-    for option in (text for text in own if not is_plain(text)):
-        group = f"{parse(option).key_or_group}."  # a default option stands for all its keys
-        for key in base.set_by([option]) or [key for key in wanted if key.startswith(group)]:
-            if used[key] != wanted[key]:
-                mine, theirs = written(key, wanted[key]), written(key, used[key])
-                notices.append(f"the sweep's {theirs} holds over the {mine} of {option}.")
-    return notices
 
 
 def as_point(overrides: Sequence[str]) -> Point:

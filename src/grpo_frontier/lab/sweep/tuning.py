@@ -27,7 +27,7 @@ _NOT_NEEDED = {
 def tune(
     plan: Plan, point: Point, run: Callable[[Point], Generator[None, None, Outcome]]
 ) -> Generator[None, None, tuple[Point, list[str]]]:
-    """Each tuned key's best value, and the keys whose best was the lowest or highest tried.
+    """Each tuned key's chosen value, and the keys for which it is the best and at an edge.
 
     Each step follows from the results before it. So a sweep that is continued takes the same steps
     again, and finds their runs finished.
@@ -38,13 +38,13 @@ def tune(
     tried: dict[int, Outcome] = {}
     at_edge = []
     for key, start in list(values.items()):
-        tried = {0: tried[ladder.chosen(tried)]} if tried else {}  # the last key's best run
+        tried = {0: tried[ladder.chosen(tried)]} if tried else {}  # as the last key chose
         runs = 0
         while runs < plan.settings.tune_runs and (rung := ladder.next_rung(tried)) is not None:
             tried[rung] = yield from run(values | {key: ladder.value_at(start, rung)})
             runs += tried[rung].status != "invalid"
-        values[key] = ladder.value_at(start, ladder.chosen(tried))
-        if ladder.best(tried) in (min(tried), max(tried)):
+        values[key] = ladder.value_at(start, chosen := ladder.chosen(tried))
+        if chosen == ladder.best(tried) and chosen in (min(tried), max(tried)):
             at_edge.append(key)
     return values, at_edge
 
