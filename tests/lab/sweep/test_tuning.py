@@ -8,6 +8,7 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer, plain_data
+from grpo_frontier.lab.config.unused import check_overrides
 from grpo_frontier.lab.report import sources
 from grpo_frontier.lab.sweep import introduction, ladder, tuning
 from grpo_frontier.lab.sweep.ladder import Outcome
@@ -157,9 +158,10 @@ def test_a_key_of_the_whole_sweep_that_undoes_a_settings_option_is_named():
     ]
 
 
-def test_a_files_key_that_undoes_a_typed_option_is_named(lab):
-    done = lab.run("-cn", "state", "preset=minimal", "--cfg", "job")
-    assert "model.dtype=float32 holds over the model.dtype=auto of preset=minimal." in done.out
+def test_a_files_key_that_undoes_a_typed_option_is_named(capsys):
+    check_overrides(Composer.open("state"), ["preset=minimal", "lora=none,r16"], is_sweep=True)
+    said = "".join(capsys.readouterr())
+    assert said == "Note: model.dtype=float32 holds over the model.dtype=auto of preset=minimal.\n"
 
 
 @pytest.mark.parametrize("name", ["accuracy", "state", "length"])
