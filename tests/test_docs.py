@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from docs import configuration, metrics
+from grpo_frontier.cli import main
 from grpo_frontier.lab.config.composer import Composer
 from grpo_frontier.lab.config.loader import config_root
 from grpo_frontier.records.metrics import METRICS, describe
@@ -125,3 +126,12 @@ def test_the_example_for_another_trainer_gives_the_plain_gradient(tmp_path):
     assert loss.item() == pytest.approx(expected.item(), abs=1e-6)
     assert entropy.item() == pytest.approx(everything.entropy()[mask].mean().item(), abs=1e-5)
     assert relative(gradient_of(model), wanted) < 1e-5
+
+
+def test_the_studys_table_is_what_its_stored_sweep_gives(tmp_path, capsys):
+    assert main(["report", str(ROOT / "docs/study"), "--to", str(tmp_path)]) == 0
+    answer = capsys.readouterr().out
+    rows = re.findall(r"^\|.*?([−+][\d.]+ ± [\d.]+)", (ROOT / "docs/results.md").read_text(), re.M)
+    quoted = re.findall(r"[\d.]+ ± [\d.]*\d", (ROOT / "README.md").read_text())
+    assert len(rows) == 7
+    assert [text for text in rows + quoted if text not in answer] == []
