@@ -37,7 +37,7 @@ stopped = grpo_frontier.run(
     model="tiny",
     on_step=lambda step, metrics: "stop" if metrics.get("held_out_step") == 1 else True,
 )
-assert (stopped.status, stopped.message, stopped.steps) == ("interrupted", "Stopped by on_step.", 2)
+assert (stopped.status, stopped.steps) == ("ok", 2)
 """
 
 

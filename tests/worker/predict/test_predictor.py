@@ -68,6 +68,12 @@ def test_the_trace_holds_what_the_trainer_does(on_cpu, model, tmp_path, changes)
     assert_traced(on_cpu, quick_spec(SIZES | {"model.name": model} | changes), tmp_path)
 
 
+def test_small_tensors_that_come_back_from_a_file_hold_no_stray_values():
+    changes = {"train.micro_batch_tokens": 24, "offload.activations": True, "head.name": "full"}
+    spec = quick_spec(changes)
+    assert Predictor(spec, None).predict(spec).host_by_phase["update"] > 0
+
+
 def test_the_trace_of_a_split_pass_holds_it_too_without_the_middle_layers(tmp_path):
     shape = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "num_hidden_layers": 7}
     changes = {"model.name": save_tiny(tmp_path / "model", **shape), "lora.rank": 16}

@@ -73,7 +73,7 @@ class FakeTensors(TorchDispatchMode):
         return False  # or torch would wrap each call to hide it from a compiler that is not in use
 
     def block_of(self, tensor: Tensor) -> Block | None:
-        return self._blocks.get(tensor.untyped_storage().data_ptr())
+        return self._blocks.get(_address(tensor))
 
     def label(self, tensor: Tensor, part: str) -> None:
         if block := self.block_of(tensor):
@@ -99,7 +99,9 @@ class FakeTensors(TorchDispatchMode):
         if device != GPU and not any(map(self._is_fake, tensors)):
             limit = _PAGE if operator.is_empty else self.real_below
             if (tensors and not operator.may_grow) or _forms(func, args, kwargs)[0].nbytes < limit:
-                return self._real(func, args, kwargs, tensors)
+                results = self._real(func, args, kwargs, tensors)
+                # What would be read into it, as from a file, never is. A fake one holds zeros too.
+                return results.zero_() if operator.is_empty else results
         return self._fake(func, operator, args, kwargs, tensors, device)
 
     def _fake(
