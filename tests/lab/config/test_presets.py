@@ -75,7 +75,11 @@ def test_a_sweep_takes_combinations_as_its_values(composer):
 def test_a_resume_may_repeat_its_presets_and_keeps_what_one_does_not_set(composer):
     stored = composer.spec([BOTH])
     assert changes_of(stored, [BOTH], composer, ["preset=[minimal,gpu]"]) == {}
-    assert changes_of(stored, [BOTH], composer, ["preset=gpu"]) == {"train.micro_batch_tokens": 0}
+    with pytest.raises(BadInput, match=r"would change train.micro_batch_tokens \(it was 1024\)\."):
+        changes_of(stored, [BOTH], composer, ["preset=gpu"])  # each is a step of preset=minimal
+    first = ["preset=[gpu,lean]"]
+    changes = changes_of(composer.spec(first), first, composer, ["preset=gpu"])
+    assert changes == {"train.micro_batch_tokens": 0}
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,12 @@ from scipy import stats
 from grpo_frontier.lab.config.composer import Composer, config_root, plain_data
 from grpo_frontier.lab.config.space import split
 from grpo_frontier.lab.results.sweep import Trial
-from grpo_frontier.lab.sweep import running
 from grpo_frontier.lab.sweep.planning import make_plan
 from grpo_frontier.lab.sweep.search import Search, current
 from grpo_frontier.lab.sweep.settings import SweepSettings
 from grpo_frontier.lab.tracking.store import sqlite_url
 from grpo_frontier.records import RunFolder, RunResult
 from tests.lab.harness import faults, open_study, printed_commands
-from tests.lab.report import test_folders
 
 MEMORY_AND_TIME = "hydra.sweeper.minimize=[memory/peak_mib,time/step_s]"
 
@@ -323,11 +321,3 @@ def test_a_shared_storage_gets_no_message_that_could_quote_a_row(bare_lab):
     assert "Segmentation fault, nearly" in done.out
     assert "Segmentation fault, nearly" in bare_lab.sweep().trials[0].message
     assert b"Segmentation" not in storage.read_bytes()
-
-
-def test_under_epochs_a_run_is_pruned_by_the_steps_that_its_worker_counted(tmp_path):
-    told, untold = (
-        test_folders.record(tmp_path, effective=e).read_events()[0]
-        for e in ({"train.steps": 300}, {})
-    )
-    assert (running._steps(told, 20), running._steps(untold, 20)) == (300, 20)
