@@ -76,12 +76,15 @@ def overridden(overrides: Sequence[str]) -> list[str]:
 
 def outweighed(composer: Composer, own: Sequence[str], earlier: Sequence[str] = ()) -> list[str]:
     """A notice for each key of the config file, or of `earlier`, that undoes part of an option."""
-    base, notices = Composer(composer.loader), []
-    for option in (text for text in own if not is_plain(text)):
-        group = parse(option).key_or_group
-        with suppress(BadInput):  # the group may be one that only the file has
-            used = composer.values([*earlier, *own], resolve=False)
-            wanted = base.values(own, resolve=False)
+    base, notices = Composer(composer.loader), list[str]()
+    options = [text for text in own if not is_plain(text)]
+    if not options or (composer == base and not earlier):
+        return notices
+    with suppress(BadInput):  # a group may be one that only the file has
+        used = composer.values([*earlier, *own], resolve=False)
+        wanted = base.values(own, resolve=False)
+        for option in options:
+            group = parse(option).key_or_group
             # A default option changes no key, and stands for the one that says which is chosen.
             for key in base.set_by([option]) or {f"{group}.name", f"{group}.rank"} & set(wanted):
                 if used[key] != wanted[key]:
