@@ -1,7 +1,7 @@
 """The answer in words, for the page and for the terminal."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from grpo_frontier.lab.console.terminal import clean, format_metric, say
 from grpo_frontier.lab.report import commands, hparams
@@ -64,7 +64,7 @@ def against_baseline(analysis: Analysis, measure: Measure | None, setting: Setti
 def finding(measure: Measure, setting: Setting) -> str:
     """Its verdict against the baseline. A difference that only the curve shows is one of pace."""
     found = measure.differences[setting]
-    if found.side(BASELINE) and not replace(found, curve=None).side(BASELINE):
+    if found.side(BASELINE) and not found.ending.side(BASELINE):
         return _LATER if found.side(BASELINE) < 0 else _SOONER
     return measure.verdict(setting).value
 
@@ -227,10 +227,7 @@ def _verdicts(analysis: Analysis, measure: Measure, base: Setting) -> Iterator[s
 
 def _evidence(found: Difference) -> str:
     """The name of the interval that shows a difference. Those of the last point come first."""
-    names = (
-        one.shortfall(BASELINE) or BASELINE.shortfall(one)
-        for one in (replace(found, curve=None), found)
-    )
+    names = (one.shortfall(BASELINE) or BASELINE.shortfall(one) for one in (found.ending, found))
     return next(filter(None, names), AT_THE_END)
 
 

@@ -98,7 +98,12 @@ class Difference:
 
     def is_settled(self, resolution: float) -> bool:
         """By its ending alone, since a setting that learns later may well end level."""
-        return self.last.margin <= resolution or Difference(self.last).side(BASELINE) < 0
+        return self.last.margin <= resolution or self.ending.side(BASELINE) < 0
+
+    @property
+    def ending(self) -> "Difference":
+        """What the last evaluation shows without the curve."""
+        return replace(self, curve=None)
 
     @property
     def intervals(self) -> dict[str, Interval | None]:
