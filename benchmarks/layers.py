@@ -2,8 +2,6 @@
 
 python -m benchmarks.layers                                    Qwen3-4B's shape
 python -m benchmarks.layers --model Qwen/Qwen3-8B --gib 4 --only streamed
-
-`--peer SRC` takes the resident run from the source folder of another release.
 """
 
 import argparse
@@ -57,14 +55,14 @@ def bypass_the_page_cache() -> None:
     WeightStore.page_out = evicting
 
 
-def run(values: dict[str, Any], case: str, peer: Path | None) -> list[str]:
+def run(values: dict[str, Any], case: str) -> list[str]:
     from grpo_frontier.lab.predict.client import Predictor
 
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         job = {"values": values, "case": case, "path": str(Path(scratch).absolute())}
-        started, folder = measure(__file__, job, peer), RunFolder(scratch)
+        started, folder = measure(__file__, job), RunFolder(scratch)
         if (result := folder.result()).status != "ok":
-            return [case, started.get("problem") or result.message]
+            raise SystemExit(f"{case}: {started.get('problem') or result.message}")
         last = folder.curves()[values["train.steps"]]
     with Predictor() as predict:
         predicted = predict(RunSpec().with_values(values)).summary["memory/peak_mib"]
@@ -92,16 +90,11 @@ def main() -> None:
     parser.add_argument("--model", default="Qwen/Qwen3-4B")
     parser.add_argument("--gib", type=float, help="a budget; without one, no layer is resident")
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--peer", type=Path)
     given = parser.parse_args()
     resident = COMMON | {"model.name": given.model}
     limit = {"budget.host_gib": given.gib} if given.gib else {"offload.resident_layers": 0}
-    rows = [
-        run(resident, case, given.peer)
-        if case == "resident"
-        else run(resident | LAYERS | limit, case, None)
-        for case in given.only
-    ]
+    streamed = resident | LAYERS | limit
+    rows = [run(resident if case == "resident" else streamed, case) for case in given.only]
     counts = ["predicted", "streamed MiB", "from disk", "waited s", "rollout s", "step s"]
     return print_table(["case", *(f"{phase} MiB" for phase in PHASES), *counts], rows)
 

@@ -3,8 +3,6 @@
 python -m benchmarks.length update    a split update beside activation checkpointing
 python -m benchmarks.length cache     a third of the KV cache beside the whole
 python -m benchmarks.length whole     a real step on 32,000 tokens, with two layers
-
-`--peer SRC` takes the side that is compared against from the source folder of another release.
 """
 
 import argparse
@@ -45,7 +43,7 @@ def one_long_completion() -> None:
     from grpo_frontier.worker.types import Completion
 
     def generate(self: Any, requests: Any) -> list[Completion]:
-        long = [1000 + token % 5000 for token in range(requests[0].max_new_tokens)]
+        long = [10 + token % 200 for token in range(requests[0].max_new_tokens)]
         return [Completion(ids, [0.0] * len(ids), "", False) for ids in ([9] * PROMPT * 2, long)]
 
     NativeSampler.generate = generate
@@ -71,11 +69,11 @@ def job(values: dict[str, Any], lengths: str) -> None:
     be_the_worker(spec, values["output_dir"])
 
 
-def run(values: dict[str, Any], lengths: str = "full", peer: Path | None = None) -> dict[str, Any]:
+def run(values: dict[str, Any], lengths: str = "full") -> dict[str, Any]:
     """The first step's metrics."""
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         given = COMMON | values | {"output_dir": str(Path(scratch).absolute())}
-        started = measure(__file__, {"values": given, "lengths": lengths}, peer)
+        started = measure(__file__, {"values": given, "lengths": lengths})
         if not (curves := RunFolder(scratch).curves()):
             raise SystemExit(started.get("problem") or RunFolder(scratch).result().message)
         return curves[1]
@@ -89,12 +87,12 @@ def predicted(values: dict[str, Any], metric: str, measured: float) -> str:
     return f"{mib:,.0f} ({mib / measured - 1:+.1%})"
 
 
-def update(peer: Path | None, tokens: list[int]) -> None:
+def update(tokens: list[int]) -> None:
     rows, peaks = [], {}
     for count in tokens:
         for name, values in (("checkpointing", CHECKPOINTING), ("split", SPLIT)):
             values = values | {"rollout.max_new_tokens": count - PROMPT}
-            found = run(values, "one", None if name == "split" else peer)
+            found = run(values, "one")
             peaks.setdefault(name, []).append(peak := found[UPDATE_PEAK])
             figures = f"{peak:,.0f}", predicted(values, UPDATE_PEAK, peak)
             rows.append([f"{count:,}", name, *figures, f"{found['time/update_s']:.1f}"])
@@ -103,14 +101,14 @@ def update(peer: Path | None, tokens: list[int]) -> None:
         print(f"{name}: {1024 * (last - first) / (tokens[-1] - tokens[0]):.1f} KiB a token")
 
 
-def cache(peer: Path | None, limit: int, rounds: int) -> None:
+def cache(limit: int, rounds: int) -> None:
     """No sequence has a gradient, and LoRA leaves no room for copies of the weights."""
     values = {"rollout.max_new_tokens": limit, "train.prompts": 4, "train.group_size": 8}
     values |= {"lora.rank": 16, "algo.mask_truncated": True}
     third = {"rollout.cache_tokens": (32 * (limit - 1) + 4 * PROMPT) // 3}
     rows, ratios = [], []
     for seed in range(rounds):
-        whole = run(values | {"seed": seed}, "quarter", peer)
+        whole = run(values | {"seed": seed}, "quarter")
         small = run(values | third | {"seed": seed}, "quarter")
         speeds = [found["rollout/tokens_per_s"] for found in (whole, small)]
         peaks = [found["memory/rollout_peak_mib"] for found in (whole, small)]
@@ -161,14 +159,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("part", choices=("update", "cache", "whole"))
-    parser.add_argument("--peer", type=Path)
     parser.add_argument("--tokens", type=int, nargs="+")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if given.part == "update":
-        return update(given.peer, given.tokens or [2048, 8192])
+        return update(given.tokens or [2048, 8192])
     if given.part == "cache":
-        return cache(given.peer, (given.tokens or [512])[0], given.rounds)
+        return cache((given.tokens or [512])[0], given.rounds)
     return whole((given.tokens or [32_000])[0])
 
 

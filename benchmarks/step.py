@@ -54,8 +54,8 @@ def compose(overrides: list[str]) -> RunSpec:
 
 
 def run_ours(spec: RunSpec, source: Path | None) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(dir=HERE.parent / "outputs") as path:
-        folder = run_worker(spec, Path(path), source)
+    with tempfile.TemporaryDirectory(dir=".") as path:
+        folder = run_worker(spec, Path(path).absolute(), source)
         result, curves = folder.result(), folder.curves().values()
     if result.status != "ok":
         return {"problem": f"{result.status}: {result.message}"}
@@ -104,6 +104,7 @@ def compare_steps(names: list[str], overrides: list[str], args: argparse.Namespa
         rows.append(["floor", *_times(least["rollout"], sum(least.values()), first[0])])
     times = "rollout s", "the rest s", "step s", "x first"
     print_table(["trainer", *times, "peak MiB", "x first", "length", "reward by seed"], rows)
+    sys.exit(any("problem" in run for runs in results.values() for run in runs))
 
 
 def _times(rollout: float, step: float, first: float) -> list[str]:

@@ -1,5 +1,6 @@
-"""Each page's files are saved and its commands are run, as they stand there."""
+"""Each page's files are saved and its commands are run, unless they need a GPU or a server."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 from grpo_frontier.lab.sweep.record import SweepRecord
 from grpo_frontier.records import RunFolder
 from tests.models import save_tiny
-from tests.test_docs import PAGES, ROOT
+from tests.test_docs import PAGES, ROOT, blocks
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,42 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CANNOT_RUN = r"# This needs .*(GPU|servers)"
+# These would change the environment that the tests run in, or are what .ci/run itself runs.
+LEFT_OUT = r"pip install|python -m venv|make (setup|lint|test)"
+# A command that would serve for ever, or take more than minutes, gets these arguments as well.
+SHORTER = {
+    "grpo-frontier ui": "--help",
+    "make run": f"-f {ROOT}/Makefile -o setup BIN={Path(sys.executable).parent}",
+    "--gpu 8GB,16GB,24GB,80GB": "model=qwen3_0_6b,qwen3_4b --gpu 80GB",
+    "hydra.sweeper.resolution=0.05": "train.steps=2 task.eval_size=8 hydra.sweeper.max_seeds=3",
+    "-cn accuracy": "train.steps=2 eval.every=1 task.eval_size=8 'hydra.sweeper.only=[QLoRA]' "
+    "'hydra.sweeper.seeds=[0,1,2]' hydra.sweeper.max_seeds=3 hydra.sweeper.control=false "
+    "hydra.sweeper.tune_runs=2 hydra.sweeper.tune_seeds=1",
+    "step.py": "--seeds 0 --steps 2",
+    "step.py gsm8k": "--gsm8k train.jsonl",
+    "--unsloth": "--only ours",
+    "head.py": "--tokens 128 --hidden 32 --vocab 2000 --rounds 1",
+    "intervals.py": "--sweeps 100",
+    "length update": "--tokens 256 1024",
+    "length cache": "--tokens 32 --rounds 1",
+    "benchmarks.layers": f"--model {STAND_IN}",
+    "benchmarks.predict cpu": "--count 1 --plot predicted.png",
+}
+
+
+def shortened(block):
+    lines = [re.sub(r"(^| +)# .*", "", line) for line in block.replace("\\\n", "").splitlines()]
+    return "\n".join(
+        " ".join([line, *(more for text, more in SHORTER.items() if text in line)])
+        for line in lines
+        if not re.search(LEFT_OUT, line)
+    ).strip()
+
+
+def can_run(block):
+    return bool(shortened(block)) and not re.match(CANNOT_RUN, block)
 
 
 def commands_of(page, folder):
@@ -28,14 +65,14 @@ def commands_of(page, folder):
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
         if name := re.match(r"# (\S+\.\w+)\n", block):
             (folder / name[1]).write_text(block)
-        elif language == "bash" and not block.startswith("# This needs"):
-            # It serves until it is stopped, and has tests of its own.
-            yield block.replace("grpo-frontier ui\n", "grpo-frontier ui --help\n")
+        elif language == "bash" and can_run(block):
+            yield shortened(block)
 
 
 def follow(page, folder):
     """Returns what each block printed."""
-    (folder / "run.py").symlink_to(ROOT / "run.py")
+    for name in ("run.py", "benchmarks"):
+        (folder / name).symlink_to(ROOT / name)
     printed = []
     for block in commands_of(page, folder):
         done = subprocess.run(
@@ -55,15 +92,17 @@ def follow(page, folder):
 def with_a_tiny_model(tmp_path, monkeypatch):
     """A folder with the default model's name stands in for it."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    folder = tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = tmp_path / STAND_IN
     save_tiny(folder, max_position_embeddings=8192)
     (folder / "chat_template.jinja").write_text(CHATML)
+    sums = ({"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(16))
+    (tmp_path / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in sums))
     return tmp_path
 
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if p != TUTORIAL and re.search("```bash\n(?!# This needs)", p.read_text())],
+    [p for p in PAGES if p != TUTORIAL and any(map(can_run, blocks(p, "bash")))],
     ids=lambda page: page.name,
 )
 def test_every_command_of_a_page_succeeds(page, with_a_tiny_model):
@@ -71,10 +110,8 @@ def test_every_command_of_a_page_succeeds(page, with_a_tiny_model):
 
 
 def test_the_page_on_python_runs_as_one_script(with_a_tiny_model):
-    blocks = re.findall(
-        r"^```python\n(.*?)^```", (ROOT / "docs/python.md").read_text(), re.M | re.S
-    )
-    script = "".join(blocks).replace("500", "3") + "assert result.status == 'ok'"
+    script = "".join(blocks(ROOT / "docs/python.md", "python")).replace("500", "3")
+    script += "assert result.status == 'ok'"
     subprocess.run([sys.executable, "-c", script], cwd=with_a_tiny_model, check=True)
 
 

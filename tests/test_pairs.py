@@ -10,12 +10,14 @@ import pytest
 
 from grpo_frontier.errors import BadInput
 from grpo_frontier.lab.config.composer import Composer
+from grpo_frontier.lab.config.space import as_overrides
 from grpo_frontier.spec import RunSpec, flatten
 from grpo_frontier.spec.prediction import PEAK
 from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.predict.predictor import Predictor
 from tests import runs
-from tests.models import quick_spec
+from tests.lab.harness import Lab
+from tests.models import QUICK, quick_spec
 from tests.tools import save_caller
 
 pytestmark = pytest.mark.slow
@@ -100,6 +102,15 @@ def covering_rows():
     return rows
 
 
+@cache
+def rows_with_every_option():
+    rows, left = [], {choice for row in covering_rows() for choice in row}
+    while left:
+        rows.append(max(covering_rows(), key=lambda row: len(left.intersection(row))))
+        left -= set(rows[-1])
+    return rows
+
+
 def predicted_peak(spec):
     return Predictor(spec, None).predict(spec).summary[PEAK]
 
@@ -118,21 +129,24 @@ def caller(tmp_path_factory):
     return save_caller(tmp_path_factory.mktemp("caller"))
 
 
-ROWS = 35
+ROWS, FEW_ROWS = 35, 8
 
 
 def test_there_is_a_test_for_each_row():
-    assert len(covering_rows()) == ROWS
+    assert (len(covering_rows()), len(rows_with_every_option())) == (ROWS, FEW_ROWS)
 
 
-@pytest.mark.parametrize("number", range(ROWS))
-def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller, tmp_path):
-    row = covering_rows()[number]
+def changes_of(row, caller):
     print(*(option for _, option in row))
     changes = (caller if ("tools", "tools") in row else {}) | settings(row)
     if "task.tools" in changes and "rollout.cache_tokens" in changes:
         changes["rollout.cache_tokens"] = 1000  # for the longer prompts
-    changes |= {"train.checkpoint_every": 1, "train.prompts": 2}
+    return changes | {"train.prompts": 2}
+
+
+@pytest.mark.parametrize("number", range(ROWS))
+def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller, tmp_path):
+    changes = changes_of(covering_rows()[number], caller) | {"train.checkpoint_every": 1}
     run = runs.run_two_ranks if changes.get("train.processes") == 2 else runs.run
     whole, broken = run(tmp_path / "whole", changes), tmp_path / "broken"
     run(broken, changes | {"train.steps": 1})
@@ -142,3 +156,23 @@ def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller
     assert runs.curve(resumed, "grad_norm") == runs.curve(whole, "grad_norm")
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh:
         assert fresh.submit(predicted_peak, quick_spec(changes)).result() > 0
+
+
+@pytest.mark.parametrize("number", range(FEW_ROWS))
+def test_every_option_goes_with_auto_memory_epochs_and_the_trackers(number, caller, tmp_path):
+    """The command carries those out, and not the worker alone."""
+    changes = QUICK | changes_of(rows_with_every_option()[number], caller)
+    del changes["train.steps"]
+    changes |= {"task.name": "arithmetic", "task.max_prompt_tokens": 2000, "train.epochs": 0.01}
+    if "rollout.cache_tokens" in changes:
+        changes["rollout.cache_tokens"] = 1000
+    lab = Lab(tmp_path, scripted=False)
+    done = lab.run("preset=auto", "report_to=[tensorboard,wandb]", *as_overrides(changes))
+    assert done.code == 0, done.err
+    (folder,) = lab.folders()
+    stored = flatten(folder.result().spec)
+    assert {key: stored[key] for key in changes} == changes
+    assert "train.auto_memory.chosen" in folder.effective()
+    assert len(folder.curves()) > 1
+    assert list(tmp_path.rglob("events.out.tfevents.*"))
+    assert list(tmp_path.rglob("*.wandb"))
