@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import random
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -16,7 +17,7 @@ from grpo_frontier.spec.prediction import PEAK
 from grpo_frontier.spec.run import distinguishing
 from grpo_frontier.worker.predict.predictor import Predictor
 from tests import runs
-from tests.lab.harness import Lab
+from tests.lab.harness import ROOT, Lab
 from tests.models import QUICK, quick_spec
 from tests.tools import save_caller
 
@@ -129,7 +130,7 @@ def caller(tmp_path_factory):
     return save_caller(tmp_path_factory.mktemp("caller"))
 
 
-ROWS, FEW_ROWS = 35, 8
+ROWS, FEW_ROWS = 35, 7
 
 
 def test_there_is_a_test_for_each_row():
@@ -167,7 +168,8 @@ def test_every_option_goes_with_auto_memory_epochs_and_the_trackers(number, call
     if "rollout.cache_tokens" in changes:
         changes["rollout.cache_tokens"] = 1000
     lab = Lab(tmp_path, scripted=False)
-    done = lab.run("preset=auto", "report_to=[tensorboard,wandb]", *as_overrides(changes))
+    words = "preset=auto", "report_to=[tensorboard,wandb]", *as_overrides(changes)
+    done = lab.run(*words, PYTHONPATH=os.pathsep.join(map(str, (ROOT, ROOT / "src"))))
     assert done.code == 0, done.err
     (folder,) = lab.folders()
     stored = flatten(folder.result().spec)
