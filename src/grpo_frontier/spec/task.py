@@ -37,13 +37,7 @@ RESERVED = {
     "environment": 8192,
 }
 # and the most that can be held out.
-_MOST_HELD_OUT = {
-    "arithmetic": (200, "sums"),
-    "digits": (624, "numbers"),
-    "numbers": (960, "numbers"),
-    "calculator": (1024, "sums"),
-    "environment": (8192, "episodes"),
-}
+_MOST_HELD_OUT = RESERVED | {"arithmetic": 200}
 
 
 @dataclass(frozen=True)
@@ -112,10 +106,10 @@ class TaskSpec(Group):
             )
         if self.max_prompt_tokens is None and self.name == "synthetic":
             raise BadInput("With task=synthetic, task.max_prompt_tokens must be a number.")
-        most, rows = _MOST_HELD_OUT.get(self.name, (0, ""))
-        if rows and (self.eval_size or 0) > most:
+        most = _MOST_HELD_OUT.get(self.name)
+        if most and (self.eval_size or 0) > most:
             raise BadInput(
-                f"task.eval_size={self.eval_size} leaves too few {rows} to train on. "
+                f"task.eval_size={self.eval_size} leaves too few prompts to train on. "
                 f"With task={self.name} it is at most {most}."
             )
         for key in ("chat_template", "chat_template_kwargs"):
