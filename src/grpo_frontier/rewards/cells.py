@@ -10,7 +10,7 @@ _MOST_TOKENS = 1_000_000  # Python's parser takes about 1 KB for each
 _TOKEN = re.compile(
     r"""\s*+(?:
         (?P<dtype>,\s*(?:dtype=[^)]*|shape=\([^)]*\)))
-      | (?P<text>[bu]?(?:'[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+"))
+      | (?P<text>[bu]?(?:'[^'\\]*+(?>(?:\\.[^'\\]*+)*)'|"[^"\\]*+(?>(?:\\.[^"\\]*+)*)"))
       | (?P<call>(?:array|list|np\.\w+)\()
       | (?P<word>[-+.\w]+)
       | (?P<mark>.))""",

@@ -17,7 +17,9 @@ from grpo_frontier.rewards.units import same_unit
 Text = str | Sequence[Mapping[str, Any]]  # plain text, or chat messages
 
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)"
-_R1 = re.compile(rf"(?s)(?:<think>)?{_UNTAGGED}*+</think>\s*<answer>\s*+{_UNTAGGED}++</answer>")
+_R1 = re.compile(
+    rf"(?s)(?:<think>)?(?>{_UNTAGGED}*)</think>\s*<answer>\s*+(?>{_UNTAGGED}+)</answer>"
+)
 
 
 def number(completions: Sequence[Text], answer: Sequence[Any], **given: Any) -> list[float | None]:

@@ -16,8 +16,8 @@ MAX_DOCUMENT_CHARACTERS = 250_000_000
 MAX_DOCUMENT_VALUES = 15_000_000
 
 # Joined files leave byte-order marks inside, and pasted ones a Markdown fence or a comment.
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|```\w*|(?://|#).*)*+")
-_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_BETWEEN_ROWS = re.compile(r"(?>(?:[\s,\ufeff]+|```\w*|(?://|#).*)*)")
+_STRING = re.compile(r'"[^"\\]*+(?>(?:\\.[^"\\]*+)*)"?')
 _DECODER = json.JSONDecoder()
 _SHARED_TEXT = re.compile(r"instructions?|system(_prompt)?|task_prefix|context")
 _WINDOW = 1 << 20  # characters
