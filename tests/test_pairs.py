@@ -137,17 +137,17 @@ def test_there_is_a_test_for_each_row():
     assert (len(covering_rows()), len(rows_with_every_option())) == (ROWS, FEW_ROWS)
 
 
-def changes_of(row, caller):
+def changes_of(row, caller, more):
     print(*(option for _, option in row))
-    changes = (caller if ("tools", "tools") in row else {}) | settings(row)
-    if "task.tools" in changes and "rollout.cache_tokens" in changes:
+    changes = (caller if ("tools", "tools") in row else {}) | settings(row) | more
+    if changes.get("task.name") == "arithmetic" and "rollout.cache_tokens" in changes:
         changes["rollout.cache_tokens"] = 1000  # for the longer prompts
     return changes | {"train.prompts": 2}
 
 
 @pytest.mark.parametrize("number", range(ROWS))
 def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller, tmp_path):
-    changes = changes_of(covering_rows()[number], caller) | {"train.checkpoint_every": 1}
+    changes = changes_of(covering_rows()[number], caller, {"train.checkpoint_every": 1})
     run = runs.run_two_ranks if changes.get("train.processes") == 2 else runs.run
     whole, broken = run(tmp_path / "whole", changes), tmp_path / "broken"
     run(broken, changes | {"train.steps": 1})
@@ -162,11 +162,9 @@ def test_every_other_pair_trains_resumes_exactly_and_is_predicted(number, caller
 @pytest.mark.parametrize("number", range(FEW_ROWS))
 def test_every_option_goes_with_auto_memory_epochs_and_the_trackers(number, caller, tmp_path):
     """The command carries those out, and not the worker alone."""
-    changes = QUICK | changes_of(rows_with_every_option()[number], caller)
+    sums = {"task.name": "arithmetic", "task.max_prompt_tokens": 2000, "train.epochs": 0.01}
+    changes = QUICK | changes_of(rows_with_every_option()[number], caller, sums)
     del changes["train.steps"]
-    changes |= {"task.name": "arithmetic", "task.max_prompt_tokens": 2000, "train.epochs": 0.01}
-    if "rollout.cache_tokens" in changes:
-        changes["rollout.cache_tokens"] = 1000
     lab = Lab(tmp_path, scripted=False)
     words = "preset=auto", "report_to=[tensorboard,wandb]", *as_overrides(changes)
     done = lab.run(*words, PYTHONPATH=os.pathsep.join(map(str, (ROOT, ROOT / "src"))))
